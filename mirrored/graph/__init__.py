@@ -1,0 +1,1 @@
+"""Tensors, the primitives and their rules, tracing and differentiation."""

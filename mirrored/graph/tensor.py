@@ -1,0 +1,127 @@
+"""Tensors and the nodes that join them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mirrored.graph import dtypes
+from mirrored.graph.operators import Operators
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class Tensor(Operators):
+    """An array that is either known (`data`) or computed when a traced step runs.
+
+    `==` compares elements, so keep tensors in sets and dicts, never search a list for one.
+    """
+
+    mask: Tensor | None = None  # set by layers: which time steps count
+    logits: tuple[str, Tensor] | None = None  # set by "softmax" and "sigmoid": their name and input
+
+    def __init__(self, shape: Shape, dtype: str, data: Array | None = None, origin: object = None) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.data = data
+        self.origin = origin  # identifies the trace that it belongs to
+        self.node: Node | None = None  # what computed it, as traced
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.ITEMSIZE[self.dtype]
+
+    def numpy(self) -> Array:
+        """A copy of the values."""
+        return np.array(self._known())
+
+    def _known(self) -> Array:
+        if self.data is None:
+            raise TypeError(
+                f"{self!r} has no value yet: the step is traced once and then replayed without Python. "
+                "Write `ops.where(condition, a, b)` in place of `if`, and `mirrored.ops` in place of NumPy."
+            )
+        return self.data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._known(), dtype=dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._known())
+
+    def __float__(self) -> float:
+        return float(self._known().item())
+
+    def __int__(self) -> int:
+        return int(self._known().item())
+
+    def __index__(self) -> int:
+        return self._known().__index__()
+
+    def __format__(self, spec: str) -> str:
+        return format(self._known(), spec) if spec else repr(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar tensor has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        if self.data is None:
+            return f"<traced Tensor shape={self.shape} dtype={self.dtype}>"
+        return f"Tensor({np.array2string(self.data, separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
+
+
+@dataclass(eq=False)
+class Node:
+    """One use of a primitive."""
+
+    op: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+
+def constant(value: Any, dtype: str | None = None) -> Tensor:
+    """A known tensor with its own copy of `value`. Floats default to float32 and Python's ints to int32."""
+    on_gpu = hasattr(value, "__cuda_array_interface__") and hasattr(value, "get")
+    array = np.asarray(value.get() if on_gpu else value)
+    dtype = dtype or _default_dtype(array, typed=hasattr(value, "dtype"))
+    with np.errstate(over="ignore"):
+        return Tensor(array.shape, dtype, array.astype(dtypes.to_numpy(dtype)))
+
+
+def _default_dtype(array: Array, typed: bool) -> str:
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(f"A tensor holds numbers, but got {array.dtype.name} values: {str(array)[:60]}")
+    if array.dtype.name == "int64" and not typed and np.all(np.abs(array) < 2**31):
+        return "int32"
+    return dtypes.standardize({"float64": "float32", "uint64": "int64"}.get(array.dtype.name, array.dtype))
+
+
+def as_tensor(value: Any) -> Tensor:
+    """`value` as a tensor. Variables, and whatever else has `__tensor__`, convert themselves."""
+    if isinstance(value, Tensor):
+        return value
+    return value.__tensor__() if hasattr(value, "__tensor__") else constant(value)

@@ -1,0 +1,119 @@
+"""Recording a step. With no trace in force, primitives simply run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from mirrored.graph import evaluate
+from mirrored.graph.tensor import Node, Shape, Tensor
+
+Spec = tuple[Shape, str]
+
+
+class Cell(Protocol):
+    """State that outlives a step: the storage of a variable."""
+
+    shape: Shape
+    dtype: str
+
+
+@dataclass
+class Trace:
+    """The nodes of a step in order, and what the step does to state."""
+
+    nodes: list[Node] = field(default_factory=list)
+    # Each cell's values in turn. The first is what it held before the step.
+    versions: dict[Cell, list[Tensor]] = field(default_factory=dict)
+    # For each cell that a skipped update would put back, the value to put back.
+    uncommitted: dict[Cell, Tensor] = field(default_factory=dict)
+    # From `require`: the worst offending value (-inf if there is none) and the message for it.
+    checks: list[tuple[Tensor, str]] = field(default_factory=list)
+    # Facts that higher layers remember for the length of one trace.
+    notes: dict[Any, Any] = field(default_factory=dict)
+    token: object = field(default_factory=object)
+
+    def placeholder(self, shape: Shape, dtype: str) -> Tensor:
+        return Tensor(tuple(shape), dtype, origin=self.token)
+
+    def read(self, cell: Cell) -> Tensor:
+        if cell not in self.versions:
+            self.versions[cell] = [self.placeholder(cell.shape, cell.dtype)]
+        return self.versions[cell][-1]
+
+    def write(self, cell: Cell, value: Tensor, revocable: bool = True) -> None:
+        old = self.read(cell)
+        if revocable:
+            self.uncommitted.setdefault(cell, old)
+        self.versions[cell].append(self.record("stop_gradient", [value], [(cell.shape, cell.dtype)]).output)
+
+    def commit(self, condition: Tensor | None = None) -> None:
+        """End an update. Unless `condition` holds, undo the revocable writes since the last commit."""
+        uncommitted, self.uncommitted = self.uncommitted, {}
+        if condition is not None:
+            for cell, old in uncommitted.items():
+                self.undo_unless(condition, cell, old)
+
+    def undo_unless(self, condition: Tensor, cell: Cell, old: Tensor) -> None:
+        chosen = self.record("where", [condition, self.read(cell), old], [(cell.shape, cell.dtype)])
+        self.write(cell, chosen.output, revocable=False)
+
+    def record(self, op: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attrs: Any) -> Node:
+        for tensor in inputs:
+            if tensor.data is None and tensor.origin is not self.token:
+                raise _escaped(tensor)
+        node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in results), attrs)
+        for output in node.outputs:
+            output.node = node
+        self.nodes.append(node)
+        return node
+
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    """Record into `trace`. With None, run at once even inside a trace, as initializers must."""
+    previous = _current.set(trace)
+    try:
+        yield
+    finally:
+        _current.reset(previous)
+
+
+def emit_many(op: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attrs: Any) -> tuple[Tensor, ...]:
+    """Apply a primitive whose results have these shapes and dtypes."""
+    trace = _current.get()
+    if trace is not None and not _worth_folding(inputs, results):
+        return trace.record(op, inputs, results, **attrs).outputs
+    arrays = []
+    for tensor in inputs:
+        if tensor.data is None:
+            raise _escaped(tensor)
+        arrays.append(tensor.data)
+    values = evaluate.run(op, arrays, [dtype for _, dtype in results], attrs)
+    return tuple(Tensor(*spec, value) for spec, value in zip(results, values, strict=True))
+
+
+def emit(op: str, inputs: Sequence[Tensor], result: Spec, **attrs: Any) -> Tensor:
+    return emit_many(op, inputs, [result], **attrs)[0]
+
+
+def _worth_folding(inputs: Sequence[Tensor], results: Sequence[Spec]) -> bool:
+    """Constants are computed while tracing, unless that would make a larger one."""
+    if any(tensor.data is None for tensor in inputs):
+        return False
+    return Tensor(*results[0]).size <= sum(tensor.size for tensor in inputs)
+
+
+def _escaped(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"{tensor!r} was kept from another traced call, where alone it has a meaning. "
+        "To carry a value from one step to the next, `assign` it to a weight."
+    )

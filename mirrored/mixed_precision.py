@@ -1,0 +1,50 @@
+"""Which floating-point types layers compute in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+__all__ = ["Policy", "global_policy", "set_global_policy"]
+
+_NAMES = ("float32", "mixed_float16", "mixed_bfloat16", "float64")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A mixed policy computes in half precision and keeps its weights in float32."""
+
+    name: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.name not in _NAMES:
+            hint = f" For half precision, use 'mixed_{self.name}'." if f"mixed_{self.name}" in _NAMES else ""
+            raise ValueError(f"A policy must be one of {', '.join(_NAMES)}, but got {self.name!r}.{hint}")
+
+    @property
+    def compute_dtype(self) -> str:
+        return self.name.removeprefix("mixed_")
+
+    @property
+    def variable_dtype(self) -> str:
+        return "float32" if self.name.startswith("mixed_") else self.name
+
+
+_global = Policy()
+
+
+def as_policy(policy: Any) -> Policy:
+    """A policy from itself, its name or Keras's config for it. None means the global one."""
+    if isinstance(policy, dict):
+        policy = policy.get("config", policy).get("name")
+    if policy is None:
+        return _global
+    return policy if isinstance(policy, Policy) else Policy(getattr(policy, "__name__", None) or str(policy))
+
+
+def set_global_policy(policy: str | Policy | None) -> None:
+    """Set the policy of layers that are made from now on. A layer's `dtype=` overrides it."""
+    global _global
+    _global = as_policy(policy or "float32")
+
+
+def global_policy() -> Policy:
+    return _global

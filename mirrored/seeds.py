@@ -1,0 +1,24 @@
+"""The one source of seeds for initial weights, shuffling and random layers."""
+
+import random
+
+import numpy as np
+
+_source = random.Random()
+
+
+def set_random_seed(seed: int) -> None:
+    """Fix initial weights, shuffling and dropout, alike on every device count.
+
+    As in Keras, this also seeds Python's and NumPy's global generators.
+    """
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise ValueError(f"The seed must be an integer from 0 to 2**32 - 1, but got {seed!r}.")
+    _source.seed(f"mirrored {seed}")
+    random.seed(int(seed))
+    np.random.seed(seed)  # noqa: NPY002
+
+
+def next_seed() -> int:
+    """A fresh seed. The user's own draws from `random` or NumPy do not move this sequence."""
+    return _source.getrandbits(63)

@@ -1,0 +1,147 @@
+"""Variables: the state that steps read and update."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+import numpy as np
+
+from mirrored.distribute.storage import Storage
+from mirrored.graph import dtypes
+from mirrored.graph.elementwise import cast
+from mirrored.graph.operators import Operators
+from mirrored.graph.tensor import Array, Shape, Tensor, constant
+from mirrored.graph.trace import current_trace, tracing
+
+_compute_dtype: ContextVar[str | None] = ContextVar("compute_dtype", default=None)
+
+
+@contextmanager
+def autocast(dtype: str | None) -> Iterator[None]:
+    """Inside, ops see float variables as `dtype`. None turns that off."""
+    previous = _compute_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _compute_dtype.reset(previous)
+
+
+class Variable(Operators):
+    """A tensor that can be assigned to. It is the same on every replica, wherever it last ran.
+
+    `initializer` is a value, or a function of `(shape, dtype=...)` that gives one.
+    """
+
+    _revocable = True
+
+    def __init__(
+        self,
+        initializer: Any,
+        shape: Shape | None = None,
+        dtype: Any = None,
+        trainable: bool = True,
+        autocast: bool = True,
+        name: str | None = None,
+    ) -> None:
+        self.name = self.path = name or "variable"
+        self.trainable = trainable
+        self.autocast = autocast
+        self.regularizer: Any = None
+        self.constraint: Any = None
+        self.storage = Storage(_initial_value(initializer, shape, dtype and dtypes.standardize(dtype)))
+
+    @property
+    def shape(self) -> Shape:
+        return self.storage.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.storage.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def value(self) -> Tensor:
+        """The current value, in the variable's own dtype."""
+        trace = current_trace()
+        return (
+            Tensor(self.shape, self.dtype, self.storage.get()) if trace is None else trace.read(self.storage)
+        )
+
+    def __tensor__(self) -> Tensor:
+        dtype = _compute_dtype.get()
+        return (
+            cast(self.value, dtype) if dtype and self.autocast and dtypes.is_float(self.dtype) else self.value
+        )
+
+    def numpy(self) -> Array:
+        """A copy of the value."""
+        return self.value.numpy()
+
+    def assign(self, value: Any) -> Self:
+        with autocast(None):
+            tensor = cast(value, self.dtype)
+        if tensor.shape != self.shape:
+            raise ValueError(
+                f"Variable {self.path!r} has shape {self.shape}, but was assigned {tensor.shape}."
+            )
+        trace = current_trace()
+        if trace is None:
+            self.storage.set(tensor.numpy() if tensor.data is None else tensor.data)
+        else:
+            trace.write(self.storage, tensor, self._revocable)
+        return self
+
+    def assign_add(self, value: Any) -> Self:
+        return self.assign(self.value + value)
+
+    def assign_sub(self, value: Any) -> Self:
+        return self.assign(self.value - value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.value, dtype=dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return f"<Variable path={self.path!r} shape={self.shape} dtype={self.dtype}>"
+
+
+class Tally(Variable):
+    """State that moves on even when an update is skipped: metric sums, random counters, the loss scale."""
+
+    _revocable = False
+
+    def __init__(
+        self, initializer: Any, shape: Shape | None = None, dtype: Any = None, name: str | None = None
+    ):
+        super().__init__(initializer, shape, dtype, trainable=False, autocast=False, name=name)
+
+
+def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> Array:
+    with tracing(None), autocast(None):
+        if callable(initializer):
+            if shape is None:
+                raise ValueError("A variable that is made by an initializer needs a shape.")
+            dtype = dtype or "float32"
+            initializer = initializer(tuple(shape), dtype=dtype)
+        if dtype is None and isinstance(initializer, Tensor | Variable):
+            dtype = initializer.dtype
+        value = constant(initializer, dtype)
+    if shape is not None and value.shape != tuple(shape):
+        raise ValueError(f"A variable of shape {tuple(shape)} got an initial value of shape {value.shape}.")
+    assert value.data is not None
+    return value.data

@@ -1,0 +1,17 @@
+"""What tests of every layer of the package share."""
+
+from itertools import cycle, islice
+
+from mirrored.devices.discovery import list_devices
+from mirrored.distribute.function import Function
+from mirrored.distribute.strategy import MirroredStrategy
+
+
+def replicas(backend, count=1):
+    """A strategy with `count` replicas, spread over every physical card that there is."""
+    return MirroredStrategy(list(islice(cycle(list_devices(backend)), count)))
+
+
+def compiled(function, *arrays, backend="cpu", count=1):
+    """`function(*arrays)` as a compiled step. With several replicas, axis 0 of every array is the batch."""
+    return Function(lambda data: function(*data), replicas(backend, count).devices)(arrays)
