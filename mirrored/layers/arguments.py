@@ -1,0 +1,86 @@
+"""The arguments of one call to a layer."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from mirrored import tree
+from mirrored.graph import dtypes
+from mirrored.graph.elementwise import cast
+from mirrored.graph.tensor import Tensor, as_tensor, constant
+
+
+@lru_cache(maxsize=1024)
+def parameters(method: Callable[..., Any]) -> dict[str, Any]:
+    """The named parameters after `self`, each with its default or None."""
+    return {
+        p.name: None if p.default is p.empty else p.default
+        for p in list(inspect.signature(method).parameters.values())[1:]
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+
+
+class Arguments:
+    """What was passed to the method `call`, reachable by name however it was passed."""
+
+    def __init__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.defaults = parameters(call)
+        self.args, self.kwargs = list(args), dict(kwargs)
+        self._positions = dict(zip(self.defaults, range(len(args)), strict=False))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[self._positions[name]] if name in self._positions else self.kwargs.get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._positions:
+            self.args[self._positions[name]] = value
+        else:
+            self.kwargs[name] = value
+
+    @property
+    def first(self) -> Any:
+        """The layer's inputs."""
+        return self.args[0] if self.args else self[next(iter(self.defaults), "")]
+
+    def convert(self, dtype: str, autocast: bool) -> None:
+        """Turn arrays into tensors and, with `autocast`, floats into `dtype`."""
+        if isinstance(self.first, list) and self.args and _all_numbers(self.first):
+            self.args[0] = constant(self.first)
+        self.args, self.kwargs = tree.map_structure(
+            lambda leaf: _converted(leaf, dtype, autocast), (self.args, self.kwargs)
+        )
+
+    def shapes_for(self, build: Callable[..., Any], shape_of: Callable[[Any], Any]) -> dict[str, Any]:
+        """The arguments of `build`: `<name>_shape` is the shape of the argument `<name>`."""
+        shapes = {}
+        for position, parameter in enumerate(parameters(build)):
+            name = parameter.removesuffix("_shape")
+            value = self[name] if name in self.defaults else None if position else self.first
+            if value is not None:
+                shapes[parameter] = tree.map_structure(shape_of, value)
+        return shapes
+
+
+def _all_numbers(nest: Any) -> bool:
+    leaves = tree.flatten(nest)
+    return bool(leaves) and all(isinstance(leaf, int | float | np.number) for leaf in leaves)
+
+
+def _converted(leaf: Any, dtype: str, autocast: bool) -> Any:
+    is_array = any(hasattr(leaf, name) for name in ("__array__", "__cuda_array_interface__"))
+    if not is_array or isinstance(leaf, np.generic):
+        return leaf
+    if dtype == "float64" and getattr(leaf, "dtype", None) == "float64":
+        return cast(leaf, dtype)
+    tensor = as_tensor(leaf)
+    return recast(tensor, dtype) if autocast and dtypes.is_float(tensor.dtype) else tensor
+
+
+def recast(x: Tensor, dtype: str) -> Tensor:
+    """A cast that keeps the mask and the logits."""
+    result = cast(x, dtype)
+    result.mask, result.logits = x.mask, x.logits
+    return result

@@ -1,0 +1,105 @@
+"""The part of a layer that makes its weights."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mirrored import constraints, initializers, regularizers
+from mirrored.graph import dtypes
+from mirrored.graph.trace import tracing
+from mirrored.layers.arguments import Arguments, parameters
+from mirrored.layers.context import weight_limit
+from mirrored.layers.probing import declared_shape
+from mirrored.layers.symbolic import map_shapes
+from mirrored.layers.tracking import Tracker
+from mirrored.mixed_precision import Policy
+from mirrored.variables import Variable, autocast
+
+
+def _once(build: Callable[..., None]) -> Callable[..., None]:
+    """Make `build` run once and outside any trace, whoever calls it, and remember its shapes."""
+
+    @functools.wraps(build)
+    def wrapper(self: "Builder", *args: Any, **kwargs: Any) -> None:
+        if self._building:  # through `super()`
+            build(self, *args, **kwargs)
+        elif not self.built:
+            self._building = True
+            try:
+                with tracing(None), autocast(None):
+                    build(self, *args, **kwargs)
+            finally:
+                self._building = False
+            self._build_shapes = dict(zip(parameters(build), args, strict=False), **kwargs)
+            self.built = True
+
+    return wrapper
+
+
+class Builder(Tracker):
+    """Gives a layer `build` and `add_weight`."""
+
+    dtype_policy: Policy
+    built = False
+    _building = False
+    _build_shapes: dict[str, Any] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "build" in vars(cls):
+            cls.build = _once(vars(cls)["build"])  # type: ignore[method-assign]
+
+    @_once
+    def build(self, input_shape: Any) -> None:
+        """Make the weights. The first call to the layer does this.
+
+        With several tensor arguments, name the parameters after them: `build(self, query_shape, key_shape)`.
+        """
+
+    def _build_for(self, arguments: Arguments) -> None:
+        self._build_with(arguments.shapes_for(type(self).build, declared_shape))
+
+    def _build_with(self, shapes: dict[str, Any]) -> None:
+        """`build`, from shapes that may have been through JSON."""
+        self.build(**(parameters(type(self).build) | map_shapes(tuple, shapes)))
+
+    def add_weight(
+        self,
+        shape: Sequence[int] | None = None,
+        initializer: Any = None,
+        dtype: Any = None,
+        trainable: bool = True,
+        autocast: bool = True,
+        regularizer: Any = None,
+        constraint: Any = None,
+        name: str | None = None,
+    ) -> Variable:
+        """A new weight. With `autocast`, `call` sees it in the layer's compute dtype."""
+        name = name or f"variable_{len(self._declared)}"
+        dtype = dtypes.standardize(dtype or self.dtype_policy.variable_dtype)
+        if initializer is None:
+            initializer = "glorot_uniform" if dtypes.is_float(dtype) else "zeros"
+        path = f"{self.name}/{name}"
+        sizes = _checked_shape(path, () if shape is None else shape)
+        make = initializers.get(initializer)
+        variable = Variable(make, sizes, dtype, trainable and self.trainable, autocast, name)
+        variable.path = path
+        variable.regularizer, variable.constraint = regularizers.get(regularizer), constraints.get(constraint)
+        self._declared[variable] = trainable
+        return variable
+
+    def count_params(self) -> int:
+        """How many numbers the weights hold."""
+        if not self.built:
+            raise ValueError(f"Layer {self.name!r} is not built yet. Call it on an input, or call `build`.")
+        return sum(math.prod(weight.shape) for weight in self.weights)
+
+
+def _checked_shape(path: str, shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, list | tuple) or not all(hasattr(s, "__index__") and s >= 0 for s in shape):
+        raise ValueError(f"Weight {path!r} needs a shape that is a tuple of known sizes, but got {shape!r}.")
+    sizes, limit = tuple(map(int, shape)), weight_limit.get()
+    if limit is not None and math.prod(sizes) > limit:
+        raise ValueError(f"Weight {path!r} would have shape {sizes}, but the file has no array so large.")
+    return sizes

@@ -1,0 +1,243 @@
+"""The base class of layers and models."""
+
+import inspect
+from typing import Any, ClassVar, Self
+
+from mirrored import regularizers, tree
+from mirrored.graph import dtypes
+from mirrored.graph.normalization import widen
+from mirrored.graph.reductions import reduce
+from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.layers import masks
+from mirrored.layers.arguments import Arguments
+from mirrored.layers.building import Builder
+from mirrored.layers.context import Call, added_losses, blaming, enclosing_call, setting
+from mirrored.layers.naming import snake_case, unique_name
+from mirrored.layers.probing import probe
+from mirrored.layers.symbolic import KerasTensor, LayerCall, map_shapes, symbols
+from mirrored.mixed_precision import as_policy
+from mirrored.serialization import Catalog, find_custom, serialize
+from mirrored.variables import autocast as autocast_to
+
+catalog: Catalog["Layer"] = Catalog("layer")
+
+
+class Layer(Builder):
+    """Weights, made in `build`, and a computation on the whole batch, written in `call` with `mirrored.ops`.
+
+    `call` may take `training`, `mask` and `<argument>_mask`, which are filled in for it. Float inputs arrive
+    in the compute dtype of the policy `dtype`, unless `autocast` is false. A layer that leaves the time
+    steps where they are sets `supports_masking`; one that moves them overrides `compute_mask`.
+    """
+
+    supports_masking = False
+    input_spec: Any = None
+    # Options of Keras's layer that this one lacks, each with the values that switch it off.
+    _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    def __init__(
+        self,
+        *,
+        activity_regularizer: Any = None,
+        trainable: bool = True,
+        dtype: Any = None,
+        autocast: bool = True,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if name is not None and (not isinstance(name, str) or "/" in name):
+            raise ValueError(f"A layer's `name` must be a string with no '/', but got {name!r}.")
+        self.name = name or unique_name(snake_case(type(self).__name__))
+        self.activity_regularizer = regularizers.get(activity_regularizer)
+        self.dtype_policy = as_policy(dtype)
+        self.autocast = autocast
+        self._trainable = bool(trainable)
+        self._nodes: list[LayerCall] = []
+        # As the first layer of a Sequential, it may stand in for an Input.
+        width = kwargs.pop("input_dim", None)
+        self._input_shape = kwargs.pop("input_shape", None if width is None else (width,))
+        self._refuse(kwargs)
+        if type(self).compute_mask is not Layer.compute_mask:
+            self.supports_masking = True
+
+    def _refuse(self, options: dict[str, Any]) -> None:
+        for option, value in options.items():
+            if option not in self._unsupported:
+                raise ValueError(
+                    f"{type(self).__name__} has no argument `{option}`, but got {value!r} for it."
+                )
+            if value not in self._unsupported[option]:
+                raise ValueError(
+                    f"{type(self).__name__} does not support `{option}={value!r}`. "
+                    "Leave it out, or write a subclass that does this with `mirrored.ops`."
+                )
+
+    @property
+    def compute_dtype(self) -> str:
+        return self.dtype_policy.compute_dtype
+
+    @property
+    def variable_dtype(self) -> str:
+        return self.dtype_policy.variable_dtype
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the weights."""
+        return self.variable_dtype
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a `call` method that computes its outputs.")
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        """The mask of the outputs, given that of the inputs."""
+        return previous_mask if self.supports_masking else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on arrays or tensors. On symbolic tensors, add a node to their graph."""
+        if "_nodes" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__}.__init__ must call `super().__init__()`.")
+        if not symbols((args, kwargs)):
+            return self._run(*args, **kwargs)
+        outputs = self._infer(args, kwargs)
+        self._nodes.append(LayerCall(self, args, kwargs, outputs))
+        return outputs
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments, outer = Arguments(type(self).call, args, kwargs), enclosing_call.get()
+        if outer is None and (ledger := added_losses()):
+            for layer in self._flatten_layers():
+                ledger.pop(layer, None)
+        arguments.convert(self.compute_dtype, self.autocast)
+        inputs, training = arguments.first, _pass_training(arguments, outer)
+        weights_dtype = None if self.compute_dtype == self.variable_dtype else self.compute_dtype
+        with blaming(self, inputs), setting(enclosing_call, Call(training)), autocast_to(weights_dtype):
+            self._prepare(arguments)
+            mask = masks.pass_masks(arguments)
+            outputs = self.call(*arguments.args, **arguments.kwargs)
+            if self.activity_regularizer is not None:
+                self._penalize(outputs)
+            if self.supports_masking and not self._has_own_masks(outputs, inputs):
+                outputs = masks.with_masks(outputs, self.compute_mask(inputs, mask))
+        return outputs
+
+    @staticmethod
+    def _has_own_masks(outputs: Any, inputs: Any) -> bool:
+        """Whether nested layers have masked every output already."""
+        passed_on = set(map(id, tree.flatten(inputs)))
+        return all(masks.masks_of(y) is not None and id(y) not in passed_on for y in tree.flatten(outputs))
+
+    def _prepare(self, arguments: Arguments) -> None:
+        """Check the inputs, and build for them if this is the first call."""
+        if self.input_spec is not None:
+            specs, inputs = tree.flatten(self.input_spec), tree.flatten(arguments.first)
+            if len(specs) != len(inputs):
+                raise ValueError(f"expected {len(specs)} input tensor(s), but got {len(inputs)}.")
+            for spec, x in zip(specs, inputs, strict=True):
+                spec.check(x)
+        if not self.built and not self._building:
+            self._build_for(arguments)
+
+    def _infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments(type(self).call, args, kwargs)
+        with blaming(self, arguments.first):
+            self._prepare(arguments)
+        try:
+            return probe(self._run, args, kwargs)
+        except ValueError:
+            # No sample size suits it. A layer that knows its own shape can still join a graph.
+            shapes = tree.map_structure(lambda x: getattr(x, "shape", None), arguments.first)
+            all_known = all(None not in x.shape[1:] for x in symbols(args))
+            if all_known or type(self).compute_output_shape is Layer.compute_output_shape:
+                raise
+            return map_shapes(lambda s: KerasTensor(s, self.compute_dtype), self.compute_output_shape(shapes))
+
+    def compute_output_shape(self, input_shape: Any, *other_shapes: Any) -> Any:
+        """The shape of the outputs for inputs of this shape. It builds the layer if need be."""
+        args = tuple(map_shapes(KerasTensor, shape) for shape in (input_shape, *other_shapes))
+        self._prepare(Arguments(type(self).call, args, {}))
+        return tree.map_structure(lambda y: y.shape, probe(self._run, args, {}))
+
+    @property
+    def input(self) -> Any:
+        """The symbolic input of its first call."""
+        inputs = self._first_node().inputs or symbols(self.output)
+        return inputs[0] if len(inputs) == 1 else inputs
+
+    @property
+    def output(self) -> Any:
+        """The symbolic output of its first call."""
+        return self._first_node().outputs
+
+    def _first_node(self) -> LayerCall:
+        if not self._nodes:
+            raise AttributeError(f"Layer {self.name!r} has not been called on a symbolic `Input` yet.")
+        return self._nodes[0]
+
+    def add_loss(self, loss: Any) -> None:
+        """From `call`: add a term to the training loss. A tensor that is not a scalar is summed."""
+        if symbols(loss) or callable(loss):
+            raise ValueError("`add_loss` takes a tensor, and belongs in the `call` of a layer.")
+        terms = [reduce("sum", widen(as_tensor(term))) for term in tree.flatten(loss)]
+        added_losses().setdefault(self, []).extend(terms)
+
+    def _penalize(self, outputs: Any) -> None:
+        for y in tree.flatten(outputs):
+            if isinstance(y, Tensor) and dtypes.is_float(y.dtype):
+                self.add_loss(self.activity_regularizer(widen(y)) / (max(len(y), 1) if y.ndim else 1))
+
+    @property
+    def losses(self) -> list[Tensor]:
+        """What it and nested layers added in the last call, then the penalties on trainable weights."""
+        ledger = added_losses()
+        added = [loss for layer in self._flatten_layers() for loss in ledger.get(layer, ())]
+        regularized = [w for w in self.trainable_weights if w.regularizer is not None]
+        with autocast_to(None):
+            return added + [as_tensor(w.regularizer(widen(w.value))) for w in regularized]
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, ready for JSON."""
+        config = super().get_config()
+        common = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
+        taken = inspect.signature(type(self).__init__).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        config |= {key: value for key, value in common.items() if takes_any or key in taken or key in config}
+        if "autocast" not in self._arguments:
+            config.pop("autocast", None)
+        if self.activity_regularizer is None:
+            config.pop("activity_regularizer", None)
+        return serialize(config)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """The inverse of `get_config`. Arguments that were layers become layers again."""
+        return cls(**{key: _revived(value) for key, value in config.items()})
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} name={getattr(self, 'name', None)!r} built={self.built}>"
+
+
+def _pass_training(arguments: Arguments, outer: Call | None) -> bool | None:
+    """The caller's flag, else the enclosing call's, else the default. `call` gets it if it takes it."""
+    choices = (arguments["training"], outer and outer.training, arguments.defaults.get("training"))
+    training = next((choice for choice in choices if choice is not None), None)
+    if "training" in arguments.defaults:
+        arguments["training"] = training
+    else:
+        arguments.kwargs.pop("training", None)
+    return training
+
+
+def layer_class(name: str) -> type[Layer] | None:
+    """The user's or the built-in layer class of this name, if there is one."""
+    try:
+        found = find_custom(name) or catalog.find(name)
+    except ValueError:
+        return None
+    return found if isinstance(found, type) and issubclass(found, Layer) else None
+
+
+def _revived(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_revived(item) for item in value]
+    is_layer = isinstance(value, dict) and layer_class(str(value.get("class_name")))
+    return catalog.get(value) if is_layer else value

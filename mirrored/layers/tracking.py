@@ -1,0 +1,137 @@
+"""Finding the weights and sub-layers that a layer holds, in Keras's order."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from mirrored.graph.tensor import Array
+from mirrored.serialization import Configurable
+from mirrored.variables import Tally, Variable
+
+T = TypeVar("T")
+
+clock = itertools.count()
+_BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_nodes"})
+
+
+def _held(value: Any, cls: type[T]) -> Iterator[T]:
+    if isinstance(value, cls):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _held(item, cls)
+
+
+class Tracker(Configurable):
+    """The part of a layer that owns things. Attributes are searched on demand, so lists may change freely."""
+
+    name: str
+    _trainable = True
+    _created_at: int
+    _assigned_at: dict[str, int]
+    _declared: dict[Variable, bool]  # own weights, and whether each was made trainable
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls, *args, **kwargs)
+        vars(instance).update(_created_at=next(clock), _assigned_at={}, _declared={})
+        return instance
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._assigned_at[name] = next(clock)
+        super().__setattr__(name, value)
+
+    def _attributes(self, cls: type[T]) -> list[T]:
+        """What its attributes hold, in the order of arrival: a layer appended to a list arrives when made."""
+        arrivals = [
+            (max(self._assigned_at.get(name, 0), item._created_at if isinstance(item, Tracker) else 0), item)
+            for name, value in vars(self).items()
+            if name not in _BOOKKEEPING
+            for item in _held(value, cls)
+        ]
+        return list({id(item): item for _, item in sorted(arrivals, key=lambda pair: pair[0])}.values())
+
+    def _sublayers(self) -> list[Any]:
+        return self._attributes(Tracker)
+
+    def _flatten_layers(self) -> list[Any]:
+        """Itself and all nested layers, once each, parents first."""
+        found: dict[int, Tracker] = {}
+        pending: list[Tracker] = [self]
+        while pending:
+            layer = pending.pop()
+            if id(layer) not in found:
+                found[id(layer)] = layer
+                pending += reversed(layer._sublayers())
+        return list(found.values())
+
+    def _flatten_attributes(self, cls: type[T]) -> list[T]:
+        """The instances of `cls` that it or nested layers hold, once each."""
+        return list({id(x): x for layer in self._flatten_layers() for x in layer._attributes(cls)}.values())
+
+    def _own_weights(self) -> list[Variable]:
+        """Those made trainable come first, whether or not they are frozen now."""
+        for variable in self._attributes(Variable):
+            if not isinstance(variable, Tally):
+                self._declared.setdefault(variable, variable.trainable)
+        return sorted(self._declared, key=lambda variable: not self._declared[variable])
+
+    @property
+    def trainable(self) -> bool:
+        """Setting it freezes or thaws every nested layer too."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        for layer in self._flatten_layers():
+            layer._trainable = bool(value)
+            for variable in layer._own_weights():
+                if layer._declared[variable]:
+                    variable.trainable = bool(value)
+
+    @property
+    def weights(self) -> list[Variable]:
+        """Its own weights, then those of each sub-layer. A shared one is listed once."""
+        return list(dict.fromkeys(w for layer in self._flatten_layers() for w in layer._own_weights()))
+
+    @property
+    def trainable_weights(self) -> list[Variable]:
+        return [w for w in self.weights if w.trainable and self.trainable]
+
+    @property
+    def non_trainable_weights(self) -> list[Variable]:
+        return [w for w in self.weights if not (w.trainable and self.trainable)]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self.weights
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return self.trainable_weights
+
+    @property
+    def non_trainable_variables(self) -> list[Variable]:
+        return self.non_trainable_weights
+
+    def get_weights(self) -> list[Array]:
+        """Copies of the `weights`, as NumPy arrays."""
+        return [weight.numpy() for weight in self.weights]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """The inverse of `get_weights`. If any array does not fit, no weight changes."""
+        variables, arrays = self.weights, [np.asarray(weight) for weight in weights]
+        if len(arrays) != len(variables):
+            hint = "" if variables else " Build it first, by calling it or its `build`."
+            raise ValueError(
+                f"Layer {self.name!r} has {len(variables)} weights, but got {len(arrays)} arrays.{hint}"
+            )
+        for variable, array in zip(variables, arrays, strict=True):
+            if array.shape != variable.shape or not np.can_cast(array.dtype, np.float64):
+                raise ValueError(
+                    f"Weight {variable.path!r} of layer {self.name!r} needs real numbers of shape "
+                    f"{variable.shape}, but got {array.dtype.name} of shape {array.shape}."
+                )
+        for variable, array in zip(variables, arrays, strict=True):
+            variable.assign(array)
