@@ -1,10 +1,12 @@
 """The one source of seeds for initial weights, shuffling and random layers."""
 
 import random
+from collections.abc import Callable
 
 import numpy as np
 
 _source = random.Random()
+_listeners: list[Callable[[int], object]] = []
 
 
 def set_random_seed(seed: int) -> None:
@@ -17,6 +19,13 @@ def set_random_seed(seed: int) -> None:
     _source.seed(f"mirrored {seed}")
     random.seed(int(seed))
     np.random.seed(seed)  # noqa: NPY002
+    for listener in _listeners:
+        listener(int(seed))
+
+
+def on_reset(listener: Callable[[int], object]) -> None:
+    """Have `set_random_seed` pass its seed on, to a generator that is defined above this module."""
+    _listeners.append(listener)
 
 
 def next_seed() -> int:

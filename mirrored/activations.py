@@ -1,0 +1,89 @@
+"""Activation functions, and the names by which layers and files refer to them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mirrored import ops, serialization
+from mirrored.graph.tensor import Tensor
+from mirrored.ops import (
+    celu,
+    elu,
+    glu,
+    hard_shrink,
+    hard_sigmoid,
+    hard_silu,
+    hard_swish,
+    hard_tanh,
+    leaky_relu,
+    log_sigmoid,
+    log_softmax,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    soft_shrink,
+    softmax,
+    softplus,
+    softsign,
+    squareplus,
+    swish,
+    tanh,
+    tanh_shrink,
+)
+from mirrored.ops.activations import mish
+
+__all__ = [
+    "celu", "deserialize", "elu", "exponential", "gelu", "get", "glu", "hard_shrink", "hard_sigmoid",
+    "hard_silu", "hard_swish", "hard_tanh", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish",
+    "relu", "relu6", "selu", "serialize", "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign",
+    "squareplus", "swish", "tanh", "tanh_shrink",
+]  # fmt: skip
+
+
+def linear(x: Any) -> Any:
+    return x
+
+
+def exponential(x: Any) -> Tensor:
+    return ops.exp(x)
+
+
+def gelu(x: Any, approximate: bool = False) -> Tensor:
+    """Exact by default, unlike `ops.gelu`."""
+    return ops.gelu(x, approximate)
+
+
+def relu(
+    x: Any, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0
+) -> Tensor:
+    """`x` above `threshold`, capped at `max_value`, and `negative_slope * (x - threshold)` below."""
+    if negative_slope and not threshold and max_value is None:
+        return leaky_relu(x, negative_slope)
+    y = ops.where(ops.less_equal(x, threshold), 0, x) if threshold else ops.relu(x)
+    if max_value is not None:
+        y = ops.where(y >= max_value, max_value, ops.relu(y) if threshold < 0 else y)
+    return y - negative_slope * ops.relu(ops.subtract(threshold, x)) if negative_slope else y
+
+
+_catalog: serialization.Catalog[Callable[..., Any]] = serialization.Catalog("activation")
+for _name in set(__all__) - {"deserialize", "get", "serialize"}:
+    _catalog.add(_name)(globals()[_name])
+
+
+def get(identifier: Any) -> Callable[..., Any]:
+    """An activation from its name, its config or itself. None means `linear`."""
+    activation = linear if identifier is None else _catalog.get(identifier)
+    if not callable(activation):
+        raise ValueError(
+            f"An activation must be a name such as 'relu' or a function, but got {identifier!r}."
+        )
+    return activation
+
+
+def serialize(activation: Any) -> Any:
+    return serialization.serialize(activation)
+
+
+def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    with serialization.custom_object_scope(custom_objects):
+        return get(config)

@@ -1,0 +1,262 @@
+"""Initial values for weights. They are drawn once, on the host, so they do not depend on the devices."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored import random, seeds, serialization
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array, Shape, Tensor
+from mirrored.graph.trace import tracing
+from mirrored.ops.core import to_ints
+from mirrored.random import Seed
+
+__all__ = [
+    "Constant", "GlorotNormal", "GlorotUniform", "HeNormal", "HeUniform", "Identity", "Initializer",
+    "LecunNormal", "LecunUniform", "Ones", "Orthogonal", "RandomNormal", "RandomUniform", "TruncatedNormal",
+    "VarianceScaling", "Zeros", "constant", "deserialize", "get", "glorot_normal", "glorot_uniform",
+    "he_normal", "he_uniform", "identity", "lecun_normal", "lecun_uniform", "ones", "orthogonal",
+    "random_normal", "random_uniform", "serialize", "truncated_normal", "variance_scaling", "zeros",
+]  # fmt: skip
+
+_TRUNCATED_STDDEV = 0.8796256610342398  # of a standard normal that is cut off at -2 and 2
+
+_catalog: serialization.Catalog[Any] = serialization.Catalog("initializer")
+
+
+class Initializer(serialization.Configurable):
+    """Subclass this and define `__call__(self, shape, dtype=None)`."""
+
+    def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        shape, dtype = to_ints(shape), dtypes.standardize(dtype or "float32")
+        return Tensor(shape, dtype, np.asarray(self._values(shape), dtypes.to_numpy(dtype)))
+
+    def _values(self, shape: Shape) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define `__call__(self, shape, dtype=None)`.")
+
+
+class Zeros(Initializer):
+    def _values(self, shape: Shape) -> Array:
+        return np.zeros(shape, np.float32)
+
+
+class Ones(Initializer):
+    def _values(self, shape: Shape) -> Array:
+        return np.ones(shape, np.float32)
+
+
+class Constant(Initializer):
+    """A number, or an array that broadcasts to the weight's shape."""
+
+    def __init__(self, value: Any = 0.0) -> None:
+        if isinstance(value, dict):  # how Keras's files hold an array
+            value = value["config"]["value"]
+        self.value = value if isinstance(value, int | float) else np.asarray(value)
+
+    def _values(self, shape: Shape) -> Array:
+        return np.full(shape, self.value)
+
+
+class Identity(Initializer):
+    def __init__(self, gain: float = 1.0) -> None:
+        self.gain = gain
+
+    def _values(self, shape: Shape) -> Array:
+        if len(shape) != 2:
+            raise ValueError(f"The Identity initializer makes only matrices, but got shape {shape}.")
+        return self.gain * np.eye(shape[0], shape[1])
+
+
+class _Random(Initializer):
+    """As in Keras, one instance gives the same numbers at every call, unless its seed is a generator."""
+
+    def __init__(self, seed: Seed = None) -> None:
+        self.seed = seed
+        self._source = seeds.next_seed() if seed is None else seed
+
+    def _generator(self) -> np.random.Generator:
+        with tracing(None):
+            return np.random.default_rng(int(random.next_keys(self._source)[0]) % 2**64)
+
+    def _uniform(self, shape: Shape, low: float, high: float) -> Array:
+        return _rescaled(self._generator().random(shape, np.float32), high - low, low)
+
+    def _normal(self, shape: Shape, mean: float, stddev: float, truncated: bool = False) -> Array:
+        generator = self._generator()
+        values = generator.standard_normal(math.prod(shape), np.float32)
+        outside = np.flatnonzero((values < -2) | (values > 2)) if truncated else np.arange(0)
+        while outside.size:
+            values[outside] = again = generator.standard_normal(outside.size, np.float32)
+            outside = outside[np.abs(again) > 2]
+        return _rescaled(values.reshape(shape), stddev, mean)
+
+
+def _rescaled(values: Array, scale: float, offset: float) -> Array:
+    """In place, since a new array of a large weight costs as much as drawing it."""
+    values *= scale
+    values += offset
+    return values
+
+
+class RandomUniform(_Random):
+    def __init__(self, minval: float = -0.05, maxval: float = 0.05, seed: Seed = None) -> None:
+        super().__init__(seed)
+        self.minval, self.maxval = minval, maxval
+
+    def _values(self, shape: Shape) -> Array:
+        return self._uniform(shape, self.minval, self.maxval)
+
+
+class RandomNormal(_Random):
+    def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: Seed = None) -> None:
+        super().__init__(seed)
+        self.mean, self.stddev = mean, stddev
+
+    def _values(self, shape: Shape) -> Array:
+        return self._normal(shape, self.mean, self.stddev)
+
+
+class TruncatedNormal(RandomNormal):
+    """Values more than two standard deviations from the mean are drawn again."""
+
+    def _values(self, shape: Shape) -> Array:
+        return self._normal(shape, self.mean, self.stddev, truncated=True)
+
+
+class Orthogonal(_Random):
+    """Orthonormal rows or columns, whichever are fewer, with all axes but the last taken as rows."""
+
+    def __init__(self, gain: float = 1.0, seed: Seed = None) -> None:
+        super().__init__(seed)
+        self.gain = gain
+
+    def _values(self, shape: Shape) -> Array:
+        if len(shape) < 2:
+            raise ValueError(f"The Orthogonal initializer needs two axes or more, but got shape {shape}.")
+        rows, columns = math.prod(shape[:-1]), shape[-1]
+        q, r = np.linalg.qr(self._normal((max(rows, columns), min(rows, columns)), 0, 1))
+        q *= self.gain * np.sign(np.diag(r))  # makes every orthogonal matrix equally likely
+        return np.ascontiguousarray(q.T if rows < columns else q).reshape(shape)
+
+
+class VarianceScaling(_Random):
+    """A variance of `scale` over the number of inputs, of outputs, or their average, as `mode` says."""
+
+    def __init__(
+        self,
+        scale: float = 1.0,
+        mode: str = "fan_in",
+        distribution: str = "truncated_normal",
+        seed: Seed = None,
+        input_axes: Sequence[int] | None = None,
+        output_axes: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(seed)
+        distribution = "truncated_normal" if distribution == "normal" else distribution
+        if scale <= 0:
+            raise ValueError(f"VarianceScaling's scale must be positive, but got {scale}.")
+        if mode not in ("fan_in", "fan_out", "fan_avg"):
+            raise ValueError(f"mode must be 'fan_in', 'fan_out' or 'fan_avg', but got {mode!r}.")
+        if distribution not in ("uniform", "truncated_normal", "untruncated_normal"):
+            raise ValueError(
+                f"distribution must be 'uniform', 'truncated_normal' or 'untruncated_normal', "
+                f"but got {distribution!r}."
+            )
+        self.scale, self.mode, self.distribution = scale, mode, distribution
+        self.input_axes, self.output_axes = input_axes, output_axes
+
+    def get_config(self) -> dict[str, Any]:
+        """Without the axes unless they are set, since older versions of Keras 3 refuse them."""
+        return {k: v for k, v in super().get_config().items() if v is not None or not k.endswith("_axes")}
+
+    def _fans(self, shape: Shape) -> tuple[int, int]:
+        if self.input_axes is not None and self.output_axes is not None:
+            return math.prod(shape[a] for a in self.input_axes), math.prod(shape[a] for a in self.output_axes)
+        if len(shape) < 2:
+            return math.prod(shape), math.prod(shape)
+        return math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
+
+    def _values(self, shape: Shape) -> Array:
+        fan_in, fan_out = self._fans(shape)
+        fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[self.mode]
+        stddev = math.sqrt(self.scale / max(fan, 1))
+        if self.distribution == "uniform":
+            return self._uniform(shape, -math.sqrt(3) * stddev, math.sqrt(3) * stddev)
+        if self.distribution == "truncated_normal":
+            return self._normal(shape, 0, stddev / _TRUNCATED_STDDEV, truncated=True)
+        return self._normal(shape, 0, stddev)
+
+
+class _Preset(VarianceScaling):
+    _settings: tuple[float, str, str]
+
+    def __init__(
+        self,
+        seed: Seed = None,
+        input_axes: Sequence[int] | None = None,
+        output_axes: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(*self._settings, seed, input_axes, output_axes)
+
+
+class GlorotUniform(_Preset):
+    _settings = (1.0, "fan_avg", "uniform")
+
+
+class GlorotNormal(_Preset):
+    _settings = (1.0, "fan_avg", "truncated_normal")
+
+
+class HeUniform(_Preset):
+    _settings = (2.0, "fan_in", "uniform")
+
+
+class HeNormal(_Preset):
+    _settings = (2.0, "fan_in", "truncated_normal")
+
+
+class LecunUniform(_Preset):
+    _settings = (1.0, "fan_in", "uniform")
+
+
+class LecunNormal(_Preset):
+    _settings = (1.0, "fan_in", "truncated_normal")
+
+
+zeros = _catalog.add("zeros", "zero")(Zeros)
+ones = _catalog.add("ones", "one")(Ones)
+constant = _catalog.add("constant")(Constant)
+identity = _catalog.add("identity", "IdentityInitializer")(Identity)
+random_uniform = _catalog.add("random_uniform", "uniform")(RandomUniform)
+random_normal = _catalog.add("random_normal", "normal")(RandomNormal)
+truncated_normal = _catalog.add("truncated_normal")(TruncatedNormal)
+orthogonal = _catalog.add("orthogonal", "OrthogonalInitializer")(Orthogonal)
+variance_scaling = _catalog.add("variance_scaling")(VarianceScaling)
+glorot_uniform = _catalog.add("glorot_uniform")(GlorotUniform)
+glorot_normal = _catalog.add("glorot_normal")(GlorotNormal)
+he_uniform = _catalog.add("he_uniform")(HeUniform)
+he_normal = _catalog.add("he_normal")(HeNormal)
+lecun_uniform = _catalog.add("lecun_uniform")(LecunUniform)
+lecun_normal = _catalog.add("lecun_normal")(LecunNormal)
+
+
+def get(identifier: Any) -> Any:
+    """An initializer from its name, its config or itself. None stays None."""
+    initializer = _catalog.get(identifier)
+    if initializer is not None and not callable(initializer):
+        raise ValueError(
+            f"An initializer must be a name or a callable, but got {identifier!r}. "
+            "For given values, use `initializers.Constant(values)`."
+        )
+    return initializer
+
+
+def serialize(initializer: Any) -> Any:
+    return serialization.serialize(initializer)
+
+
+def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    with serialization.custom_object_scope(custom_objects):
+        return get(config)

@@ -1,0 +1,160 @@
+"""Activation functions. Those made of several primitives work in float32 or wider and round once."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from mirrored.graph import normalization
+from mirrored.graph.custom import with_gradient
+from mirrored.graph.elementwise import apply, where
+from mirrored.graph.normalization import widen
+from mirrored.graph.reductions import Axes
+from mirrored.graph.shapes import axes_of
+from mirrored.graph.tensor import Tensor
+from mirrored.ops.arithmetic import clip, erf, exp, expm1, log1p, sign, sqrt, tanh
+from mirrored.ops.core import rounded_like, to_tensor
+from mirrored.ops.dispatch import operation
+from mirrored.ops.shapes import split
+
+
+def _composite(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An op that sees its first argument widened."""
+
+    @wraps(function)
+    def op(x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        x = to_tensor(x)
+        return rounded_like(function(widen(x), *args, **kwargs), x)
+
+    return operation(op)
+
+
+@operation
+def relu(x: Any) -> Tensor:
+    return apply("relu", to_tensor(x))
+
+
+@operation
+def relu6(x: Any) -> Tensor:
+    x = to_tensor(x)
+    return where(x >= 6, 6, relu(x))
+
+
+@operation
+def sigmoid(x: Any) -> Tensor:
+    x = to_tensor(x)
+    y = apply("sigmoid", x)
+    y.logits = ("sigmoid", x)
+    return y
+
+
+@operation
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    x = to_tensor(x)
+    y = rounded_like(normalization.softmax(x, axis), x)
+    if axes_of(axis, x.ndim) == (x.ndim - 1,):
+        y.logits = ("softmax", x)
+    return y
+
+
+@_composite
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    return normalization.log_softmax(x, axis)
+
+
+@_composite
+def leaky_relu(x: Tensor, negative_slope: float = 0.2) -> Tensor:
+    return where(x >= 0, x, x * negative_slope)
+
+
+@_composite
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    # The branch that is not taken must stay finite, or its gradient is zero times infinity.
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+@_composite
+def selu(x: Tensor) -> Tensor:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+@_composite
+def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x) / alpha))
+
+
+@_composite
+def gelu(x: Tensor, approximate: bool = True) -> Tensor:
+    if not approximate:
+        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+    bounded = clip(x, -10, 10)  # tanh has long saturated, and the cube cannot overflow
+    return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (bounded + 0.044715 * bounded**3)))
+
+
+@_composite
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+@_composite
+def softplus(x: Tensor) -> Tensor:
+    return with_gradient([relu(x) + log1p(exp(-abs(x)))], [x], lambda g: [g * sigmoid(x)])[0]
+
+
+@_composite
+def log_sigmoid(x: Tensor) -> Tensor:
+    return -softplus(-x)
+
+
+@_composite
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
+
+
+@_composite
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@_composite
+def squareplus(x: Tensor, b: float = 4) -> Tensor:
+    return (x + sqrt(x * x + b)) / 2
+
+
+@_composite
+def hard_sigmoid(x: Tensor) -> Tensor:
+    return relu6(x + 3) / 6
+
+
+@_composite
+def hard_silu(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x)
+
+
+@_composite
+def hard_tanh(x: Tensor) -> Tensor:
+    return where(abs(x) > 1, sign(x), x)
+
+
+@_composite
+def hard_shrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    return where(abs(x) <= threshold, 0, x)
+
+
+@_composite
+def soft_shrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    return where(abs(x) <= threshold, 0, x - sign(x) * threshold)
+
+
+@_composite
+def tanh_shrink(x: Tensor) -> Tensor:
+    return x - tanh(x)
+
+
+@operation
+def glu(x: Any, axis: int = -1) -> Tensor:
+    values, gates = split(x, 2, axis)
+    return rounded_like(widen(values) * sigmoid(widen(gates)), values)
+
+
+swish, hard_swish = silu, hard_silu

@@ -1,0 +1,144 @@
+"""Conversion, inspection, and control over gradients and branches."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from mirrored import tree
+from mirrored.graph import custom, dtypes, elementwise, shapes
+from mirrored.graph.operators import Operators
+from mirrored.graph.tensor import Array, Shape, Tensor, as_tensor
+from mirrored.graph.trace import Trace, current_trace
+from mirrored.ops.dispatch import operation
+
+
+def to_tensor(x: Any) -> Tensor:
+    """Anything that an op accepts, as a tensor. A list that holds tensors is stacked."""
+    if isinstance(x, list | tuple) and any(isinstance(leaf, Operators) for leaf in tree.flatten(x)):
+        return shapes.concatenate([shapes.reshape(row, (1, *row.shape)) for row in map(to_tensor, x)], 0)
+    return as_tensor(x)
+
+
+def to_ints(values: Any) -> tuple[int, ...]:
+    """One integer, or a sequence of them, as a tuple."""
+    many = values if isinstance(values, list | tuple) or np.ndim(values) else [values]
+    try:
+        return tuple(operator.index(value) for value in many)
+    except TypeError as error:
+        raise TypeError(
+            f"Sizes and axes must be integers known while tracing, but got {values!r}."
+        ) from error
+
+
+def rounded_like(result: Tensor, x: Tensor) -> Tensor:
+    """A result that was computed in a wider type, back in that of `x` if `x` holds floats."""
+    return elementwise.cast(result, x.dtype) if dtypes.is_float(x.dtype) else result
+
+
+@operation
+def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any = None) -> Tensor:
+    if sparse or ragged:
+        raise ValueError("Sparse and ragged tensors are not supported. Use a dense tensor and a mask.")
+    return to_tensor(x) if dtype is None else cast(x, dtype)
+
+
+def convert_to_numpy(x: Any) -> Array:
+    return np.array(x)
+
+
+@operation
+def cast(x: Any, dtype: Any) -> Tensor:
+    if not any(isinstance(leaf, Operators) for leaf in tree.flatten(x)):
+        return elementwise.cast(x, dtypes.standardize(dtype))
+    # A variable's own value, lest a cast to float32 pass through the layer's half precision.
+    tensor = x.value if hasattr(x, "__tensor__") else to_tensor(x)
+    result = elementwise.cast(tensor, dtypes.standardize(dtype))
+    if result is not tensor and dtypes.is_float(result.dtype):
+        result.logits = tensor.logits
+    return result
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor)
+
+
+def shape(x: Any) -> Shape:
+    """Python integers. A symbolic tensor has None where its size is open."""
+    return tuple(x.shape) if hasattr(x, "shape") else to_tensor(x).shape
+
+
+def ndim(x: Any) -> int:
+    return len(shape(x))
+
+
+def size(x: Any) -> int:
+    return math.prod(shape(x))
+
+
+def dtype(x: Any) -> str:
+    return dtypes.standardize(x.dtype) if hasattr(x, "dtype") else to_tensor(x).dtype
+
+
+@operation
+def stop_gradient(variable: Any) -> Tensor:
+    return custom.stop_gradient(to_tensor(variable))
+
+
+def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator for a function of tensors that returns its result and a function for its gradient.
+
+    That function takes the result's gradient and gives one for each positional argument. Nothing else gets
+    a gradient, so pass weights as arguments.
+    """
+
+    @wraps(f)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        inputs = [to_tensor(argument) for argument in args]
+        result, gradient = f(*inputs, **kwargs)
+
+        def rule(*upstream: Tensor) -> list[Tensor | None]:
+            given = tree.flatten(gradient(tree.pack_like(result, upstream)))
+            if len(given) != len(inputs):
+                raise ValueError(
+                    f"{f.__name__} takes {len(inputs)} tensors, but its gradient function gave {len(given)}."
+                )
+            return [None if g is None else to_tensor(g) for g in given]
+
+        outputs = [to_tensor(leaf) for leaf in tree.flatten(result)]
+        return tree.pack_like(result, custom.with_gradient(outputs, inputs, rule))
+
+    return decorated
+
+
+def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
+    """The result and the assignments of one of two functions.
+
+    In a compiled step both run and `where` chooses, so both need finite gradients.
+    """
+    taken, trace = shapes.reshape(cast(pred, "bool"), ()), current_trace()
+    if taken.data is not None or trace is None:
+        return true_fn() if taken else false_fn()
+    a, b = _branch(trace, taken, true_fn), _branch(trace, ~taken, false_fn)
+    layouts = [tree.map_structure(lambda x: None if x is None else shape(x), nest) for nest in (a, b)]
+    if layouts[0] != layouts[1]:
+        raise ValueError(f"The branches of cond must give equal shapes, not {layouts[0]} and {layouts[1]}.")
+    pairs = zip(tree.flatten(a), tree.flatten(b), strict=True)
+    return tree.pack_like(a, [None if x is None else elementwise.where(taken, x, y) for x, y in pairs])
+
+
+def _branch(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> Any:
+    """Trace `function` so that its assignments and checks count only if it is `taken`."""
+    before, checks = {cell: values[-1] for cell, values in trace.versions.items()}, len(trace.checks)
+    result = function()
+    for cell, values in trace.versions.items():
+        old = before.get(cell, values[0])
+        if values[-1] is not old:
+            trace.undo_unless(taken, cell, old)
+    trace.checks[checks:] = [
+        (elementwise.where(taken, worst, -np.inf), message) for worst, message in trace.checks[checks:]
+    ]
+    return result

@@ -1,0 +1,117 @@
+"""Ops that make tensors. Inside a step, a filled tensor takes no memory until something needs it to."""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import dtypes, shapes
+from mirrored.graph.elementwise import broadcast, where
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.ops.core import cast, to_ints, to_tensor
+from mirrored.ops.dispatch import operation
+
+
+def positions(size: int, axis: int, ndim: int) -> Tensor:
+    """0 to `size` - 1, along one axis of `ndim`."""
+    return constant(np.arange(size).reshape(size, *[1] * (ndim - 1 - shapes.axis_of(axis, ndim))), "int32")
+
+
+@operation
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    return broadcast(cast(fill_value, dtype or "float32"), to_ints(shape))
+
+
+def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Any, dtype: Any = None) -> Tensor:
+    return full(shape, 1, dtype)
+
+
+@operation
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    x = to_tensor(x)
+    return full(x.shape, fill_value, dtype or x.dtype)
+
+
+@operation
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+@operation
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
+    bounds = (0, start) if stop is None else (start, stop)
+    values = np.arange(*(np.asarray(number) for number in (*bounds, 1 if step is None else step)))
+    return cast(values, dtype or ("float32" if values.dtype.kind == "f" else "int32"))
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    values, step = np.linspace(np.asarray(start), np.asarray(stop), num, endpoint, retstep=True, axis=axis)
+    result = cast(values, dtype or "float32")
+    return (result, constant(step)) if retstep else result
+
+
+def _diagonals(rows: int, columns: int | None) -> Tensor:
+    """Which diagonal each cell of a matrix is on: 0 for the main one, and positive above it."""
+    return positions(rows if columns is None else columns, 1, 2) - positions(rows, 0, 2)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
+    return cast(_diagonals(N, M) == k, dtype or "float32")
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Tensor:
+    return cast(_diagonals(N, M) <= k, dtype or "float32")
+
+
+@operation
+def tril(x: Any, k: int = 0) -> Tensor:
+    x = to_tensor(x)
+    return where(_diagonals(x.shape[-2], x.shape[-1]) <= k, x, zeros((), x.dtype))
+
+
+@operation
+def triu(x: Any, k: int = 0) -> Tensor:
+    x = to_tensor(x)
+    return where(_diagonals(x.shape[-2], x.shape[-1]) >= k, x, zeros((), x.dtype))
+
+
+@operation
+def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
+    """An index out of range gives all zeros."""
+    if sparse:
+        raise ValueError("one_hot cannot give a sparse tensor. Leave sparse=False.")
+    x = to_tensor(x)
+    axis = shapes.axis_of(axis, x.ndim + 1)
+    indices = shapes.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    indices = cast(indices, "int32") if dtypes.is_float(x.dtype) else indices
+    return cast(indices == positions(num_classes, axis, indices.ndim), dtype or "float32")
+
+
+@operation
+def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
+    if indexing not in ("xy", "ij") or len(x) < 2:
+        raise ValueError(
+            f"meshgrid needs two or more vectors and 'xy' or 'ij', not {len(x)} and {indexing!r}."
+        )
+    axes = [1, 0, *range(2, len(x))] if indexing == "xy" else range(len(x))
+    lines = [
+        shapes.reshape(to_tensor(line), [-1 if a == axis else 1 for a in range(len(x))])
+        for line, axis in zip(x, axes, strict=True)
+    ]
+    grid = np.broadcast_shapes(*(line.shape for line in lines))
+    return [broadcast(line, grid) for line in lines]

@@ -1,0 +1,46 @@
+"""The ops of neural networks. Each is also in `mirrored.ops`."""
+
+from mirrored.ops.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hard_shrink,
+    hard_sigmoid,
+    hard_silu,
+    hard_swish,
+    hard_tanh,
+    leaky_relu,
+    log_sigmoid,
+    log_softmax,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    soft_shrink,
+    softmax,
+    softplus,
+    softsign,
+    squareplus,
+    swish,
+    tanh_shrink,
+)
+from mirrored.ops.creation import one_hot
+from mirrored.ops.crossentropy import (
+    binary_crossentropy,
+    categorical_crossentropy,
+    sparse_categorical_crossentropy,
+)
+from mirrored.ops.normalization import batch_normalization, dot_product_attention, normalize
+from mirrored.ops.reductions import moments
+from mirrored.ops.windows import average_pool, conv, conv_transpose, depthwise_conv, max_pool, separable_conv
+
+__all__ = [
+    "average_pool", "batch_normalization", "binary_crossentropy", "categorical_crossentropy", "celu",
+    "conv", "conv_transpose", "depthwise_conv", "dot_product_attention", "elu", "gelu", "glu",
+    "hard_shrink", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "leaky_relu", "log_sigmoid",
+    "log_softmax", "max_pool", "moments", "normalize", "one_hot", "relu", "relu6", "selu", "separable_conv",
+    "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign", "sparse_categorical_crossentropy",
+    "squareplus", "swish", "tanh_shrink",
+]  # fmt: skip

@@ -1,0 +1,87 @@
+"""Normalization and attention."""
+
+import math
+from typing import Any
+
+from mirrored import config
+from mirrored.graph import attention, dtypes
+from mirrored.graph.elementwise import promote, where
+from mirrored.graph.normalization import softmax, widen
+from mirrored.graph.products import product
+from mirrored.graph.reductions import Axes, reduce
+from mirrored.graph.shapes import axis_of, replaced, reshape
+from mirrored.graph.tensor import Tensor
+from mirrored.ops.arithmetic import maximum, rsqrt, tanh
+from mirrored.ops.core import cast, rounded_like, to_tensor
+from mirrored.ops.creation import tri
+from mirrored.ops.dispatch import operation
+from mirrored.ops.reductions import norm
+from mirrored.ops.shapes import repeat, swapaxes
+
+
+@operation
+def normalize(x: Any, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
+    """`x` over its norm along `axis`, or over `epsilon` if that is larger."""
+    if not isinstance(order, int) or order < 1:
+        raise ValueError(f"normalize needs an integer order of 1 or more, but got {order!r}.")
+    x, least = to_tensor(x), config.epsilon() if epsilon is None else epsilon
+    wide = widen(x)
+    if order == 2:  # bounded before the root, so that a vector of zeros has a finite gradient
+        return rounded_like(wide * rsqrt(maximum(reduce("sum", wide**2, axis, keepdims=True), least**2)), x)
+    return rounded_like(wide / maximum(norm(wide, order, axis, keepdims=True), least), x)
+
+
+@operation
+def batch_normalization(
+    x: Any, mean: Any, variance: Any, axis: int, offset: Any = None, scale: Any = None, epsilon: float = 1e-3
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) * scale + offset, with vectors that lie along `axis`."""
+    x = to_tensor(x)
+    wide, shape = widen(x), replaced((1,) * x.ndim, axis_of(axis, x.ndim), x.shape[axis])
+
+    def aligned(vector: Any) -> Tensor:
+        return reshape(cast(vector, wide.dtype), shape)
+
+    factor = rsqrt(aligned(variance) + epsilon)
+    y = (wide - aligned(mean)) * (factor if scale is None else factor * aligned(scale))
+    return rounded_like(y if offset is None else y + aligned(offset), x)
+
+
+@operation
+def dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    flash_attention: bool | None = None,
+    attn_logits_soft_cap: float | None = None,
+) -> Tensor:
+    """Attention on (batch, time, heads, size). Groups of query heads may share a key and value head.
+
+    `bias` and `mask` broadcast to (batch, heads, queries, keys). A query with every key masked gives zeros.
+    The fused kernel is used wherever it can be, whatever `flash_attention` says.
+    """
+    q, k, v = promote(query, key, value, at_least="float32")
+    alike = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
+    if not alike or (len(q), q.shape[3]) != (len(k), k.shape[3]) or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            "dot_product_attention needs a query, key and value that agree as (batch, time, heads, size), "
+            f"but got shapes {q.shape}, {k.shape} and {v.shape}."
+        )
+    if (sharing := q.shape[2] // k.shape[2]) > 1:
+        k, v = repeat(k, sharing, axis=2), repeat(v, sharing, axis=2)
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
+    if bias is None and mask is None and attn_logits_soft_cap is None:
+        return attention.attention(q, k, v, scale, is_causal)
+    scores = product(swapaxes(q, 1, 2), swapaxes(k, 1, 2), (False, True), dtypes.widened(q.dtype)) * scale
+    if attn_logits_soft_cap is not None:
+        scores = tanh(scores / attn_logits_soft_cap) * attn_logits_soft_cap
+    if bias is not None:
+        scores = scores + cast(bias, scores.dtype)
+    visible = cast(True if mask is None else mask, "bool")
+    if is_causal:
+        visible = visible & tri(q.shape[1], k.shape[1], dtype="bool")
+    return attention.weighted_values(where(visible, softmax(where(visible, scores, -1e30)), 0), v)

@@ -1,0 +1,145 @@
+"""Matrix products and their generalizations, which all come down to one primitive."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mirrored.graph import dtypes, products
+from mirrored.graph.elementwise import cast, promote, where
+from mirrored.graph.reductions import reduce
+from mirrored.graph.shapes import axis_of, reshape, transpose
+from mirrored.graph.tensor import Tensor
+from mirrored.ops.core import to_ints, to_tensor
+from mirrored.ops.creation import positions
+from mirrored.ops.dispatch import operation
+
+Label = str | int  # a letter, or the place of an axis within an ellipsis, counted from its end
+
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+class _Term(NamedTuple):
+    """A tensor with a different label for each axis."""
+
+    tensor: Tensor
+    labels: list[Label]
+
+    def sizes(self, labels: Sequence[Label]) -> list[int]:
+        return [self.tensor.shape[self.labels.index(x)] if x in self.labels else 1 for x in labels]
+
+    def arranged(self, order: Sequence[Label]) -> Tensor:
+        """The axes in this order, with one of size 1 for each label that the term lacks."""
+        axes = [self.labels.index(x) for x in order if x in self.labels]
+        return reshape(transpose(self.tensor, axes), self.sizes(order))
+
+    def matrices(self, stack: list[Label], rows: list[Label], columns: list[Label]) -> Tensor:
+        shape = [*self.sizes(stack), math.prod(self.sizes(rows)), math.prod(self.sizes(columns))]
+        return reshape(self.arranged(stack + rows + columns), shape)
+
+    def summed_to(self, needed: Sequence[Label]) -> "_Term":
+        axes = [axis for axis, x in enumerate(self.labels) if x not in needed]
+        kept = [x for x in self.labels if x in needed]
+        return _Term(reduce("sum", self.tensor, axes), kept) if axes else self
+
+
+@operation
+def matmul(x1: Any, x2: Any) -> Tensor:
+    return products.matmul(x1, x2)
+
+
+@operation
+def dot(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+
+
+@operation
+def outer(x1: Any, x2: Any) -> Tensor:
+    return reshape(to_tensor(x1), (-1, 1)) * reshape(to_tensor(x2), (1, -1))
+
+
+@operation
+def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
+    a, b = promote(x1, x2, at_least="int32")
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(to_ints, axes)
+    ours, theirs = [axis_of(axis, a.ndim) for axis in ours], [axis_of(axis, b.ndim) for axis in theirs]
+    if [a.shape[axis] for axis in ours] != [b.shape[axis] for axis in theirs]:
+        raise ValueError(f"The axes {axes} of shapes {a.shape} and {b.shape} must have equal sizes.")
+    left: list[Label] = list(range(a.ndim))
+    right: list[Label] = [ours[theirs.index(i)] if i in theirs else a.ndim + i for i in range(b.ndim)]
+    result = [x for x in left + right if x not in ours]
+    return _contract(_Term(a, left), _Term(b, right), result).arranged(result)
+
+
+@operation
+def einsum(subscripts: str, *operands: Any) -> Tensor:
+    """As `numpy.einsum`. Operands are multiplied from left to right."""
+    tensors = promote(*map(to_tensor, operands), at_least="int32")
+    inputs, output = _parse(subscripts, tensors)
+    sizes: dict[Label, int] = {}
+    for tensor, labels in zip(tensors, inputs, strict=True):
+        for label, size in zip(labels, tensor.shape, strict=True):
+            if sizes.get(label, 1) == 1:
+                sizes[label] = size
+            elif size not in (1, sizes[label]):
+                raise ValueError(f"The shapes {[t.shape for t in tensors]} do not fit einsum {subscripts!r}.")
+    result, *others = map(_simplified, tensors, inputs)
+    for index, term in enumerate(others):
+        result = _contract(result, term, output + [x for later in others[index + 1 :] for x in later.labels])
+    return result.summed_to(output).arranged(output)
+
+
+def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[list[Label]], list[Label]]:
+    """The labels of each operand's axes, and of the result's."""
+    error = ValueError(f"einsum {subscripts!r} is no formula for the shapes {[t.shape for t in tensors]}.")
+
+    def labels(text: str, hidden: int) -> list[Label]:
+        if not (match := _TERM.fullmatch(text)) or hidden < 0:
+            raise error
+        return [*match[1], *(range(-hidden, 0) if match[2] else ()), *match[3]]
+
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    texts = left.split(",")
+    hidden = [x.ndim - len(text.replace("...", "")) for text, x in zip(texts, tensors, strict=False)]
+    inputs = list(map(labels, texts, hidden))
+    if len(texts) != len(tensors) or [len(term) for term in inputs] != [x.ndim for x in tensors]:
+        raise error
+    if not arrow:
+        right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
+    output = labels(right, max(hidden))
+    if len({x for term in inputs for x in term} & set(output)) != len(output):
+        raise error
+    return inputs, output
+
+
+def _simplified(x: Tensor, labels: list[Label]) -> _Term:
+    """Without axes of size 1, which broadcast, and with the diagonal taken where a label repeats."""
+    labels = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
+    x = reshape(x, [size for size in x.shape if size != 1])
+    for axis in reversed(range(x.ndim)):
+        if (first := labels.index(labels[axis])) != axis:
+            diagonal = positions(x.shape[axis], axis, x.ndim) == positions(x.shape[axis], first, x.ndim)
+            x = reduce("sum", where(diagonal, x, 0), axis)
+            del labels[axis]
+    return _Term(x, labels)
+
+
+def _contract(a: _Term, b: _Term, needed: list[Label]) -> _Term:
+    """The product, summed over the labels that are not `needed`, in their order where that comes free."""
+    a, b = a.summed_to(needed + b.labels), b.summed_to(needed + a.labels)
+    larger = a if a.tensor.size >= b.tensor.size else b  # it decides the order, so only the other may move
+    shared = [x for x in larger.labels if x in a.labels and x in b.labels]
+    stack, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
+    if not inner:
+        labels = [x for x in dict.fromkeys(needed) if x in a.labels + b.labels]
+        return _Term(a.arranged(labels) * b.arranged(labels), labels)
+    rows, columns = ([x for x in term.labels if x not in shared] for term in (a, b))
+    if rows and columns and needed.index(columns[0]) < needed.index(rows[0]):
+        a, b, rows, columns = b, a, columns, rows
+    flip = a.labels[-1] in rows, b.labels[-1] in inner
+    left = a.matrices(stack, inner, rows) if flip[0] else a.matrices(stack, rows, inner)
+    right = b.matrices(stack, columns, inner) if flip[1] else b.matrices(stack, inner, columns)
+    dtype = left.dtype if dtypes.is_float(left.dtype) else "float64"  # GPU libraries multiply only floats
+    result = cast(products.product(cast(left, dtype), cast(right, dtype), flip), left.dtype)
+    return _Term(reshape(result, a.sizes(stack + rows) + b.sizes(columns)), stack + rows + columns)

@@ -1,0 +1,157 @@
+"""Ops that summarize along axes. Halves accumulate in float32 and are rounded once."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import dtypes, normalization, reductions, shapes
+from mirrored.graph.custom import stop_gradient
+from mirrored.graph.elementwise import apply, where
+from mirrored.graph.normalization import widen
+from mirrored.graph.reductions import Axes, reduce
+from mirrored.graph.tensor import Tensor
+from mirrored.ops.core import cast, rounded_like, to_tensor
+from mirrored.ops.creation import positions
+from mirrored.ops.dispatch import operation
+from mirrored.ops.shapes import squeeze
+
+
+@operation
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return reduce("sum", to_tensor(x), axis, keepdims)
+
+
+@operation
+def prod(x: Any, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    return reduce("prod", to_tensor(x) if dtype is None else cast(x, dtype), axis, keepdims)
+
+
+@operation
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return reductions.mean(to_tensor(x), axis, keepdims)
+
+
+@operation
+def max(x: Any, axis: Axes = None, keepdims: bool = False, initial: Any = None) -> Tensor:
+    result = reduce("max", to_tensor(x), axis, keepdims)
+    return result if initial is None else apply("maximum", result, initial)
+
+
+@operation
+def min(x: Any, axis: Axes = None, keepdims: bool = False, initial: Any = None) -> Tensor:
+    result = reduce("min", to_tensor(x), axis, keepdims)
+    return result if initial is None else apply("minimum", result, initial)
+
+
+@operation
+def count_nonzero(x: Any, axis: Axes = None) -> Tensor:
+    return sum(cast(x, "bool"), axis)
+
+
+@operation
+def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(cast(x, "bool"), axis, keepdims) > 0
+
+
+@operation
+def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(~cast(x, "bool"), axis, keepdims) == 0
+
+
+def _finished(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """A wide summary of `x` that kept its axes, in the dtype and shape that the caller asked for."""
+    result = rounded_like(result, x)
+    return result if keepdims else squeeze(result, shapes.axes_of(axis, x.ndim))
+
+
+@operation
+def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance. They are of the global batch, whatever `synchronized` says."""
+    x = to_tensor(x)
+    average, variance = normalization.moments(x, axes)
+    return _finished(average, x, axes, keepdims), _finished(variance, x, axes, keepdims)
+
+
+def _variance(x: Tensor, axis: Axes) -> Tensor:
+    return mean((widen(x) - mean(widen(x), axis, keepdims=True)) ** 2, axis, keepdims=True)
+
+
+@operation
+def var(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = to_tensor(x)
+    return _finished(_variance(x, axis), x, axis, keepdims)
+
+
+@operation
+def std(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = to_tensor(x)
+    return _finished(apply("sqrt", _variance(x, axis)), x, axis, keepdims)
+
+
+@operation
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = to_tensor(x)
+    top = stop_gradient(max(widen(x), axis, keepdims=True))
+    shift = where(apply("isfinite", top), top, 0)
+    total = sum(apply("exp", widen(x) - shift), axis, keepdims=True)
+    return _finished(apply("log", total) + shift, x, axis, keepdims)
+
+
+@operation
+def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Any vector norm along one axis, or the Euclidean (Frobenius) norm over several."""
+    x = to_tensor(x)
+    size, is_vector = abs(widen(x)), len(shapes.axes_of(axis, x.ndim)) == 1
+    if ord is None or ord == (2 if is_vector else "fro"):
+        result = apply("sqrt", sum(widen(x) ** 2, axis, keepdims=True))
+    elif not is_vector or isinstance(ord, str):
+        raise ValueError(f"norm takes a number as ord for one axis and 'fro' for several, but got {ord!r}.")
+    elif math.isinf(ord):
+        result = reduce("max" if ord > 0 else "min", size, axis, keepdims=True)
+    elif ord in (0, 1):
+        result = sum(size if ord else apply("sign", size), axis, keepdims=True)
+    else:
+        result = sum(size**ord, axis, keepdims=True) ** (1 / ord)
+    return _finished(result, x, axis, keepdims)
+
+
+def _first_extreme(op: str, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    if axis is None:
+        return shapes.reshape(_first_extreme(op, shapes.reshape(x, [-1]), 0, False), [1] * x.ndim * keepdims)
+    wins = (x == reduce(op, x, axis, keepdims=True)) | (x != x)  # as in NumPy, NaN wins
+    return min(where(wins, positions(x.shape[axis], axis, x.ndim), x.shape[axis]), axis, keepdims)
+
+
+@operation
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first_extreme("max", to_tensor(x), axis, keepdims)
+
+
+@operation
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first_extreme("min", to_tensor(x), axis, keepdims)
+
+
+def _running(op: str, identity: int, x: Any, axis: int | None, dtype: Any) -> Tensor:
+    """Each round joins every element with the one `reach` places before it, and doubles the reach."""
+    x = to_tensor(x) if dtype is None else cast(x, dtype)
+    if axis is None:
+        x, axis = shapes.reshape(x, [-1]), 0
+    axis = shapes.axis_of(axis, x.ndim)
+    result, length = cast(x, dtypes.accumulator(x.dtype)), x.shape[axis]
+    for reach in 2 ** np.arange((length - 1).bit_length() if length else 0):
+        earlier = shapes.slice_axis(result, axis, range(length - reach))
+        places = [range(reach if a == axis else 0, size) for a, size in enumerate(x.shape)]
+        result = apply(op, result, shapes.pad(earlier, x.shape, places, identity))
+    return rounded_like(result, x)
+
+
+@operation
+def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return _running("add", 0, x, axis, dtype)
+
+
+@operation
+def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return _running("multiply", 1, x, axis, dtype)

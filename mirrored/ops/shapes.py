@@ -1,0 +1,202 @@
+"""Ops that rearrange, join, cut and pick elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import custom, indexing, shapes
+from mirrored.graph.elementwise import broadcast
+from mirrored.graph.reductions import Axes
+from mirrored.graph.shapes import axes_of, axis_of, replaced, slice_axis
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.ops.core import to_ints, to_tensor
+from mirrored.ops.dispatch import operation
+
+_PAD_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
+
+
+def _along(x: Any, axis: int | None) -> tuple[Tensor, int]:
+    """As in NumPy, no axis means that of the flattened tensor."""
+    x = to_tensor(x)
+    return (shapes.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
+
+
+@operation
+def reshape(x: Any, newshape: Any) -> Tensor:
+    return shapes.reshape(to_tensor(x), to_ints(newshape))
+
+
+@operation
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
+    x = to_tensor(x)
+    return shapes.transpose(x, range(x.ndim)[::-1] if axes is None else axes)
+
+
+@operation
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    x = to_tensor(x)
+    a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
+    return shapes.transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@operation
+def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    x = to_tensor(x)
+    sources, places = ([axis_of(axis, x.ndim) for axis in to_ints(axes)] for axes in (source, destination))
+    if len(sources) != len(places):
+        raise ValueError(f"moveaxis needs a destination for each source, but got {source} and {destination}.")
+    moved, others = dict(zip(places, sources, strict=True)), (a for a in range(x.ndim) if a not in sources)
+    return shapes.transpose(x, [moved[place] if place in moved else next(others) for place in range(x.ndim)])
+
+
+@operation
+def expand_dims(x: Any, axis: Any) -> Tensor:
+    x = to_tensor(x)
+    ndim, sizes = x.ndim + len(to_ints(axis)), iter(x.shape)
+    return shapes.reshape(x, [1 if a in axes_of(axis, ndim) else next(sizes) for a in range(ndim)])
+
+
+@operation
+def squeeze(x: Any, axis: Axes = None) -> Tensor:
+    x = to_tensor(x)
+    axes = axes_of(axis, x.ndim)
+    if axis is not None and any(x.shape[a] != 1 for a in axes):
+        raise ValueError(f"squeeze removes only axes of size 1, but got axis {axis} of shape {x.shape}.")
+    return shapes.reshape(x, [size for a, size in enumerate(x.shape) if size != 1 or a not in axes])
+
+
+@operation
+def broadcast_to(x: Any, shape: Any) -> Tensor:
+    return broadcast(to_tensor(x), to_ints(shape))
+
+
+@operation
+def concatenate(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    return shapes.concatenate([to_tensor(x) for x in xs], axis)
+
+
+@operation
+def stack(x: Sequence[Any], axis: int = 0) -> Tensor:
+    return shapes.concatenate([expand_dims(part, axis) for part in x], axis)
+
+
+@operation
+def unstack(x: Any, num: int | None = None, axis: int = 0) -> list[Tensor]:
+    x, axis = _along(x, axis)
+    if num not in (None, x.shape[axis]):
+        raise ValueError(f"unstack was told num={num}, but axis {axis} of shape {x.shape} has another size.")
+    return [squeeze(part, axis) for part in custom.split(x, [1] * x.shape[axis], axis)]
+
+
+@operation
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """That many equal parts, or the parts between those indices."""
+    x, axis = _along(x, axis)
+    length = x.shape[axis]
+    if np.ndim(indices_or_sections):
+        sizes = np.diff([0, *(len(range(length)[:cut]) for cut in indices_or_sections), length]).tolist()
+    else:
+        sizes = [length // indices_or_sections for _ in range(indices_or_sections)]
+    if sum(sizes) != length or min(sizes) < 0:
+        raise ValueError(
+            f"split needs a count that divides the size {length}, or indices in increasing order, "
+            f"but got {indices_or_sections}."
+        )
+    return list(custom.split(x, sizes, axis))
+
+
+@operation
+def tile(x: Any, repeats: Any) -> Tensor:
+    x, counts = to_tensor(x), to_ints(repeats)
+    sizes, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
+    pairs = list(zip(counts, sizes, strict=True))
+    spaced = shapes.reshape(x, [n for size in sizes for n in (1, size)])
+    copies = broadcast(spaced, tuple(n for pair in pairs for n in pair))
+    return shapes.reshape(copies, [count * size for count, size in pairs])
+
+
+@operation
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+    x, axis = _along(x, axis)
+    counts = to_ints(repeats)
+    if len(counts) != 1:
+        return indexing.take(x, constant(np.repeat(np.arange(x.shape[axis]), counts)), axis, checked=True)
+    spaced = expand_dims(x, axis + 1)
+    copies = broadcast(spaced, replaced(spaced.shape, axis + 1, counts[0]))
+    return shapes.reshape(copies, replaced(x.shape, axis, x.shape[axis] * counts[0]))
+
+
+@operation
+def flip(x: Any, axis: Axes = None) -> Tensor:
+    x = to_tensor(x)
+    axes = axes_of(axis, x.ndim)
+    return shapes.slice_(x, [range(size)[:: -1 if a in axes else 1] for a, size in enumerate(x.shape)])
+
+
+@operation
+def roll(x: Any, shift: Any, axis: Axes = None) -> Tensor:
+    x = to_tensor(x)
+    if axis is None:
+        return shapes.reshape(roll(shapes.reshape(x, [x.size]), shift, 0), x.shape)
+    for places, a in zip(*np.broadcast_arrays(to_ints(shift), to_ints(axis)), strict=True):
+        if cut := -int(places) % max(x.shape[a], 1):
+            x = concatenate(split(x, [cut], a)[::-1], a)
+    return x
+
+
+@operation
+def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Tensor:
+    x = to_tensor(x)
+    if mode not in _PAD_MODES:
+        raise ValueError(f"pad's mode must be one of {', '.join(_PAD_MODES)}, but got {mode!r}.")
+    if constant_values is not None and mode != "constant":
+        raise ValueError(f"pad takes constant_values only in mode 'constant', but the mode is {mode!r}.")
+    if np.shape(pad_width) not in ((), (1,), (2,), (1, 2), (x.ndim, 2)) or np.min(pad_width) < 0:
+        raise ValueError(f"pad needs two widths of 0 or more for each axis of {x.shape}, not {pad_width}.")
+    widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+    if mode == "constant":
+        places = [range(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)]
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+        return shapes.pad(
+            x, shape, places, 0 if constant_values is None else np.asarray(constant_values).item()
+        )
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            sources = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
+            x = indexing.take(x, constant(sources), axis, checked=True)
+    return x
+
+
+@operation
+def slice(inputs: Any, start_indices: Any, shape: Sequence[int]) -> Tensor:
+    """A block of `shape`, where -1 means to the end. The start may be computed in the step."""
+    x = to_tensor(inputs)
+    if not x.ndim == len(start_indices) == len(shape):
+        raise ValueError(f"slice needs a start and a size for each axis of shape {x.shape}.")
+    for axis, (start, size) in enumerate(zip(map(to_tensor, start_indices), to_ints(shape), strict=True)):
+        if start.data is None and size >= 0:
+            x = indexing.take(x, start + constant(np.arange(size), "int32"), axis)
+            continue
+        picked = range(x.shape[axis])[int(start) :][: None if size == -1 else size]
+        if size not in (-1, len(picked)):
+            raise ValueError(f"{size} elements from {int(start)} do not fit in an axis of {x.shape[axis]}.")
+        x = slice_axis(x, axis, picked)
+    return x
+
+
+@operation
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    x, axis = _along(x, axis)
+    return indexing.take(x, to_tensor(indices), axis)
+
+
+@operation
+def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    x, axis = _along(x, axis)
+    return indexing.take_along_axis(x, to_tensor(indices), axis)
+
+
+@operation
+def get_item(x: Any, key: Any) -> Tensor:
+    return indexing.get_item(x, key)

@@ -1,0 +1,171 @@
+"""Convolutions and pools over sequences (batch, steps, channels) and images (batch, rows, columns, channels).
+
+Kernels have Keras's layouts. A sequence is treated as an image of one row.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import products
+from mirrored.graph.elementwise import promote
+from mirrored.graph.evaluate_windows import RULES
+from mirrored.graph.normalization import widen
+from mirrored.graph.shapes import reshape, transpose
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.window import Pair, Window
+from mirrored.ops.core import rounded_like, to_ints, to_tensor
+from mirrored.ops.dispatch import operation
+
+
+def _image(x: Tensor, data_format: str | None) -> Tensor:
+    if data_format not in (None, "channels_last"):
+        raise ValueError(f"Only 'channels_last' is supported, not {data_format!r}. Move the channels there.")
+    if x.ndim not in (3, 4):
+        raise ValueError(
+            "Convolutions and pools take (batch, steps, channels) or (batch, rows, columns, channels), "
+            f"but got shape {x.shape}."
+        )
+    return x if x.ndim == 4 else reshape(x, (len(x), 1, *x.shape[1:]))
+
+
+def _like(image: Tensor, x: Tensor) -> Tensor:
+    return image if x.ndim == 4 else reshape(image, (len(image), *image.shape[2:]))
+
+
+def _extent(image: Tensor) -> Pair:
+    return image.shape[1], image.shape[2]
+
+
+def _pair(value: Any, x: Tensor, name: str, least: int = 1) -> Pair:
+    """A setting for (rows, columns), from one number or one for each spatial axis of `x`."""
+    numbers = to_ints(value)
+    if len(numbers) not in (1, x.ndim - 2) or min(numbers) < least:
+        raise ValueError(f"{name} needs {x.ndim - 2} integers of {least} or more, or just one, not {value}.")
+    return numbers[0] if x.ndim == 4 else least, numbers[-1]
+
+
+def _filters(kernel: Tensor, x: Tensor) -> Tensor:
+    """The kernel with its last axis first, as the primitives want it."""
+    if kernel.ndim != x.ndim:
+        raise ValueError(f"Inputs of shape {x.shape} need a kernel of as many axes, but got {kernel.shape}.")
+    return transpose(reshape(kernel, (1, *kernel.shape)[-4:]), (3, 0, 1, 2))
+
+
+@operation
+def conv(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    """`kernel` is (*window, in / groups, out). `padding` may also be "causal"."""
+    x, kernel = promote(inputs, kernel, at_least="float32")
+    image, filters = _image(x, data_format), _filters(kernel, x)
+    groups, rest = divmod(x.shape[-1], kernel.shape[-2])
+    if rest or kernel.shape[-1] % groups:
+        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {x.shape[-1]} channels.")
+    steps, dilation = _pair(strides, x, "strides"), _pair(dilation_rate, x, "dilation_rate")
+    window = Window.over(_extent(image), _extent(filters), steps, padding.lower(), dilation)
+    return _like(products.conv(image, filters, window, groups), x)
+
+
+@operation
+def depthwise_conv(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    """`kernel` is (*window, in, multiplier)."""
+    x, kernel = promote(inputs, kernel)
+    if kernel.shape[-2:-1] != x.shape[-1:]:
+        raise ValueError(
+            f"A depthwise kernel of shape {kernel.shape} does not fit inputs of shape {x.shape}."
+        )
+    return conv(x, reshape(kernel, (*kernel.shape[:-2], 1, -1)), strides, padding, data_format, dilation_rate)
+
+
+@operation
+def separable_conv(
+    inputs: Any,
+    depthwise_kernel: Any,
+    pointwise_kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    spatial = depthwise_conv(inputs, depthwise_kernel, strides, padding, data_format, dilation_rate)
+    return conv(spatial, pointwise_kernel)
+
+
+@operation
+def conv_transpose(
+    inputs: Any,
+    kernel: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    output_padding: Any = None,
+    data_format: str | None = None,
+    dilation_rate: Any = 1,
+) -> Tensor:
+    """`kernel` is (*window, out, in). This is the gradient of the convolution that goes the other way."""
+    x, kernel = promote(inputs, kernel, at_least="float32")
+    image, filters = _image(x, data_format), _filters(kernel, x)
+    if kernel.shape[-1] != x.shape[-1]:
+        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {x.shape[-1]} channels.")
+    steps, dilation = _pair(strides, x, "strides"), _pair(dilation_rate, x, "dilation_rate")
+    extra = (None, None) if output_padding is None else _pair(output_padding, x, "output_padding", least=0)
+    axes = zip(_extent(image), _extent(filters), steps, dilation, extra, strict=True)
+    result, before, after = zip(*(_undone(*axis, padding.lower()) for axis in axes), strict=True)
+    window = Window(result, _extent(filters), steps, dilation, before, after)
+    return _like(products.conv_input_grad(image, filters, window), x)
+
+
+def _undone(
+    length: int, size: int, stride: int, dilation: int, extra: int | None, padding: str
+) -> tuple[int, int, int]:
+    """Along one axis, the input length and the two paddings of a convolution whose output has `length`."""
+    if padding not in ("valid", "same"):
+        raise ValueError(f"padding must be 'valid' or 'same', but got {padding!r}.")
+    if extra is not None and extra >= stride:
+        raise ValueError(f"output_padding must be less than the stride {stride}, but got {extra}.")
+    span, last = (size - 1) * dilation + 1, (length - 1) * stride
+    if padding == "valid":
+        return last + (max(span, stride) if extra is None else span + extra), 0, 0
+    result = last + (stride if extra is None else span % 2 + extra)
+    cut = max(last + span - result, 0)
+    return result, cut // 2, cut - cut // 2
+
+
+def _pooling(image: Tensor, x: Tensor, pool_size: Any, strides: Any, padding: str) -> Window:
+    size = _pair(pool_size, x, "pool_size")
+    steps = size if strides is None else _pair(strides, x, "strides")
+    return Window.over(_extent(image), size, steps, padding.lower())
+
+
+@operation
+def max_pool(
+    inputs: Any, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: str | None = None
+) -> Tensor:
+    (x,) = promote(inputs, at_least="float32")
+    image = _image(x, data_format)
+    return _like(products.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x)
+
+
+@operation
+def average_pool(
+    inputs: Any, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: str | None = None
+) -> Tensor:
+    """Padding is left out of each average."""
+    x = to_tensor(inputs)
+    image = widen(_image(x, data_format))
+    window = _pooling(image, x, pool_size, strides, padding)
+    counts = RULES["sum_pool"](np.ones((1, *window.image, 1)), window)[0]
+    share = constant(1 / (counts.max() if counts.min() == counts.max() else counts), image.dtype)
+    return _like(rounded_like(products.pool("sum_pool", image, window=window) * share, x), x)

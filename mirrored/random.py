@@ -1,0 +1,128 @@
+"""Random tensors. Each number depends on a key and on its place in the global batch, never on the devices.
+
+`seed` is a `SeedGenerator`, which gives new numbers at each call and each step; an integer, which gives the
+same numbers every time; or None, for a global generator that `utils.set_random_seed` resets.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored import ops, seeds
+from mirrored.graph import dtypes, elementwise
+from mirrored.graph.normalization import widen
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.ops.core import rounded_like, to_ints, to_tensor
+from mirrored.serialization import Configurable
+from mirrored.variables import Tally
+
+__all__ = ["SeedGenerator", "categorical", "dropout", "normal", "randint", "truncated_normal", "uniform"]
+
+
+def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
+    """A hash, since keys are counted up from here and the seeds 1 and 2 must not give overlapping runs."""
+    if not isinstance(seed, int | np.integer):
+        raise TypeError(f"A seed must be an integer, a SeedGenerator or None, but got {seed!r}.")
+    digest = hashlib.blake2b(str(int(seed)).encode(), digest_size=8, person=purpose).digest()
+    return constant(int.from_bytes(digest, signed=True), "int64")
+
+
+class SeedGenerator(Configurable):
+    """A counter that lives with the weights, so that a replayed step draws new numbers each time."""
+
+    def __init__(self, seed: int | None = None, name: str | None = None) -> None:
+        self.seed = seed
+        self.name = name
+        self.state = Tally(
+            _first_key(seeds.next_seed() if seed is None else seed), name="seed_generator_state"
+        )
+
+    def next(self) -> Tensor:
+        """A key that has not been used before."""
+        key = self.state.value
+        self.state.assign(key + 1)
+        return key
+
+
+Seed = SeedGenerator | int | None
+
+_global = SeedGenerator()
+seeds.on_reset(lambda seed: _global.state.assign(_first_key(seed, b"global")))
+
+
+def next_keys(seed: Seed, count: int = 1) -> list[Tensor]:
+    """The keys for that many independent draws."""
+    source = _global if seed is None else seed
+    return [
+        source.next() if isinstance(source, SeedGenerator) else _first_key(source) + i for i in range(count)
+    ]
+
+
+def _draw(shape: Any, seed: Seed, count: int = 1) -> list[Tensor]:
+    return [elementwise.uniform(key, to_ints(shape)) for key in next_keys(seed, count)]
+
+
+def _scaled(x: Tensor, scale: Any, offset: Any, dtype: Any) -> Tensor:
+    dtype = dtypes.standardize(dtype or "float32")
+    if not dtypes.is_float(dtype):
+        raise ValueError(f"This distribution needs a float dtype, not {dtype}. For integers, use `randint`.")
+    return ops.cast(ops.cast(x, dtypes.widened(dtype)) * scale + offset, dtype)
+
+
+def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Seed = None) -> Tensor:
+    return _scaled(_draw(shape, seed)[0], maxval - minval, minval, dtype)
+
+
+def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Seed = None) -> Tensor:
+    radius, angle = _draw(shape, seed, 2)  # Box and Muller's transform
+    return _scaled(ops.sqrt(-2 * ops.log(1 - radius)) * ops.cos(2 * math.pi * angle), stddev, mean, dtype)
+
+
+def truncated_normal(
+    shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Seed = None
+) -> Tensor:
+    """Normal, but never more than two standard deviations from the mean."""
+    target = (2 * _draw(shape, seed)[0] - 1) * math.erf(math.sqrt(2))
+    z = target * (math.sqrt(math.pi) / 2)
+    for _ in range(5):  # Newton's method inverts erf to float32's precision in this range
+        z = z + (target - ops.erf(z)) * ops.exp(z * z) * (math.sqrt(math.pi) / 2)
+    return _scaled(ops.clip(z * math.sqrt(2), -2, 2), stddev, mean, dtype)
+
+
+def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Seed = None) -> Tensor:
+    """Integers from `minval` up to, but not including, `maxval`."""
+    if dtypes.is_float(dtypes.standardize(dtype)):
+        raise ValueError(f"randint needs an integer dtype, not {dtype}. For floats, use `uniform`.")
+    high, low = (ops.cast(part, "float64") for part in _draw(shape, seed, 2))  # each has 24 random bits
+    start, stop = ops.cast(minval, "int64"), ops.cast(maxval, "int64")
+    return ops.cast(start + ops.cast((high + low * 2.0**-24) * (stop - start), "int64"), dtype)
+
+
+def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed = None) -> Tensor:
+    """(batch, num_samples) classes, drawn by the softmax of the (batch, classes) `logits`."""
+    scores = widen(ops.expand_dims(logits, -2))
+    (draws,) = _draw((*scores.shape[:-2], num_samples, scores.shape[-1]), seed)
+    return ops.cast(ops.argmax(scores - ops.log(-ops.log(draws)), axis=-1), dtype)  # Gumbel's trick
+
+
+def dropout(
+    inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = None, seed: Seed = None
+) -> Tensor:
+    """Zero each element with probability `rate`, and scale the others up to keep the mean.
+
+    The choice is shared along axes where `noise_shape` has a 1. None there stands for the input's size.
+    """
+    x = to_tensor(inputs)
+    if isinstance(rate, int | float) and not 0 <= rate <= 1:
+        raise ValueError(f"The dropout rate must be from 0 to 1, but got {rate}.")
+    given = x.shape if noise_shape is None else noise_shape
+    pairs = list(zip(reversed(given), reversed(x.shape), strict=False))[::-1]
+    if len(given) > x.ndim or any(wanted not in (None, 1, size) for wanted, size in pairs):
+        raise ValueError(f"noise_shape {tuple(given)} does not broadcast to the input's shape {x.shape}.")
+    (draws,) = _draw([size if wanted is None else wanted for wanted, size in pairs], seed)
+    wide = widen(x)
+    gain = ops.divide_no_nan(1, ops.cast(1 - rate, wide.dtype))
+    return rounded_like(ops.where(draws >= rate, wide * gain, 0), x)
