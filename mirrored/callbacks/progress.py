@@ -1,0 +1,185 @@
+"""The progress bar."""
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any, TextIO
+
+import numpy as np
+
+from mirrored.callbacks.callback import Callback
+
+# Seconds between reports. Each one reads the logs, and so waits for the device.
+_LIVE_INTERVAL = 0.25
+_LOG_FILE_INTERVAL = 30.0
+_NOTEBOOK_WIDTH = 120
+_BAR_WIDTHS = 8, 24
+
+
+class ProgressBar(Callback):
+    """Counts samples and shows the running logs, then leaves one line for each epoch.
+
+    `verbose` is 0 for silence, 1 or "auto" for the bar, or 2 for the last lines alone. A terminal or a
+    notebook gets a bar that is redrawn in place. A log file gets plain lines, rarely.
+    """
+
+    def __init__(self, verbose: int | str = "auto") -> None:
+        if verbose not in (0, 1, 2, "auto"):
+            raise ValueError(f'`verbose` must be 0, 1, 2 or "auto", but got {verbose!r}.')
+        self.verbose = 1 if verbose == "auto" else verbose
+        self.params = {}
+        self._fitting = False
+        self._title = ""
+        self._batches = 0
+        self._started = 0.0
+        self._validation_started: float | None = None
+        self._due = math.inf  # when to report next
+        self._drawn = 0  # the length of the unfinished line on the screen
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._fitting = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.close()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        epochs = self.params.get("epochs")
+        self._begin(f"Epoch {epoch + 1:>{len(str(epochs))}}/{epochs}" if epochs else f"Epoch {epoch + 1}")
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._batches = batch + 1
+        if monotonic() >= self._due:
+            self._report(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._finish(logs)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._fitting:
+            self._validation_started = monotonic()
+        else:
+            self._begin("Evaluate")
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._fitting:
+            self.on_train_batch_end(batch, logs)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if not self._fitting:
+            self._finish(logs)
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("Predict")
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.on_train_batch_end(batch)
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._finish(None)
+
+    def erase(self) -> None:
+        """Take the bar off the screen, until it is next drawn."""
+        if self._drawn:
+            _write(f"\r{' ' * self._drawn}\r")
+            self._drawn = 0
+
+    def close(self) -> None:
+        """End an unfinished line, so that a traceback does not start in the middle of it."""
+        if self._drawn:
+            _write("\n")
+        self._drawn, self._due, self._fitting = 0, math.inf, False
+
+    def _begin(self, title: str) -> None:
+        self._title, self._batches, self._validation_started = title, 0, None
+        self._started = monotonic()
+        if self.verbose != 1:
+            return
+        if _live_width(sys.stdout) and self._due == math.inf:
+            self._report(None)  # the first step is compiled, so show that something has started
+        else:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        self._due = monotonic() + (_LIVE_INTERVAL if _live_width(sys.stdout) else _LOG_FILE_INTERVAL)
+
+    def _progress(self) -> tuple[int, int | None, str]:
+        """How many are done, of how many, and of what. The size of a generator's batches is not known."""
+        samples, size, steps = (self.params.get(key) for key in ("samples", "batch_size", "steps"))
+        if not size:
+            return self._batches, steps, "steps"
+        total = samples or (steps and steps * size)
+        done = self._batches * size
+        return min(done, total or done), total, "samples"
+
+    def _report(self, logs: Mapping[str, Any] | None) -> None:
+        from tqdm import tqdm
+
+        values = _format_logs(logs)  # first, so that the wait for the device counts as elapsed
+        done, total, unit = self._progress()
+        width = _live_width(sys.stdout)
+
+        def meter(layout: str) -> str:
+            ascii_only = "utf" not in (getattr(sys.stdout, "encoding", None) or "").lower()
+            elapsed = monotonic() - self._started
+            return tqdm.format_meter(done, total or 0, elapsed, ascii=ascii_only, bar_format=layout)
+
+        if total:
+            percent = f"{self._title} {100 * done // total:3}%"
+            count = f" {done:>{len(str(total))}}/{total} {unit} [{meter('{elapsed}<{remaining}')}]{values}"
+            room = min(max(width - len(percent + count) - 2, _BAR_WIDTHS[0]), _BAR_WIDTHS[1])
+            line = percent + (meter(f"|{{bar:{room}}}|") if width else "") + count
+        else:
+            line = f"{self._title} - {done} {unit} [{meter('{elapsed}')}]{values}"
+        if width:
+            while len(line) > width and " - " in line:  # a line that wrapped could not be redrawn
+                line = line.rpartition(" - ")[0]
+            _write("\r" + line.ljust(self._drawn)[:width])
+            self._drawn = min(max(len(line), self._drawn), width)
+        else:
+            _write(line + "\n")
+        self._schedule()
+
+    def _finish(self, logs: Mapping[str, Any] | None) -> None:
+        if not self.verbose:
+            return
+        values = _format_logs(logs)
+        done, _, unit = self._progress()
+        now = monotonic()
+        rate = done / max((self._validation_started or now) - self._started, 1e-9)
+        speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
+        self.erase()
+        _write(f"{self._title} - {done} {unit} in {_format_time(now - self._started)} ({speed}){values}\n")
+
+
+def _live_width(stream: TextIO) -> int:
+    """How long a line can be redrawn in place: 0 in a log file or a pipe."""
+    if any(cls.__module__.startswith("ipykernel") for cls in type(stream).__mro__):
+        return _NOTEBOOK_WIDTH
+    try:
+        return (os.get_terminal_size(stream.fileno()).columns or 80) - 1 if stream.isatty() else 0
+    except (AttributeError, OSError, ValueError):
+        return 0
+
+
+def _write(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _format_time(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f}ms"
+    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
+
+
+def _format_logs(logs: Mapping[str, Any] | None) -> str:
+    return "" if logs is None else "".join(f" - {name}: {_format_value(logs[name])}" for name in logs)
+
+
+def _format_value(value: Any) -> str:
+    array = np.asarray(value)
+    if array.dtype.kind != "f" or not array.size:
+        return str(value)
+    number = float(array.mean())
+    return f"{number:.4f}" if number == 0 or 1e-3 <= abs(number) < 1e6 else f"{number:.4e}"

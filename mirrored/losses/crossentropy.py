@@ -1,0 +1,110 @@
+"""Losses between classes and their predicted probabilities, or logits if `from_logits`."""
+
+import warnings
+from typing import Any
+
+from mirrored import ops
+from mirrored.graph.tensor import Tensor
+from mirrored.losses.alignment import one_hot_pair, paired, sparse_pair
+from mirrored.losses.loss import LossFunctionWrapper, catalog
+
+
+def _smoothed(y_true: Tensor, amount: float, classes: int) -> Tensor:
+    if not 0 <= amount <= 1:
+        raise ValueError(f"`label_smoothing` must be between 0 and 1, but got {amount}.")
+    return y_true * (1 - amount) + amount / classes if amount else y_true
+
+
+@catalog.add("bce", "BCE")
+def binary_crossentropy(
+    y_true: Any, y_pred: Any, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+) -> Tensor:
+    y_true, y_pred = paired("binary_crossentropy", y_true, y_pred)
+    if y_true.shape != y_pred.shape:
+        raise ValueError(
+            f"binary_crossentropy needs a target for each prediction, shape {y_pred.shape}, but got "
+            f"{y_true.shape}. End the model with one unit, or use 'sparse_categorical_crossentropy'."
+        )
+    values = ops.binary_crossentropy(_smoothed(y_true, label_smoothing, 2), y_pred, from_logits)
+    return ops.mean(values, axis=axis) if values.ndim else values
+
+
+@catalog.add()
+def categorical_crossentropy(
+    y_true: Any, y_pred: Any, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+) -> Tensor:
+    y_true, y_pred = one_hot_pair("crossentropy", y_true, y_pred)
+    classes = y_pred.shape[axis]
+    if classes == 1:
+        warnings.warn(
+            "categorical_crossentropy over a single class is always 0. Use 'binary_crossentropy'.",
+            stacklevel=2,
+        )
+    return ops.categorical_crossentropy(
+        _smoothed(y_true, label_smoothing, classes), y_pred, from_logits, axis
+    )
+
+
+@catalog.add()
+def sparse_categorical_crossentropy(
+    y_true: Any, y_pred: Any, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
+) -> Tensor:
+    labels, y_pred = sparse_pair("crossentropy", y_true, y_pred, axis)
+    if ignore_class is None:
+        return ops.sparse_categorical_crossentropy(labels, y_pred, from_logits, axis)
+    counted = labels != ignore_class
+    values = ops.sparse_categorical_crossentropy(ops.where(counted, labels, 0), y_pred, from_logits, axis)
+    values = ops.where(counted, values, 0)
+    values.mask = counted
+    return values
+
+
+@catalog.add()
+class BinaryCrossentropy(LossFunctionWrapper):
+    """For targets of 0 or 1, one for each output unit."""
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "binary_crossentropy",
+        dtype: Any = None,
+    ) -> None:
+        options = {"from_logits": from_logits, "label_smoothing": label_smoothing, "axis": axis}
+        super().__init__(binary_crossentropy, reduction, name, dtype, **options)
+
+
+@catalog.add()
+class CategoricalCrossentropy(LossFunctionWrapper):
+    """For one-hot targets."""
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "categorical_crossentropy",
+        dtype: Any = None,
+    ) -> None:
+        options = {"from_logits": from_logits, "label_smoothing": label_smoothing, "axis": axis}
+        super().__init__(categorical_crossentropy, reduction, name, dtype, **options)
+
+
+@catalog.add()
+class SparseCategoricalCrossentropy(LossFunctionWrapper):
+    """For targets that are class numbers. Those equal to `ignore_class` count as masked."""
+
+    def __init__(
+        self,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        reduction: str | None = "sum_over_batch_size",
+        axis: int = -1,
+        name: str = "sparse_categorical_crossentropy",
+        dtype: Any = None,
+    ) -> None:
+        options = {"from_logits": from_logits, "ignore_class": ignore_class, "axis": axis}
+        super().__init__(sparse_categorical_crossentropy, reduction, name, dtype, **options)

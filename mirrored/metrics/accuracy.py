@@ -1,0 +1,75 @@
+"""How often predictions are right. The functions give 1 or 0 for each sample."""
+
+from typing import Any
+
+from mirrored import ops
+from mirrored.graph.tensor import Tensor
+from mirrored.losses.alignment import one_hot_pair, paired, sparse_pair
+from mirrored.losses.regression import last_axis_mean
+from mirrored.metrics.metric import MeanMetricWrapper, catalog, functions
+
+
+@functions.add()
+def accuracy(y_true: Any, y_pred: Any) -> Tensor:
+    y_true, y_pred = paired("Accuracy", y_true, y_pred)
+    return ops.cast(y_true == y_pred, "float32")
+
+
+def _binary_matches(y_true: Any, y_pred: Any, threshold: float) -> Tensor:
+    y_true, y_pred = paired("binary_accuracy", y_true, y_pred)
+    return ops.cast(y_true == ops.cast(y_pred > threshold, y_true.dtype), "float32")
+
+
+@functions.add()
+def binary_accuracy(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Tensor:
+    return last_axis_mean(_binary_matches(y_true, y_pred, threshold))
+
+
+@functions.add()
+def categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+    y_true, y_pred = one_hot_pair("accuracy", y_true, y_pred)
+    return ops.cast(ops.argmax(y_true, axis=-1) == _predicted_class(y_pred), "float32")
+
+
+@functions.add()
+def sparse_categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+    labels, y_pred = sparse_pair("accuracy", y_true, y_pred)
+    return ops.cast(labels == _predicted_class(y_pred), "float32")
+
+
+def _predicted_class(y_pred: Tensor) -> Tensor:
+    """Logits rank as their softmax does, which then need not be computed, nor rounded to half precision."""
+    scores = y_pred.logits[1] if y_pred.logits and y_pred.logits[0] == "softmax" else y_pred
+    return ops.argmax(scores, axis=-1)
+
+
+@catalog.add("accuracy", "acc")
+class Accuracy(MeanMetricWrapper):
+    """How often predictions equal their targets. In `compile`, "accuracy" means one of those below."""
+
+    def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
+        super().__init__(accuracy, name, dtype)
+
+
+@catalog.add("binary_accuracy")
+class BinaryAccuracy(MeanMetricWrapper):
+    """For targets of 0 or 1. A prediction above `threshold` means 1."""
+
+    def __init__(self, name: str = "binary_accuracy", dtype: Any = None, threshold: float = 0.5) -> None:
+        super().__init__(_binary_matches, name, dtype, threshold=threshold)
+
+
+@catalog.add("categorical_accuracy")
+class CategoricalAccuracy(MeanMetricWrapper):
+    """For one-hot targets."""
+
+    def __init__(self, name: str = "categorical_accuracy", dtype: Any = None) -> None:
+        super().__init__(categorical_accuracy, name, dtype)
+
+
+@catalog.add("sparse_categorical_accuracy")
+class SparseCategoricalAccuracy(MeanMetricWrapper):
+    """For targets that are class numbers."""
+
+    def __init__(self, name: str = "sparse_categorical_accuracy", dtype: Any = None) -> None:
+        super().__init__(sparse_categorical_accuracy, name, dtype)

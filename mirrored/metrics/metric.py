@@ -1,0 +1,148 @@
+"""The base of all metrics, and the running sums that most are made of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mirrored import initializers, ops, tree
+from mirrored.graph.tensor import Shape, Tensor
+from mirrored.losses import loss
+from mirrored.losses.alignment import as_float, joint_mask, joint_weights, match_ranks, wide_dtype
+from mirrored.naming import snake_case
+from mirrored.serialization import Catalog, Configurable, serialize
+from mirrored.variables import Tally
+
+catalog: Catalog[Any] = Catalog("metric")
+functions: Catalog[Any] = Catalog("metric function")
+
+
+class Metric(Configurable):
+    """A value that accumulates over batches.
+
+    A subclass makes its state with `add_variable`, and defines `update_state` and `result` with `ops`.
+    """
+
+    def __init__(self, dtype: Any = None, name: str | None = None) -> None:
+        self.name = name or snake_case(type(self).__name__)
+        self.dtype = wide_dtype(dtype)
+        self._variables: list[Tally] = []
+
+    def add_variable(
+        self,
+        shape: Shape,
+        initializer: Any,
+        dtype: Any = None,
+        aggregation: str = "sum",
+        name: str | None = None,
+    ) -> Tally:
+        """New state. Updates see the whole batch, so there is nothing for `aggregation` to do."""
+        variable = Tally(initializers.get(initializer), tuple(shape), dtype or self.dtype, name)
+        variable.path = f"{self.name}/{variable.name}"
+        self._variables.append(variable)
+        return variable
+
+    def add_weight(
+        self, shape: Shape = (), initializer: Any = None, dtype: Any = None, name: str | None = None
+    ) -> Tally:
+        return self.add_variable(shape, "zeros" if initializer is None else initializer, dtype, name=name)
+
+    @property
+    def variables(self) -> list[Tally]:
+        """Its own, then those of the metrics that it holds."""
+        held = (value.values() if isinstance(value, dict) else [value] for value in vars(self).values())
+        parts = [leaf for values in held for leaf in tree.flatten(list(values)) if isinstance(leaf, Metric)]
+        return list(dict.fromkeys(self._variables + [v for part in parts for v in part.variables]))
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define `update_state`.")
+
+    def result(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `result`.")
+
+    def reset_state(self) -> None:
+        for variable in self.variables:
+            variable.assign(np.zeros(variable.shape))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.update_state(*args, **kwargs)
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} name={self.name}>"
+
+
+@catalog.add("sum")
+class Sum(Metric):
+    """sum(weight * value)"""
+
+    def __init__(self, name: str = "sum", dtype: Any = None) -> None:
+        super().__init__(dtype, name)
+        self.total = self.add_weight(dtype="float64", name="total")  # float32 would stall at 2^24
+
+    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        values = as_float(values, self.dtype)
+        weights = joint_weights(values, sample_weight, values.mask)
+        self.total.assign_add(_total(values if weights is None else values * weights))
+
+    def result(self) -> Tensor:
+        return ops.cast(self.total, self.dtype)
+
+
+@catalog.add("mean")
+class Mean(Metric):
+    """sum(weight * value) / sum(weight). A sample counts once, however many values it has."""
+
+    def __init__(self, name: str | None = "mean", dtype: Any = None) -> None:
+        super().__init__(dtype, name)
+        self.total = self.add_weight(dtype="float64", name="total")  # float32 would stall at 2^24
+        self.count = self.add_weight(dtype="float64", name="count")
+
+    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        values = as_float(values, self.dtype)
+        self._accumulate(values, joint_weights(values, sample_weight, values.mask))
+
+    def _accumulate(self, values: Tensor, weights: Tensor | None) -> None:
+        weighted = values if weights is None else values * weights
+        if not weighted.size:
+            return
+        samples = len(weighted) if weighted.ndim else 1
+        self.total.assign_add(_total(weighted) / (weighted.size // samples))
+        self.count.assign_add(samples if weights is None else _total(weights) * (samples / weights.size))
+
+    def result(self) -> Tensor:
+        return ops.cast(ops.divide_no_nan(self.total, self.count), self.dtype)
+
+
+@catalog.add()
+class MeanMetricWrapper(Mean):
+    """The mean of `fn(y_true, y_pred, **kwargs)`, over the steps that are not masked."""
+
+    def __init__(self, fn: Any, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
+        self.fn: Callable[..., Any] = fn if callable(fn) else _find_function(fn)
+        super().__init__(name or getattr(self.fn, "__name__", None) or getattr(fn, "name", None), dtype)
+        self._fn_kwargs = kwargs
+        vars(self).update(kwargs)
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        y_pred = as_float(y_pred, self.dtype)
+        y_true = None if y_true is None else as_float(y_true, self.dtype)
+        pair = (y_true, y_pred) if y_true is None else match_ranks(y_true, y_pred)
+        values = as_float(self.fn(*pair, **self._fn_kwargs), self.dtype)
+        self._accumulate(values, joint_weights(values, sample_weight, joint_mask(y_pred, values)))
+
+    def get_config(self) -> dict[str, Any]:
+        options = self._fn_kwargs if type(self) is MeanMetricWrapper else {}
+        return super().get_config() | serialize(options)
+
+
+def _find_function(identifier: Any) -> Callable[..., Any]:
+    """Any loss can serve as a metric too."""
+    try:
+        return functions.get(identifier)
+    except ValueError:
+        return loss.catalog.get(identifier)
+
+
+def _total(values: Tensor) -> Tensor:
+    return ops.cast(ops.sum(values), "float64")

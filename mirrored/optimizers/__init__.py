@@ -1,0 +1,73 @@
+"""Optimizers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mirrored import serialization
+from mirrored.optimizers import schedules
+from mirrored.optimizers.loss_scale import LossScale
+from mirrored.optimizers.optimizer import Optimizer, catalog
+from mirrored.optimizers.rules import SGD, Adam, AdamW, RMSprop
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "LossScaleOptimizer",
+    "Optimizer",
+    "RMSprop",
+    "deserialize",
+    "get",
+    "schedules",
+    "serialize",
+]
+
+
+@catalog.add()
+class LossScaleOptimizer:
+    """Turns on dynamic loss scaling in `inner_optimizer`, and gives that same optimizer back.
+
+    `compile` does this by itself for float16 models, so it is needed only for other settings or optimizers.
+    """
+
+    def __new__(
+        cls,
+        inner_optimizer: Any,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+    ) -> Any:
+        optimizer = get(inner_optimizer)
+        optimizer._loss_scale = LossScale(initial_scale, dynamic_growth_steps)
+        optimizer._scaled_on_request = True
+        return optimizer
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        # Keras also writes options of its base class here, which only the inner optimizer's config decides.
+        keys = ("inner_optimizer", "initial_scale", "dynamic_growth_steps")
+        return cls(**{key: config[key] for key in keys if config.get(key) is not None})
+
+
+def get(identifier: Any) -> Any:
+    """An optimizer from itself, its name in any case, or its config."""
+    if isinstance(identifier, str) and not serialization.find_custom(identifier):
+        identifier = identifier.lower()
+    optimizer = catalog.get(identifier)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise ValueError(f"An optimizer must be a name or a `mirrored` optimizer, but got {identifier!r}.")
+    return optimizer
+
+
+def serialize(optimizer: Optimizer | None) -> Any:
+    config = serialization.serialize(optimizer)
+    if optimizer is None or optimizer._loss_scale is None or not optimizer._scaled_on_request:
+        return config
+    scale = optimizer._loss_scale
+    settings = {"initial_scale": scale.initial_scale, "dynamic_growth_steps": scale.growth_steps}
+    return {"class_name": "LossScaleOptimizer", "config": {"inner_optimizer": config, **settings}}
+
+
+def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    with serialization.custom_object_scope(custom_objects):
+        return get(config)

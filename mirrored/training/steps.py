@@ -1,0 +1,233 @@
+"""`compile`, and the steps that `fit`, `evaluate` and `predict` trace."""
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from mirrored import losses, metrics, ops, optimizers
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.layer import Layer
+from mirrored.losses.alignment import as_float
+from mirrored.metrics.metric import Mean, Metric
+from mirrored.optimizers.loss_scale import LossScale
+from mirrored.serialization import serialize
+from mirrored.tape import GradientTape
+from mirrored.training.objectives import (
+    CompiledLoss,
+    CompiledMetrics,
+    Outputs,
+    batch_size,
+    map_spec,
+    named_results,
+)
+
+
+def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:
+    """Split the argument of a step, which is `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+    if not isinstance(data, tuple | list):
+        return data, None, None
+    if not 1 <= len(data) <= 3:
+        raise ValueError(f"Data must be x, (x,), (x, y) or (x, y, sample_weight), but has {len(data)} parts.")
+    x, y, sample_weight = (*data, None, None)[:3]
+    return x, y, sample_weight
+
+
+@dataclass
+class _Compilation:
+    """What `compile` made. In here, it is hidden from an outer model that looks for metrics."""
+
+    arguments: dict[str, Any]
+    loss: CompiledLoss
+    loss_tracker: Mean
+    metrics: CompiledMetrics | None
+    auto_scale_loss: bool
+
+
+class Trainable(Layer):
+    """A layer with a loss, metrics and an optimizer.
+
+    Steps are written for the whole batch and traced once for each shape of it. Subclasses may override them.
+    """
+
+    optimizer: Any = None
+    loss: Any = None
+    _compilation: _Compilation | None = None
+    _compile_token: object = None
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
+    ) -> None:
+        """Choose how to train. With several outputs, give lists in their order or dicts by their names.
+
+        Only `weighted_metrics` see sample weights. `auto_scale_loss` turns on dynamic loss scaling if a layer
+        computes in float16. Steps are always compiled, so `steps_per_execution` and `jit_compile` do nothing.
+        """
+        if run_eagerly:
+            raise ValueError(
+                "`run_eagerly=True` is not supported: steps are always compiled. "
+                "To look at values, call the model, a layer or the loss on arrays."
+            )
+        for name, spec in (("metrics", metrics), ("weighted_metrics", weighted_metrics)):
+            if not isinstance(spec, list | tuple | dict | None):
+                raise ValueError(f"`{name}` must be a list or a dict, but got {spec!r}. Write [{spec!r}].")
+        optimizer = optimizers.get(optimizer)
+        self._compilation = _Compilation(
+            {
+                "loss": loss,
+                "loss_weights": loss_weights,
+                "metrics": metrics,
+                "weighted_metrics": weighted_metrics,
+            },
+            CompiledLoss(loss, loss_weights),
+            Mean("loss"),
+            CompiledMetrics(metrics, weighted_metrics, self._names())
+            if metrics or weighted_metrics
+            else None,
+            auto_scale_loss,
+        )
+        self.optimizer, self.loss = optimizer, loss
+        self._scale_loss_if_needed()
+        self._compile_token = object()
+
+    @property
+    def compiled(self) -> bool:
+        return self._compilation is not None
+
+    @property
+    def _compiled(self) -> _Compilation:
+        if self._compilation is None:
+            raise ValueError(f"Model {self.name!r} is not compiled. Call `compile(optimizer, loss)` first.")
+        return self._compilation
+
+    @property
+    def _loss_tracker(self) -> Mean:
+        return self._compiled.loss_tracker
+
+    def _names(self) -> list[str] | None:
+        return getattr(self, "output_names", None)
+
+    def _scale_loss_if_needed(self) -> None:
+        wanted = self._compiled.auto_scale_loss and self.optimizer and not self.optimizer.loss_scale_variables
+        if wanted and any(layer.compute_dtype == "float16" for layer in self._flatten_layers()):
+            self.optimizer._loss_scale = LossScale()
+
+    # Losses and metrics
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """Those that `compile` made, then those that the model and its layers hold as attributes."""
+        made = self._compilation
+        own = [made.loss_tracker, made.metrics, *made.loss.trackers] if made else []
+        return [metric for metric in own if metric is not None] + list(self._flatten_attributes(Metric))
+
+    @property
+    def metrics_names(self) -> list[str]:
+        return [metric.name for metric in self.metrics]
+
+    def reset_metrics(self) -> None:
+        for metric in self.metrics:
+            metric.reset_state()
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        return {k: v for metric in self.metrics for k, v in named_results(metric.name, metric).items()}
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        """The compiled loss, plus the layers' own: regularizers and `add_loss`."""
+        terms = self._compiled.loss(y, Outputs(y_pred, self._names()), sample_weight)
+        terms += [ops.sum(as_float(loss)) for loss in self.losses]
+        if not terms:
+            raise ValueError(
+                f"Model {self.name!r} has no loss. Pass `loss` to `compile`, call `add_loss` in a layer, "
+                "or override `compute_loss` or the step."
+            )
+        return sum(terms[1:], terms[0])
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
+        """Update the compiled metrics, and return the logs."""
+        if self._compiled.metrics is not None:
+            self._compiled.metrics.output_names = self._names()  # the model may have been built since
+            self._compiled.metrics.update_state(y, y_pred, sample_weight)
+        return self.get_metrics_result()
+
+    # Steps
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        if self.optimizer is None:
+            raise ValueError(f"Model {self.name!r} has no optimizer. Call `compile(optimizer, loss)` first.")
+        with GradientTape() as tape:
+            y_pred = self(x, training=True)
+            self._scale_loss_if_needed()  # layers may have been made by this first call
+            loss = self.optimizer.scale_loss(self._tracked_loss(x, y, y_pred, sample_weight, training=True))
+        if weights := self.trainable_weights:
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        else:
+            warnings.warn(f"Model {self.name!r} has no trainable weights.", stacklevel=2)
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        y_pred = self(x, training=False)
+        self._tracked_loss(x, y, y_pred, sample_weight, training=False)
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def predict_step(self, data: Any) -> Any:
+        x, _, _ = unpack_x_y_sample_weight(data)
+        return self(x, training=False)
+
+    def _tracked_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> Tensor:
+        takes_training = "training" in inspect.signature(self.compute_loss).parameters  # an override need not
+        options = {"training": training} if takes_training else {}
+        loss = as_float(self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **options))
+        self._loss_tracker.update_state(loss, sample_weight=batch_size(x))
+        return loss
+
+    # Configs
+
+    def get_compile_config(self) -> dict[str, Any]:
+        """The arguments of `compile`, ready for JSON. Empty if the model is not compiled."""
+        if self._compilation is None:
+            return {}
+        config = {"optimizer": optimizers.serialize(self.optimizer), **serialize(self._compilation.arguments)}
+        return config if self._compilation.auto_scale_loss else {**config, "auto_scale_loss": False}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if not config:
+            return
+        if type(self).compile is not Trainable.compile:
+            warnings.warn(
+                f"{type(self).__name__} has its own `compile`, so it was not compiled on loading. "
+                "Call `compile`, or override `get_compile_config` and `compile_from_config`.",
+                stacklevel=2,
+            )
+            return
+        self.compile(
+            config.get("optimizer"),
+            _revive(losses.get, config.get("loss")),
+            map_spec(float, config.get("loss_weights")),
+            _revive(metrics.get, config.get("metrics")),
+            _revive(metrics.get, config.get("weighted_metrics")),
+            auto_scale_loss=config.get("auto_scale_loss", True),
+        )
+
+
+def _revive(get: Any, spec: Any) -> Any:
+    """Configs become objects. Strings stay, because they also name the logs."""
+    return map_spec(lambda item: item if isinstance(item, str) else get(item), spec)
