@@ -47,15 +47,26 @@ def categorical_crossentropy(
 
 @catalog.add()
 def sparse_categorical_crossentropy(
-    y_true: Any, y_pred: Any, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
+    y_true: Any,
+    y_pred: Any,
+    from_logits: bool = False,
+    ignore_class: int | None = None,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     labels, y_pred = sparse_pair("crossentropy", y_true, y_pred, axis)
-    if ignore_class is None:
-        return ops.sparse_categorical_crossentropy(labels, y_pred, from_logits, axis)
-    counted = labels != ignore_class
-    values = ops.sparse_categorical_crossentropy(ops.where(counted, labels, 0), y_pred, from_logits, axis)
-    values = ops.where(counted, values, 0)
-    values.mask = counted
+    counted = None if ignore_class is None else labels != ignore_class
+    if counted is not None:
+        labels = ops.where(counted, labels, 0)
+    values = ops.sparse_categorical_crossentropy(labels, y_pred, from_logits, axis)
+    if label_smoothing:
+        spread = _smoothed(ops.zeros_like(y_pred), label_smoothing, y_pred.shape[axis])
+        values = values * (1 - label_smoothing) + ops.categorical_crossentropy(
+            spread, y_pred, from_logits, axis
+        )
+    if counted is not None:
+        values = ops.where(counted, values, 0)
+        values.mask = counted
     return values
 
 
@@ -103,8 +114,16 @@ class SparseCategoricalCrossentropy(LossFunctionWrapper):
         ignore_class: int | None = None,
         reduction: str | None = "sum_over_batch_size",
         axis: int = -1,
+        label_smoothing: float = 0.0,
         name: str = "sparse_categorical_crossentropy",
         dtype: Any = None,
     ) -> None:
         options = {"from_logits": from_logits, "ignore_class": ignore_class, "axis": axis}
-        super().__init__(sparse_categorical_crossentropy, reduction, name, dtype, **options)
+        super().__init__(
+            sparse_categorical_crossentropy,
+            reduction,
+            name,
+            dtype,
+            label_smoothing=label_smoothing,
+            **options,
+        )

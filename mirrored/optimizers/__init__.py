@@ -65,6 +65,7 @@ def serialize(optimizer: Optimizer | None) -> Any:
         return config
     scale = optimizer._loss_scale
     settings = {"initial_scale": scale.initial_scale, "dynamic_growth_steps": scale.growth_steps}
+    config["module"] = "keras.optimizers"  # Keras cannot find a nested class without it
     return {"class_name": "LossScaleOptimizer", "config": {"inner_optimizer": config, **settings}}
 
 
