@@ -15,7 +15,7 @@ from mirrored.callbacks.callback import Callback
 _LIVE_INTERVAL = 0.25
 _LOG_FILE_INTERVAL = 30.0
 _NOTEBOOK_WIDTH = 120
-_BAR_WIDTHS = 8, 24
+_BAR_WIDTHS = 6, 24
 
 
 class ProgressBar(Callback):
@@ -127,7 +127,10 @@ class ProgressBar(Callback):
 
         if total:
             percent = f"{self._title} {100 * done // total:3}%"
-            count = f" {done:>{len(str(total))}}/{total} {unit} [{meter('{elapsed}<{remaining}')}]{values}"
+            ratio = f" {done:>{len(str(total))}}/{total}"
+            count = f"{ratio} {unit} [{meter('{elapsed}<{remaining}')}]{values}"
+            if width and len(percent + count) + _BAR_WIDTHS[0] + 2 > width:  # make room for the logs
+                count = f"{ratio} [{meter('{remaining}')}]{values}"
             room = min(max(width - len(percent + count) - 2, _BAR_WIDTHS[0]), _BAR_WIDTHS[1])
             line = percent + (meter(f"|{{bar:{room}}}|") if width else "") + count
         else:

@@ -27,6 +27,11 @@ def as_float(x: Any, dtype: str = "float32") -> Tensor:
     return wide
 
 
+def is_built_in(objective: Any) -> bool:
+    """Whether a loss or metric wraps a function of ours, which takes labels as they are, with no cast."""
+    return str(getattr(getattr(objective, "fn", None), "__module__", "")).startswith("mirrored.")
+
+
 def _reshaped(x: Tensor, shape: Shape) -> Tensor:
     result = reshape(x, shape)
     if x.logits is not None and x.logits[0] == "sigmoid":

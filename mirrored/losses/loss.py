@@ -6,7 +6,14 @@ from typing import Any, Self
 from mirrored import ops, tree
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace
-from mirrored.losses.alignment import as_float, joint_mask, joint_weights, match_ranks, wide_dtype
+from mirrored.losses.alignment import (
+    as_float,
+    is_built_in,
+    joint_mask,
+    joint_weights,
+    match_ranks,
+    wide_dtype,
+)
 from mirrored.naming import snake_case
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import autocast
@@ -37,7 +44,9 @@ class Loss(Configurable):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         with autocast(None):
-            y_true, y_pred = _as_floats(y_true, self.dtype), _as_floats(y_pred, self.dtype)
+            if not (isinstance(y_true, Tensor) and is_built_in(self)):
+                y_true = _as_floats(y_true, self.dtype)
+            y_pred = _as_floats(y_pred, self.dtype)
             values = as_float(self._call_aligned(y_true, y_pred), self.dtype)
             return _reduce(values, sample_weight, joint_mask(y_pred, values), self.reduction)
 

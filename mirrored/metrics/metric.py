@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 
 from mirrored import initializers, ops, tree
-from mirrored.graph.tensor import Shape, Tensor
+from mirrored.graph.tensor import Shape, Tensor, as_tensor
 from mirrored.losses import loss
-from mirrored.losses.alignment import as_float, joint_mask, joint_weights, match_ranks, wide_dtype
+from mirrored.losses.alignment import (
+    as_float,
+    is_built_in,
+    joint_mask,
+    joint_weights,
+    match_ranks,
+    wide_dtype,
+)
 from mirrored.naming import snake_case
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import Tally
@@ -126,7 +133,8 @@ class MeanMetricWrapper(Mean):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         y_pred = as_float(y_pred, self.dtype)
-        y_true = None if y_true is None else as_float(y_true, self.dtype)
+        if y_true is not None:
+            y_true = as_tensor(y_true) if is_built_in(self) else as_float(y_true, self.dtype)
         pair = (y_true, y_pred) if y_true is None else match_ranks(y_true, y_pred)
         values = as_float(self.fn(*pair, **self._fn_kwargs), self.dtype)
         self._accumulate(values, joint_weights(values, sample_weight, joint_mask(y_pred, values)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from mirrored import losses, metrics, ops, tree
 from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.losses.alignment import is_built_in
 from mirrored.losses.loss import Loss, LossFunctionWrapper
 from mirrored.metrics.metric import Mean, MeanMetricWrapper, Metric
 
@@ -82,7 +83,7 @@ class CompiledLoss:
         terms = []
         for i, loss in chosen.items():
             y_true, y_pred = targets[i], outputs.values[i]
-            if y_true is None and (isinstance(loss, str) or _is_built_in(loss)):
+            if y_true is None and (isinstance(loss, str) or is_built_in(loss)):
                 output = repr(outputs.names[i]) if outputs.names else i
                 raise ValueError(f"Output {output} has a loss, but no targets. Pass them in `y`.")
             if isinstance(loss, str):
@@ -189,10 +190,6 @@ def _as_metric(identifier: Any) -> Metric | str:
 def _given_name(identifier: Any) -> str | None:
     """A string is its own name in the logs, less the package of a registered object."""
     return identifier.rpartition(">")[2] if isinstance(identifier, str) else None
-
-
-def _is_built_in(loss: Loss) -> bool:
-    return str(getattr(getattr(loss, "fn", loss), "__module__", "")).startswith("mirrored.")
 
 
 def _settle(metric: Metric | str, y_true: Any, y_pred: Any) -> Metric:
