@@ -47,7 +47,7 @@ def ones_like(x: Any, dtype: Any = None) -> Tensor:
 
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
     bounds = (0, start) if stop is None else (start, stop)
-    values = np.arange(*(np.asarray(number) for number in (*bounds, 1 if step is None else step)))
+    values = np.arange(*[np.asarray(number).item() for number in (*bounds, 1 if step is None else step)])
     return cast(values, dtype or ("float32" if values.dtype.kind == "f" else "int32"))
 
 

@@ -62,8 +62,8 @@ def outer(x1: Any, x2: Any) -> Tensor:
 @operation
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
     a, b = promote(x1, x2, at_least="int32")
-    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(to_ints, axes)
-    ours, theirs = [axis_of(axis, a.ndim) for axis in ours], [axis_of(axis, b.ndim) for axis in theirs]
+    first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(to_ints, axes)
+    ours, theirs = [axis_of(axis, a.ndim) for axis in first], [axis_of(axis, b.ndim) for axis in second]
     if [a.shape[axis] for axis in ours] != [b.shape[axis] for axis in theirs]:
         raise ValueError(f"The axes {axes} of shapes {a.shape} and {b.shape} must have equal sizes.")
     left: list[Label] = list(range(a.ndim))

@@ -1,0 +1,142 @@
+"""The same calls on our ops, activations, initializers, regularizers and constraints, and on Keras's."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from mirrored import activations, constraints, initializers, ops, random, regularizers
+
+keras = pytest.importorskip("keras")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("float32")
+
+
+def assert_same(ours, theirs):
+    np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=2e-5, atol=5e-6, strict=True)
+
+
+def parameters(function):
+    listed = inspect.signature(function).parameters.values()
+    return [(p.name, p.default) for p in listed if p.kind is not p.VAR_KEYWORD]
+
+
+@pytest.mark.parametrize(
+    "module", [ops, ops.nn, activations, random, initializers, regularizers, constraints]
+)
+def test_names_and_signatures(module):
+    theirs = keras
+    for part in module.__name__.split(".")[1:]:
+        theirs = getattr(theirs, part)
+    for name in set(module.__all__) - {"nn", "Initializer", "Regularizer", "Constraint"}:
+        if parameters(getattr(theirs, name)):
+            assert parameters(getattr(module, name)) == parameters(getattr(theirs, name)), name
+
+
+@pytest.mark.parametrize("name", sorted(set(activations.__all__) - {"get", "serialize", "deserialize"}))
+def test_activations(name):
+    x = 4 * normal(5, 8)
+    assert_same(activations.get(name)(x), getattr(keras.activations, name)(x))
+    assert activations.serialize(activations.get(name)) == keras.activations.serialize(
+        keras.activations.get(name)
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [(0.1, None, 0), (0.1, 2.0, 0.5), (0, 6.0, 0), (0.2, 1.0, -1.0), (0, None, -1)]
+)
+def test_relu_options(options):
+    x = 4 * normal(5, 8)
+    assert_same(activations.relu(x, *options), keras.activations.relu(x, *options))
+
+
+IMAGE, SEQUENCE, TABLE = normal(2, 7, 8, 4), normal(2, 9, 4), normal(5, 8)
+CHANCES = 1 / (1 + np.exp(-TABLE))
+Q, K, V = normal(2, 5, 4, 8), normal(2, 6, 2, 8), normal(2, 6, 2, 8)[::-1]
+CALLS = [
+    ("gelu", TABLE),
+    ("conv", IMAGE, normal(3, 2, 4, 5), (2, 3), "same"),
+    ("conv", IMAGE, normal(3, 2, 2, 6), 1, "valid", None, (2, 3)),
+    ("conv", SEQUENCE, normal(4, 4, 3), 2, "same"),
+    ("depthwise_conv", IMAGE, normal(3, 3, 4, 2), 2, "same"),
+    ("separable_conv", SEQUENCE, normal(3, 4, 2), normal(1, 8, 5), 2),
+    ("conv_transpose", IMAGE, normal(3, 4, 5, 4), 2, "same"),
+    ("conv_transpose", IMAGE, normal(1, 2, 5, 4), 3, "same"),
+    ("conv_transpose", IMAGE, normal(2, 4, 5, 4), 3, "valid"),
+    ("conv_transpose", IMAGE, normal(3, 4, 5, 4), 3, "same", (2, 1)),
+    ("conv_transpose", IMAGE, normal(2, 5, 5, 4), 2, "same", (0, 0)),
+    ("conv_transpose", IMAGE, normal(3, 2, 5, 4), 1, "same", None, None, 3),
+    ("conv_transpose", SEQUENCE, normal(3, 5, 4), 2, "valid", 1),
+    ("max_pool", IMAGE, (3, 2), 2, "same"),
+    ("max_pool", SEQUENCE, 2, 2),
+    ("average_pool", IMAGE, 3, 2, "same"),
+    ("average_pool", SEQUENCE, 3, 2),
+    ("normalize", TABLE),
+    ("normalize", TABLE, 0, 3),
+    ("batch_normalization", SEQUENCE, normal(9), normal(9) ** 2, 1, normal(9)[::-1], normal(9) + 1),
+    ("dot_product_attention", Q, K, V),
+    ("dot_product_attention", Q, K, V, None, None, 0.3, True),
+    (
+        "dot_product_attention",
+        Q,
+        K,
+        V,
+        normal(2, 4, 5, 6),
+        (normal(2, 1, 5, 6) > 0) | (np.arange(6) == 0),
+        None,
+        True,
+    ),
+    ("categorical_crossentropy", CHANCES[::-1], CHANCES),
+    ("categorical_crossentropy", CHANCES[::-1], TABLE, True, 0),
+    ("sparse_categorical_crossentropy", np.array([7, 0, 3, 3, 1]), CHANCES),
+    ("sparse_categorical_crossentropy", np.array([[7], [0], [3], [3], [1]]), TABLE, True),
+    ("binary_crossentropy", CHANCES[::-1], CHANCES),
+    ("binary_crossentropy", CHANCES[::-1], 30 * TABLE, True),
+    ("one_hot", np.array([[0, 2], [-1, 3]]), 3, 1),
+    ("moments", IMAGE, [0, 1]),
+    ("logsumexp", 100 * TABLE, 1),
+    ("divide_no_nan", TABLE, np.round(TABLE)),
+    ("slice", IMAGE, (1, 2, 0, 1), (1, 3, -1, 2)),
+]
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_ops(call):
+    name, *arguments = call
+    assert_same(getattr(ops, name)(*arguments), getattr(keras.ops, name)(*arguments))
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        keras.regularizers.L1(0.3),
+        keras.regularizers.L2(0.3),
+        keras.regularizers.L1L2(0.3, 0.1),
+        keras.regularizers.OrthogonalRegularizer(0.5),
+        keras.regularizers.OrthogonalRegularizer(0.5, "columns"),
+        keras.constraints.NonNeg(),
+        keras.constraints.MaxNorm(2),
+        keras.constraints.UnitNorm([0, 1]),
+        keras.constraints.MinMaxNorm(2.0, 3.0, 0.5, 1),
+    ],
+    ids=lambda item: type(item).__name__,
+)
+def test_regularizers_and_constraints(theirs):
+    module = regularizers if isinstance(theirs, keras.Regularizer) else constraints
+    ours = module.deserialize(keras.saving.serialize_keras_object(theirs))
+    assert_same(ours(TABLE), theirs(TABLE))
+    assert ours.get_config() == theirs.get_config()
+
+
+@pytest.mark.parametrize("name", [n for n in initializers.__all__ if n[0].isupper() and n != "Initializer"])
+def test_initializers_have_the_same_distribution(name):
+    shape = (200, 120) if name == "Identity" else (2, 100, 120)
+    ours = initializers.deserialize(keras.initializers.serialize(getattr(keras.initializers, name)()))
+    keras.utils.set_random_seed(0)
+    theirs = keras.initializers.deserialize(initializers.serialize(ours))
+    a, b = np.array(ours(shape)), np.array(theirs(shape))
+    levels = [0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]
+    np.testing.assert_allclose(np.quantile(a, levels), np.quantile(b, levels), atol=0.12 * b.std())
+    np.testing.assert_allclose(a.std(), b.std(), rtol=0.02)
