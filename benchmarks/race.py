@@ -1,0 +1,125 @@
+"""Time three training epochs of each workload on each contender, side by side.
+
+    python race.py --contenders mirrored keras-jax torch-tuned --policy mixed_float16
+
+Each pair gets a process of its own. All warm up together, then they are timed one at a time, in turns.
+`mirrored:N` runs N replicas on one device, at the same global batch size.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from workloads import WORKLOADS, random_data
+
+CONTENDERS = ("mirrored", "keras-jax", "torch-eager", "torch-tuned")
+EPOCHS = 3
+REPLY = "@@ "
+
+
+def fit_trainer(contender: str, name: str, x, y, batch_size: int, policy: str) -> Callable[[int], float]:
+    """Train as a user of `fit` would: NumPy arrays in, default settings."""
+    if contender == "keras-jax":
+        os.environ.update(KERAS_BACKEND="jax", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        from contextlib import nullcontext
+
+        import keras as k
+
+        scope = nullcontext()
+    else:
+        import mirrored as k
+
+        device = (k.list_devices("gpu") or ["cpu"])[0]
+        scope = k.MirroredStrategy([device] * int(contender.partition(":")[2] or 1))
+    k.mixed_precision.set_global_policy(policy)
+    with scope:
+        model = WORKLOADS[name].build(k)
+        model.compile(k.optimizers.Adam(1e-3), k.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return lambda epochs: model.fit(x, y, batch_size=batch_size, epochs=epochs, verbose=0).history["loss"][-1]
+
+
+def serve(job: dict) -> None:
+    """Train one epoch to warm up, then EPOCHS on each request, and report each time."""
+    contender, name, policy = job["contender"], job["workload"], job["policy"]
+    batch_size = job["batch_size"] or WORKLOADS[name].batch_size
+    steps = job["steps"] or WORKLOADS[name].steps
+    x, y = random_data(name, batch_size * steps)
+    start = time.perf_counter()
+    if contender.startswith("torch"):
+        from torch_twins import trainer
+
+        train = trainer(name, x, y, batch_size, policy == "mixed_float16", contender == "torch-tuned")
+    else:
+        train = fit_trainer(contender, name, x, y, batch_size, policy)
+    epochs = 1
+    while True:
+        loss = float(train(epochs))
+        seconds = time.perf_counter() - start
+        print(
+            REPLY + json.dumps({"seconds": seconds, "ms": 1e3 * seconds / steps / epochs, "loss": loss}),
+            flush=True,
+        )
+        if not sys.stdin.readline():
+            return
+        epochs, start = EPOCHS, time.perf_counter()
+
+
+def reply(worker: subprocess.Popen) -> dict | None:
+    return next((json.loads(line[len(REPLY) :]) for line in worker.stdout if line.startswith(REPLY)), None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
+    parser.add_argument("--policy", default="mixed_float16", choices=("float32", "mixed_float16"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch-size", type=int, help="instead of the workload's own")
+    parser.add_argument("--steps", type=int, help="steps in an epoch, instead of the workload's own")
+    parser.add_argument("--json", help="also write the rows to this file")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        serve(json.loads(args.serve))
+        return
+
+    shared = {"policy": args.policy, "batch_size": args.batch_size, "steps": args.steps}
+    rows = [{"workload": w, "contender": c, **shared} for w in args.workloads for c in args.contenders]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    workers = [
+        subprocess.Popen([sys.executable, __file__, "--serve", json.dumps(row)], **pipes) for row in rows
+    ]
+    epochs = [[reply(worker)] for worker in workers]
+    for _ in range(args.rounds):
+        for worker, seen in zip(workers, epochs, strict=True):
+            if seen[-1]:
+                print(file=worker.stdin, flush=True)
+                seen.append(reply(worker))
+    print(
+        f"{'workload':12} {'contender':12} {'ms/step':>8} {'min':>8} {'max':>8} "
+        f"{'first epoch':>12} {'loss':>7}"
+    )
+    for row, worker, seen in zip(rows, workers, epochs, strict=True):
+        worker.communicate()
+        label = f"{row['workload']:12} {row['contender']:12}"
+        if not seen[-1]:
+            print(label, "failed")
+            continue
+        times = [e["ms"] for e in seen[1:]]
+        row.update(ms=statistics.median(times), first_s=seen[0]["seconds"], loss=seen[-1]["loss"])
+        print(
+            f"{label} {row['ms']:8.3f} {min(times):8.3f} {max(times):8.3f} "
+            f"{row['first_s']:11.1f}s {row['loss']:7.3f}"
+        )
+    if args.json:
+        with open(args.json, "w") as file:
+            json.dump(rows, file, indent=1)
+
+
+if __name__ == "__main__":
+    main()

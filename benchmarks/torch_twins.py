@@ -1,0 +1,154 @@
+"""The same five models in PyTorch, and the two ways that its users train them."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from workloads import CLASSES, VOCABULARY
+
+
+def convnet() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.5),
+        nn.Linear(1600, CLASSES),
+    )
+
+
+def oversized() -> nn.Module:
+    stack: list[nn.Module] = []
+    previous = 1
+    for size, widths in ((3, (4, 8, 16, 32, 64)), (2, (128, 256, 512, 1024, 2048))):
+        for width in widths:
+            stack += [nn.Conv2d(previous, width, size), nn.ReLU(), nn.BatchNorm2d(width)]
+            previous = width
+        stack += [nn.MaxPool2d(2), nn.BatchNorm2d(previous)]
+    head = [nn.Flatten(), nn.Linear(8192, 4096), nn.ReLU(), nn.BatchNorm1d(4096), nn.Linear(4096, CLASSES)]
+    return nn.Sequential(*stack, *head)
+
+
+def mlp() -> nn.Module:
+    hidden = [m for width in (784, 4096, 4096, 4096) for m in (nn.Linear(width, 4096), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(4096, CLASSES))
+
+
+def conv_bn(previous: int, width: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(previous, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)
+    )
+
+
+class Residual(nn.Module):
+    def __init__(self, previous: int, width: int) -> None:
+        super().__init__()
+        stride = 1 if width == previous else 2
+        self.skip = nn.Identity() if stride == 1 else conv_bn(previous, width, 1, stride)
+        self.body = nn.Sequential(conv_bn(previous, width, 3, stride), nn.ReLU(), conv_bn(width, width, 3))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.relu(self.body(x) + self.skip(x))
+
+
+def resnet18() -> nn.Module:
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    blocks = [Residual(a, b) for a, b in pairwise(widths)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES)]
+    return nn.Sequential(conv_bn(3, 64, 3), nn.ReLU(), *blocks, *head)
+
+
+class Encoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(512), nn.LayerNorm(512)
+        self.qkv, self.out = nn.Linear(512, 1536), nn.Linear(512, 512)
+        self.feed = nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 8, 64)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.feed(self.norm2(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, 512)
+        self.blocks = nn.Sequential(*(Encoder() for _ in range(4)))
+        self.head = nn.Linear(512, CLASSES)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.embed(tokens)).mean(1))
+
+
+TWINS = {
+    "convnet": convnet,
+    "oversized": oversized,
+    "mlp": mlp,
+    "resnet18": resnet18,
+    "transformer": Transformer,
+}
+
+
+def trainer(
+    name: str, x: np.ndarray, y: np.ndarray, batch_size: int, half: bool, tuned: bool
+) -> Callable[[int], float]:
+    """Return a function that trains so many shuffled epochs and gives the last one's mean loss.
+
+    The data stay on the device. `tuned` adds torch.compile and replays the whole step as a CUDA graph.
+    """
+    gpu = torch.cuda.is_available()
+    device = "cuda" if gpu else "cpu"
+    torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high")
+    model = TWINS[name]().to(device, memory_format=torch.channels_last)
+    inputs, labels = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device).long()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=gpu)
+    scaler = torch.amp.GradScaler(device, enabled=half)
+    rows = torch.arange(batch_size, device=device)
+    total = torch.zeros((), device=device)
+
+    def forward(batch: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.float16, enabled=half):
+            return F.cross_entropy(model(batch.permute(0, 3, 1, 2) if batch.ndim == 4 else batch), target)
+
+    loss_of = torch.compile(forward) if tuned else forward
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss = loss_of(inputs[rows], labels[rows])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        total.add_(loss.detach())
+
+    graph = None
+    if tuned and gpu:
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+
+    def epoch() -> float:
+        total.zero_()
+        batches = torch.randperm(len(x), device=device).split(batch_size)
+        for batch in batches:
+            rows.copy_(batch)
+            # Naming `step` here also keeps alive the tensors that the graph points at.
+            (graph.replay if graph else step)()
+        return total.item() / len(batches)
+
+    return lambda epochs: [epoch() for _ in range(epochs)][-1]

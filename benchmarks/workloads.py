@@ -1,0 +1,104 @@
+"""The five benchmark models, written once against the Keras API.
+
+Every builder takes the library as `k`, so the same lines run on `keras` and on `mirrored`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+CLASSES = 10
+VOCABULARY = 20_000
+
+
+def convnet(k: Any) -> Any:
+    """35 thousand parameters: a step is bound by launches and the host."""
+    L = k.layers
+    return k.Sequential(
+        [
+            k.Input((28, 28, 1)),
+            L.Conv2D(32, 3, activation="relu"),
+            L.MaxPooling2D(2),
+            L.Conv2D(64, 3, activation="relu"),
+            L.MaxPooling2D(2),
+            L.Flatten(),
+            L.Dropout(0.5),
+            L.Dense(CLASSES),
+        ]
+    )
+
+
+def oversized(k: Any) -> Any:
+    """44,843,194 parameters on small images: much gradient to exchange, little work to hide it."""
+    L = k.layers
+    stack = [k.Input((28, 28, 1))]
+    for size, widths in ((3, (4, 8, 16, 32, 64)), (2, (128, 256, 512, 1024, 2048))):
+        for width in widths:
+            stack += [L.Conv2D(width, size, activation="relu"), L.BatchNormalization()]
+        stack += [L.MaxPooling2D(2), L.BatchNormalization()]
+    stack += [L.Flatten(), L.Dense(4096, activation="relu"), L.BatchNormalization(), L.Dense(CLASSES)]
+    return k.Sequential(stack)
+
+
+def mlp(k: Any) -> Any:
+    """Wide dense layers: bound by the tensor cores."""
+    hidden = [k.layers.Dense(4096, activation="relu") for _ in range(4)]
+    return k.Sequential([k.Input((784,)), *hidden, k.layers.Dense(CLASSES)])
+
+
+def resnet18(k: Any) -> Any:
+    """ResNet-18 for 32x32 images: convolutions and batch normalization."""
+    L = k.layers
+
+    def conv_bn(x: Any, width: int, size: int, stride: int = 1) -> Any:
+        x = L.Conv2D(width, size, strides=stride, padding="same", use_bias=False)(x)
+        return L.BatchNormalization()(x)
+
+    images = k.Input((32, 32, 3))
+    x = L.ReLU()(conv_bn(images, 64, 3))
+    for width in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = 1 if width == x.shape[-1] else 2
+        skip = x if stride == 1 else conv_bn(x, width, 1, stride)
+        y = conv_bn(L.ReLU()(conv_bn(x, width, 3, stride)), width, 3)
+        x = L.ReLU()(L.Add()([y, skip]))
+    return k.Model(images, L.Dense(CLASSES)(L.GlobalAveragePooling2D()(x)))
+
+
+def transformer(k: Any) -> Any:
+    """Four pre-norm encoder blocks over 256 tokens: attention and layer normalization."""
+    L = k.layers
+    tokens = k.Input((256,), dtype="int32")
+    x = L.Embedding(VOCABULARY, 512)(tokens)
+    for _ in range(4):
+        y = L.LayerNormalization()(x)
+        x = L.Add()([x, L.MultiHeadAttention(8, 64)(y, y)])
+        y = L.Dense(2048, activation="gelu")(L.LayerNormalization()(x))
+        x = L.Add()([x, L.Dense(512)(y)])
+    return k.Model(tokens, L.Dense(CLASSES)(L.GlobalAveragePooling1D()(x)))
+
+
+class Workload(NamedTuple):
+    build: Callable[[Any], Any]
+    sample_shape: tuple[int, ...]
+    batch_size: int
+    steps: int
+
+
+WORKLOADS = {
+    "convnet": Workload(convnet, (28, 28, 1), 128, 468),
+    "oversized": Workload(oversized, (28, 28, 1), 256, 234),
+    "mlp": Workload(mlp, (784,), 4096, 100),
+    "resnet18": Workload(resnet18, (32, 32, 3), 512, 97),
+    "transformer": Workload(transformer, (256,), 64, 100),
+}
+
+
+def random_data(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    shape = (samples, *WORKLOADS[name].sample_shape)
+    if name == "transformer":
+        x = rng.integers(0, VOCABULARY, shape, dtype=np.int32)
+    else:
+        x = rng.random(shape, dtype=np.float32)
+    return x, rng.integers(0, CLASSES, samples, dtype=np.int32)

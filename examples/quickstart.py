@@ -1,0 +1,30 @@
+"""Learn to read handwritten digits, on every GPU that there is, or else on the CPU."""
+
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+import mirrored
+from mirrored import MirroredStrategy, layers
+
+digits = load_digits()  # 1,797 images of 8x8 pixels that come with scikit-learn
+x_train, x_test, y_train, y_test = train_test_split(
+    digits.images[..., None] / 16, digits.target, test_size=0.2, stratify=digits.target, random_state=0
+)
+
+mirrored.utils.set_random_seed(0)
+with MirroredStrategy():
+    model = mirrored.Sequential(
+        [
+            mirrored.Input((8, 8, 1)),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.Conv2D(64, 3, activation="relu"),
+            layers.Flatten(),
+            layers.Dropout(0.5),
+            layers.Dense(10, activation="softmax"),
+        ]
+    )
+    model.compile(mirrored.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.fit(x_train, y_train, batch_size=64, epochs=20)
+
+loss, accuracy = model.evaluate(x_test, y_test, verbose=0)
+print(f"Held-out accuracy: {accuracy:.2%}")
