@@ -47,8 +47,9 @@ class Builder(Tracker):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "build" in vars(cls):
-            cls.build = _once(vars(cls)["build"])  # type: ignore[method-assign]
+        author = next(base for base in cls.__mro__ if "build" in vars(base))
+        if author is cls or not issubclass(author, Builder):  # its own, or a mixin's
+            cls.build = _once(cls.build)  # type: ignore[method-assign]
 
     @_once
     def build(self, input_shape: Any) -> None:
@@ -88,6 +89,12 @@ class Builder(Tracker):
         variable.regularizer, variable.constraint = regularizers.get(regularizer), constraints.get(constraint)
         self._declared[variable] = trainable
         return variable
+
+    def _add_configured(self, name: str, shape: Sequence[int], **options: Any) -> Variable:
+        """The weight that the attributes `<name>_initializer`, `_regularizer` and `_constraint` describe."""
+        for option in ("initializer", "regularizer", "constraint"):
+            options[option] = getattr(self, f"{name}_{option}", None)
+        return self.add_weight(shape, name=name, **options)
 
     def count_params(self) -> int:
         """How many numbers the weights hold."""

@@ -6,11 +6,6 @@ from collections import Counter
 _used: Counter[str] = Counter()
 
 
-def snake_case(name: str) -> str:
-    """As Keras spells it: `Conv2D` is `conv2d` and `ReLU` is `re_lu`."""
-    return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
 def unique_name(stem: str) -> str:
     count = _used[stem]
     _used[stem] += 1

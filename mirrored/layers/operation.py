@@ -11,7 +11,7 @@ from mirrored.ops.dispatch import OPERATIONS
 
 @catalog.add()
 class Operation(Layer):
-    """Holds a function of `mirrored.ops`, or its name, in a functional graph. `model.layers` leaves it out."""
+    """A function of `mirrored.ops`, or its name, in a functional graph. `model.layers` leaves it out."""
 
     built = True
 

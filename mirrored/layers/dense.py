@@ -1,0 +1,122 @@
+"""Fully connected layers and lookup tables."""
+
+import math
+from typing import Any, ClassVar
+
+from mirrored import activations, constraints, initializers, ops, regularizers
+from mirrored.graph.indexing import take
+from mirrored.graph.reductions import require
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import InputSpec, known_size, positive
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.symbolic import PartialShape
+from mirrored.variables import Variable
+
+_ADAPTERS = {"lora_rank": (None, 0), "lora_alpha": (None,), "quantization_config": (None,)}
+# These may run on a matrix of rows, where they fuse into the product. Others see the real shape.
+_ELEMENTWISE = (activations.relu, activations.gelu, activations.silu, activations.tanh)
+
+
+class Affine(Layer):
+    """The options of every layer that has a kernel and a bias."""
+
+    def __init__(
+        self,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.use_bias = use_bias
+        self.kernel_initializer = initializers.get(kernel_initializer)
+        self.bias_initializer = initializers.get(bias_initializer)
+        self.kernel_regularizer = regularizers.get(kernel_regularizer)
+        self.bias_regularizer = regularizers.get(bias_regularizer)
+        self.kernel_constraint = constraints.get(kernel_constraint)
+        self.bias_constraint = constraints.get(bias_constraint)
+
+    def _add_kernel_and_bias(self, kernel_shape: tuple[int, ...], bias_shape: tuple[int, ...]) -> None:
+        self.kernel = self._add_configured("kernel", kernel_shape)
+        self.bias: Variable | None = self._add_configured("bias", bias_shape) if self.use_bias else None
+
+    def _project(self, x: Tensor, width: int) -> Tensor:
+        """Rows of `width` numbers times the kernel, plus the bias, as a matrix: the form that fuses."""
+        kernel = ops.reshape(self.kernel, (width, math.prod(self.kernel.shape) // width))
+        y = ops.matmul(ops.reshape(x, (x.size // width, width)), kernel)
+        return y if self.bias is None else y + ops.reshape(self.bias, (-1,))
+
+
+@catalog.add()
+class Dense(Affine):
+    """`activation(inputs @ kernel + bias)` over the last axis."""
+
+    supports_masking = True
+    _unsupported: ClassVar = _ADAPTERS
+
+    def __init__(self, units: int, activation: Any = None, *args: Any, **kwargs: Any) -> None:
+        """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
+        super().__init__(*args, **kwargs)
+        self.units = positive("units", units)
+        self.activation = activations.get(activation)
+        self.input_spec = InputSpec(min_ndim=2)
+
+    def build(self, input_shape: PartialShape) -> None:
+        width = known_size(input_shape, -1)
+        self._add_kernel_and_bias((width, self.units), (self.units,))
+        self.input_spec = InputSpec(min_ndim=2, axes={-1: width})
+
+    def call(self, inputs: Tensor) -> Tensor:
+        rows, shape = self._project(inputs, inputs.shape[-1]), (*inputs.shape[:-1], self.units)
+        if self.activation in _ELEMENTWISE:
+            return ops.reshape(self.activation(rows), shape)
+        return self.activation(ops.reshape(rows, shape))
+
+
+@catalog.add()
+class Embedding(Layer):
+    """Row `token` of a table, for tokens from 0 to `input_dim - 1`. With `mask_zero`, 0 means padding."""
+
+    _unsupported: ClassVar = _ADAPTERS
+    _not_in_config = ("weights",)
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.pop("input_length", None)  # Keras 2's hint, which changes no result
+        super().__init__(**kwargs | {"autocast": False})
+        self.input_dim = positive("input_dim", input_dim)
+        self.output_dim = positive("output_dim", output_dim)
+        self.embeddings_initializer = initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = constraints.get(embeddings_constraint)
+        self.supports_masking = self.mask_zero = mask_zero
+        if weights is not None:
+            self.build()
+            self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
+
+    def build(self, input_shape: PartialShape | None = None) -> None:
+        self.embeddings = self._add_configured("embeddings", (self.input_dim, self.output_dim))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        # Rounding the table first would cost a pass over all of it, and sum its gradient in half precision.
+        table = self.embeddings.value
+        message = f"Layer {self.name!r} got token {{value}}, outside its range of 0 to {self.input_dim - 1}."
+        require((inputs >= 0) & (inputs < self.input_dim), inputs, f"{message} Raise `input_dim`.")
+        return ops.cast(take(table, inputs, checked=True), self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return ops.not_equal(inputs, 0) if self.mask_zero else None

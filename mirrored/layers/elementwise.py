@@ -1,0 +1,111 @@
+"""Layers without weights that keep their input's shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mirrored import activations, ops, random
+from mirrored.graph import dtypes
+from mirrored.graph.normalization import widen
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import fraction
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.masks import aligned
+
+
+@catalog.add()
+class Activation(Layer):
+    """Applies a function, or the one of that name in `mirrored.activations`."""
+
+    supports_masking = True
+
+    def __init__(self, activation: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.activation = activations.get(activation)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self.activation(inputs)
+
+
+@catalog.add()
+class ReLU(Layer):
+    """`x` above `threshold`, capped at `max_value`, and `negative_slope * (x - threshold)` below."""
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        max_value: float | None = None,
+        negative_slope: float = 0.0,
+        threshold: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        options = {"max_value": max_value or 0, "negative_slope": negative_slope, "threshold": threshold}
+        for name, value in options.items():
+            if value is None or value < 0:
+                raise ValueError(f"ReLU's `{name}` must be 0 or more, but got {value!r}.")
+        self.max_value, self.negative_slope, self.threshold = max_value, negative_slope, threshold
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return activations.relu(inputs, self.negative_slope, self.max_value, self.threshold)
+
+
+@catalog.add()
+class Softmax(Layer):
+    """Probabilities along `axis`. They are zero wherever `mask` is false."""
+
+    supports_masking = True
+
+    def __init__(self, axis: int | Sequence[int] = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = axis
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            return ops.softmax(inputs, self.axis)
+        # A mask that came with the input is one of time steps. One that was passed in broadcasts as usual.
+        kept = aligned(mask, inputs) if mask is inputs.mask else ops.cast(mask, "bool")
+        probabilities = ops.softmax(ops.where(kept, widen(inputs), -1e30), self.axis)
+        return ops.cast(ops.where(kept, probabilities, 0), self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return inputs.mask
+
+
+@catalog.add()
+class Dropout(Layer):
+    """In training, zeroes each element with probability `rate` and scales up the others."""
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        rate: float,
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.rate, self.noise_shape, self.seed = fraction("rate", rate), noise_shape, seed
+        self.seed_generator = random.SeedGenerator(seed)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.rate):
+            return inputs
+        return random.dropout(inputs, self.rate, self.noise_shape, seed=self.seed_generator)
+
+
+@catalog.add()
+class Rescaling(Layer):
+    """`inputs * scale + offset`, worked out before any rounding to half precision."""
+
+    supports_masking = True
+
+    def __init__(self, scale: Any, offset: Any = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self.scale, self.offset = scale, offset
+
+    def call(self, inputs: Tensor) -> Tensor:
+        wide = dtypes.widened(self.compute_dtype)
+        x, scale, offset = (ops.cast(value, wide) for value in (inputs, self.scale, self.offset))
+        return ops.cast(x * scale + offset, self.compute_dtype)

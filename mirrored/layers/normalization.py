@@ -1,0 +1,134 @@
+"""Layers that give `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, in at least float32."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from mirrored import constraints, initializers, ops, regularizers
+from mirrored.graph.normalization import normalize, widen
+from mirrored.graph.shapes import axes_of
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.layers.input_spec import InputSpec, fraction, known_size
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.masks import aligned
+from mirrored.layers.symbolic import PartialShape
+from mirrored.variables import Variable
+
+
+class Normalizer(Layer):
+    """A layer whose optional `gamma` and `beta` span `axis`."""
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] = -1,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
+        self.beta_initializer = initializers.get(beta_initializer)
+        self.gamma_initializer = initializers.get(gamma_initializer)
+        self.beta_regularizer = regularizers.get(beta_regularizer)
+        self.gamma_regularizer = regularizers.get(gamma_regularizer)
+        self.beta_constraint = constraints.get(beta_constraint)
+        self.gamma_constraint = constraints.get(gamma_constraint)
+
+    def build(self, input_shape: PartialShape) -> None:
+        rank = len(input_shape)
+        sizes = {axis - rank: known_size(input_shape, axis) for axis in axes_of(self.axis, rank)}
+        self._weight_shape = tuple(sizes.values())
+        self._spread_shape = tuple(sizes.get(axis, 1) for axis in range(min(sizes), 0))
+        self.gamma = self._add_configured("gamma", self._weight_shape, autocast=False) if self.scale else None
+        self.beta = self._add_configured("beta", self._weight_shape, autocast=False) if self.center else None
+        self.input_spec = InputSpec(min_ndim=-min(sizes), axes=dict(sizes))
+
+    def _spread(self, weight: Variable | None, default: float = 0.0) -> Tensor:
+        """A weight in a shape that broadcasts against the inputs."""
+        return constant(default) if weight is None else ops.reshape(weight, self._spread_shape)
+
+    def _normalize(self, x: Tensor, axes: int | Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        return normalize(x, axes, self._spread(self.gamma, 1.0), self._spread(self.beta), self.epsilon)
+
+
+@catalog.add()
+class LayerNormalization(Normalizer):
+    """Normalizes each sample by its own statistics over `axis`."""
+
+    _unsupported: ClassVar = {"rms_scaling": (False,)}
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._normalize(ops.cast(inputs, self.compute_dtype), self.axis)[0]
+
+
+@catalog.add()
+class BatchNormalization(Normalizer):
+    """Normalizes each channel along `axis`: in training by the batch's statistics, else by moving ones.
+
+    A frozen layer always uses the moving ones. The strategy, not `synchronized`, says what the batch is.
+    """
+
+    _unsupported: ClassVar = {"renorm": (False,), "renorm_clipping": (None,), "renorm_momentum": (0.99,)}
+
+    def __init__(
+        self,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        *args: Any,
+        synchronized: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """The other arguments are the regularizers and constraints of beta and gamma."""
+        super().__init__(axis, epsilon, center, scale, beta_initializer, gamma_initializer, *args, **kwargs)
+        self.momentum, self.synchronized = fraction("momentum", momentum), synchronized
+        self.moving_mean_initializer = initializers.get(moving_mean_initializer)
+        self.moving_variance_initializer = initializers.get(moving_variance_initializer)
+
+    def build(self, input_shape: PartialShape) -> None:
+        super().build(input_shape)
+        self.moving_mean, self.moving_variance = (
+            self._add_configured(name, self._weight_shape, trainable=False, autocast=False)
+            for name in ("moving_mean", "moving_variance")
+        )
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
+        x = ops.cast(inputs, self.compute_dtype)
+        if not (training and self.trainable):
+            return self._apply(x, self._spread(self.moving_mean), self._spread(self.moving_variance))
+        axes = [axis for axis in range(x.ndim) if axis not in axes_of(self.axis, x.ndim)]
+        if mask is None:
+            y, mean, variance = self._normalize(x, axes)
+        else:
+            mean, variance = _masked_moments(widen(x), aligned(mask, x), axes)
+            y = self._apply(x, mean, variance)
+        for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            moving.assign(moving * self.momentum + ops.reshape(batch, moving.shape) * (1 - self.momentum))
+        return y
+
+    def _apply(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        gain = ops.rsqrt(variance + self.epsilon) * self._spread(self.gamma, 1.0)
+        return ops.cast((widen(x) - mean) * gain + self._spread(self.beta), x.dtype)
+
+
+def _masked_moments(x: Tensor, kept: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def total(values: Tensor) -> Tensor:
+        return ops.sum(ops.where(kept, values, 0), axes, keepdims=True)
+
+    count = ops.maximum(total(ops.ones_like(x)), 1)
+    mean = total(x) / count
+    return mean, total((x - mean) ** 2) / count

@@ -1,0 +1,119 @@
+"""Pools over windows and over whole sequences or images, with the channels last."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from mirrored import ops
+from mirrored.graph.normalization import widen
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import InputSpec, channels_last, one_of, positives
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.masks import aligned
+
+
+class Pooling(Layer):
+    """A pool over windows of `rank` axes. `strides` defaults to `pool_size`, and padding never counts."""
+
+    rank: ClassVar[int]
+    _takes_maximum: ClassVar[bool]
+
+    def __init__(
+        self,
+        pool_size: int | Sequence[int] = 2,
+        strides: int | Sequence[int] | None = None,
+        padding: str = "valid",
+        data_format: str | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self.pool_size = positives("pool_size", pool_size, self.rank)
+        self.strides = positives("strides", pool_size if strides is None else strides, self.rank)
+        self.padding = one_of("padding", padding, ("valid", "same"))
+        self.data_format = channels_last(data_format)
+        self.input_spec = InputSpec(ndim=self.rank + 2)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        pool = ops.max_pool if self._takes_maximum else ops.average_pool
+        return pool(inputs, self.pool_size, self.strides, self.padding)
+
+
+@catalog.add()
+class MaxPooling1D(Pooling):
+    """The maximum of each window of steps."""
+
+    rank, _takes_maximum = 1, True
+
+
+@catalog.add()
+class MaxPooling2D(Pooling):
+    """The maximum of each window of pixels."""
+
+    rank, _takes_maximum = 2, True
+
+
+@catalog.add()
+class AveragePooling1D(Pooling):
+    """The mean of each window of steps."""
+
+    rank, _takes_maximum = 1, False
+
+
+@catalog.add()
+class AveragePooling2D(Pooling):
+    """The mean of each window of pixels."""
+
+    rank, _takes_maximum = 2, False
+
+
+class GlobalPooling(Layer):
+    """A pool over the `rank` axes between the batch and the channels."""
+
+    rank: ClassVar[int]
+    _takes_maximum: ClassVar[bool]
+
+    def __init__(self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.data_format = channels_last(data_format)
+        self.keepdims = keepdims
+        self.input_spec = InputSpec(ndim=self.rank + 2)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        pool = ops.max if self._takes_maximum else ops.mean
+        return pool(inputs, tuple(range(1, self.rank + 1)), keepdims=self.keepdims)
+
+
+@catalog.add()
+class GlobalAveragePooling1D(GlobalPooling):
+    """The mean over the steps that are not masked, or 0 if there are none."""
+
+    rank, _takes_maximum = 1, False
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            return super().call(inputs)
+        kept = aligned(mask, inputs)
+        total = ops.sum(ops.where(kept, widen(inputs), 0), 1, keepdims=self.keepdims)
+        count = ops.sum(ops.cast(kept, total.dtype), 1, keepdims=self.keepdims)
+        return ops.cast(total / ops.maximum(count, 1), self.compute_dtype)
+
+
+@catalog.add()
+class GlobalAveragePooling2D(GlobalPooling):
+    """The mean over all pixels."""
+
+    rank, _takes_maximum = 2, False
+
+
+@catalog.add()
+class GlobalMaxPooling1D(GlobalPooling):
+    """The maximum over all steps."""
+
+    rank, _takes_maximum = 1, True
+
+
+@catalog.add()
+class GlobalMaxPooling2D(GlobalPooling):
+    """The maximum over all pixels."""
+
+    rank, _takes_maximum = 2, True

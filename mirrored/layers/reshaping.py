@@ -1,0 +1,45 @@
+"""Layers that change only the shape of each sample."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mirrored import ops
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import InputSpec, channels_last
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.symbolic import PartialShape, is_shape
+
+
+@catalog.add()
+class Flatten(Layer):
+    """Makes each sample a vector."""
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.data_format = channels_last(data_format)
+        self.input_spec = InputSpec(min_ndim=1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.reshape(inputs, (len(inputs), math.prod(inputs.shape[1:])))
+
+
+@catalog.add()
+class Reshape(Layer):
+    """Gives each sample `target_shape`, in which one size may be -1."""
+
+    def __init__(self, target_shape: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not is_shape(target_shape) or None in target_shape or list(target_shape).count(-1) > 1:
+            raise ValueError(
+                f"`target_shape` must be a tuple of sizes, one -1 at most, but got {target_shape!r}."
+            )
+        self.target_shape = tuple(target_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.reshape(inputs, (len(inputs), *self.target_shape))
+
+    def compute_output_shape(self, input_shape: PartialShape, *other_shapes: Any) -> Any:
+        if None not in input_shape[1:]:
+            return super().compute_output_shape(input_shape)
+        return (input_shape[0], *(None if size == -1 else size for size in self.target_shape))

@@ -1,0 +1,170 @@
+"""`Model`, in its subclassed and its functional form."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Self, TypeVar, cast
+
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.operation import Operation
+from mirrored.layers.symbolic import KerasTensor, symbols
+from mirrored.models import configs, persistence, summary
+from mirrored.models.network import Network
+from mirrored.serialization import custom_object_scope, serialize
+from mirrored.training.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class _Overridable(Generic[T]):
+    """A property that gives way if a subclass assigns to its name, as one may in Keras."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, model: Any, cls: type | None = None) -> T:
+        return cast(T, self) if model is None else self._getter(model)
+
+
+@catalog.add()
+class Model(Trainer):
+    """A layer that can be trained and saved.
+
+    `Model(inputs, outputs)` holds the layers between symbolic tensors. A subclass either passes those to
+    `super().__init__`, or makes its layers there and defines `call`. A model does not round its inputs to
+    half precision: its layers do, so tokens and labels stay exact.
+    """
+
+    _network: Network | None = None
+    _was_given_graph: bool  # as opposed to a subclass that makes one from arguments of its own
+    _not_in_config: tuple[str, ...] = ("inputs", "outputs")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_functional = cls is Model and (args or "inputs" in kwargs)
+        model = super().__new__(Functional if is_functional else cls, *args, **kwargs)
+        model._was_given_graph = bool(symbols([*args, kwargs.get("inputs")]))
+        return model
+
+    def __init__(
+        self, inputs: Any = None, outputs: Any = None, name: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name=name, **{"autocast": False} | kwargs)
+        if inputs is not None or outputs is not None:
+            self._network = Network(inputs, outputs)
+            self.built = True
+
+    def build(self, input_shape: Any) -> None:
+        """Make every layer's weights, for inputs of this shape. The first call to the model does this too."""
+        if type(self).build is Model.build:  # an override makes the weights by itself
+            self.compute_output_shape(input_shape)
+
+    def _build_with(self, shapes: dict[str, Any]) -> None:
+        if type(self).build is Model.build:  # its layers are built as they are reached
+            self._build_shapes, self.built = shapes, True
+        else:
+            super()._build_with(shapes)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        return super().call() if self._network is None else self._network.run(inputs, mask)
+
+    def _sublayers(self) -> list[Any]:
+        in_graph = [] if self._network is None else self._network.layers
+        return list(dict.fromkeys([*in_graph, *super()._sublayers()]))
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self._sublayers() if not isinstance(layer, Operation)]
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        """One of `layers`, by its name or by its position."""
+        layers = self.layers
+        if (name is None) == (index is None):
+            raise ValueError(f"`get_layer` needs either a name or an index, but got {name!r} and {index!r}.")
+        for position, layer in enumerate(layers):
+            if layer.name == name or index in (position, position - len(layers)):
+                return layer
+        names = [layer.name for layer in layers]
+        raise ValueError(f"Model {self.name!r} has no layer {name or index!r}. Its layers are {names}.")
+
+    def _graph(self) -> Network | None:
+        return self._network
+
+    def _require_graph(self) -> Network:
+        if (network := self._graph()) is None:
+            raise AttributeError(
+                f"Model {self.name!r} has no symbolic inputs: it does not start with an `Input`."
+            )
+        return network
+
+    @property
+    def input(self) -> Any:
+        return super().input if self._graph() is None else self._require_graph().inputs
+
+    @property
+    def output(self) -> Any:
+        return super().output if self._graph() is None else self._require_graph().outputs
+
+    @_Overridable
+    def inputs(self) -> list[KerasTensor]:
+        return symbols(self._require_graph().inputs)
+
+    @_Overridable
+    def outputs(self) -> list[KerasTensor]:
+        return symbols(self._require_graph().outputs)
+
+    @_Overridable
+    def input_shape(self) -> Any:
+        return summary.shapes_of(self.input)
+
+    @_Overridable
+    def output_shape(self) -> Any:
+        return summary.shapes_of(self.output)
+
+    @_Overridable
+    def output_names(self) -> list[str]:
+        """The key of each output in a dict, or else the name of its layer."""
+        outputs = self._require_graph().outputs
+        if isinstance(outputs, dict) and len(outputs) == len(self.outputs):
+            return sorted(outputs)
+        return [y.name for y in self.outputs]
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        positions: Sequence[float] | None = None,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+        layer_range: Sequence[str] | None = None,
+    ) -> None:
+        """Print a table of the layers. Columns fit their contents, not `line_length` or `positions`."""
+        (print_fn or print)(summary.describe(self, expand_nested, show_trainable, layer_range))
+
+    def save(
+        self, filepath: str | os.PathLike[str], overwrite: bool = True, include_optimizer: bool = True
+    ) -> None:
+        """Write the architecture, weights and training state to a `.h5` file, atomically."""
+        persistence.save_model(self, filepath, overwrite, include_optimizer)
+
+    def get_config(self) -> dict[str, Any]:
+        if self._network is None or not self._was_given_graph:
+            return super().get_config()
+        return {"name": self.name, "trainable": self.trainable, **configs.network_config(self._network)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Self:
+        with custom_object_scope(custom_objects):
+            if "output_layers" not in config:
+                return super().from_config(config)
+            inputs, outputs = configs.connect(config)
+        rest = {k: v for k, v in config.items() if k not in ("layers", "input_layers", "output_layers")}
+        return cls(inputs=inputs, outputs=outputs, **rest)
+
+    def to_json(self, **kwargs: Any) -> str:
+        """The architecture alone. `kwargs` go to `json.dumps`."""
+        return json.dumps(serialize(self), **kwargs)
+
+
+@catalog.add()
+class Functional(Model):
+    """What `Model(inputs, outputs)` gives."""

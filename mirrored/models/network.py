@@ -1,0 +1,123 @@
+"""The graph of layer calls between a functional model's inputs and outputs."""
+
+from collections import Counter
+from typing import Any
+
+from mirrored import ops, tree
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.layers.arguments import recast
+from mirrored.layers.inputs import InputLayer
+from mirrored.layers.layer import Layer
+from mirrored.layers.masks import with_masks
+from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
+
+
+class Network:
+    """`calls` is in the order in which they were made, and `layers` in Keras's order."""
+
+    def __init__(self, inputs: Any, outputs: Any) -> None:
+        for role, nest in (("inputs", inputs), ("outputs", outputs)):
+            leaves = tree.flatten(nest)
+            if not leaves or not all(isinstance(x, KerasTensor) and x.node for x in leaves):
+                raise ValueError(f"A model's `{role}` must come from `Input` and layers, but got {nest!r}.")
+        self.inputs, self.outputs = tree.map_structure(lambda x: x, (inputs, outputs))
+        self.sources = {x: _source(x) for x in symbols(inputs)}
+        if len(self.sources) < len(symbols(inputs)):
+            raise ValueError(f"A model's `inputs` must all differ, but got {inputs!r}.")
+        found = self._search()
+        self.calls = sorted(found, key=lambda call: call.time if call.inputs else -1)
+        self.layers = self._by_depth(found)
+        check_names(self.layers)
+
+    def producer(self, x: KerasTensor) -> LayerCall:
+        call = self.sources.get(x, x.node)
+        if call is None or (x not in self.sources and isinstance(call.layer, InputLayer)):
+            raise ValueError(f"The outputs depend on {x!r}, which is not among the model's `inputs`.")
+        return call
+
+    def _search(self) -> list[LayerCall]:
+        """The calls, as a depth-first search from the outputs meets them. Unused inputs come last."""
+        found: dict[LayerCall, None] = {}
+        pending = symbols((self.outputs, self.inputs))[::-1]
+        while pending:
+            if (call := self.producer(pending.pop())) not in found:
+                found[call] = None
+                pending += reversed(call.inputs)
+        return list(found)
+
+    def _by_depth(self, found: list[LayerCall]) -> list[Layer]:
+        """Farthest from the outputs first. Files match weights by position, so this must be Keras's order."""
+        call_depths: Counter[LayerCall] = Counter()
+        depths: Counter[Layer] = Counter()
+        for call in reversed(self.calls):
+            depth = depths[call.layer] = max(call_depths[call], depths[call.layer])
+            for parent in map(self.producer, call.inputs):
+                call_depths[parent] = max(call_depths[parent], depth + 1)
+        return sorted(dict.fromkeys(call.layer for call in found), key=lambda layer: -depths[layer])
+
+    def run(self, inputs: Any, mask: Any = None) -> Any:
+        values = dict(zip(self.sources, conform(self.inputs, inputs, mask), strict=True))
+
+        def value_of(leaf: Any) -> Any:
+            return values[leaf] if isinstance(leaf, KerasTensor) else leaf
+
+        for call in self.calls:
+            if call.inputs:
+                args, kwargs = tree.map_structure(value_of, (call.args, call.kwargs))
+                results = tree.flatten(call.layer(*args, **kwargs))
+                for symbol, result in zip(tree.flatten(call.outputs), results, strict=True):
+                    if isinstance(symbol, KerasTensor):
+                        values.setdefault(symbol, result)
+        return tree.map_structure(value_of, self.outputs)
+
+
+def _source(x: KerasTensor) -> LayerCall:
+    """A model may start in the middle of another graph. It then gets an input layer of its own."""
+    if x.node is not None and isinstance(x.node.layer, InputLayer):
+        return x.node
+    return InputLayer(batch_shape=x.shape, dtype=x.dtype)._first_node()
+
+
+def check_names(layers: list[Layer]) -> None:
+    for name, count in Counter(layer.name for layer in dict.fromkeys(layers)).items():
+        if count > 1:
+            raise ValueError(
+                f"The layers of a model need names of their own, but {count} are called {name!r}."
+            )
+
+
+def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Tensor]:
+    """A tensor of the right shape and dtype for each of the `declared` inputs."""
+    wanted = symbols(declared)
+    given = _matched(declared, inputs)
+    if len(given) != len(wanted):
+        names = ", ".join(repr(x.name) for x in wanted)
+        raise ValueError(f"expected {len(wanted)} input(s) ({names}), but got {len(given)}.")
+    tensors = [_fitted(symbol, as_tensor(x)) for symbol, x in zip(wanted, given, strict=True)]
+    return tensors if mask is None else with_masks(tensors, _matched(declared, mask))
+
+
+def _matched(declared: Any, inputs: Any) -> list[Any]:
+    """The leaves of `inputs` in the order of the declared ones. A dict is matched by key or input name."""
+    if not isinstance(inputs, dict):
+        return tree.flatten(inputs)
+    keys = sorted(declared) if isinstance(declared, dict) else [x.name for x in symbols(declared)]
+    if missing := [key for key in keys if key not in inputs]:
+        raise ValueError(f"the inputs {missing} are missing from a dict with the keys {list(inputs)}.")
+    return tree.flatten([inputs[key] for key in keys])
+
+
+def _fitted(symbol: KerasTensor, x: Tensor) -> Tensor:
+    shape = x.shape
+    if x.ndim == symbol.ndim + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    elif x.ndim == symbol.ndim - 1 and symbol.shape[-1] == 1:
+        shape = (*shape, 1)
+    sizes = zip(symbol.shape[1:], shape[1:], strict=False)
+    if len(shape) != symbol.ndim or any(wanted not in (None, size) for wanted, size in sizes):
+        hint = " One sample needs a batch axis too: `x[None]`." if x.shape == symbol.shape[1:] else ""
+        raise ValueError(f"input {symbol.name!r} must have shape {symbol.shape}, but got {x.shape}.{hint}")
+    x = x if shape == x.shape else ops.reshape(x, shape)
+    # Layers round to half precision by themselves, unless the numbers are tokens or labels.
+    return x if x.dtype == symbol.dtype else recast(x, dtypes.widened(symbol.dtype))

@@ -1,0 +1,1 @@
+"""Model files, in terms of configs and arrays."""
