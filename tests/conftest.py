@@ -1,8 +1,14 @@
+import os
+
 import numpy as np
 import pytest
 
 from mirrored import config, seeds
 from mirrored.devices.discovery import list_devices
+
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 def pytest_runtest_setup(item):

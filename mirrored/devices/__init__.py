@@ -1,0 +1,1 @@
+"""Finding devices, naming them, and knowing which are in force."""

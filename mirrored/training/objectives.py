@@ -75,9 +75,7 @@ class CompiledLoss:
         """The terms of the sum."""
         chosen = {i: loss for i, loss in enumerate(outputs.spread("loss", self._losses)) if loss is not None}
         if len(chosen) > 1 and y is not None and not isinstance(y, dict | list | tuple):
-            raise ValueError(
-                f"{len(chosen)} outputs have a loss, but `y` is one array. Give a list or a dict."
-            )
+            raise ValueError(f"{len(chosen)} outputs have a loss, but `y` is one array. Give a list or a dict.")
         targets, weights = outputs.spread("y", y), outputs.spread("sample_weight", sample_weight)
         factors = outputs.spread("loss_weights", self._weights)
         terms = []
@@ -133,9 +131,7 @@ class CompiledMetrics(Metric):
             if not spec:
                 continue
             weighted = what == "weighted_metrics"
-            groups = (
-                [spec] if len(outputs) == 1 and not isinstance(spec, dict) else outputs.spread(what, spec)
-            )
+            groups = [spec] if len(outputs) == 1 and not isinstance(spec, dict) else outputs.spread(what, spec)
             for i, group in enumerate(groups):
                 prefix = f"{outputs.names[i]}_" if len(outputs) > 1 and outputs.names else ""
                 for item in filter(None, tree.flatten(group)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mirrored import losses, metrics, ops, optimizers
+from mirrored.devices.device import Device, devices_in_force
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer
 from mirrored.losses.alignment import as_float
@@ -54,6 +55,11 @@ class Trainable(Layer):
     loss: Any = None
     _compilation: _Compilation | None = None
     _compile_token: object = None
+    _devices: tuple[Device, ...] | None = None
+
+    def _remember_scope(self) -> None:
+        """Outside any scope, a model runs where it was last built, compiled, loaded or run."""
+        self._devices = devices_in_force() or self._devices
 
     def compile(
         self,
@@ -90,14 +96,13 @@ class Trainable(Layer):
             },
             CompiledLoss(loss, loss_weights),
             Mean("loss"),
-            CompiledMetrics(metrics, weighted_metrics, self._names())
-            if metrics or weighted_metrics
-            else None,
+            CompiledMetrics(metrics, weighted_metrics, self._names()) if metrics or weighted_metrics else None,
             auto_scale_loss,
         )
         self.optimizer, self.loss = optimizer, loss
         self._scale_loss_if_needed()
         self._compile_token = object()
+        self._remember_scope()
 
     @property
     def compiled(self) -> bool:

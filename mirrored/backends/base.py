@@ -1,0 +1,94 @@
+"""What every back end offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mirrored.compiler.program import Program, Slot
+from mirrored.config import Settings
+from mirrored.devices.device import Device
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array, Node, Shape
+
+Block = Any  # a back end's own handle on some memory, which lives as long as the handle. It has `.nbytes`.
+Blocks = Mapping[tuple[int, Slot], Block]  # by replica
+Rows = range | Array  # which rows of an array, in which order
+
+
+class Transfer(NamedTuple):
+    """One array's part in a `gather`."""
+
+    source: Block
+    target: Block
+    row_bytes: int
+
+
+class Workspace:
+    """Memory that means nothing between steps, so that programs that never run at once can share it."""
+
+    def __init__(self, backend: "Backend") -> None:
+        self.backend = backend
+        self._blocks: dict[tuple[int, Slot], Block] = {}
+
+    def reserve(self, replica: int, slot: Slot, nbytes: int) -> Block:
+        """A block of at least `nbytes`. Programs that were bound to a smaller one keep theirs."""
+        block = self._blocks.get((replica, slot))
+        if block is None or block.nbytes < nbytes:
+            block = self._blocks[replica, slot] = self.backend.allocate(replica, nbytes)
+        return block
+
+
+class Backend(ABC):
+    """A group of replicas. Calls may return early, but take effect in order, except where they say otherwise."""
+
+    def __init__(self, devices: tuple[Device, ...]) -> None:
+        self.devices = devices
+
+    @abstractmethod
+    def has_kernel(self, node: Node) -> bool:
+        """Whether a fused primitive can run as it is, and not as its pieces."""
+
+    @abstractmethod
+    def room_for_data(self) -> int:
+        """How many bytes of a data set each device should keep between epochs."""
+
+    @abstractmethod
+    def allocate(self, replica: int, nbytes: int) -> Block:
+        """Memory that any replica on the same device can use."""
+
+    @abstractmethod
+    def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
+        """A function that runs the program once on these blocks."""
+
+    @abstractmethod
+    def write(self, replica: int, block: Block, array: Array) -> None: ...
+
+    @abstractmethod
+    def download(self, replica: int, block: Block, out: Array) -> None:
+        """Copy into a dense array, which is filled by the next `synchronize`."""
+
+    @abstractmethod
+    def upload(self, array: Array, rows: Rows, dtype: str, targets: Sequence[Block], start: int) -> None:
+        """Put rows of `array` in every target, from its row `start` on.
+
+        This overlaps work that was queued before it, which therefore must not use those rows of the targets.
+        """
+
+    @abstractmethod
+    def gather(self, replica: int, transfers: Sequence[Transfer], rows: range, index: Block | None) -> None:
+        """Fill each target with its source's `rows`, or with those that `rows` of an int64 `index` name."""
+
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the programs that have been started so far."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def read(self, replica: int, block: Block, shape: Shape, dtype: str) -> Array:
+        out = np.empty(shape, dtypes.to_numpy(dtype))
+        self.download(replica, block, out)
+        self.synchronize()
+        return out

@@ -1,0 +1,113 @@
+"""Replicas on GPUs. Each has a queue, a stream that orders its transfers with the programs."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import permutations
+
+import numpy as np
+
+from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
+from mirrored.backends.cuda import driver, handwritten, libraries
+from mirrored.backends.cuda.driver import Event, Stream
+from mirrored.backends.cuda.executable import Executable, load_sources
+from mirrored.backends.cuda.staging import PIECE_BYTES, Staging
+from mirrored.backends.host_rows import copy_rows
+from mirrored.compiler.program import Program
+from mirrored.config import Settings
+from mirrored.devices.device import Device
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array, Node
+
+_Places = Sequence[tuple[Stream, int]]  # where to copy to: a stream to do it on, and an address
+
+
+class CudaBackend(Backend):
+    """A block is a `driver.Memory`."""
+
+    def __init__(self, devices: tuple[Device, ...]) -> None:
+        super().__init__(devices)
+        self._queues = [Stream(driver.card_of(device)) for device in devices]
+        self._uploads = {card: Stream(card) for card in dict.fromkeys(queue.card for queue in self._queues)}
+        for card, peer in permutations(self._uploads, 2):
+            card.reach(peer)
+        for card in self._uploads:
+            load_sources(card, [handwritten.batch_source()])
+        self._batch_kernels = [queue.card.kernel(handwritten.batch_source(), "gather_batch") for queue in self._queues]
+        self._staging = Staging(self._queues[0].card)
+        self._lock = threading.RLock()  # for the staging ring
+
+    def has_kernel(self, node: Node) -> bool:
+        return all(libraries.has_fused_attention(device, node) for device in self.devices)
+
+    def room_for_data(self) -> int:
+        return min(card.memory_free() for card in self._uploads) // 2
+
+    def allocate(self, replica: int, nbytes: int) -> Block:
+        return driver.Memory(self._queues[replica].card, nbytes)
+
+    def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
+        return Executable(program, blocks, workspace, settings, self._queues).run
+
+    def write(self, replica: int, block: Block, array: Array) -> None:
+        data = _bytes(np.ascontiguousarray(array))
+        self._send(data, range(len(data)), data.dtype, [(self._queues[replica], block.address)])
+
+    def upload(self, array: Array, rows: Rows, dtype: str, targets: Sequence[Block], start: int) -> None:
+        offset = start * math.prod(array.shape[1:]) * dtypes.ITEMSIZE[dtype]
+        places = [(self._uploads[target.card], target.address + offset) for target in targets]
+        for event in self._send(array, rows, dtypes.to_numpy(dtype), places):
+            for queue in self._queues:
+                if queue.card is event.card:
+                    queue.wait(event)
+
+    def _send(self, array: Array, rows: Rows, dtype: np.dtype, places: _Places) -> list[Event]:
+        """Returns the events that follow the last copies."""
+        row_bytes, events = math.prod(array.shape[1:]) * dtype.itemsize, []
+        step = max(1, PIECE_BYTES // max(row_bytes, 1))
+        for start in range(0, len(rows) if row_bytes else 0, step):
+            part, there = rows[start : start + step], [(s, address + start * row_bytes) for s, address in places]
+            if row_bytes > PIECE_BYTES:
+                row = array[part[0]].reshape(-1)
+                events = self._send(row, range(len(row)), dtype, there)
+                continue
+            with self._lock:
+                piece = self._staging.take(len(part) * row_bytes)
+                copy_rows(piece.bytes.view(dtype).reshape(len(part), *array.shape[1:]), array, part)
+                for stream, address in there:
+                    stream.copy(address, piece.address, len(piece.bytes))
+                events = [stream.record() for stream, _ in there]
+                self._staging.hold(piece, events)
+        return events
+
+    def download(self, replica: int, block: Block, out: Array) -> None:
+        queue, data = self._queues[replica], _bytes(out)
+        for start in range(0, len(data), PIECE_BYTES):
+            part = data[start : start + PIECE_BYTES]
+            with self._lock:
+                piece = self._staging.take(len(part))
+                queue.copy(piece.address, block.address + start, len(part))
+                self._staging.hold(piece, [queue.record()], partial(copy_rows, part, piece.bytes, range(len(part))))
+
+    def gather(self, replica: int, transfers: Sequence[Transfer], rows: range, index: Block | None) -> None:
+        queue = self._queues[replica]
+        address = partial(driver.address_on, queue.card)
+        triples = [
+            (address(source), address(target), row_bytes) for source, target, row_bytes in transfers if row_bytes
+        ]
+        for launch in handwritten.batch(triples, rows, 0 if index is None else address(index)):
+            queue.launch(self._batch_kernels[replica], launch.grid, launch.block, launch.args, 0)
+
+    def mark(self) -> Callable[[], None]:
+        return self._queues[0].record().synchronize
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self._staging.drain()
+        for queue in self._queues:
+            queue.synchronize()
+
+
+def _bytes(dense: Array) -> Array:
+    return dense.reshape(-1).view(np.uint8)

@@ -1,0 +1,238 @@
+"""CUDA source for fused formulas. Sizes, strides and literals are arguments, so few kernels are compiled.
+
+In the source, `k` counts places along the kept axes, `r` along the reduced ones, and `v` within a vector.
+Buffer n is `a.p<n>`, and term n is `t<n>`.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from mirrored.backends.cuda import expressions
+from mirrored.backends.cuda.launches import THREADS, source_of
+from mirrored.compiler.formula import Formula
+from mirrored.graph import dtypes
+from mirrored.graph.evaluate import REDUCTIONS
+
+MOST_THREADS = 512
+Lines = Iterator[str]
+
+
+class Access(NamedTuple):
+    """What the source knows of a buffer. Strides are 0, 1, or None for one that is an argument."""
+
+    dtype: str
+    kept: tuple[int | None, ...]
+    reduced: tuple[int | None, ...]
+    packed: bool
+    full: bool  # whether it has the formula's whole shape
+
+
+class Signature(NamedTuple):
+    """All that the source depends on."""
+
+    formula: Formula
+    accesses: tuple[Access, ...]  # operands, then results
+    along_rows: bool
+    vector: int
+    index: str  # the type of offsets
+
+
+def passes_over_data(signature: Signature) -> int:
+    return _Writer(signature).passes
+
+
+@lru_cache(maxsize=1024)
+def pointwise_source(signature: Signature, tasks: int) -> str:
+    """A kernel that serves up to `tasks` sets of buffers at once, each with blocks of its own."""
+    writer = _Writer(signature)
+    return writer.source(
+        f"struct Tasks {{ Args args[{tasks}]; }};",
+        f"KERNEL __launch_bounds__({THREADS}) pointwise(const Tasks tasks, char*) {{",
+        "int task = 0;",
+        f"UNROLL for (int t = 1; t < {tasks}; ++t) task += blockIdx.x >= (uint32)tasks.args[t].first_block;",
+        "const Args& a = tasks.args[task];",
+        f"const Place first = (Place)(blockIdx.x - a.first_block) * {THREADS} + threadIdx.x;",
+        f"for (Place k = first; k < (Place)a.kept; k += (Place)a.blocks * {THREADS}) {{",
+        *writer.coordinates("k"),
+        *writer.loads(writer.operands),
+        *writer.elements([], range(len(signature.formula.results)), signature.vector),
+        "}}",
+    )
+
+
+@lru_cache(maxsize=1024)
+def reduction_source(signature: Signature) -> str:
+    """A kernel whose lanes share the reduced axes. Blocks along y split them further."""
+    writer = _Writer(signature)
+    lanes, others = "xy" if signature.along_rows else "yx"
+    return writer.source(
+        f"KERNEL __launch_bounds__({MOST_THREADS}) reduction(const Args a, char* scratch) {{",
+        f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes};",
+        f"const Place place = (Place)blockIdx.x * blockDim.{others} + threadIdx.{others};",
+        "const bool live = place < (Place)a.kept;",
+        "const Place k = live ? place : 0;",
+        *writer.coordinates("k"),
+        *writer.loads(writer.invariant),
+        *(line for depth in range(writer.passes) for line in writer.one_pass(depth)),
+        "if (!live || lane) return;",
+        *writer.elements([], writer.results(full=False), writer.width),
+        "}",
+    )
+
+
+class _Writer:
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.terms, self.accesses = signature, signature.formula.terms, signature.accesses
+        self.operands = range(len(self.accesses) - len(signature.formula.results))
+        self.invariant = [n for n in self.operands if not any(s != 0 for s in self.accesses[n].reduced)]
+        self.width = 1 if signature.along_rows else signature.vector  # of a thread's totals
+        self.depths: list[int] = []  # how many reductions lie behind each term
+        for op, args, _ in self.terms:
+            behind = 0 if op in ("operand", "literal") else max(self.depths[arg] for arg in args)
+            self.depths.append(behind + (op in REDUCTIONS))
+        stored = [self.depths[signature.formula.results[n]] + 1 for n in self.results(full=True)]
+        self.passes = max(*self.depths, *stored, 1)
+
+    def results(self, full: bool) -> list[int]:
+        return [n for n, access in enumerate(self.accesses[len(self.operands) :]) if access.full == full]
+
+    def source(self, *kernel: str) -> str:
+        index, headers = self.signature.index, source_of("elementwise.cuh", "reduce.cuh")
+        return "\n".join([headers, f"typedef {index} Index; typedef u{index} Place;", *self.struct(), *kernel])
+
+    def struct(self) -> Lines:
+        """`generated._arguments` packs the same fields."""
+        yield "struct Args {"
+        yield "int64 first_block, blocks, kept, reduced;"
+        for axes, strides in (("k", self.accesses[0].kept), ("r", self.accesses[0].reduced)):
+            yield from (f"int64 {axes}_size{axis};" for axis in range(1, len(strides)))
+        for n, access in enumerate(self.accesses):
+            yield f"{'const ' * (n in self.operands)}{access.dtype}* p{n};"
+            for axes, strides in (("k", access.kept), ("r", access.reduced)):
+                yield from (f"int64 p{n}_{axes}{axis};" for axis, stride in enumerate(strides) if stride is None)
+        yield from (f"alignas(8) {term.dtype} c{term.args[0]};" for term in self.terms if term.op == "literal")
+        yield "};"
+
+    def coordinates(self, axes: str) -> Lines:
+        """Split `k` or `r` into a coordinate for each axis."""
+        count = len(self.accesses[0].kept if axes == "k" else self.accesses[0].reduced)
+        has_vectors = (axes == "r") == self.signature.along_rows
+        yield f"Place {axes}_rest = {axes}{f' * {self.signature.vector}' * has_vectors};"
+        for axis in range(count - 1, 0, -1):
+            size = f"(Place)a.{axes}_size{axis}"
+            yield f"const Index {axes}{axis} = {axes}_rest % {size}; {axes}_rest /= {size};"
+        yield f"const Index {axes}0 = {axes}_rest;"
+
+    def pointer(self, n: int) -> str:
+        access = self.accesses[n]
+        parts = [
+            f"{axes}{axis}" + f" * (Index)a.p{n}_{axes}{axis}" * (stride is None)
+            for axes, strides in (("k", access.kept), ("r", access.reduced))
+            for axis, stride in enumerate(strides)
+            if stride != 0
+        ]
+        return f"a.p{n} + ({' + '.join(parts) or 0})"
+
+    def along_vector(self, n: int) -> tuple[int, str]:
+        """How many of a buffer's elements a thread has, and the stride argument if they are not packed."""
+        access = self.accesses[n]
+        axes, strides = ("r", access.reduced) if self.signature.along_rows else ("k", access.kept)
+        if strides[-1] == 0:
+            return 1, ""
+        stride = "1" if strides[-1] == 1 else f"(Index)a.p{n}_{axes}{len(strides) - 1}"
+        return self.signature.vector, "" if access.packed else f", {stride}"
+
+    def loads(self, operands: Iterable[int]) -> Lines:
+        for n in operands:
+            count, stride = self.along_vector(n)
+            yield f"{dtypes.widened(self.accesses[n].dtype)} x{n}[{count}]; load(x{n}, {self.pointer(n)}{stride});"
+
+    def needed(self, targets: Iterable[int]) -> list[int]:
+        """The terms behind the targets, back to operands and finished reductions."""
+        found = set(targets)
+        for n in range(len(self.terms) - 1, -1, -1):
+            if n in found and self.terms[n].op not in ("operand", "literal", *REDUCTIONS):
+                found.update(self.terms[n].args)
+        return sorted(found)
+
+    def targets(self, reductions: Iterable[int], results: Iterable[int]) -> list[int]:
+        return [*(self.terms[n].args[0] for n in reductions), *(self.signature.formula.results[n] for n in results)]
+
+    def elements(self, reductions: list[int], results: Iterable[int], width: int) -> Lines:
+        """For each element of a vector, feed the reductions and compute the results; then store those."""
+        stored = {len(self.operands) + n: self.signature.formula.results[n] for n in results}
+        for n in stored:
+            yield f"{dtypes.widened(self.accesses[n].dtype)} y{n}[{width}];"
+        yield f"UNROLL for (int v = 0; v < {width}; ++v) {{"
+        yield from map(self.term, self.needed([*self.targets(reductions, []), *stored.values()]))
+        for n in reductions:
+            yield f"{self.total(n)} = {self.terms[n].op.title()}::join({self.total(n)}, t{self.terms[n].args[0]});"
+        for n, term in stored.items():
+            yield f"y{n}[v] = {'exact' if self.is_rounded(term) else 't'}{term};"
+        yield "}"
+        yield from (f"store({self.pointer(n)}, y{n}{self.along_vector(n)[1]});" for n in stored)
+
+    def total(self, n: int) -> str:
+        return f"total{n}[{0 if self.signature.along_rows else 'v'}]"
+
+    def is_rounded(self, n: int) -> bool:
+        term = self.terms[n]
+        return term.op in expressions.EXPRESSIONS and expressions.needs_rounding(term, self.terms)
+
+    def term(self, n: int) -> str:
+        op, args, dtype = term = self.terms[n]
+        if op == "operand":
+            value = f"x{args[0]}[{'v' if self.along_vector(args[0])[0] > 1 else 0}]"
+        elif op == "literal":
+            value = f"widen(a.c{args[0]})"
+        else:
+            value = self.total(n) if op in REDUCTIONS else expressions.expression(term, [f"t{arg}" for arg in args])
+        if self.is_rounded(n):
+            return f"const float exact{n} = {value}, t{n} = widen(narrow<{dtype}>(exact{n}));"
+        return f"const {dtypes.widened(dtype)} t{n} = {value};"
+
+    def one_pass(self, depth: int) -> Lines:
+        """Go over the reduced axes once, for whatever has `depth` reductions behind it."""
+        reductions = [n for n, t in enumerate(self.terms) if t.op in REDUCTIONS and self.depths[n] == depth + 1]
+        results = [n for n in self.results(full=True) if self.depths[self.signature.formula.results[n]] == depth]
+        terms = [self.terms[n] for n in self.needed(self.targets(reductions, results))]
+        yield from (f"{self.terms[n].dtype} total{n}[{self.width}];" for n in reductions)
+        yield from self.reset(reductions)
+        yield 'if (live) _Pragma("unroll 2")'
+        yield "for (Place r = blockIdx.y * lanes + lane; r < (Place)a.reduced; r += lanes * gridDim.y) {"
+        yield from self.coordinates("r")
+        yield from self.loads(t.args[0] for t in terms if t.op == "operand" and t.args[0] not in self.invariant)
+        yield from self.elements(reductions, results, self.signature.vector)
+        yield "}"
+        yield from self.across_lanes(reductions)
+        if self.passes == 1:
+            yield from self.across_blocks(reductions)
+
+    def each_total(self, statement: str) -> str:
+        return f"UNROLL for (int v = 0; v < {self.width}; ++v) {statement};"
+
+    def reset(self, reductions: list[int]) -> Lines:
+        return (self.each_total(f"total{n}[v] = {expressions.identity(self.terms[n])}") for n in reductions)
+
+    def across_lanes(self, reductions: list[int]) -> Lines:
+        function = "reduce_row" if self.signature.along_rows else "reduce_column"
+        return (f"{function}<{self.terms[n].op.title()}>(total{n});" for n in reductions)
+
+    def across_blocks(self, reductions: list[int]) -> Lines:
+        """Each block leaves its totals in scratch memory, and the last to finish joins them in a fixed order."""
+        yield "if (gridDim.y > 1) {"
+        yield f"const int64 row = a.kept * {self.width};"
+        for i, n in enumerate(reductions):
+            start = f"scratch + COUNTER_BYTES + {i} * 8 * row * gridDim.y"
+            yield f"auto* part{n} = ({self.terms[n].dtype}*)({start}) + k * {self.width};"
+            yield "if (live && !lane) " + self.each_total(f"part{n}[blockIdx.y * row + v] = total{n}[v]")
+        yield "if (!arrives_last(scratch)) return;"
+        yield from self.reset(reductions)
+        yield "if (live) for (uint32 block = lane; block < gridDim.y; block += lanes) {"
+        for n in reductions:
+            join = f"{self.terms[n].op.title()}::join"
+            yield self.each_total(f"total{n}[v] = {join}(total{n}[v], __ldcg(part{n} + block * row + v))")
+        yield "}"
+        yield from self.across_lanes(reductions)
+        yield "}"

@@ -1,0 +1,102 @@
+"""Matrix products through cuBLASLt.
+
+It is column-major, so a row-major y = a b is given to it as y' = b' a'.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from nvmath.bindings import cublasLt as api
+
+from mirrored.backends.cuda.driver import Card
+from mirrored.backends.cuda.tuning import Options, Plan
+from mirrored.compiler.program import Buffer, Instruction
+
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77  # cublasComputeType_t
+_SCRATCH_BYTES = 32 << 20
+_ALGORITHMS = 8
+
+
+def version() -> int:
+    return api.get_version()
+
+
+@cache
+def _handle(card: Card) -> int:
+    return api.create()
+
+
+def options(card: Card, instruction: Instruction, tf32: bool) -> Options:
+    problem = _Problem(card, instruction, tf32)
+    found = problem.algorithms()
+    plans = [Plan(partial(problem.run, found[i : i + 1]), int(found[i]["workspace_size"])) for i in range(len(found))]
+    return Options(len(plans), plans.__getitem__)
+
+
+def _set(setter: Callable[..., None], target: int, attribute: Any, value: int, dtype: type[np.generic]) -> None:
+    array = np.array([value], dtype)
+    setter(target, attribute, array.ctypes.data, array.nbytes)
+
+
+class _Problem:
+    def __init__(self, card: Card, instruction: Instruction, tf32: bool) -> None:
+        (a, b, *bias), (y,) = instruction.inputs, instruction.outputs
+        self.handle = _handle(card)
+        scalar = "float64" if a.dtype == "float64" else "float32"
+        compute = {"float64": _COMPUTE_64F, "float32": _COMPUTE_TF32 if tf32 else _COMPUTE_32F}
+        self.scalars = np.array([1, 0], scalar)  # alpha and beta
+        self.operation = self.owned(
+            api.matmul_desc_create(compute.get(a.dtype, _COMPUTE_32F), _TYPES[scalar]), api.matmul_desc_destroy
+        )
+        self.layouts = [self.layout(buffer) for buffer in (b, a, y)]
+        flip_a, flip_b = instruction.attrs["flip"]
+        self.describe(api.MatmulDescAttribute.TRANSA, flip_b)
+        self.describe(api.MatmulDescAttribute.TRANSB, flip_a)
+        epilogue = api.Epilogue.RELU * instruction.attrs.get("relu", False) | api.Epilogue.BIAS * len(bias)
+        self.describe(api.MatmulDescAttribute.EPILOGUE, epilogue or api.Epilogue.DEFAULT)
+
+    def owned(self, handle: int, destroy: Callable[[int], None]) -> int:
+        weakref.finalize(self, destroy, handle).atexit = False
+        return handle
+
+    def describe(self, attribute: Any, value: int, dtype: type[np.generic] = np.int32) -> None:
+        _set(api.matmul_desc_set_attribute, self.operation, attribute, value, dtype)
+
+    def layout(self, buffer: Buffer) -> int:
+        *stack, rows, columns = buffer.shape
+        layout = self.owned(
+            api.matrix_layout_create(_TYPES[buffer.dtype], columns, rows, columns), api.matrix_layout_destroy
+        )
+        if stack:
+            setter, attributes = api.matrix_layout_set_attribute, api.MatrixLayoutAttribute
+            _set(setter, layout, attributes.BATCH_COUNT, math.prod(stack), np.int32)
+            _set(setter, layout, attributes.STRIDED_BATCH_OFFSET, rows * columns, np.int64)
+        return layout
+
+    def algorithms(self) -> Any:
+        preference = self.owned(api.matmul_preference_create(), api.matmul_preference_destroy)
+        setter, attributes = api.matmul_preference_set_attribute, api.MatmulPreferenceAttribute
+        _set(setter, preference, attributes.MAX_WORKSPACE_BYTES, _SCRATCH_BYTES, np.uint64)
+        # Other ways to split the sum use atomics, or round the parts to half precision.
+        _set(setter, preference, attributes.REDUCTION_SCHEME_MASK, api.ReductionScheme.COMPUTE_TYPE, np.uint32)
+        found, count = np.zeros(_ALGORITHMS, api.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+        layouts = (*self.layouts, self.layouts[-1])
+        api.matmul_algo_get_heuristic(
+            self.handle, self.operation, *layouts, preference, len(found), found.ctypes.data, count.ctypes.data
+        )
+        return found[: count[0]]
+
+    def run(self, algorithm: Any, addresses: Sequence[int], stream: int, scratch: int) -> None:
+        a, b, *bias, y = addresses
+        if bias:
+            self.describe(api.MatmulDescAttribute.BIAS_POINTER, bias[0], np.uint64)
+        alpha, beta = self.scalars[:1].ctypes.data, self.scalars[1:].ctypes.data
+        first, second, result = zip((b, a, y), self.layouts, strict=True)
+        scratch_bytes = int(algorithm["workspace_size"][0])
+        operands = (alpha, *first, *second, beta, *result, *result)
+        api.matmul(self.handle, self.operation, *operands, algorithm.ctypes.data, scratch, scratch_bytes, stream)

@@ -1,0 +1,113 @@
+"""A program on its cards: planned, compiled, and captured as one graph that spans all the replicas."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from mirrored.backends.base import Blocks, Workspace
+from mirrored.backends.cuda import driver, libraries, nvrtc
+from mirrored.backends.cuda.driver import Card, Event, Stream
+from mirrored.backends.cuda.launches import COUNTER_BYTES, Launch
+from mirrored.backends.cuda.planning import Call, Copy, LibraryCall, Record, Wait, plan_calls
+from mirrored.compiler.program import Buffer, Instruction, Lane, Program, Slot
+from mirrored.config import Settings
+
+
+def load_sources(card: Card, sources: Iterable[str]) -> None:
+    if missing := [source for source in sources if not card.has_module(source)]:
+        for source, binary in nvrtc.compile_all(missing, card.device.capability).items():
+            card.load_module(source, binary)
+
+
+class Executable:
+    """`queues` are the replicas' own streams, on which their other work is ordered with this program."""
+
+    def __init__(
+        self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings, queues: Sequence[Stream]
+    ) -> None:
+        self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
+        self._calls = list(plan_calls(program, self._address, self._library_call))
+        lanes = dict.fromkeys([Lane(0), *(lane for lane, _ in self._calls)])
+        self._streams = {lane: Stream(queues[lane.replica].card) for lane in lanes}
+        self._scratch = {lane: self._reserve_scratch(lane, workspace) for lane in lanes}
+        self._kernels = self._load_kernels()
+        self._graph = self._capture()
+
+    def run(self) -> None:
+        first, *others = self._queues
+        for queue in others:
+            first.wait(queue.record())
+        if self._graph:
+            first.replay(self._graph)
+        else:
+            with driver.exclusive:
+                self._enqueue(first)
+        if others:
+            finished = first.record()
+            for queue in others:
+                queue.wait(finished)
+
+    def _address(self, buffer: Buffer) -> int:
+        home, offset = self._program.locate(buffer)
+        card = self._queues[buffer.replica].card
+        return driver.address_on(card, self._blocks[buffer.replica, home]) + offset + buffer.offset
+
+    def _library_call(self, instruction: Instruction) -> LibraryCall | None:
+        return libraries.library_call(
+            instruction, self._address, self._queues[instruction.lane.replica], self._settings
+        )
+
+    def _reserve_scratch(self, lane: Lane, workspace: Workspace) -> driver.Memory:
+        needs = [
+            call.scratch_bytes for at, call in self._calls if at == lane and isinstance(call, Launch | LibraryCall)
+        ]
+        scratch = workspace.reserve(lane.replica, Slot("scratch", lane.stream), COUNTER_BYTES + max(needs, default=0))
+        self._queues[lane.replica].clear(scratch.address, COUNTER_BYTES)
+        return scratch
+
+    def _load_kernels(self) -> dict[tuple[Card, str, str], driver.Kernel]:
+        wanted = {(self._streams[lane].card, c.source, c.name) for lane, c in self._calls if isinstance(c, Launch)}
+        for card in {card for card, _, _ in wanted}:
+            load_sources(card, (source for at, source, _ in wanted if at is card))
+        return {(card, source, name): card.kernel(source, name) for card, source, name in wanted}
+
+    def _capture(self) -> driver.Graph | None:
+        origin = Stream(self._queues[0].card)  # not the queue, which other threads may be using
+        try:
+            return origin.capture(lambda: self._enqueue(origin))
+        except driver.CudaError as error:
+            warnings.warn(
+                f"The driver would not capture the step ({error}), so it runs as slower, plain launches.", stacklevel=2
+            )
+            self._streams = {lane: Stream(stream.card) for lane, stream in self._streams.items()}
+            return None
+
+    def _enqueue(self, origin: Stream) -> list[Event]:
+        """Fork every lane from `origin`, issue the calls, and join the lanes again. Returns the events."""
+        start = origin.record()
+        for stream in self._streams.values():
+            stream.wait(start)
+        events: dict[int, Event] = {}
+        for lane, call in self._calls:
+            self._issue(call, self._streams[lane], self._scratch[lane].address, events)
+        ends = [stream.record() for stream in self._streams.values()]
+        for end in ends:
+            origin.wait(end)
+        return [start, *events.values(), *ends]
+
+    def _issue(self, call: Call, stream: Stream, scratch: int, events: dict[int, Event]) -> None:
+        match call:
+            case Launch():
+                if call.clears_scratch:
+                    stream.clear(scratch + COUNTER_BYTES, call.scratch_bytes)
+                stream.launch(
+                    self._kernels[stream.card, call.source, call.name], call.grid, call.block, call.args, scratch
+                )
+            case LibraryCall():
+                with stream.card:
+                    call.enqueue(int(stream.handle), scratch + COUNTER_BYTES)
+            case Copy():
+                stream.copy(*call)
+            case Record():
+                events[call.position] = stream.record()
+            case Wait():
+                stream.wait(events[call.position])

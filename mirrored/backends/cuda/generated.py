@@ -1,0 +1,120 @@
+"""Launches of generated kernels: their arguments, and how many threads go where."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mirrored.backends.cuda import codegen
+from mirrored.backends.cuda.codegen import MOST_THREADS, Access, Signature
+from mirrored.backends.cuda.geometry import Geometry, geometry_of
+from mirrored.backends.cuda.launches import THREADS, Address, Launch, blocks_for, pack
+from mirrored.compiler.program import Buffer, Instruction
+from mirrored.graph import dtypes
+from mirrored.graph.evaluate import REDUCTIONS
+
+# Enough to fill a large card. It is the same on every card, so that sums are too.
+_BUSY_BLOCKS = 264
+_PARAMETER_BYTES = 4000
+_MOST_TASKS = 24
+
+
+class Task(NamedTuple):
+    """A pointwise formula on particular buffers."""
+
+    signature: Signature
+    blocks: int
+    args: bytes
+
+
+def pointwise_task(instruction: Instruction, address: Address) -> Task:
+    geometry = geometry_of(instruction)
+    signature, blocks = _signature(instruction, geometry), blocks_for(geometry.counts()[0])
+    if blocks > 16 * _BUSY_BLOCKS:  # each thread takes several vectors, and pays for its arguments once
+        blocks = blocks_for(blocks, 4)
+    return Task(signature, blocks, _arguments(instruction, geometry, signature, address))
+
+
+def pointwise(tasks: Sequence[Task]) -> Iterator[Launch]:
+    """As few launches as will hold these independent tasks, which have one signature."""
+    size = len(tasks[0].args) + 16
+    capacity = 1 if len(tasks) == 1 else max(1, min(_MOST_TASKS, _PARAMETER_BYTES // size))
+    source = codegen.pointwise_source(tasks[0].signature, capacity)
+    for start in range(0, len(tasks), capacity):
+        args, blocks = b"", 0
+        for task in tasks[start : start + capacity]:
+            args += pack(blocks, task.blocks) + task.args
+            blocks += task.blocks
+        unused = pack(blocks).ljust(size, b"\0") * (capacity - len(args) // size)
+        yield Launch(source, "pointwise", (blocks, 1), (THREADS, 1), args + unused)
+
+
+def reduction(instruction: Instruction, address: Address) -> Launch:
+    geometry = geometry_of(instruction)
+    signature, (kept, reduced) = _signature(instruction, geometry), geometry.counts()
+    lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
+    blocks, splits = blocks_for(kept, others), 1
+    if codegen.passes_over_data(signature) == 1:
+        splits = max(1, min(_BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
+    totals = sum(term.op in REDUCTIONS for term in signature.formula.terms) * kept * geometry.vector
+    return Launch(
+        codegen.reduction_source(signature),
+        "reduction",
+        (blocks, splits),
+        (lanes, others) if geometry.along_rows else (others, lanes),
+        pack(0, 0) + _arguments(instruction, geometry, signature, address),
+        scratch_bytes=8 * totals * splits if splits > 1 else 0,
+    )
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _row_block(reduced: int) -> tuple[int, int]:
+    """Threads along a row, and rows a block. Within a warp, lanes need no shared memory."""
+    lanes = min(MOST_THREADS, max(min(32, _power_of_two(reduced)), _power_of_two(blocks_for(reduced, 4))))
+    return lanes, max(1, THREADS // lanes)
+
+
+def _column_block(kept: int, reduced: int, vector: int) -> tuple[int, int]:
+    """Threads down a column, and columns a block: just enough to read whole cache lines."""
+    columns = min(_power_of_two(kept), 8 if vector >= 4 else 32)
+    return max(32 // columns, min(MOST_THREADS // columns, _power_of_two(blocks_for(reduced, 4)))), columns
+
+
+def _buffers(instruction: Instruction) -> tuple[Buffer, ...]:
+    return *instruction.inputs, *instruction.outputs
+
+
+def _signature(instruction: Instruction, geometry: Geometry) -> Signature:
+    def known(stride: int) -> int | None:
+        return stride if stride in (0, 1) else None
+
+    accesses = tuple(
+        Access(
+            buffer.dtype,
+            tuple(known(dim.strides[n]) for dim in geometry.kept),
+            tuple(known(dim.strides[n]) for dim in geometry.reduced),
+            geometry.is_packed(n, buffer),
+            n >= len(instruction.inputs) and buffer.shape == instruction.attrs["shape"],
+        )
+        for n, buffer in enumerate(_buffers(instruction))
+    )
+    extents = [(stop - start) // b.itemsize for b in _buffers(instruction) for start, stop in [b.span()]]
+    index = "int32" if max(*extents, np.prod(instruction.attrs["shape"])) < 2**31 else "int64"
+    return Signature(instruction.attrs["formula"], accesses, geometry.along_rows, geometry.vector, index)
+
+
+def _arguments(instruction: Instruction, geometry: Geometry, signature: Signature, address: Address) -> bytes:
+    """The fields of the kernel's `Args` from `kept` on."""
+    dims = (*geometry.kept, *geometry.reduced)
+    fields = [*geometry.counts(), *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))]
+    for n, buffer in enumerate(_buffers(instruction)):
+        fields += [address(buffer), *(dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1))]
+    literals = [
+        np.array(instruction.attrs["literals"][term.args[0]], dtypes.to_numpy(term.dtype)).tobytes()
+        for term in signature.formula.terms
+        if term.op == "literal"
+    ]
+    return pack(*fields) + b"".join(literal.ljust(8, b"\0") for literal in literals)

@@ -1,0 +1,71 @@
+"""How a fused formula's shape is walked: which axes merge, and how many elements a thread takes at once."""
+
+import math
+from typing import NamedTuple
+
+from mirrored.compiler.program import Buffer, Instruction
+from mirrored.graph.tensor import Shape
+
+_VECTOR_BYTES = 16
+_WIDEST = 8
+
+
+class Dim(NamedTuple):
+    size: int
+    strides: Shape  # of each operand and then each result, in elements
+
+
+class Geometry(NamedTuple):
+    """Threads take `vector` elements along the last of `reduced` if `along_rows`, else the last of `kept`."""
+
+    kept: tuple[Dim, ...]
+    reduced: tuple[Dim, ...]
+    along_rows: bool
+    vector: int
+
+    @property
+    def fastest(self) -> Dim:
+        return (self.reduced if self.along_rows else self.kept)[-1]
+
+    def counts(self) -> tuple[int, int]:
+        """How many places there are along the kept and the reduced axes, a vector counting as one."""
+        kept, reduced = (math.prod(dim.size for dim in dims) for dims in (self.kept, self.reduced))
+        return (kept, reduced // self.vector) if self.along_rows else (kept // self.vector, reduced)
+
+    def is_packed(self, number: int, buffer: Buffer) -> bool:
+        """Whether each vector of this buffer is one aligned piece of memory."""
+        others = [dim.strides[number] for dim in (*self.kept, *self.reduced) if dim is not self.fastest]
+        start = buffer.offset // buffer.itemsize
+        return self.fastest.strides[number] == 1 and math.gcd(self.vector, start, *others) == self.vector
+
+
+def geometry_of(instruction: Instruction) -> Geometry:
+    shape, axes = instruction.attrs["shape"], instruction.attrs["formula"].axes
+    buffers = (*instruction.inputs, *instruction.outputs)
+    strides = [_broadcast_strides(buffer, len(shape)) for buffer in buffers]
+    long_axes = [axis for axis, size in enumerate(shape) if size != 1]
+    dims = {axis: Dim(shape[axis], tuple(row[axis] for row in strides)) for axis in long_axes}
+    kept = _merged([dim for axis, dim in dims.items() if axis not in axes], len(buffers))
+    reduced = _merged([dim for axis, dim in dims.items() if axis in axes], len(buffers))
+    geometry = Geometry(kept, reduced, bool(long_axes) and long_axes[-1] in axes, 1)
+    largest = max(buffer.size for buffer in buffers)
+    itemsize = max(buffer.itemsize for buffer in buffers if buffer.size == largest)
+    # The first axis is left out so that another batch size needs no other kernel.
+    vector = math.gcd(_WIDEST, _VECTOR_BYTES // itemsize, geometry.fastest.size, math.prod(shape[1:]))
+    return geometry._replace(vector=vector)
+
+
+def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:
+    own = tuple(0 if size == 1 else stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
+    return (0,) * (ndim - len(own)) + own
+
+
+def _merged(dims: list[Dim], buffers: int) -> tuple[Dim, ...]:
+    """Neighbours become one wherever every buffer runs on from one into the other."""
+    merged: list[Dim] = []
+    for dim in dims:
+        if merged and merged[-1].strides == tuple(stride * dim.size for stride in dim.strides):
+            merged[-1] = Dim(merged[-1].size * dim.size, dim.strides)
+        else:
+            merged.append(dim)
+    return tuple(merged) or (Dim(1, (0,) * buffers),)

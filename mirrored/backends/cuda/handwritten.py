@@ -1,0 +1,120 @@
+"""Launches of the kernels in `kernels/*.cu`. Each packs its fields in the order of that file's `Args`."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from mirrored.backends.cuda import generated
+from mirrored.backends.cuda.geometry import geometry_of
+from mirrored.backends.cuda.launches import THREADS, Address, Launch, blocks_for, pack, source_of
+from mirrored.compiler import formula
+from mirrored.compiler.program import Buffer, Instruction
+from mirrored.graph import dtypes
+from mirrored.graph.window import Window
+
+_STRIDING_BLOCKS = 2048  # for kernels whose threads loop
+_BATCH_TRANSFERS = 8
+_FINITE_TENSORS = 32
+_FINITE_BLOCK_ELEMENTS = 16384
+
+
+def _launch(source: str, name: str, blocks: int, *fields: int) -> Launch:
+    return Launch(source, name, (blocks, 1), (THREADS, 1), pack(*fields))
+
+
+def _vector(buffer: Buffer) -> int:
+    return math.gcd(buffer.shape[-1], 16 // buffer.itemsize, 8)
+
+
+def _axes(window: Window) -> list[int]:
+    fields = (window.image, window.size, window.strides, window.dilation, window.before, window.result)
+    return [field[axis] for axis in (0, 1) for field in fields]
+
+
+def batch_source() -> str:
+    return source_of("batch.cu", TRANSFERS=_BATCH_TRANSFERS)
+
+
+def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) -> Iterator[Launch]:
+    """`transfers` are the source's address, the target's, and the bytes in a row."""
+    for start in range(0, len(transfers), _BATCH_TRANSFERS):
+        part, fields, units = transfers[start : start + _BATCH_TRANSFERS], [index, rows.start, len(rows)], 0
+        for source, target, row_bytes in part:
+            unit = 16 if row_bytes % 16 == 0 else 4 if row_bytes % 4 == 0 else 1
+            fields += [source, target, row_bytes, unit]
+            units = max(units, len(rows) * row_bytes // unit)
+        args = pack(*fields).ljust(8 * (3 + 4 * _BATCH_TRANSFERS), b"\0")
+        grid = min(blocks_for(units), _STRIDING_BLOCKS), len(part)
+        yield Launch(batch_source(), "gather_batch", grid, (THREADS, 1), args)
+
+
+def transposition(instruction: Instruction, address: Address) -> Launch | None:
+    """A launch for a fused instruction that only transposes a stack of dense matrices, and perhaps casts it."""
+    if [term.op for term in instruction.attrs["formula"].terms] not in (["operand"], ["operand", "cast"]):
+        return None
+    (x,), (y,), dims = instruction.inputs, instruction.outputs, geometry_of(instruction).kept
+    if len(dims) < 2:
+        return None
+    columns, rows = dims[-2].size, dims[-1].size
+    wanted = [(rows * columns,) * 2, (1, rows), (columns, 1)]
+    if [dim.strides for dim in dims] != wanted[-len(dims) :] or min(rows, columns) < 8:
+        return None
+    tiles = y.size // (rows * columns) * blocks_for(rows, 32) * blocks_for(columns, 32)
+    source = source_of("transpose.cu", In=x.dtype, Out=y.dtype)
+    return Launch(source, "transpose", (tiles, 1), (32, 8), pack(address(x), address(y), rows, columns))
+
+
+def all_finite(instruction: Instruction, address: Address) -> Iterator[Launch]:
+    (flag,) = instruction.outputs
+    yield from generated.pointwise([generated.pointwise_task(formula.fill(flag, True), address)])
+    for dtype in dict.fromkeys(x.dtype for x in instruction.inputs):
+        source = source_of("finite.cu", T=dtype, TENSORS=_FINITE_TENSORS, BLOCK_ELEMENTS=_FINITE_BLOCK_ELEMENTS)
+        tensors = [x for x in instruction.inputs if x.dtype == dtype]
+        for start in range(0, len(tensors), _FINITE_TENSORS):
+            part, fields, blocks = tensors[start : start + _FINITE_TENSORS], [address(flag)], 0
+            for x in part:
+                fields += [address(x), x.size, blocks]
+                blocks += blocks_for(x.size, _FINITE_BLOCK_ELEMENTS)
+            yield _launch(source, "check_finite", blocks, *fields, *[0, 0, blocks] * (_FINITE_TENSORS - len(part)))
+
+
+def lookup(instruction: Instruction, address: Address) -> Iterator[Launch]:
+    (x, indices), (y,) = instruction.inputs, instruction.outputs
+    table, rows = (x, y) if instruction.op == "gather" else (y, x)
+    types = {"T": x.dtype, "Total": dtypes.accumulator(x.dtype), "IS_FLOAT": int(dtypes.is_float(x.dtype))}
+    source = source_of("lookup.cu", V=_vector(x), **types)
+    fields = [*map(address, (x, indices, y)), *table.shape[:2], *rows.shape[1:]]
+    fields.append(indices.shape[1] if indices.shape[0] > 1 else 0)
+    if instruction.op == "gather":
+        yield _launch(source, "gather", blocks_for(y.size // _vector(x)), *fields)
+        return
+    for name, size in (("scatter_peak", x.size // 16), ("scatter_add", x.size), ("scatter_finish", y.size)):
+        launch = _launch(source, name, min(blocks_for(size), _STRIDING_BLOCKS), *fields)
+        yield launch._replace(scratch_bytes=256 + 8 * y.size, clears_scratch=name == "scatter_peak")
+
+
+def pool(instruction: Instruction, address: Address) -> Iterator[Launch]:
+    x, y = instruction.inputs[0], instruction.outputs[0]
+    winners = [*instruction.inputs[1:], *instruction.outputs[1:]]
+    types = {"T": x.dtype, "Winner": winners[0].dtype if winners else "uint8"}
+    source = source_of("elementwise.cuh", "window.cuh", "pool.cu", V=_vector(x), **types)
+    fields = [address(x), address(y), address(winners[0]) if winners else 0, x.shape[0], x.shape[3]]
+    yield _launch(
+        source, instruction.op, blocks_for(y.size // _vector(x)), *fields, *_axes(instruction.attrs["window"])
+    )
+
+
+def plain_conv(instruction: Instruction, address: Address) -> Iterator[Launch]:
+    op, (first, second), (y,) = instruction.op, instruction.inputs, instruction.outputs
+    filters, groups = y if op == "conv_filter_grad" else second, instruction.attrs["groups"]
+    source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "conv.cu", T=y.dtype)
+    fields = [*map(address, (first, second, y)), first.shape[0], groups, filters.shape[3], filters.shape[0] // groups]
+    blocks = y.size if op == "conv_filter_grad" else blocks_for(y.size)
+    yield _launch(source, op, blocks, *fields, *_axes(instruction.attrs["window"]))
+
+
+LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[Launch]]] = {
+    "all_finite": all_finite,
+    **dict.fromkeys(("gather", "scatter_add"), lookup),
+    **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
+    **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),
+}

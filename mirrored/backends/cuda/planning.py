@@ -1,0 +1,103 @@
+"""From a program's instructions to the calls that go on each stream."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mirrored.backends.cuda import generated, handwritten
+from mirrored.backends.cuda.codegen import Signature
+from mirrored.backends.cuda.launches import Address, Launch
+from mirrored.compiler.program import Instruction, Lane, Program, Slot
+
+
+class LibraryCall(NamedTuple):
+    """`enqueue(stream, scratch address)` is called with the stream's card current."""
+
+    enqueue: Callable[[int, int], None]
+    scratch_bytes: int
+
+
+class Copy(NamedTuple):
+    target: int
+    source: int
+    nbytes: int
+
+
+class Record(NamedTuple):
+    position: int
+
+
+class Wait(NamedTuple):
+    position: int
+
+
+Call = Launch | LibraryCall | Copy | Record | Wait
+Library = Callable[[Instruction], LibraryCall | None]
+
+
+def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[Lane, Call]]:
+    """Every Record comes before the Waits for it."""
+    awaited = {position for instruction in program.instructions for position in instruction.waits}
+    runs: dict[Lane, _Run] = defaultdict(lambda: _Run(program))
+
+    def finish_run(lane: Lane) -> list[tuple[Lane, Call]]:
+        return [(lane, launch) for launch in runs.pop(lane).launches()] if lane in runs else []
+
+    for position, instruction in enumerate(program.instructions):
+        lane, calls = instruction.lane, _own_calls(instruction, address, library)
+        if calls or instruction.waits or runs[lane].conflicts_with(instruction):
+            yield from finish_run(lane)
+        yield from ((lane, call) for call in (*map(Wait, instruction.waits), *calls))
+        if not calls:
+            runs[lane].add(instruction, generated.pointwise_task(instruction, address))
+        if position in awaited:
+            yield from (*finish_run(lane), (lane, Record(position)))
+    for lane in list(runs):
+        yield from finish_run(lane)
+
+
+def _own_calls(instruction: Instruction, address: Address, library: Library) -> list[Call]:
+    """Nothing for a pointwise formula, which may share its launch."""
+    if instruction.op == "copy":
+        return [Copy(address(instruction.outputs[0]), address(instruction.inputs[0]), instruction.inputs[0].nbytes)]
+    if instruction.op != "fused":
+        call = library(instruction)
+        return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
+    if instruction.attrs["formula"].axes:
+        return [generated.reduction(instruction, address)]
+    launch = handwritten.transposition(instruction, address)
+    return [launch] if launch else []
+
+
+_Spans = dict[Slot, list[tuple[int, int]]]
+
+
+@dataclass
+class _Run:
+    """Consecutive pointwise instructions that do not depend on each other, such as every weight's update."""
+
+    program: Program
+    tasks: dict[Signature, list[generated.Task]] = field(default_factory=lambda: defaultdict(list))
+    read: _Spans = field(default_factory=lambda: defaultdict(list))
+    written: _Spans = field(default_factory=lambda: defaultdict(list))
+
+    def spans(self, instruction: Instruction) -> Iterator[tuple[Slot, int, int, bool]]:
+        for buffer, writes in instruction.accesses():
+            (home, offset), (start, stop) = self.program.locate(buffer), buffer.span()
+            yield home, offset + start, offset + stop, writes
+
+    def conflicts_with(self, instruction: Instruction) -> bool:
+        return any(
+            start < other_stop and other_start < stop
+            for home, start, stop, writes in self.spans(instruction)
+            for other_start, other_stop in (self.written[home] + self.read[home] if writes else self.written[home])
+        )
+
+    def add(self, instruction: Instruction, task: generated.Task) -> None:
+        self.tasks[task.signature].append(task)
+        for home, start, stop, writes in self.spans(instruction):
+            (self.written if writes else self.read)[home].append((start, stop))
+
+    def launches(self) -> list[Launch]:
+        return [launch for tasks in self.tasks.values() for launch in generated.pointwise(tasks)]

@@ -1,0 +1,79 @@
+"""Choosing among a library's deterministic kernels for one problem."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from mirrored import cache
+from mirrored.backends.cuda.driver import Memory, Stream
+
+_CANDIDATES = 6
+_WORTH_TIMING_SECONDS = 4e-6  # below this the launch is most of the time
+_CLEAR_GAIN = 0.97  # so that noise seldom overrules the library's own order
+
+
+class Plan(NamedTuple):
+    """`run(addresses of the operands and results, stream, scratch address)`."""
+
+    run: Callable[[Sequence[int], int, int], None]
+    scratch_bytes: int
+
+
+class Options(NamedTuple):
+    """A library's kernels, likeliest first. `build` gives None for one that turns out not to apply."""
+
+    total: int
+    build: Callable[[int], Plan | None]
+
+
+def choose(problem: str, options: Options, addresses: Sequence[int], stream: Stream, autotune: bool) -> Plan | None:
+    """The plan has run once, on `addresses`, so that it has nothing left to load during a capture.
+
+    A choice by timing is kept on disk, so that reruns, and all cards of one model, use the same kernel.
+    """
+    key = f"{stream.card.device.model} {problem}"
+    known = cache.load("choices", key) if autotune else None
+    order = [int(known), *range(options.total)] if known and int(known) < options.total else range(options.total)
+    candidates = ((number, plan) for number in order if (plan := options.build(number)))
+    first = next(candidates, None)
+    if first is None:
+        return None
+    seconds = _time(first[1], addresses, stream, repeats=0 if known or not autotune else 4)
+    if known or not autotune:
+        return first[1]
+    others = islice(candidates, _CANDIDATES - 1 if seconds > _WORTH_TIMING_SECONDS else 0)
+    cache.store("choices", key, b"%d" % _fastest(first[0], seconds, others, addresses, stream))
+    if cache.load("choices", key) is None:  # with no cache, only the library's own choice would repeat
+        return first[1]
+    return choose(problem, options, addresses, stream, autotune)
+
+
+def _fastest(
+    best: int, seconds: float, others: Iterable[tuple[int, Plan]], addresses: Sequence[int], stream: Stream
+) -> int:
+    for number, plan in others:
+        if (measured := _time(plan, addresses, stream, repeats=4)) < seconds * _CLEAR_GAIN:
+            best, seconds = number, measured
+    return best
+
+
+def _time(plan: Plan, addresses: Sequence[int], stream: Stream, repeats: int) -> float:
+    """Seconds a run inside a graph, where the host's own time for a call does not count."""
+    scratch = Memory(stream.card, plan.scratch_bytes)
+
+    def run(on: Stream, times: int) -> None:
+        for _ in range(times):
+            plan.run(addresses, int(on.handle), scratch.address)
+
+    run(stream, 1)
+    stream.synchronize()
+    if not repeats:
+        return 0
+    side = Stream(stream.card)
+    graph = side.capture(lambda: run(side, repeats))
+    times = []
+    for _ in range(3):
+        start = stream.record(timed=True)
+        stream.replay(graph)
+        times.append((start, stream.record(timed=True)))
+    return min(stop.seconds_since(start) for start, stop in times) / repeats

@@ -1,0 +1,89 @@
+"""Runs a program as it stands, with its arenas, offsets and copies, one instruction after another."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
+from mirrored.backends.host_rows import copy_rows
+from mirrored.backends.numpy.formulas import bind_formula
+from mirrored.compiler.program import Buffer, Instruction, Program
+from mirrored.config import Settings
+from mirrored.graph import dtypes, evaluate
+from mirrored.graph.tensor import Array, Node, Shape
+
+
+class NumpyBackend(Backend):
+    """A block is an array of bytes."""
+
+    def has_kernel(self, node: Node) -> bool:
+        return False
+
+    def room_for_data(self) -> int:
+        return 0  # the data are in this memory already
+
+    def allocate(self, replica: int, nbytes: int) -> Block:
+        return np.empty(nbytes, np.uint8)
+
+    def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
+        calls = [bind(instruction, program, blocks) for instruction in program.instructions]
+
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                for call in calls:
+                    call()
+
+        return run
+
+    def write(self, replica: int, block: Block, array: Array) -> None:
+        _dense(block, array.shape, array.dtype.name)[...] = array
+
+    def download(self, replica: int, block: Block, out: Array) -> None:
+        out[...] = _dense(block, out.shape, out.dtype.name)
+
+    def upload(self, array: Array, rows: Rows, dtype: str, targets: Sequence[Block], start: int) -> None:
+        for target in targets:
+            copy_rows(_dense(target, (start + len(rows), *array.shape[1:]), dtype)[start:], array, rows)
+
+    def gather(self, replica: int, transfers: Sequence[Transfer], rows: range, index: Block | None) -> None:
+        picked = rows if index is None else _dense(index, (rows.stop,), "int64")[rows.start :]
+        for source, target, row_bytes in transfers:
+            if row_bytes:
+                table = _dense(source, (source.nbytes // row_bytes, row_bytes), "uint8")
+                copy_rows(_dense(target, (len(rows), row_bytes), "uint8"), table, picked)
+
+    def mark(self) -> Callable[[], None]:
+        return self.synchronize
+
+    def synchronize(self) -> None:
+        """Every call has finished when it returns."""
+
+
+def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable[[], None]:
+    """A function that carries out one instruction."""
+
+    def view(buffer: Buffer) -> Array:
+        dtype = dtypes.to_numpy(buffer.dtype)
+        if not buffer.size:
+            return np.empty(buffer.shape, dtype)
+        home, offset = program.locate(buffer)
+        strides = [stride * buffer.itemsize for stride in buffer.strides]
+        return np.ndarray(buffer.shape, dtype, blocks[buffer.replica, home], offset + buffer.offset, strides)
+
+    inputs, outputs = list(map(view, instruction.inputs)), list(map(view, instruction.outputs))
+    if instruction.op == "copy":
+        return partial(np.copyto, outputs[0], inputs[0])
+    if instruction.op == "fused":
+        return bind_formula(inputs, outputs, **instruction.attrs)
+    return partial(_run_primitive, instruction, inputs, outputs)
+
+
+def _run_primitive(instruction: Instruction, inputs: list[Array], outputs: list[Array]) -> None:
+    results = evaluate.run(instruction.op, inputs, [b.dtype for b in instruction.outputs], instruction.attrs)
+    for output, result in zip(outputs, results, strict=True):
+        output[...] = result
+
+
+def _dense(block: Block, shape: Shape, dtype: str) -> Array:
+    return np.ndarray(shape, dtypes.to_numpy(dtype), block)

@@ -1,0 +1,44 @@
+"""Files that are worth keeping between runs, and safe to lose."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+
+def folder(name: str) -> Path:
+    """A folder in the cache. It may not exist yet."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("MIRRORED_CACHE") or Path(home, "mirrored"), name)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _path(kind: str, key: str) -> Path:
+    return folder(kind) / _digest(key.encode()).hex()
+
+
+def load(kind: str, key: str) -> bytes | None:
+    """What was stored under `key`, unless it is missing or damaged."""
+    try:
+        stored = _path(kind, key).read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if stored[:32] == _digest(stored[32:]) else None
+
+
+def store(kind: str, key: str, data: bytes) -> bytes:
+    """Returns what the cache then holds: when processes race, all of them go on with the first one's data."""
+    path = _path(kind, key)
+    with contextlib.suppress(OSError):  # a read-only home or a full disk only costs the cache
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and load(kind, key) is None:
+            path.unlink()
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as file:
+            file.write(_digest(data) + data)
+            file.flush()
+            os.link(file.name, path)
+    return load(kind, key) or data

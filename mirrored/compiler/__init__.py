@@ -1,0 +1,1 @@
+"""From a traced step to a program. `pipeline.py` has the order of the passes."""

@@ -1,0 +1,43 @@
+"""Merging all-reduces into buckets, each started as soon as it is full or one of its results is needed."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from mirrored.compiler.graph import Graph
+from mirrored.graph.tensor import Node, Tensor
+
+# Small tensors get buckets of their own, so that batch statistics never queue behind a large gradient.
+_SMALL_BYTES = 1 << 18
+_FULL_BYTES = 1 << 24
+
+_Key = tuple[str, str, bool]
+
+
+def bucket(graph: Graph) -> Graph:
+    """Afterwards an "all_reduce" node has any number of operands, and one result for each."""
+    reduces = {graph.base(node.inputs[0]): node for node in graph.nodes if node.op == "all_reduce"}
+    filling: dict[_Key, list[Node]] = defaultdict(list)
+    pending: dict[Tensor, _Key] = {}
+    nodes = []
+
+    def start(key: _Key) -> None:
+        members = filling.pop(key)
+        inputs, outputs = tuple(m.inputs[0] for m in members), tuple(m.output for m in members)
+        nodes.append(Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": not key[2]}))
+        for output in outputs:
+            del pending[output]
+
+    for node in graph.nodes:
+        if node.op == "all_reduce":
+            continue
+        for base in map(graph.base, node.inputs):
+            if base in pending:
+                start(pending[base])
+        nodes.append(node)
+        for member in (reduces[x] for x in node.outputs if x in reduces):
+            key = (member.output.dtype, member.attrs["reduction"], member.output.nbytes <= _SMALL_BYTES)
+            filling[key].append(member)
+            pending[member.output] = key
+            if sum(m.output.nbytes for m in filling[key]) >= _FULL_BYTES:
+                start(key)
+    return replace(graph, nodes=nodes)

@@ -1,0 +1,169 @@
+"""Grouping elementwise nodes and reductions into kernels, to make as few passes over memory as we can."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from mirrored.compiler.formula import Formula, Term
+from mirrored.compiler.graph import REDUCTIONS, VIEWS, Graph
+from mirrored.compiler.inlining import FUSIBLE, Expression, inline, is_literal
+from mirrored.graph.tensor import Node, Tensor
+
+_MOST_BUFFERS = 32
+_MOST_OPS = 192
+_LONGEST_ROW = 1 << 16  # that one block of threads should reduce and then go over again
+_RECENT_READERS = 3
+
+
+@dataclass(eq=False)
+class _Group:
+    """One instruction: a node that does not fuse, or expressions over the shape of `domain`.
+
+    While nothing outside uses its results a group is open, and moves down to each new member's position.
+    Once it is closed, a new member must move up to it. Either way the order stays legal.
+    """
+
+    position: int
+    domain: Tensor | None = None
+    opaque: Node | None = None
+    members: dict[Tensor, Expression] = field(default_factory=dict)
+    leaves: set[Tensor] = field(default_factory=set)
+    reduction: Node | None = None  # any one: they all have the same axes
+    ops: int = 0
+    open: bool = True
+
+
+def fuse(graph: Graph) -> Graph:
+    """Afterwards the nodes are "fused" ones, collectives, and primitives that have kernels of their own."""
+    roots, inlined = inline(graph)
+    graph = replace(graph, views={node.output: node for node in graph.nodes if node.op in VIEWS})
+    grouper = _Grouper(graph)
+    for position, node in enumerate(graph.nodes):
+        if node.output in roots:
+            grouper.add_expression(roots[node.output], position)
+        elif node.op not in FUSIBLE and node.op not in VIEWS:
+            grouper.add_opaque(node, position)
+    groups = sorted(grouper.groups, key=lambda group: group.position)
+    return replace(graph, nodes=[group.opaque or _fused_node(group, inlined, grouper.shared) for group in groups])
+
+
+class _Grouper:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.groups: list[_Group] = []
+        self.makers: dict[Tensor, _Group] = {}
+        self.readers: dict[Tensor | None, list[_Group]] = defaultdict(list)  # under None: groups of scalars
+        self.shared: set[Tensor] = set()  # used outside the group that makes them
+
+    def add_opaque(self, node: Node, position: int) -> None:
+        self.groups.append(group := _Group(position, opaque=node))
+        self.consume(node.inputs, group)
+        self.makers.update(dict.fromkeys(node.outputs, group))
+
+    def add_expression(self, expression: Expression, position: int) -> None:
+        node = expression.node
+        domain = node.inputs[0] if node.op in REDUCTIONS else node.output
+        group = next((g for g in self.candidates(expression, domain) if self.admits(g, expression, domain)), None)
+        if group is None:
+            self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
+        if group.open:
+            group.position = position
+        if node.op in REDUCTIONS:
+            group.reduction = node
+        group.members[node.output] = expression
+        group.leaves.update(expression.leaves)
+        group.ops += expression.ops
+        self.consume(tuple(expression.leaves), group)
+        self.makers[node.output] = group
+        for key in self.sharing_keys(expression, domain):
+            if group not in self.readers[key][-1:]:
+                self.readers[key].append(group)
+
+    def consume(self, tensors: tuple[Tensor, ...], consumer: _Group) -> None:
+        for base in map(self.graph.base, tensors):
+            if (maker := self.makers.get(base)) and maker is not consumer:
+                maker.open = False
+                self.shared.add(base)
+
+    def sharing_keys(self, expression: Expression, domain: Tensor) -> list[Tensor | None]:
+        """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
+        return [None] if domain.size == 1 else [x for x in expression.leaves if x.size == domain.size]
+
+    def candidates(self, expression: Expression, domain: Tensor) -> Iterator[_Group]:
+        if not expression.node.attrs.get("alone"):
+            makers = {self.makers[x] for x in expression.leaves if x in self.makers}
+            yield from sorted(makers, key=lambda group: -group.position)
+            for key in self.sharing_keys(expression, domain):
+                yield from self.readers[key][: -_RECENT_READERS - 1 : -1]
+
+    def admits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
+        buffers = len(group.leaves.union(expression.leaves, group.members))
+        small = buffers < _MOST_BUFFERS and group.ops + expression.ops <= _MOST_OPS
+        return small and self.fits(group, expression, domain) and self.is_ready(group, expression)
+
+    def fits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
+        node, reduction = expression.node, group.reduction
+        if group.domain is None:
+            return False
+        if reduction is None:
+            return self.alike(domain, group.domain)
+        if node.op in REDUCTIONS and node.attrs["axes"] != reduction.attrs["axes"]:
+            return False
+        if not self.alike(domain, group.domain):
+            return self.alike(domain, reduction.output)
+        needs_totals = any(x in group.members and x.shape != domain.shape for x in expression.leaves)
+        return not needs_totals or _reduces_short_rows(reduction)
+
+    def alike(self, a: Tensor, b: Tensor) -> bool:
+        return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
+
+    def is_ready(self, group: _Group, expression: Expression) -> bool:
+        """Whether all that the expression reads is at hand inside the group."""
+        if not group.open and expression.node.op == "store":  # variables change at the end, after their readers
+            return False
+        for x in expression.leaves:
+            maker = self.makers.get(self.graph.base(x))
+            if maker is group and x not in group.members:  # a view needs the whole tensor in memory
+                return False
+            if maker and not group.open and maker.position > group.position:
+                return False
+        return True
+
+
+def _reduces_short_rows(reduction: Node) -> bool:
+    shape, axes = reduction.inputs[0].shape, reduction.attrs["axes"]
+    return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
+
+
+def _fused_node(group: _Group, inlined: dict[Tensor, Node], shared: set[Tensor]) -> Node:
+    terms: list[Term] = []
+    numbers: dict[Tensor, int] = {}
+    operands: list[Tensor] = []
+    literals: list[Tensor] = []
+
+    def term(x: Tensor) -> int:
+        if x not in numbers:
+            node = group.members[x].node if x in group.members else inlined.get(x)
+            if node is None:
+                op, pool = ("literal", literals) if is_literal(x) else ("operand", operands)
+                terms.append(Term(op, (len(pool),), x.dtype))
+                pool.append(x)
+            else:
+                args = tuple(map(term, node.inputs))
+                terms.append(Term("cast" if node.op in ("store", "broadcast") else node.op, args, x.dtype))
+            numbers[x] = len(terms) - 1
+        return numbers[x]
+
+    for member in group.members:
+        term(member)
+    slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op == "store"}
+    outputs = tuple(x for x in group.members if x in shared or x in slots)
+    axes = group.reduction.attrs["axes"] if group.reduction else ()
+    attrs = {
+        "formula": Formula(tuple(terms), tuple(numbers[x] for x in outputs), axes),
+        "literals": tuple(x.numpy().item() for x in literals),
+        "domain": outputs[0] if group.domain is None else group.domain,
+        "slots": slots,
+    }
+    return Node("fused", tuple(operands), outputs, attrs)

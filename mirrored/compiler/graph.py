@@ -1,0 +1,55 @@
+"""What the passes work on. Shapes stay those of the whole batch until the program is lowered."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mirrored.compiler.layouts import Layout
+from mirrored.compiler.program import Slot
+from mirrored.graph import evaluate
+from mirrored.graph.tensor import Node, Shape, Tensor
+
+# "store" puts a tensor in an output or state slot.
+ELEMENTWISE = {*evaluate.ELEMENTWISE, "store"}
+REDUCTIONS = evaluate.REDUCTIONS
+# These only describe memory differently. "shard" is a replica's rows of a replicated tensor.
+VIEWS = {"reshape", "transpose", "slice", "shard"}
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]
+    sources: dict[Tensor, Slot]  # what is there before the step
+    layouts: dict[Tensor, Layout] = field(default_factory=dict)
+    views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
+
+    def with_nodes(self, nodes: list[Node]) -> "Graph":
+        """This graph with other nodes, less those that nothing stored depends on."""
+        needed: set[Tensor] = set()
+        live = []
+        for node in reversed(nodes):
+            if node.op == "store" or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                live.append(node)
+        return replace(self, nodes=live[::-1])
+
+    def new_node(self, op: str, x: Tensor, shape: Shape, dtype: str, layout: Layout, **attrs: Any) -> Node:
+        result = Tensor(shape, dtype)
+        self.layouts[result] = layout
+        return Node(op, (x,), (result,), attrs)
+
+    def producers(self) -> dict[Tensor, Node]:
+        return {output: node for node in self.nodes for output in node.outputs}
+
+    def consumers(self) -> dict[Tensor, list[Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for tensor in dict.fromkeys(node.inputs):
+                found[tensor].append(node)
+        return found
+
+    def base(self, tensor: Tensor) -> Tensor:
+        """The tensor whose memory this one is a view of."""
+        while tensor in self.views:
+            tensor = self.views[tensor].inputs[0]
+        return tensor

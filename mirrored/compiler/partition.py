@@ -1,0 +1,145 @@
+"""Spreading a step over replicas so that it computes what it would on one.
+
+Every tensor gets a layout, and "all_reduce", "all_gather" and "shard" nodes go wherever a layout must change.
+All replicas run the resulting graph, each on its own rows.
+"""
+
+import math
+from typing import Any
+
+from mirrored.compiler import axes
+from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, Graph
+from mirrored.compiler.layouts import Layout, Partial, Split
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Node, Shape, Tensor
+
+_RECOMPUTE_DEPTH = 32
+
+
+def partition(graph: Graph, batch: int) -> Graph:
+    """Axis 0 of every input is the batch."""
+    return _Partitioner(graph, batch).run()
+
+
+class _Partitioner:
+    def __init__(self, graph: Graph, batch: int) -> None:
+        self.graph, self.batch = graph, batch
+        self.layouts = graph.layouts
+        self.nodes: list[Node] = []
+        self.producers: dict[Tensor, Node] = {}
+        self.converted: dict[tuple[int, Layout], Tensor] = {}
+
+    def run(self) -> Graph:
+        self.layouts.update({x: Split(0) for x, slot in self.graph.sources.items() if slot.kind == "input"})
+        for node in self.graph.nodes:
+            self.place(node, self.choose(node))
+        return self.graph.with_nodes(self.nodes)
+
+    def place(self, node: Node, layouts: list[Layout], depth: int = 0) -> None:
+        """Add the node, with these layouts for its operands and then its results."""
+        inputs = tuple(self.convert(x, layout, depth) for x, layout in zip(node.inputs, layouts, strict=False))
+        self.layouts.update(zip(node.outputs, layouts[len(inputs) :], strict=True))
+        self.nodes.append(Node(node.op, inputs, node.outputs, node.attrs))
+        self.producers[node.output] = self.nodes[-1]
+
+    def choose(self, node: Node) -> list[Layout]:
+        given = [self.layouts.get(x) for x in node.inputs]
+        whole: list[Layout] = [None] * (len(node.inputs) + len(node.outputs))
+        if node.op == "store":
+            return [Split(0)] * 2 if node.attrs["slot"].kind == "output" and given == [Split(0)] else whole
+        if self.stays_partial(node, given):
+            return [*given, given[0]]
+        if node.op == "uniform" and node.output.shape[:1] == (self.batch,) and not any(given):
+            return _split_label(node, -node.output.ndim, Split(0))  # so that what the noise feeds is split too
+        for index, layout in enumerate(given):
+            if isinstance(layout, Split) and (layouts := self.follow(node, index, layout)):
+                return layouts
+        return whole
+
+    def stays_partial(self, node: Node, given: list[Layout]) -> bool:
+        """Whether the node commutes with the exchange, which can then wait and serve more at once."""
+        if not isinstance(given[0], Partial) or len(set(given)) > 1:
+            return False
+        if any((id(x), None) in self.converted for x in node.inputs):
+            return False
+        if node.op == "cast":
+            return node.output.dtype == dtypes.accumulator(node.inputs[0].dtype)
+        linear = given[0].op == "sum" and node.output.dtype not in dtypes.HALVES
+        return node.op in ("reshape", "transpose", "slice") or (linear and node.op in ("add", "subtract", "sum"))
+
+    def follow(self, node: Node, index: int, split: Split) -> list[Layout] | None:
+        """Layouts under which one operand stays split as it is, if the primitive allows that."""
+        if node.op == "reshape":
+            result = _reshaped(node.inputs[0].shape, split, node.output.shape)
+            return [split, result] if result else None
+        if node.op == "concatenate" and node.attrs["axis"] == split.axis:
+            tensors, unit = (*node.inputs, node.output), self.batch * split.inner
+            if any(x.shape[split.axis] % unit for x in tensors):
+                return None
+            return [Split(split.axis, x.shape[split.axis] // unit, split.inner) for x in tensors]
+        label = axes.labels(node)[index][split.axis]
+        return None if label is None else _split_label(node, label, split)
+
+    def convert(self, x: Tensor, wanted: Layout, depth: int = 0) -> Tensor:
+        layout = self.layouts.get(x)
+        if layout == wanted:
+            return x
+        if (id(x), wanted) not in self.converted:
+            if isinstance(wanted, Split):
+                result = self.shard(self.convert(x, None), wanted, depth)
+            else:
+                result = self.gather(x, layout) if isinstance(layout, Split) else self.reduce(x, layout)
+            self.converted[id(x), wanted] = result
+        return self.converted[id(x), wanted]
+
+    def reduce(self, x: Tensor, layout: Layout) -> Tensor:
+        assert isinstance(layout, Partial)
+        if x.dtype in dtypes.HALVES:
+            total = self.reduce(self.add("cast", x, x.shape, layout, "float32"), layout)
+            return self.add("cast", total, x.shape, None, x.dtype)
+        return self.add("all_reduce", x, x.shape, None, reduction=layout.op)
+
+    def gather(self, x: Tensor, split: Split) -> Tensor:
+        row = split.inner * math.prod(x.shape[split.axis + 1 :])
+        shape = (math.prod(x.shape[: split.axis]) * split.outer, self.batch * row)
+        rows = self.add("reshape", x, shape, Split(1, 1, row))
+        return self.add("reshape", self.add("all_gather", rows, shape, None), x.shape, None)
+
+    def shard(self, x: Tensor, split: Split, depth: int) -> Tensor:
+        node = self.producers.get(x)
+        if node and node.op in ELEMENTWISE and depth < _RECOMPUTE_DEPTH:  # compute only the rows that are wanted
+            local = Node(node.op, node.inputs, (Tensor(x.shape, x.dtype),), node.attrs)
+            self.place(local, _split_label(local, split.axis - x.ndim, split), depth + 1)
+            return local.output
+        if split.outer == 1:
+            return self.add("shard", x, x.shape, split)
+        shape = (*x.shape[: split.axis], split.outer, self.batch * split.inner, *x.shape[split.axis + 1 :])
+        rows = self.add("shard", self.add("reshape", x, shape, None), shape, Split(split.axis + 1, 1, split.inner))
+        return self.add("reshape", rows, x.shape, split)
+
+    def add(self, op: str, x: Tensor, shape: Shape, layout: Layout, dtype: str = "", **attrs: Any) -> Tensor:
+        self.nodes.append(self.graph.new_node(op, x, shape, dtype or x.dtype, layout, **attrs))
+        return self.nodes[-1].output
+
+
+def _split_label(node: Node, label: object, like: Split) -> list[Layout]:
+    partial = Partial(node.op if node.op in REDUCTIONS else "sum")
+    return [
+        Split(list(row).index(label), like.outer, like.inner)
+        if label in row
+        else None
+        if i < len(node.inputs)
+        else partial
+        for i, row in enumerate(axes.labels(node))
+    ]
+
+
+def _reshaped(old: Shape, split: Split, new: Shape) -> Split | None:
+    """Where the batch lies after a reshape, if it is still inside one axis."""
+    before = math.prod(old[: split.axis]) * split.outer
+    after = math.prod(old[split.axis + 1 :]) * split.inner
+    for axis in range(len(new)):
+        leading, trailing = math.prod(new[:axis]), math.prod(new[axis + 1 :])
+        if leading and trailing and before % leading == 0 and after % trailing == 0:
+            return Split(axis, before // leading, after // trailing)
+    return None

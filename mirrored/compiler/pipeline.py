@@ -1,0 +1,30 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+
+from mirrored.compiler.buckets import bucket
+from mirrored.compiler.density import make_dense
+from mirrored.compiler.epilogues import fuse_epilogues
+from mirrored.compiler.fuse import fuse
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.layouts import even_parts
+from mirrored.compiler.lower import lower
+from mirrored.compiler.memory import plan_memory
+from mirrored.compiler.partition import partition
+from mirrored.compiler.program import Program
+from mirrored.compiler.schedule import add_waits
+from mirrored.compiler.simplify import expand, keep_half_copies, simplify
+from mirrored.graph.tensor import Node
+
+
+def shard_rows(batch: int, replicas: int) -> tuple[range, ...]:
+    """Each replica's rows. A single row goes to all of them: there, a broadcast looks like the batch axis."""
+    return (range(batch),) * replicas if batch == 1 else even_parts(batch, replicas)
+
+
+def compile_graph(graph: Graph, batch: int, replicas: int, has_kernel: Callable[[Node], bool]) -> Program:
+    graph = keep_half_copies(simplify(expand(graph, has_kernel)))
+    if replicas > 1 and batch > 1:
+        graph = partition(graph, batch)
+    graph = bucket(fuse(make_dense(fuse_epilogues(graph))))
+    return add_waits(plan_memory(lower(graph, shard_rows(batch, replicas))))

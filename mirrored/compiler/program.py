@@ -1,0 +1,126 @@
+"""A compiled step, as plain data that either back end can run."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array, Shape
+
+ALIGNMENT = 256  # what cuBLASLt and cuDNN assume of their operands
+
+
+class Slot(NamedTuple):
+    """A piece of memory that each replica has.
+
+    "input", "output", "state" and "constant" slots are bound by address when the program is loaded.
+    "temporary" and "mailbox" ones lie in the "arena". A mailbox is never reused later in the step, so
+    nothing has to wait for a slow peer to finish with it.
+    """
+
+    kind: str
+    number: int = 0
+    dtype: str = ""  # tells a variable's half-precision copy from the variable
+
+
+ARENA = Slot("arena")
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Buffer(NamedTuple):
+    """A strided view of one replica's slot. `offset` is in bytes and `strides` are in elements."""
+
+    replica: int
+    slot: Slot
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: str
+
+    @staticmethod
+    def dense(replica: int, slot: Slot, shape: Shape, dtype: str, offset: int = 0) -> "Buffer":
+        return Buffer(replica, slot, offset, shape, dense_strides(shape), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return dtypes.ITEMSIZE[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def span(self) -> tuple[int, int]:
+        """From its first byte in the slot to just past its last."""
+        low = high = 0
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            low, high = low + min(stride, 0) * (size - 1), high + max(stride, 0) * (size - 1)
+        return self.offset + low * self.itemsize, self.offset + (high + 1) * self.itemsize
+
+    def along(self, axis: int, picked: range) -> "Buffer":
+        """The elements at these indices of one axis."""
+        shape, strides = list(self.shape), list(self.strides)
+        offset = self.offset + picked.start * strides[axis] * self.itemsize
+        shape[axis], strides[axis] = len(picked), strides[axis] * picked.step
+        return self._replace(offset=offset, shape=tuple(shape), strides=tuple(strides))
+
+
+class Lane(NamedTuple):
+    """A replica's stream. Its instructions run in order; only `waits` order one lane with another."""
+
+    replica: int
+    stream: int = 0
+
+
+@dataclass(eq=False)
+class Instruction:
+    """A primitive, a "fused" formula, or a "copy" of dense bytes, which alone may read another replica."""
+
+    op: str
+    lane: Lane
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    waits: tuple[int, ...] = ()  # positions of instructions on other lanes that must finish first
+
+    def accesses(self) -> Iterator[tuple[Buffer, bool]]:
+        """Each buffer that has elements, and whether it is written."""
+        yield from ((buffer, False) for buffer in self.inputs if buffer.size)
+        yield from ((buffer, True) for buffer in self.outputs if buffer.size)
+
+
+@dataclass
+class Program:
+    instructions: list[Instruction]  # in one legal order
+    shards: tuple[range, ...]  # each replica's rows of the batch
+    constants: dict[Slot, Array]
+    bound: dict[Slot, tuple[Buffer, ...]]  # each input, output and state slot, on each replica
+    split_outputs: set[Slot]  # outputs of which each replica has only its rows
+    arena_bytes: list[int] = field(default_factory=list)
+    offsets: dict[tuple[int, Slot], int] = field(default_factory=dict)  # by replica, for what lies in the arena
+
+    def locate(self, buffer: Buffer) -> tuple[Slot, int]:
+        """The bound slot or the arena that holds the buffer's slot, and where in it that starts."""
+        offset = self.offsets.get((buffer.replica, buffer.slot))
+        return (buffer.slot, 0) if offset is None else (ARENA, offset)
+
+    def __str__(self) -> str:
+        def show(buffers: tuple[Buffer, ...]) -> str:
+            return ", ".join(f"{b.slot.kind[0]}{b.slot.number}:{b.dtype}{list(b.shape)}" for b in buffers)
+
+        return "\n".join(
+            f"{position:4} {i.lane.replica}.{i.lane.stream} {show(i.outputs)} = {i.attrs.get('formula', i.op)}"
+            f"({show(i.inputs)}){f' after {i.waits}' if i.waits else ''}"
+            for position, i in enumerate(self.instructions)
+        )

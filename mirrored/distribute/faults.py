@@ -1,0 +1,46 @@
+"""Reporting bad data from a device that never waits for the host."""
+
+import numpy as np
+
+from mirrored.distribute.storage import Storage
+from mirrored.graph.elementwise import where
+from mirrored.graph.reductions import raise_if_failed
+from mirrored.graph.trace import Trace
+
+
+class Faults:
+    """The first failed `require` of a function's steps. While one is recorded, steps change no variable."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+        self._number = Storage(np.array(-1, np.int32))
+        self._value = Storage(np.array(0, np.float64))
+
+    def guard(self, trace: Trace) -> None:
+        """Finish a trace so that it records its failed checks, and undoes its writes after any."""
+        if not trace.checks:
+            return
+        written = {cell: versions[0] for cell, versions in trace.versions.items() if len(versions) > 1}
+        number, value = trace.read(self._number), trace.read(self._value)
+        for worst, message in trace.checks:
+            if message not in self._messages:
+                self._messages.append(message)
+            is_first = (number < 0) & (worst > -np.inf)
+            number, value = (
+                where(is_first, self._messages.index(message), number),
+                where(is_first, worst, value),
+            )
+        trace.write(self._number, number)
+        trace.write(self._value, value)
+        sound = number < 0
+        for cell, old in written.items():
+            trace.undo_unless(sound, cell, old)
+
+    def clear(self) -> None:
+        self._number.set(np.array(-1, np.int32))
+
+    def raise_first(self) -> None:
+        """This waits for the device."""
+        if self._messages and (number := int(self._number.get())) >= 0:
+            self.clear()
+            raise_if_failed(float(self._value.get()), self._messages[number])

@@ -1,0 +1,84 @@
+"""Tracing and compiling a Python function, once for each shape of its data."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from mirrored import config, tree
+from mirrored.backends import backend_for
+from mirrored.backends.base import Workspace
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.pipeline import compile_graph
+from mirrored.compiler.program import Slot
+from mirrored.devices.device import Device
+from mirrored.distribute.faults import Faults
+from mirrored.distribute.step import Step
+from mirrored.graph import dtypes
+from mirrored.graph.operators import Operators
+from mirrored.graph.tensor import Node, Tensor, as_tensor
+from mirrored.graph.trace import Trace, tracing
+
+_MOST_STEPS = 32
+
+
+class Function:
+    """`body(data)` for the whole batch, run on one replica for each of `devices`.
+
+    `data` is a nest of arrays, with the batch as axis 0. Functions that share a workspace must take turns.
+    """
+
+    def __init__(self, body: Callable[[Any], Any], devices: tuple[Device, ...], workspace: Workspace | None = None):
+        self._body = body
+        self.workspace = workspace or Workspace(backend_for(devices))
+        self.backend = self.workspace.backend
+        self.faults = Faults()
+        self._steps: OrderedDict[Hashable, Step] = OrderedDict()
+
+    def __call__(self, data: Any) -> Any:
+        """Run once, and wait for the results."""
+        arrays = [np.asarray(leaf) for leaf in tree.flatten(data)]
+        step = self.step_for(tree.pack_like(data, (Tensor(a.shape, dtypes.standardize(a.dtype)) for a in arrays)))
+        step.write_inputs(arrays)
+        step.run()
+        self.faults.raise_first()
+        return step.results()
+
+    def step_for(self, specs: Any) -> Step:
+        """The step for a nest of tensors that give the data's shapes and dtypes."""
+        key = config.current(), tree.form(specs), tuple((x.shape, x.dtype) for x in tree.flatten(specs))
+        if key not in self._steps:
+            if len(self._steps) == _MOST_STEPS:
+                self._steps.popitem(last=False)
+            self._steps[key] = self._compile(specs)
+        self._steps.move_to_end(key)
+        return self._steps[key]
+
+    def _compile(self, specs: Any) -> Step:
+        trace = Trace()
+        inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
+        with tracing(trace):
+            returned = self._body(tree.pack_like(specs, inputs))
+            returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
+            self.faults.guard(trace)
+            graph = _graph(trace, inputs, [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)])
+        batch = inputs[0].shape[0] if inputs and inputs[0].shape else 1
+        program = compile_graph(graph, batch, len(self.backend.devices), self.backend.has_kernel)
+        bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, returned)
+        state: list[Any] = list(trace.versions)
+        return Step(program, state, bare, self.workspace, config.current())
+
+
+def _graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
+    def store(x: Tensor, slot: Slot) -> Node:
+        return trace.record("store", [x], [(x.shape, x.dtype)], slot=slot)
+
+    sources = {x: Slot("input", number) for number, x in enumerate(inputs)}
+    for number, x in enumerate(outputs):
+        store(x, Slot("output", number))
+    for number, (cell, versions) in enumerate(trace.versions.items()):
+        sources[versions[0]] = Slot("state", number, cell.dtype)
+        if len(versions) > 1:
+            store(versions[-1], sources[versions[0]])
+    return Graph(trace.nodes, sources)

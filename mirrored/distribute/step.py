@@ -1,0 +1,103 @@
+"""A program, bound to memory and ready to run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored import tree
+from mirrored.backends.base import Block, Workspace
+from mirrored.compiler.program import ARENA, Program, Slot
+from mirrored.config import Settings
+from mirrored.distribute.storage import Lease, Storage
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array, Tensor
+
+
+class Step:
+    """Fill the inputs, `run`, and read the results before anything else in the workspace runs."""
+
+    def __init__(
+        self,
+        program: Program,
+        state: Sequence[Storage],
+        returned: Any,
+        workspace: Workspace,
+        settings: Settings,
+    ) -> None:
+        self.program = program
+        self.returned = returned  # the function's result, with a bare shape and dtype for each tensor
+        self.outputs: list[Tensor] = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
+        self.backend = workspace.backend
+        self.blocks: dict[tuple[int, Slot], Block] = {}
+        self._lease = Lease()
+        self._loans = self._bind_state(state)
+        self._bind_the_rest(workspace)
+        self._run = self.backend.load(program, self.blocks, workspace, settings)
+
+    def _bind_state(self, state: Sequence[Storage]) -> list[Any]:
+        reads: dict[int, set[str]] = defaultdict(set)
+        writes: dict[int, set[str]] = defaultdict(set)
+        for instruction in self.program.instructions:
+            for buffer, written in instruction.accesses():
+                if buffer.slot.kind == "state":
+                    (writes if written else reads)[buffer.slot.number].add(buffer.slot.dtype)
+        loans = []
+        for number in sorted(reads.keys() | writes.keys()):
+            mirror = state[number].mirror(self.backend, reads[number] | writes[number])
+            for dtype, blocks in mirror.blocks.items():
+                self.blocks.update({(r, Slot("state", number, dtype)): block for r, block in enumerate(blocks)})
+            loans.append((state[number], mirror, reads[number], writes[number]))
+        return loans
+
+    def _bind_the_rest(self, workspace: Workspace) -> None:
+        for replica, nbytes in enumerate(self.program.arena_bytes):
+            self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
+            for slot, buffers in self.program.bound.items():
+                if slot.kind == "input":
+                    self.blocks[replica, slot] = workspace.reserve(replica, slot, buffers[replica].nbytes)
+                elif slot.kind == "output":  # its own, so that logs outlast a callback that runs the model
+                    self.blocks[replica, slot] = self.backend.allocate(replica, buffers[replica].nbytes)
+            for slot, value in self.program.constants.items():
+                self.blocks[replica, slot] = self.backend.allocate(replica, value.nbytes)
+                self.backend.write(replica, self.blocks[replica, slot], value)
+
+    def input_block(self, replica: int, number: int) -> Block:
+        return self.blocks[replica, Slot("input", number)]
+
+    def write_inputs(self, arrays: Sequence[Array]) -> None:
+        alone = len(self.program.shards) == 1
+        for replica, rows in enumerate(self.program.shards):
+            for number, array in enumerate(arrays):
+                own = array if alone else array[rows.start : rows.stop]
+                self.backend.write(replica, self.input_block(replica, number), own)
+
+    def run(self) -> None:
+        """Start the step. It may still be running when this returns."""
+        if not self._lease.valid:
+            for storage, *loan in self._loans:
+                storage.lend(self._lease, *loan)
+            self._lease.valid = True
+        self._run()
+
+    def download(self, outs: Sequence[Array]) -> None:
+        """Copy the results into dense arrays, which are filled by the back end's next `synchronize`."""
+        for number, out in enumerate(outs):
+            slot = Slot("output", number)
+            if slot in self.program.split_outputs:
+                for replica, rows in enumerate(self.program.shards):
+                    self.backend.download(replica, self.blocks[replica, slot], out[rows.start : rows.stop])
+            else:
+                self.backend.download(0, self.blocks[0, slot], out)
+
+    def results(self) -> Any:
+        """What the function returned, with arrays for its tensors. This waits for the device."""
+        arrays = [np.empty(output.shape, dtypes.to_numpy(output.dtype)) for output in self.outputs]
+        self.download(arrays)
+        self.backend.synchronize()
+        return self.pack(arrays)
+
+    def pack(self, arrays: Sequence[Array]) -> Any:
+        remaining = iter(arrays)
+        return tree.map_structure(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, self.returned)
