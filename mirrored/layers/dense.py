@@ -97,7 +97,8 @@ class Embedding(Layer):
         **kwargs: Any,
     ) -> None:
         kwargs.pop("input_length", None)  # Keras 2's hint, which changes no result
-        super().__init__(**kwargs | {"autocast": False})
+        super().__init__(**kwargs)
+        self.autocast = False
         self.input_dim = positive("input_dim", input_dim)
         self.output_dim = positive("output_dim", output_dim)
         self.embeddings_initializer = initializers.get(embeddings_initializer)

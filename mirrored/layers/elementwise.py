@@ -102,7 +102,8 @@ class Rescaling(Layer):
     supports_masking = True
 
     def __init__(self, scale: Any, offset: Any = 0.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"autocast": False})
+        super().__init__(**kwargs)
+        self.autocast = False
         self.scale, self.offset = scale, offset
 
     def call(self, inputs: Tensor) -> Tensor:

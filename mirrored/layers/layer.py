@@ -219,7 +219,7 @@ class Layer(Builder):
 
 def _pass_training(arguments: Arguments, outer: Call | None) -> bool | None:
     """The caller's flag, else the enclosing call's, else the default. `call` gets it if it takes it."""
-    choices = (arguments["training"], outer and outer.training, arguments.defaults.get("training"))
+    choices = (arguments["training"], outer.training if outer else None, arguments.defaults.get("training"))
     training = next((choice for choice in choices if choice is not None), None)
     if "training" in arguments.defaults:
         arguments["training"] = training

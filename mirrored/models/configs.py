@@ -133,7 +133,8 @@ class _Connector:
 
     def connect(self) -> None:
         nodes = {name: deque(entry["inbound_nodes"]) for name, entry in self.entries.items()}
-        ready, waiting = deque(nodes), defaultdict(list)
+        ready = deque(nodes)
+        waiting: dict[str, list[str]] = defaultdict(list)
         while ready:
             name = ready.popleft()
             try:

@@ -21,7 +21,8 @@ def images(L, M):
 def tokens(L, M):
     x = L.Input((5,), dtype="int32")
     y = L.LayerNormalization()(L.Embedding(4, 6, mask_zero=True)(x))
-    z, _ = L.MultiHeadAttention(2, 3, 4)(y, y, use_causal_mask=True, return_attention_scores=True)
+    q = L.Dense(6)(y)  # Keras's attention strips the masks off its inputs, so they get no other use
+    z, _ = L.MultiHeadAttention(2, 3, 4)(q, q, use_causal_mask=True, return_attention_scores=True)
     z = L.BatchNormalization()(L.Maximum()([L.Multiply()([y, z]), y]))
     return M.Model(x, L.GlobalAveragePooling1D()(L.Dense(3, "gelu")(z)))
 
