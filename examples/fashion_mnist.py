@@ -12,12 +12,12 @@ from mirrored.datasets import fashion_mnist
 BATCH_SIZE = 256  # over all replicas together
 
 
+def normalized(layer):
+    return [layer, layers.BatchNormalization(momentum=0.9), layers.ReLU()]
+
+
 def convolution(filters):
-    return [
-        layers.Conv2D(filters, 3, padding="same", use_bias=False),
-        layers.BatchNormalization(momentum=0.9),
-        layers.ReLU(),
-    ]
+    return normalized(layers.Conv2D(filters, 3, padding="same", use_bias=False))
 
 
 def build_model():
@@ -25,8 +25,8 @@ def build_model():
     stack = [mirrored.Input((28, 28, 1), dtype="uint8"), layers.Rescaling(1 / 255)]
     for filters in (32, 64):
         stack += [*convolution(filters), *convolution(filters), layers.MaxPooling2D(2), layers.Dropout(0.2)]
-    stack += [layers.Flatten(), layers.Dense(256, "relu"), layers.Dropout(0.3), layers.Dense(10, "softmax")]
-    return mirrored.Sequential(stack)
+    stack += [layers.Flatten(), *normalized(layers.Dense(256, use_bias=False)), layers.Dropout(0.3)]
+    return mirrored.Sequential([*stack, layers.Dense(10, "softmax")])
 
 
 def parse_arguments():
@@ -34,9 +34,7 @@ def parse_arguments():
     parser.add_argument("--data", metavar="FOLDER", help="where the four .gz files are (default: fetch them)")
     parser.add_argument("--replicas", type=int, metavar="N", help="spread over the GPUs (default: one each)")
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument(
-        "--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"]
-    )
+    parser.add_argument("--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"])
     return parser.parse_args()
 
 

@@ -16,8 +16,10 @@ with MirroredStrategy():
     model = mirrored.Sequential(
         [
             mirrored.Input((8, 8, 1)),
-            layers.Conv2D(32, 3, activation="relu"),
+            layers.Conv2D(32, 3, padding="same", activation="relu"),
+            layers.BatchNormalization(momentum=0.9),
             layers.Conv2D(64, 3, activation="relu"),
+            layers.MaxPooling2D(2),
             layers.Flatten(),
             layers.Dropout(0.5),
             layers.Dense(10, activation="softmax"),
