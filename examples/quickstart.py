@@ -25,8 +25,8 @@ with MirroredStrategy():
             layers.Dense(10, activation="softmax"),
         ]
     )
-    model.compile(mirrored.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(x_train, y_train, batch_size=64, epochs=20)
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.fit(x_train, y_train, batch_size=32, epochs=15)
 
 loss, accuracy = model.evaluate(x_test, y_test, verbose=0)
 print(f"Held-out accuracy: {accuracy:.2%}")
