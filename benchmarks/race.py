@@ -91,19 +91,14 @@ def main() -> None:
     shared = {"policy": args.policy, "batch_size": args.batch_size, "steps": args.steps}
     rows = [{"workload": w, "contender": c, **shared} for w in args.workloads for c in args.contenders]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    workers = [
-        subprocess.Popen([sys.executable, __file__, "--serve", json.dumps(row)], **pipes) for row in rows
-    ]
+    workers = [subprocess.Popen([sys.executable, __file__, "--serve", json.dumps(row)], **pipes) for row in rows]
     epochs = [[reply(worker)] for worker in workers]
     for _ in range(args.rounds):
         for worker, seen in zip(workers, epochs, strict=True):
             if seen[-1]:
                 print(file=worker.stdin, flush=True)
                 seen.append(reply(worker))
-    print(
-        f"{'workload':12} {'contender':12} {'ms/step':>8} {'min':>8} {'max':>8} "
-        f"{'first epoch':>12} {'loss':>7}"
-    )
+    print(f"{'workload':12} {'contender':12} {'ms/step':>8} {'min':>8} {'max':>8} {'first epoch':>12} {'loss':>7}")
     for row, worker, seen in zip(rows, workers, epochs, strict=True):
         worker.communicate()
         label = f"{row['workload']:12} {row['contender']:12}"
@@ -113,8 +108,7 @@ def main() -> None:
         times = [e["ms"] for e in seen[1:]]
         row.update(ms=statistics.median(times), first_s=seen[0]["seconds"], loss=seen[-1]["loss"])
         print(
-            f"{label} {row['ms']:8.3f} {min(times):8.3f} {max(times):8.3f} "
-            f"{row['first_s']:11.1f}s {row['loss']:7.3f}"
+            f"{label} {row['ms']:8.3f} {min(times):8.3f} {max(times):8.3f} {row['first_s']:11.1f}s {row['loss']:7.3f}"
         )
     if args.json:
         with open(args.json, "w") as file:

@@ -42,9 +42,7 @@ def mlp() -> nn.Module:
 
 
 def conv_bn(previous: int, width: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(previous, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)
-    )
+    return nn.Sequential(nn.Conv2d(previous, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width))
 
 
 class Residual(nn.Module):

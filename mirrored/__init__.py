@@ -1,0 +1,71 @@
+"""Keras-style training that gives the same answer on any number of GPUs."""
+
+from mirrored import (
+    activations,
+    callbacks,
+    config,
+    constraints,
+    datasets,
+    distribute,
+    initializers,
+    layers,
+    losses,
+    metrics,
+    mixed_precision,
+    models,
+    ops,
+    optimizers,
+    random,
+    regularizers,
+    saving,
+    utils,
+)
+from mirrored.devices.device import Device
+from mirrored.devices.discovery import device, list_devices
+from mirrored.distribute import MirroredStrategy
+from mirrored.layers import Input, Layer
+from mirrored.layers.symbolic import KerasTensor
+from mirrored.losses import Loss
+from mirrored.metrics import Metric
+from mirrored.models import Model, Sequential, load_model
+from mirrored.optimizers import Optimizer
+from mirrored.tape import GradientTape
+from mirrored.variables import Variable
+from mirrored.version import __version__
+
+__all__ = [
+    "Device",
+    "GradientTape",
+    "Input",
+    "KerasTensor",
+    "Layer",
+    "Loss",
+    "Metric",
+    "MirroredStrategy",
+    "Model",
+    "Optimizer",
+    "Sequential",
+    "Variable",
+    "__version__",
+    "activations",
+    "callbacks",
+    "config",
+    "constraints",
+    "datasets",
+    "device",
+    "distribute",
+    "initializers",
+    "layers",
+    "list_devices",
+    "load_model",
+    "losses",
+    "metrics",
+    "mixed_precision",
+    "models",
+    "ops",
+    "optimizers",
+    "random",
+    "regularizers",
+    "saving",
+    "utils",
+]

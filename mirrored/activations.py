@@ -53,9 +53,7 @@ def gelu(x: Any, approximate: bool = False) -> Tensor:
     return ops.gelu(x, approximate)
 
 
-def relu(
-    x: Any, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0
-) -> Tensor:
+def relu(x: Any, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Tensor:
     """`x` above `threshold`, capped at `max_value`, and `negative_slope * (x - threshold)` below."""
     if negative_slope and not threshold and max_value is None:
         return leaky_relu(x, negative_slope)
@@ -74,9 +72,7 @@ def get(identifier: Any) -> Callable[..., Any]:
     """An activation from its name, its config or itself. None means `linear`."""
     activation = linear if identifier is None else _catalog.get(identifier)
     if not callable(activation):
-        raise ValueError(
-            f"An activation must be a name such as 'relu' or a function, but got {identifier!r}."
-        )
+        raise ValueError(f"An activation must be a name such as 'relu' or a function, but got {identifier!r}.")
     return activation
 
 

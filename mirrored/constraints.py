@@ -57,9 +57,7 @@ class UnitNorm(Constraint):
 class MinMaxNorm(Constraint):
     """Moves each norm along `axis` into the range, or a share `rate` of the way there."""
 
-    def __init__(
-        self, min_value: float = 0.0, max_value: float = 1.0, rate: float = 1.0, axis: Axes = 0
-    ) -> None:
+    def __init__(self, min_value: float = 0.0, max_value: float = 1.0, rate: float = 1.0, axis: Axes = 0) -> None:
         self.min_value, self.max_value, self.rate, self.axis = min_value, max_value, rate, axis
 
     def __call__(self, w: Any) -> Tensor:
@@ -78,9 +76,7 @@ def get(identifier: Any) -> Any:
     """A constraint from its name, its config or itself. None stays None."""
     constraint = _catalog.get(identifier)
     if constraint is not None and not callable(constraint):
-        raise ValueError(
-            f"A constraint must be a name or a callable such as `MaxNorm(3)`, but got {identifier!r}."
-        )
+        raise ValueError(f"A constraint must be a name or a callable such as `MaxNorm(3)`, but got {identifier!r}.")
     return constraint
 
 

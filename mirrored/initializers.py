@@ -161,8 +161,7 @@ class VarianceScaling(_Random):
             raise ValueError(f"mode must be 'fan_in', 'fan_out' or 'fan_avg', but got {mode!r}.")
         if distribution not in ("uniform", "truncated_normal", "untruncated_normal"):
             raise ValueError(
-                f"distribution must be 'uniform', 'truncated_normal' or 'untruncated_normal', "
-                f"but got {distribution!r}."
+                f"distribution must be 'uniform', 'truncated_normal' or 'untruncated_normal', but got {distribution!r}."
             )
         self.scale, self.mode, self.distribution = scale, mode, distribution
         self.input_axes, self.output_axes = input_axes, output_axes

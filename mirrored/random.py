@@ -36,9 +36,7 @@ class SeedGenerator(Configurable):
     def __init__(self, seed: int | None = None, name: str | None = None) -> None:
         self.seed = seed
         self.name = name
-        self.state = Tally(
-            _first_key(seeds.next_seed() if seed is None else seed), name="seed_generator_state"
-        )
+        self.state = Tally(_first_key(seeds.next_seed() if seed is None else seed), name="seed_generator_state")
 
     def next(self) -> Tensor:
         """A key that has not been used before."""
@@ -56,9 +54,7 @@ seeds.on_reset(lambda seed: _global.state.assign(_first_key(seed, b"global")))
 def next_keys(seed: Seed, count: int = 1) -> list[Tensor]:
     """The keys for that many independent draws."""
     source = _global if seed is None else seed
-    return [
-        source.next() if isinstance(source, SeedGenerator) else _first_key(source) + i for i in range(count)
-    ]
+    return [source.next() if isinstance(source, SeedGenerator) else _first_key(source) + i for i in range(count)]
 
 
 def _draw(shape: Any, seed: Seed, count: int = 1) -> list[Tensor]:
@@ -81,9 +77,7 @@ def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, se
     return _scaled(ops.sqrt(-2 * ops.log(1 - radius)) * ops.cos(2 * math.pi * angle), stddev, mean, dtype)
 
 
-def truncated_normal(
-    shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Seed = None
-) -> Tensor:
+def truncated_normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Seed = None) -> Tensor:
     """Normal, but never more than two standard deviations from the mean."""
     target = (2 * _draw(shape, seed)[0] - 1) * math.erf(math.sqrt(2))
     z = target * (math.sqrt(math.pi) / 2)
@@ -108,9 +102,7 @@ def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed 
     return ops.cast(ops.argmax(scores - ops.log(-ops.log(draws)), axis=-1), dtype)  # Gumbel's trick
 
 
-def dropout(
-    inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = None, seed: Seed = None
-) -> Tensor:
+def dropout(inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = None, seed: Seed = None) -> Tensor:
     """Zero each element with probability `rate`, and scale the others up to keep the mean.
 
     The choice is shared along axes where `noise_shape` has a 1. None there stands for the input's size.

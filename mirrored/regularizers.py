@@ -91,9 +91,7 @@ def get(identifier: Any) -> Any:
     """A regularizer from its name, its config or itself. None stays None."""
     regularizer = _catalog.get(identifier)
     if regularizer is not None and not callable(regularizer):
-        raise ValueError(
-            f"A regularizer must be a name or a callable such as `L2(0.01)`, but got {identifier!r}."
-        )
+        raise ValueError(f"A regularizer must be a name or a callable such as `L2(0.01)`, but got {identifier!r}.")
     return regularizer
 
 

@@ -96,9 +96,7 @@ class Configurable:
         for base in cls.__mro__[:-1]:
             if _is_ours(base):
                 names, passes_on = _parameters(base)
-                config.update(
-                    {name: getattr(self, name) for name in names if name not in self._not_in_config}
-                )
+                config.update({name: getattr(self, name) for name in names if name not in self._not_in_config})
                 if not passes_on:
                     break
         return serialize(config)

@@ -67,15 +67,11 @@ class Variable(Operators):
     def value(self) -> Tensor:
         """The current value, in the variable's own dtype."""
         trace = current_trace()
-        return (
-            Tensor(self.shape, self.dtype, self.storage.get()) if trace is None else trace.read(self.storage)
-        )
+        return Tensor(self.shape, self.dtype, self.storage.get()) if trace is None else trace.read(self.storage)
 
     def __tensor__(self) -> Tensor:
         dtype = _compute_dtype.get()
-        return (
-            cast(self.value, dtype) if dtype and self.autocast and dtypes.is_float(self.dtype) else self.value
-        )
+        return cast(self.value, dtype) if dtype and self.autocast and dtypes.is_float(self.dtype) else self.value
 
     def numpy(self) -> Array:
         """A copy of the value."""
@@ -85,9 +81,7 @@ class Variable(Operators):
         with autocast(None):
             tensor = cast(value, self.dtype)
         if tensor.shape != self.shape:
-            raise ValueError(
-                f"Variable {self.path!r} has shape {self.shape}, but was assigned {tensor.shape}."
-            )
+            raise ValueError(f"Variable {self.path!r} has shape {self.shape}, but was assigned {tensor.shape}.")
         trace = current_trace()
         if trace is None:
             self.storage.set(tensor.numpy() if tensor.data is None else tensor.data)
@@ -125,9 +119,7 @@ class Tally(Variable):
 
     _revocable = False
 
-    def __init__(
-        self, initializer: Any, shape: Shape | None = None, dtype: Any = None, name: str | None = None
-    ):
+    def __init__(self, initializer: Any, shape: Shape | None = None, dtype: Any = None, name: str | None = None):
         super().__init__(initializer, shape, dtype, trainable=False, autocast=False, name=name)
 
 

@@ -6,7 +6,6 @@ import pytest
 from mirrored import config, seeds
 from mirrored.devices.discovery import list_devices
 
-
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from mirrored.devices.discovery import list_devices
 from mirrored.distribute.function import Function
 from mirrored.distribute.strategy import MirroredStrategy
+from mirrored.graph.tensor import Tensor
 
 
 def replicas(backend, count=1):
@@ -15,3 +16,9 @@ def replicas(backend, count=1):
 def compiled(function, *arrays, backend="cpu", count=1):
     """`function(*arrays)` as a compiled step. With several replicas, axis 0 of every array is the batch."""
     return Function(lambda data: function(*data), replicas(backend, count).devices)(arrays)
+
+
+def program_of(function, *arrays, count=1):
+    """The program that `compiled` would run."""
+    specs = tuple(Tensor(array.shape, array.dtype.name) for array in arrays)
+    return Function(lambda data: function(*data), replicas("cpu", count).devices).step_for(specs).program

@@ -41,9 +41,7 @@ class CallbackList(Callback):
         self.callbacks: list[Callback] = [] if callbacks is None else tree.flatten(callbacks)
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
-                raise TypeError(
-                    f"`callbacks` must hold instances of `mirrored`'s Callback, but got {callback!r}."
-                )
+                raise TypeError(f"`callbacks` must hold instances of `mirrored`'s Callback, but got {callback!r}.")
         if add_history and not any(isinstance(callback, History) for callback in self.callbacks):
             self.callbacks.append(History())
         if add_progbar and not any(isinstance(callback, ProgressBar) for callback in self.callbacks):

@@ -30,9 +30,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = Fals
     return trace.record("attention", [q, k, v], results, scale=scale, causal=causal).output
 
 
-def attention_weights(
-    q: Tensor, k: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None
-) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None) -> Tensor:
     """(batch, heads, queries, keys), in at least float32. Weights are zero wherever `mask` is false."""
     scores = _scores(q, k, scale, causal)
     if mask is None:

@@ -26,7 +26,5 @@ def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rul
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
     """Consecutive slices. Their gradient is one concatenation, not a sum of padded copies."""
     axis = axis_of(axis, x.ndim)
-    parts = [
-        slice_axis(x, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)
-    ]
+    parts = [slice_axis(x, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)]
     return with_gradient(parts, [x], lambda *gradients: [concatenate(gradients, axis)])

@@ -69,9 +69,7 @@ def _reduction(op: str) -> Callable[..., Array]:
 
 def slices(ranges: Sequence[range | None]) -> tuple[slice, ...]:
     """The index that picks a range along each axis, or all of it for None."""
-    return tuple(
-        slice(None) if r is None else slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges
-    )
+    return tuple(slice(None) if r is None else slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)
 
 
 def _pad(x: Array, places: Sequence[tuple[range, int] | None], value: float) -> Array:
@@ -81,9 +79,7 @@ def _pad(x: Array, places: Sequence[tuple[range, int] | None], value: float) -> 
     return result
 
 
-def _matmul(
-    a: Array, b: Array, bias: Array | None = None, *, flip: Sequence[bool], relu: bool = False
-) -> Array:
+def _matmul(a: Array, b: Array, bias: Array | None = None, *, flip: Sequence[bool], relu: bool = False) -> Array:
     product = (a.mT if flip[0] else a) @ (b.mT if flip[1] else b)
     if bias is not None:
         product += bias.reshape(-1)

@@ -104,9 +104,7 @@ def _pad(g: Tensor, y: Tensor, x: Tensor, places: Sequence[Any], value: float) -
 
 def _concatenate(g: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Gradients:
     sizes = [part.shape[axis] for part in parts]
-    return [
-        slice_axis(g, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)
-    ]
+    return [slice_axis(g, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def _matmul(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip: tuple[bool, bool]) -> Gradients:

@@ -25,9 +25,7 @@ def gather(table: Tensor, indices: Tensor) -> Tensor:
 def scatter_add(rows: Tensor, indices: Tensor, size: int) -> Tensor:
     """The transpose of `gather`: a table of `size` rows, each the sum of the `rows` that name it."""
     shape = replaced(rows.shape, 1, size)
-    return cast(
-        emit("scatter_add", [rows, indices], (shape, dtypes.accumulator(rows.dtype)), size=size), rows.dtype
-    )
+    return cast(emit("scatter_add", [rows, indices], (shape, dtypes.accumulator(rows.dtype)), size=size), rows.dtype)
 
 
 def _positions(indices: Tensor, size: int) -> Tensor:
@@ -37,9 +35,7 @@ def _positions(indices: Tensor, size: int) -> Tensor:
             f"Indices must be integers, but got {indices.dtype}. Cast them, or to select by a mask use "
             "`ops.where`: a compiled step cannot have a shape that depends on its data."
         )
-    require(
-        (indices >= -size) & (indices < size), indices, f"Index {{value}} is out of range for size {size}."
-    )
+    require((indices >= -size) & (indices < size), indices, f"Index {{value}} is out of range for size {size}.")
     indices = cast(indices, "int32")
     return where(indices < 0, indices + size, indices)
 
@@ -49,9 +45,7 @@ def take(x: Tensor, indices: Tensor, axis: int = 0, checked: bool = False) -> Te
     axis = axis_of(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     positions = cast(indices, "int32") if checked else _positions(indices, size)
-    rows = gather(
-        reshape(x, (math.prod(before), size, math.prod(after))), reshape(positions, (1, indices.size))
-    )
+    rows = gather(reshape(x, (math.prod(before), size, math.prod(after))), reshape(positions, (1, indices.size)))
     return reshape(rows, (*before, *indices.shape, *after))
 
 
@@ -64,9 +58,7 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     others = np.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
     table = reshape(broadcast(x, (*others, x.shape[-1])), (math.prod(others), x.shape[-1], 1))
     positions = reshape(broadcast(indices, (*others, indices.shape[-1])), (len(table), indices.shape[-1]))
-    return transpose(
-        reshape(gather(table, positions), (*others, indices.shape[-1])), np.argsort(order).tolist()
-    )
+    return transpose(reshape(gather(table, positions), (*others, indices.shape[-1])), np.argsort(order).tolist())
 
 
 def get_item(x: Any, key: Any) -> Tensor:

@@ -57,9 +57,7 @@ def moments(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
     return cast(mean, wide.dtype), cast(apply("relu", squares * share - mean**2), wide.dtype)
 
 
-def normalize(
-    x: Tensor, axis: Axes, scale: Tensor, offset: Tensor, epsilon: float
-) -> tuple[Tensor, Tensor, Tensor]:
+def normalize(x: Tensor, axis: Axes, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """(x - mean) / sqrt(variance + epsilon) * scale + offset in the dtype of `x`, then the two `moments`.
 
     `scale` and `offset` broadcast against `x`, and may be scalars.

@@ -11,9 +11,7 @@ from mirrored.graph.trace import emit, emit_many
 from mirrored.graph.window import Window
 
 
-def product(
-    a: Tensor, b: Tensor, flip: tuple[bool, bool] = (False, False), dtype: str | None = None
-) -> Tensor:
+def product(a: Tensor, b: Tensor, flip: tuple[bool, bool] = (False, False), dtype: str | None = None) -> Tensor:
     """The primitive: two matrices, or two equal stacks of them, each transposed first if `flip` says so.
 
     Halves accumulate in float32, and `dtype="float32"` keeps the result unrounded.
@@ -31,9 +29,7 @@ def matmul(left: Any, right: Any) -> Tensor:
         return cast(matmul(cast(a, "float64"), cast(b, "float64")), a.dtype)
     if b.ndim <= 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), len(b)))
-        return reshape(
-            product(rows, reshape(b, (len(b), math.prod(b.shape[1:])))), a.shape[:-1] + b.shape[1:]
-        )
+        return reshape(product(rows, reshape(b, (len(b), math.prod(b.shape[1:])))), a.shape[:-1] + b.shape[1:])
     matrix = reshape(a, (1, len(a))) if a.ndim == 1 else a
     stack = joint_shape("matmul", [Tensor(matrix.shape[:-2], a.dtype), Tensor(b.shape[:-2], b.dtype)])
     result = product(broadcast(matrix, stack + matrix.shape[-2:]), broadcast(b, stack + b.shape[-2:]))

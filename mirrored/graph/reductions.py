@@ -64,6 +64,4 @@ def require(valid: Tensor, values: Tensor, message: str) -> None:
 
 def raise_if_failed(worst: float, message: str) -> None:
     if worst > -np.inf:
-        raise ValueError(
-            message.replace("{value}", "NaN or infinity" if worst == np.inf else f"{worst:.10g}")
-        )
+        raise ValueError(message.replace("{value}", "NaN or infinity" if worst == np.inf else f"{worst:.10g}"))

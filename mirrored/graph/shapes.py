@@ -49,9 +49,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
         raise ValueError(f"{tuple(order)} is not an order of the axes of a tensor of shape {x.shape}.")
     shape = tuple(x.shape[axis] for axis in axes)
     moved = [axis for axis in axes if x.shape[axis] != 1]
-    return (
-        reshape(x, shape) if moved == sorted(moved) else emit("transpose", [x], (shape, x.dtype), order=axes)
-    )
+    return reshape(x, shape) if moved == sorted(moved) else emit("transpose", [x], (shape, x.dtype), order=axes)
 
 
 def _unless_whole(picked: range, size: int) -> range | None:

@@ -21,9 +21,7 @@ class Window:
         """The window for Keras's `padding`: "valid", "same" or "causal"."""
         if padding not in ("valid", "same", "causal"):
             raise ValueError(f"padding must be 'valid', 'same' or 'causal', but got {padding!r}.")
-        rows, columns = (
-            _padding(*axis, padding) for axis in zip(image, size, strides, dilation, strict=True)
-        )
+        rows, columns = (_padding(*axis, padding) for axis in zip(image, size, strides, dilation, strict=True))
         window = Window(image, size, strides, dilation, (rows[0], columns[0]), (rows[1], columns[1]))
         if min(window.result) < 1:
             raise ValueError(
@@ -36,8 +34,7 @@ class Window:
     def result(self) -> Pair:
         """How many positions the window takes."""
         rows, columns = (
-            (self.padded[i] - self.dilation[i] * (self.size[i] - 1) - 1) // self.strides[i] + 1
-            for i in (0, 1)
+            (self.padded[i] - self.dilation[i] * (self.size[i] - 1) - 1) // self.strides[i] + 1 for i in (0, 1)
         )
         return rows, columns
 

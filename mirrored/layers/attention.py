@@ -15,9 +15,7 @@ from mirrored.layers.layer import catalog
 from mirrored.layers.symbolic import PartialShape
 from mirrored.serialization import serialize
 
-_WEIGHT_OPTIONS = [
-    f"{w}_{o}" for w in ("kernel", "bias") for o in ("initializer", "regularizer", "constraint")
-]
+_WEIGHT_OPTIONS = [f"{w}_{o}" for w in ("kernel", "bias") for o in ("initializer", "regularizer", "constraint")]
 
 
 class Projection(Affine):

@@ -44,16 +44,12 @@ class Conv(Affine):
         if self.filters % self.groups:
             raise ValueError(f"`groups` must divide `filters`, but got {groups} and {filters}.")
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
-            raise ValueError(
-                f"`strides` or `dilation_rate` must be 1, but got {strides} and {dilation_rate}."
-            )
+            raise ValueError(f"`strides` or `dilation_rate` must be 1, but got {strides} and {dilation_rate}.")
 
     def build(self, input_shape: PartialShape) -> None:
         channels = known_size(input_shape, -1)
         if channels % self.groups:
-            raise ValueError(
-                f"`groups` must divide the input's channels, but got {self.groups} and {channels}."
-            )
+            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {channels}.")
         self._add_kernel_and_bias((*self.kernel_size, channels // self.groups, self.filters), (self.filters,))
         self.input_spec = InputSpec(ndim=self.rank + 2, axes={-1: channels})
 

@@ -32,14 +32,10 @@ class InputLayer(Layer):
         super().__init__(name=name, **kwargs)
         shape = self._input_shape if shape is None else shape
         if (shape is None) == (batch_shape is None) or (batch_shape is not None and batch_size is not None):
-            raise ValueError(
-                "An Input needs either `shape` (with `batch_size`, if you like) or `batch_shape`."
-            )
+            raise ValueError("An Input needs either `shape` (with `batch_size`, if you like) or `batch_shape`.")
         given = batch_shape if shape is None else shape
         if given is None or not is_shape(given) or any(size is not None and size < 0 for size in given):
-            raise ValueError(
-                f"An Input's shape must be a tuple of sizes or None, like (8,), but got {given!r}."
-            )
+            raise ValueError(f"An Input's shape must be a tuple of sizes or None, like (8,), but got {given!r}.")
         sizes = given if shape is None else (batch_size, *given)
         self.batch_shape = tuple(None if size is None else int(size) for size in sizes)
         self._nodes.append(LayerCall(self, (), {}, KerasTensor(self.batch_shape, dtype or "float32")))

@@ -64,9 +64,7 @@ class Layer(Builder):
     def _refuse(self, options: dict[str, Any]) -> None:
         for option, value in options.items():
             if option not in self._unsupported:
-                raise ValueError(
-                    f"{type(self).__name__} has no argument `{option}`, but got {value!r} for it."
-                )
+                raise ValueError(f"{type(self).__name__} has no argument `{option}`, but got {value!r} for it.")
             if value not in self._unsupported[option]:
                 raise ValueError(
                     f"{type(self).__name__} does not support `{option}={value!r}`. "

@@ -63,9 +63,7 @@ class Multiply(Merge):
     """The product of a list of tensors. Masked steps are left out, and give 0 if all are masked."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
-        factors = (
-            x if mask is None else ops.where(mask, x, 1) for x, mask in zip(inputs, masks, strict=True)
-        )
+        factors = (x if mask is None else ops.where(mask, x, 1) for x, mask in zip(inputs, masks, strict=True))
         product, kept = reduce(ops.multiply, factors), self.compute_mask(inputs, masks)
         return product if kept is None else ops.where(kept, product, 0)
 
@@ -110,9 +108,7 @@ class Concatenate(Layer):
         if mask is None:
             return None
         steps = [
-            ops.ones(x.shape[:-1], "bool")
-            if m is None
-            else ops.any(ops.broadcast_to(aligned(m, x), x.shape), -1)
+            ops.ones(x.shape[:-1], "bool") if m is None else ops.any(ops.broadcast_to(aligned(m, x), x.shape), -1)
             for x, m in zip(inputs, mask, strict=True)
         ]
         axis = self.axis % inputs[0].ndim

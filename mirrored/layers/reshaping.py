@@ -31,9 +31,7 @@ class Reshape(Layer):
     def __init__(self, target_shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not is_shape(target_shape) or None in target_shape or list(target_shape).count(-1) > 1:
-            raise ValueError(
-                f"`target_shape` must be a tuple of sizes, one -1 at most, but got {target_shape!r}."
-            )
+            raise ValueError(f"`target_shape` must be a tuple of sizes, one -1 at most, but got {target_shape!r}.")
         self.target_shape = tuple(target_shape)
 
     def call(self, inputs: Tensor) -> Tensor:

@@ -124,9 +124,7 @@ class Tracker(Configurable):
         variables, arrays = self.weights, [np.asarray(weight) for weight in weights]
         if len(arrays) != len(variables):
             hint = "" if variables else " Build it first, by calling it or its `build`."
-            raise ValueError(
-                f"Layer {self.name!r} has {len(variables)} weights, but got {len(arrays)} arrays.{hint}"
-            )
+            raise ValueError(f"Layer {self.name!r} has {len(variables)} weights, but got {len(arrays)} arrays.{hint}")
         for variable, array in zip(variables, arrays, strict=True):
             if array.shape != variable.shape or not np.can_cast(array.dtype, np.float64):
                 raise ValueError(

@@ -99,9 +99,7 @@ def weights_for(values: Tensor, weights: Any, what: str = "sample_weight") -> Te
         return tensor
     shape = (tensor.shape + (1,) * values.ndim)[: values.ndim]
     left_over = tensor.shape[values.ndim :]
-    if any(size != 1 for size in left_over) or any(
-        a not in (1, b) for a, b in zip(shape, values.shape, strict=True)
-    ):
+    if any(size != 1 for size in left_over) or any(a not in (1, b) for a, b in zip(shape, values.shape, strict=True)):
         raise ValueError(
             f"The {what} has shape {tensor.shape}, but the values to weigh have shape {values.shape}. "
             "It needs one number for each sample, or for each step of each sample."

@@ -40,9 +40,7 @@ def categorical_crossentropy(
             "categorical_crossentropy over a single class is always 0. Use 'binary_crossentropy'.",
             stacklevel=2,
         )
-    return ops.categorical_crossentropy(
-        _smoothed(y_true, label_smoothing, classes), y_pred, from_logits, axis
-    )
+    return ops.categorical_crossentropy(_smoothed(y_true, label_smoothing, classes), y_pred, from_logits, axis)
 
 
 @catalog.add()
@@ -61,9 +59,7 @@ def sparse_categorical_crossentropy(
     values = ops.sparse_categorical_crossentropy(labels, y_pred, from_logits, axis)
     if label_smoothing:
         spread = _smoothed(ops.zeros_like(y_pred), label_smoothing, y_pred.shape[axis])
-        values = values * (1 - label_smoothing) + ops.categorical_crossentropy(
-            spread, y_pred, from_logits, axis
-        )
+        values = values * (1 - label_smoothing) + ops.categorical_crossentropy(spread, y_pred, from_logits, axis)
     if counted is not None:
         values = ops.where(counted, values, 0)
         values.mask = counted

@@ -87,9 +87,7 @@ def network_config(network: Network) -> Config:
 
     for layer, entry in entries.items():
         entry["inbound_nodes"] = [
-            {"args": encode(list(call.args)), "kwargs": encode(call.kwargs)}
-            for call in calls[layer]
-            if call.inputs
+            {"args": encode(list(call.args)), "kwargs": encode(call.kwargs)} for call in calls[layer] if call.inputs
         ]
     return {
         "layers": list(entries.values()),
@@ -127,8 +125,7 @@ class _Connector:
         with sharing():
             self.layers = {name: entry_layer(entry) for name, entry in self.entries.items()}
         self.outputs: dict[str, list[Any]] = {
-            name: [[layer.output]] if isinstance(layer, InputLayer) else []
-            for name, layer in self.layers.items()
+            name: [[layer.output]] if isinstance(layer, InputLayer) else [] for name, layer in self.layers.items()
         }
 
     def connect(self) -> None:

@@ -45,9 +45,7 @@ class Model(Trainer):
         model._was_given_graph = bool(symbols([*args, kwargs.get("inputs")]))
         return model
 
-    def __init__(
-        self, inputs: Any = None, outputs: Any = None, name: str | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, inputs: Any = None, outputs: Any = None, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(name=name, **{"autocast": False} | kwargs)
         if inputs is not None or outputs is not None:
             self._network = Network(inputs, outputs)
@@ -91,9 +89,7 @@ class Model(Trainer):
 
     def _require_graph(self) -> Network:
         if (network := self._graph()) is None:
-            raise AttributeError(
-                f"Model {self.name!r} has no symbolic inputs: it does not start with an `Input`."
-            )
+            raise AttributeError(f"Model {self.name!r} has no symbolic inputs: it does not start with an `Input`.")
         return network
 
     @property
@@ -140,9 +136,7 @@ class Model(Trainer):
         """Print a table of the layers. Columns fit their contents, not `line_length` or `positions`."""
         (print_fn or print)(summary.describe(self, expand_nested, show_trainable, layer_range))
 
-    def save(
-        self, filepath: str | os.PathLike[str], overwrite: bool = True, include_optimizer: bool = True
-    ) -> None:
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True, include_optimizer: bool = True) -> None:
         """Write the architecture, weights and training state to a `.h5` file, atomically."""
         persistence.save_model(self, filepath, overwrite, include_optimizer)
 

@@ -82,9 +82,7 @@ def _source(x: KerasTensor) -> LayerCall:
 def check_names(layers: list[Layer]) -> None:
     for name, count in Counter(layer.name for layer in dict.fromkeys(layers)).items():
         if count > 1:
-            raise ValueError(
-                f"The layers of a model need names of their own, but {count} are called {name!r}."
-            )
+            raise ValueError(f"The layers of a model need names of their own, but {count} are called {name!r}.")
 
 
 def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Tensor]:

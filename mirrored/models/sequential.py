@@ -88,11 +88,7 @@ class Sequential(Model):
         self._symbols = chain
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        x = (
-            conform(self._symbols[0], inputs, mask)[0]
-            if self._has_declared_input
-            else with_masks(inputs, mask)
-        )
+        x = conform(self._symbols[0], inputs, mask)[0] if self._has_declared_input else with_masks(inputs, mask)
         for layer in self._stack:
             x = layer(x)
         return x

@@ -70,6 +70,4 @@ def _count(weights: list[Variable]) -> int:
 def _total(kind: str, weights: list[Variable]) -> str:
     size = sum(math.prod(weight.shape) * ITEMSIZE[weight.dtype] for weight in weights)
     power = min(max(size.bit_length() - 1, 0) // 10, 3)
-    return (
-        f"{kind} params: {_count(weights):,} ({size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]})"
-    )
+    return f"{kind} params: {_count(weights):,} ({size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]})"

@@ -164,7 +164,5 @@ def logical_xor(x1: Any, x2: Any) -> Tensor:
 @operation
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
     if x1 is None or x2 is None:
-        raise ValueError(
-            "where needs both x1 and x2: a compiled step cannot have a shape that depends on its data."
-        )
+        raise ValueError("where needs both x1 and x2: a compiled step cannot have a shape that depends on its data.")
     return elementwise.where(condition, x1, x2)

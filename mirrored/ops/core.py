@@ -29,9 +29,7 @@ def to_ints(values: Any) -> tuple[int, ...]:
     try:
         return tuple(operator.index(value) for value in many)
     except TypeError as error:
-        raise TypeError(
-            f"Sizes and axes must be integers known while tracing, but got {values!r}."
-        ) from error
+        raise TypeError(f"Sizes and axes must be integers known while tracing, but got {values!r}.") from error
 
 
 def rounded_like(result: Tensor, x: Tensor) -> Tensor:

@@ -105,9 +105,7 @@ def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse:
 @operation
 def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
     if indexing not in ("xy", "ij") or len(x) < 2:
-        raise ValueError(
-            f"meshgrid needs two or more vectors and 'xy' or 'ij', not {len(x)} and {indexing!r}."
-        )
+        raise ValueError(f"meshgrid needs two or more vectors and 'xy' or 'ij', not {len(x)} and {indexing!r}.")
     axes = [1, 0, *range(2, len(x))] if indexing == "xy" else range(len(x))
     lines = [
         shapes.reshape(to_tensor(line), [-1 if a == axis else 1 for a in range(len(x))])

@@ -40,9 +40,7 @@ def _log_probabilities(output: Tensor, from_logits: bool, axis: int) -> Tensor:
 def _same_shape(target: Any, output: Tensor, name: str, advice: str) -> Tensor:
     tensor = cast(target, "float64" if output.dtype == "float64" else "float32")
     if tensor.shape != output.shape:
-        raise ValueError(
-            f"{name} needs targets of the outputs' shape {output.shape}, but got {tensor.shape}. {advice}"
-        )
+        raise ValueError(f"{name} needs targets of the outputs' shape {output.shape}, but got {tensor.shape}. {advice}")
     return tensor
 
 
@@ -56,9 +54,7 @@ def categorical_crossentropy(target: Any, output: Any, from_logits: bool = False
 
 
 @operation
-def sparse_categorical_crossentropy(
-    target: Any, output: Any, from_logits: bool = False, axis: int = -1
-) -> Tensor:
+def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Tensor:
     target, output = to_tensor(target), to_tensor(output)
     axis = axis_of(axis, output.ndim)
     classes, column = output.shape[axis], replaced(output.shape, axis, 1)

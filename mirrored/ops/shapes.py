@@ -158,9 +158,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
     if mode == "constant":
         places = [range(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)]
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
-        return shapes.pad(
-            x, shape, places, 0 if constant_values is None else np.asarray(constant_values).item()
-        )
+        return shapes.pad(x, shape, places, 0 if constant_values is None else np.asarray(constant_values).item())
     for axis, pair in enumerate(widths):
         if any(pair):
             sources = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]

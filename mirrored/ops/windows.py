@@ -84,9 +84,7 @@ def depthwise_conv(
     """`kernel` is (*window, in, multiplier)."""
     x, kernel = promote(inputs, kernel)
     if kernel.shape[-2:-1] != x.shape[-1:]:
-        raise ValueError(
-            f"A depthwise kernel of shape {kernel.shape} does not fit inputs of shape {x.shape}."
-        )
+        raise ValueError(f"A depthwise kernel of shape {kernel.shape} does not fit inputs of shape {x.shape}.")
     return conv(x, reshape(kernel, (*kernel.shape[:-2], 1, -1)), strides, padding, data_format, dilation_rate)
 
 

@@ -22,9 +22,7 @@ def usable(gradients: Sequence[Any], weights: Sequence[Variable]) -> tuple[list[
             "`GradientTape`, by ops that can be differentiated."
         )
     if missing:
-        warnings.warn(
-            f"These variables do not affect the loss, so they will not train: {missing}.", stacklevel=3
-        )
+        warnings.warn(f"These variables do not affect the loss, so they will not train: {missing}.", stacklevel=3)
     for gradient, weight in pairs:
         if gradient.shape != weight.shape:
             raise ValueError(

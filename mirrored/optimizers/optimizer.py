@@ -43,20 +43,14 @@ class Optimizer(Configurable):
         name: str | None = None,
     ) -> None:
         if use_ema:
-            raise ValueError(
-                "`use_ema` is not supported. Average `model.get_weights()` in a callback instead."
-            )
+            raise ValueError("`use_ema` is not supported. Average `model.get_weights()` in a callback instead.")
         limits = {"clipnorm": clipnorm, "clipvalue": clipvalue, "global_clipnorm": global_clipnorm}
         given = {key: limit for key, limit in limits.items() if limit is not None}
         if len(given) > 1 or any(limit < 0 for limit in given.values()):
-            raise ValueError(
-                f"Set at most one of {', '.join(limits)}, to a positive number, but got {given}."
-            )
+            raise ValueError(f"Set at most one of {', '.join(limits)}, to a positive number, but got {given}.")
         steps = gradient_accumulation_steps
         if steps is not None and (steps < 2 or steps % 1):
-            raise ValueError(
-                f"`gradient_accumulation_steps` must be None or an integer from 2, but got {steps}."
-            )
+            raise ValueError(f"`gradient_accumulation_steps` must be None or an integer from 2, but got {steps}.")
         self.name = name or snake_case(type(self).__name__)
         self.weight_decay = weight_decay
         self.clipnorm, self.clipvalue, self.global_clipnorm = clipnorm, clipvalue, global_clipnorm

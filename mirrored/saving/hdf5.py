@@ -32,9 +32,7 @@ class Dataset:
         declared = math.prod(self.shape) * dataset.dtype.itemsize
         stored = min(dataset.id.get_storage_size(), file_size)
         if declared > stored * (_GREATEST_COMPRESSION if filters else 1):
-            raise ValueError(
-                f"{self.path} declares {declared} bytes, but the file holds only {stored} for it."
-            )
+            raise ValueError(f"{self.path} declares {declared} bytes, but the file holds only {stored} for it.")
 
     def numpy(self) -> Array:
         return np.asarray(self._dataset[()])

@@ -58,9 +58,7 @@ def read(path: Path) -> Iterator[Contents]:
     """The arrays can be fetched until the block ends."""
     with open_root(path) as root:
         if (version := root.attribute("mirrored_format_version") or 0) > FORMAT_VERSION:
-            raise ValueError(
-                f"it has format {version}, and {FORMAT_VERSION} is the newest known. Upgrade mirrored."
-            )
+            raise ValueError(f"it has format {version}, and {FORMAT_VERSION} is the newest known. Upgrade mirrored.")
         if str(root.attribute("keras_version")).startswith(("1.", "2.")):
             raise ValueError("files from Keras 2 are not supported. Save the model again with Keras 3.")
         if (model_config := root.attribute("model_config")) is None:

@@ -18,11 +18,11 @@ _CHUNKS_IN_FLIGHT = 3
 
 
 class Share(NamedTuple):
-    """Where one replica finds its rows of a batch: at `rows` of the blocks, or where `rows` of `index` point."""
+    """Where one replica finds its rows of a batch: at `rows` of the blocks, or where `rows` of `order` point."""
 
     blocks: list[Block]
     rows: range
-    index: Block | None = None
+    order: Block | None = None
 
 
 class Batch(NamedTuple):
@@ -61,7 +61,7 @@ class Feed:
             if share.rows:
                 pairs = enumerate(zip(share.blocks, self._row_bytes, strict=True))
                 transfers = [Transfer(block, step.input_block(replica, n), size) for n, (block, size) in pairs]
-                self.backend.gather(replica, transfers, share.rows, share.index)
+                self.backend.gather(replica, transfers, share.rows, share.order)
 
     def _cut(self, span: range) -> Iterator[tuple[int, list[range]]]:
         """The size of each batch in a span of the order, and each replica's part of it."""

@@ -20,7 +20,7 @@ class Predictions:
         for output in step.outputs:
             if not output.shape or output.shape[0] % rows:
                 raise ValueError(
-                    f"`predict` needs outputs with a row for each of the batch's {rows} samples, but one has shape {output.shape}."
+                    f"`predict` needs an output row for each of {rows} samples, but got shape {output.shape}."
                 )
         shapes = [(self._rows, output.shape[0] // rows, *output.shape[1:]) for output in step.outputs]
         if self._step is None:

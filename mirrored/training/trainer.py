@@ -176,7 +176,7 @@ class Trainer(Trainable):
     ) -> Iterator[CallbackList]:
         bar = ProgressBar(verbose)
         samples = feed.rows if steps == feed.steps else steps * feed.batch_size
-        params = {
+        params: dict[str, Any] = {
             "verbose": verbose,
             "epochs": epochs,
             "steps": steps,

@@ -53,9 +53,7 @@ def screen(text):
     return lines
 
 
-LAST_LINES = [
-    f"Epoch {n}/2 - 795 samples in 2.0s (399/s) - loss: 0.5000 - val_loss: 2.0000e-05" for n in (1, 2)
-]
+LAST_LINES = [f"Epoch {n}/2 - 795 samples in 2.0s (399/s) - loss: 0.5000 - val_loss: 2.0000e-05" for n in (1, 2)]
 
 
 def test_only_overridden_batch_hooks_are_listed():
@@ -85,9 +83,7 @@ def test_history(fit):
     assert history.model.history is history
 
 
-@pytest.mark.parametrize(
-    ("verbose", "lines"), [(0, []), (1, LAST_LINES), (2, LAST_LINES), ("auto", LAST_LINES)]
-)
+@pytest.mark.parametrize(("verbose", "lines"), [(0, []), (1, LAST_LINES), (2, LAST_LINES), ("auto", LAST_LINES)])
 def test_a_log_file_gets_one_plain_line_an_epoch(fit, capsys, verbose, lines):
     assert fit([ProgressBar(verbose)], seconds_a_step=0.0199) == 0
     assert capsys.readouterr().out == "".join(line + "\n" for line in lines)

@@ -83,9 +83,7 @@ def test_a_failed_download_leaves_nothing(arrays, tmp_path, spoil, cause):
     assert not list((tmp_path / "cache").iterdir())
 
 
-@pytest.mark.skipif(
-    not fashion_mnist._DEBIAN_FOLDER.is_dir(), reason="dataset-fashion-mnist is not installed"
-)
+@pytest.mark.skipif(not fashion_mnist._DEBIAN_FOLDER.is_dir(), reason="dataset-fashion-mnist is not installed")
 def test_the_real_data():
     (x_train, y_train), (x_test, y_test) = fashion_mnist.load_data(fashion_mnist._DEBIAN_FOLDER)
     assert (x_train.shape, x_test.shape) == ((60_000, 28, 28), (10_000, 28, 28))

@@ -32,10 +32,7 @@ def flipped(*flip):
 
 # The first word of a name is the primitive that the case must reach. Each gives a function and its shapes.
 PRIMITIVES = {
-    **{
-        op: (getattr(ops, op), PAIR)
-        for op in ("add", "subtract", "multiply", "maximum", "minimum", "arctan2")
-    },
+    **{op: (getattr(ops, op), PAIR) for op in ("add", "subtract", "multiply", "maximum", "minimum", "arctan2")},
     **{op: (getattr(ops, op), ONE) for op in ("negative", "abs", "relu", "exp", "expm1", "sin", "cos")},
     **{op: (getattr(ops, op), ONE) for op in ("tanh", "sigmoid", "erf")},
     **{op: (lambda x, op=op: getattr(ops, op)(positive(x)), ONE) for op in ("log", "log1p", "sqrt", "rsqrt")},
@@ -106,9 +103,7 @@ def interpret(function, arrays):
         if node.op == "custom":
             results = given[: len(node.outputs)]
         elif node.op in attention.EXPANSIONS:
-            expanded = attention.EXPANSIONS[node.op](
-                *(constant(x, x.dtype.name) for x in given), **node.attrs
-            )
+            expanded = attention.EXPANSIONS[node.op](*(constant(x, x.dtype.name) for x in given), **node.attrs)
             results = [x.data for x in expanded]
         else:
             results = evaluate.run(node.op, given, [y.dtype for y in node.outputs], node.attrs)
@@ -226,9 +221,7 @@ def test_the_attention_primitive_agrees_with_its_pieces(causal, rng):
     def attend(*qkv):
         return attention.attention(*qkv, 0.7, causal)
 
-    halves = [
-        rng.normal(size=shape).astype("float16") for shape in [(2, 4, 3, 8), (2, 6, 3, 8), (2, 6, 3, 5)]
-    ]
+    halves = [rng.normal(size=shape).astype("float16") for shape in [(2, 4, 3, 8), (2, 6, 3, 8), (2, 6, 3, 5)]]
     found, used = interpret(gradient_of(attend), halves)
     expected, pieces = interpret(gradient_of(attend), [x.astype("float64") for x in halves])
     assert {"attention", "attention_grad"} <= used - pieces

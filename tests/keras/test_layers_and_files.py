@@ -56,11 +56,7 @@ def test_files_cross_over(make, writer, tmp_path, rng):
     saved.save(str(tmp_path / "m.h5"))
     loaded = reading[1].load_model(str(tmp_path / "m.h5"))
     shape = (6, *saved.input_shape[1:])
-    x = (
-        rng.integers(0, 4, shape, dtype="int32")
-        if make is tokens
-        else rng.normal(size=shape).astype("float32")
-    )
+    x = rng.integers(0, 4, shape, dtype="int32") if make is tokens else rng.normal(size=shape).astype("float32")
     x[:, 0] = 1  # Keras gives NaN for a sequence that is all padding
     assert [layer.name for layer in loaded.layers] == [layer.name for layer in saved.layers]
     for training in (False, True):

@@ -23,9 +23,7 @@ def parameters(function):
     return [(p.name, p.default) for p in listed if p.kind is not p.VAR_KEYWORD]
 
 
-@pytest.mark.parametrize(
-    "module", [ops, ops.nn, activations, random, initializers, regularizers, constraints]
-)
+@pytest.mark.parametrize("module", [ops, ops.nn, activations, random, initializers, regularizers, constraints])
 def test_names_and_signatures(module):
     theirs = keras
     for part in module.__name__.split(".")[1:]:
@@ -39,14 +37,10 @@ def test_names_and_signatures(module):
 def test_activations(name):
     x = 4 * normal(5, 8)
     assert_same(activations.get(name)(x), getattr(keras.activations, name)(x))
-    assert activations.serialize(activations.get(name)) == keras.activations.serialize(
-        keras.activations.get(name)
-    )
+    assert activations.serialize(activations.get(name)) == keras.activations.serialize(keras.activations.get(name))
 
 
-@pytest.mark.parametrize(
-    "options", [(0.1, None, 0), (0.1, 2.0, 0.5), (0, 6.0, 0), (0.2, 1.0, -1.0), (0, None, -1)]
-)
+@pytest.mark.parametrize("options", [(0.1, None, 0), (0.1, 2.0, 0.5), (0, 6.0, 0), (0.2, 1.0, -1.0), (0, None, -1)])
 def test_relu_options(options):
     x = 4 * normal(5, 8)
     assert_same(activations.relu(x, *options), keras.activations.relu(x, *options))

@@ -63,9 +63,7 @@ def test_metrics(rng, name, options):
     for weights in None, rng.random((6, 4), "float32"), rng.random(6, "float32"):
         y, p = batch(rng, name)
         arguments = {"Mean": (p,), "Sum": (p,), "Accuracy": (y, p.round())}.get(name, (y, p))
-        assert_allclose(
-            ours(*arguments, sample_weight=weights), theirs(*arguments, sample_weight=weights), rtol=1e-5
-        )
+        assert_allclose(ours(*arguments, sample_weight=weights), theirs(*arguments, sample_weight=weights), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,7 @@ def test_saturated_activations_keep_their_logits():
 def test_ignored_labels_count_as_masked(rng, backend):
     logits, labels = rng.normal(size=(6, 3)).astype("float32"), np.array([0, -1, 2, -1, 1, 1], "int32")
     loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
-    expected = losses.SparseCategoricalCrossentropy(from_logits=True)(
-        labels[labels >= 0], logits[labels >= 0]
-    )
+    expected = losses.SparseCategoricalCrossentropy(from_logits=True)(labels[labels >= 0], logits[labels >= 0])
     assert_allclose(compiled(loss, labels, logits, backend=backend, count=2), expected, rtol=1e-5)
 
 

@@ -17,12 +17,8 @@ def test_compiled_updates_accumulate_over_uneven_batches(rng, backend, count):
         return metric(labels, scores, weights)
 
     for rows in slice(7), slice(7, 9):
-        result = compiled(
-            update, labels[rows], scores[rows], weights[rows], mask[rows], backend=backend, count=count
-        )
-    assert_allclose(
-        result, np.average(scores.argmax(-1) == labels, weights=weights[:, None] * mask), rtol=1e-5
-    )
+        result = compiled(update, labels[rows], scores[rows], weights[rows], mask[rows], backend=backend, count=count)
+    assert_allclose(result, np.average(scores.argmax(-1) == labels, weights=weights[:, None] * mask), rtol=1e-5)
     assert metric.result() == result
     metric.reset_state()
     assert metric.result() == 0

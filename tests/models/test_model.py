@@ -86,9 +86,7 @@ def test_mistakes_are_explained():
 
 def test_summary():
     lines = []
-    Sequential([Input((3,)), Dense(400, name="d"), layers.BatchNormalization()]).summary(
-        print_fn=lines.append
-    )
+    Sequential([Input((3,)), Dense(400, name="d"), layers.BatchNormalization()]).summary(print_fn=lines.append)
     assert ["d", "(Dense)", "(None,", "400)", "1,600"] in [line.split() for line in lines[0].splitlines()]
     assert "Non-trainable params: 800" in lines[0]
 

@@ -75,7 +75,5 @@ def test_cond_keeps_the_effects_of_one_branch(value, result, count):
         counter.assign_sub(10)
         return -index
 
-    found = compiled(
-        lambda i: ops.cond(i < 2, lambda: inside(i), lambda: outside(i)), np.array([value], "int32")
-    )
+    found = compiled(lambda i: ops.cond(i < 2, lambda: inside(i), lambda: outside(i)), np.array([value], "int32"))
     assert (found[0], int(counter)) == (result, count)

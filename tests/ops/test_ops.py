@@ -32,9 +32,7 @@ FAMILIES = {
         lambda m, x: [m.any(x > 1, 1), m.all(x > -1, (0, 1), keepdims=True)],
         lambda m, x: [m.argmax(m.round(x), -1), m.argmin(m.round(x), 0), m.argmax(x, keepdims=True)],
         lambda m, x: [m.cumsum(x, 0), m.cumsum(x > 0), m.cumprod(x, -1)],
-        lambda m, x: [
-            getattr(m, "linalg", m).norm(x, order, 1) for order in (None, 0, 1, 3, np.inf, -np.inf)
-        ],
+        lambda m, x: [getattr(m, "linalg", m).norm(x, order, 1) for order in (None, 0, 1, 3, np.inf, -np.inf)],
     ],
     "creation": [
         lambda m, x: [m.zeros_like(x), m.ones_like(x), m.full_like(x, 2), x + m.ones(6), m.full((2, 3), 1.5)],
@@ -52,9 +50,7 @@ FAMILIES = {
         lambda m, x: [m.concatenate([x, x[:, :2]], 1), m.stack([x, -x], -1), *m.split(x, [1, -2], 2)],
         lambda m, x: [m.tile(x, (2, 1, 1, 3)), m.tile(x, 2), m.repeat(x, 2, 0), m.repeat(x, [1, 0, 3, 2], 1)],
         lambda m, x: [m.flip(x), m.flip(x, 1), m.roll(x, 7), m.roll(x, (1, -2), (0, 2)), *m.split(x, 2, 1)],
-        lambda m, x: [
-            m.pad(x, ((0, 0), (1, 3), (2, 0)), mode) for mode in ("constant", "reflect", "symmetric")
-        ],
+        lambda m, x: [m.pad(x, ((0, 0), (1, 3), (2, 0)), mode) for mode in ("constant", "reflect", "symmetric")],
         lambda m, x: [
             m.take(x, [[3, -1]], 1),
             m.take(x, 7),
@@ -112,9 +108,7 @@ def test_einsum(dtype, rng):
         formulas.append(f"{','.join(terms)}->{''.join(kept)}")
     for formula in formulas:
         arrays = [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes_of(formula)]
-        np.testing.assert_array_equal(
-            ops.einsum(formula, *arrays), np.einsum(formula, *arrays), formula, strict=True
-        )
+        np.testing.assert_array_equal(ops.einsum(formula, *arrays), np.einsum(formula, *arrays), formula, strict=True)
 
 
 def test_einsum_broadcasts(x):
@@ -122,9 +116,7 @@ def test_einsum_broadcasts(x):
     assert_same(ops.einsum("...a,...a->...", *arrays), np.einsum("...a,...a->...", *arrays))
 
 
-@pytest.mark.parametrize(
-    "formula", ["abc,cde->abde", "abcd,cde->abe", "ab,cb->ca", "abc,abd->acd", "ba,bc->ac"]
-)
+@pytest.mark.parametrize("formula", ["abc,cde->abde", "abcd,cde->abe", "ab,cb->ca", "abc,abd->acd", "ba,bc->ac"])
 def test_einsum_moves_nothing_that_a_flip_can_read(formula):
     trace = Trace()
     with tracing(trace):
@@ -140,9 +132,7 @@ def test_halves_are_summed_in_float32():
 
 def test_lists_of_traced_tensors_and_computed_starts(x):
     def pick(x):
-        return ops.convert_to_tensor([ops.max(x), 2.0]), ops.slice(
-            x, (0, ops.argmax(x[0, :3, 0]), 1), (5, 2, -1)
-        )
+        return ops.convert_to_tensor([ops.max(x), 2.0]), ops.slice(x, (0, ops.argmax(x[0, :3, 0]), 1), (5, 2, -1))
 
     start = np.argmax(x[0, :3, 0])
     assert_same(compiled(pick, x), (np.array([x.max(), 2]), x[:, start : start + 2, 1:]))

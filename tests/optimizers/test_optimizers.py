@@ -105,9 +105,7 @@ def test_weights_may_become_trainable_later(make):
 
 
 def test_decay_spares_what_is_excluded_and_constraints_come_last():
-    kernel, bias, other, capped = (
-        Variable([1.0], name=name) for name in ("kernel", "bias", "other", "capped")
-    )
+    kernel, bias, other, capped = (Variable([1.0], name=name) for name in ("kernel", "bias", "other", "capped"))
     capped.constraint = lambda w: ops.maximum(w, 0.75)
     optimizer = optimizers.SGD(1.0, weight_decay=0.5)
     optimizer.exclude_from_weight_decay([other], ["bias"])

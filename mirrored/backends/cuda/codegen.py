@@ -35,7 +35,7 @@ class Signature(NamedTuple):
     accesses: tuple[Access, ...]  # operands, then results
     along_rows: bool
     vector: int
-    index: str  # the type of offsets
+    offset_type: str
 
 
 def passes_over_data(signature: Signature) -> int:
@@ -98,7 +98,7 @@ class _Writer:
         return [n for n, access in enumerate(self.accesses[len(self.operands) :]) if access.full == full]
 
     def source(self, *kernel: str) -> str:
-        index, headers = self.signature.index, source_of("elementwise.cuh", "reduce.cuh")
+        index, headers = self.signature.offset_type, source_of("elementwise.cuh", "reduce.cuh")
         return "\n".join([headers, f"typedef {index} Index; typedef u{index} Place;", *self.struct(), *kernel])
 
     def struct(self) -> Lines:

@@ -118,7 +118,7 @@ class PinnedMemory:
 
     def __init__(self, card: Card, nbytes: int) -> None:
         self.address = int(card.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
-        self.bytes: Array = np.frombuffer((ctypes.c_char * nbytes).from_address(self.address), np.uint8)
+        self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.address))
         card.release_with(self, api.cuMemFreeHost, self.address)
 
 
@@ -165,8 +165,8 @@ class Stream:
 
     def launch(self, kernel: Kernel, grid: tuple[int, int], block: tuple[int, int], args: bytes, scratch: int) -> None:
         _same_card(self.card, kernel.card, "a kernel")
-        second = ctypes.c_void_p(scratch)
-        pointers = (ctypes.c_char_p * 2)(args, ctypes.addressof(second))
+        parameters = args, scratch.to_bytes(8, "little")
+        pointers = (ctypes.c_char_p * 2)(*parameters)
         shape = (*grid, 1, *block, 1)
         self.card.call(api.cuLaunchKernel, kernel.handle, *shape, 0, self.handle, ctypes.addressof(pointers), 0)
 

@@ -1,0 +1,177 @@
+"""Small functions that between them reach every CUDA kernel, each with random operands."""
+
+from functools import partial
+
+import numpy as np
+
+from mirrored.graph import attention, dtypes, elementwise, evaluate, indexing, normalization, products, shapes
+from mirrored.graph.elementwise import apply, cast
+from mirrored.graph.reductions import all_finite, reduce
+from mirrored.graph.tensor import constant
+from mirrored.graph.window import Window
+from mirrored.tape import GradientTape
+
+FLOATS = ("float32", "float16", "bfloat16")
+BINARY = "add subtract multiply divide floor_divide mod power maximum minimum arctan2".split()  # noqa: SIM905
+BINARY += "equal not_equal less less_equal greater greater_equal logical_and logical_or".split()  # noqa: SIM905
+UNARY = sorted(set(evaluate.ELEMENTWISE) - {*BINARY, "where", "cast", "broadcast", "uniform"})
+
+CASES = {}
+
+
+def case(name, function, *specs):
+    """A spec is (shape, dtype), or a function of a random generator."""
+    CASES[name] = function, specs
+
+
+def operands(name):
+    rng = np.random.default_rng(len(name))
+
+    def draw(shape, dtype):
+        values = rng.normal(size=shape) if dtypes.is_float(dtype) else rng.integers(-9, 10, shape)
+        return np.asarray(values).astype(dtypes.to_numpy(dtype))
+
+    return [spec(rng) if callable(spec) else draw(*spec) for spec in CASES[name][1]]
+
+
+def with_gradients(function):
+    """The result, and the gradients of a weighted sum of it."""
+
+    def both(*xs):
+        with GradientTape() as tape:
+            y = function(*xs)
+        weights = elementwise.uniform(constant(1, "int64"), y.shape)
+        return y, [g for g in tape.gradient(y, xs, weights) if g is not None]
+
+    return both
+
+
+for dtype in (*FLOATS, "float64", "int32", "int64"):
+    case(f"unary-{dtype}", lambda x: [apply(op, x) for op in UNARY], ((37, 24), dtype))
+    case(f"binary-{dtype}", lambda a, b: [apply(op, a, abs(b) + 1) for op in BINARY], ((37, 24), dtype), ((24,), dtype))
+    case(f"casts-{dtype}", lambda x: [cast(abs(x), to) for to in dtypes.ITEMSIZE], ((5, 16), dtype))
+case("negative-divisors", lambda a, b: (a // b, a % b, (a * 1.5) // b, (a * 1.5) % b), *[((300,), "int32")] * 2)
+case("where", lambda a, b: elementwise.where(a > b, a, 2 * b), ((7, 1, 8), "float16"), ((5, 1), "float16"))
+case("uniform", lambda key: elementwise.uniform(key, (33, 5, 64)), ((), "int64"))
+case("large-pointwise", lambda x: x * 2 + 1, ((1201, 1003), "float32"))
+case("many-tasks", lambda *xs: [x * 3 for x in xs], *[((3 + 40 * n, 8), "float32") for n in range(30)])
+case("views", lambda x: x[2:, ::-2, 3:11] * 2 + shapes.transpose(x, (1, 0, 2))[:3, :5, :8], ((5, 9, 16), "float16"))
+case("pad", lambda x: shapes.pad(x, (9, 12), [range(1, 7, 2), range(2, 10)], -2), ((3, 8), "float32"))
+case("concatenate", lambda a, b: shapes.concatenate([a, b, a], 1), ((6, 8), "float16"), ((6, 3), "float16"))
+for dtype in FLOATS:
+    turn = partial(shapes.transpose, order=(3, 0, 1, 2))
+    case(f"transpose-{dtype}", lambda x, turn=turn: cast(turn(x), "float32"), ((3, 3, 45, 70), dtype))
+case("transpose-stack", lambda x: shapes.transpose(x, (0, 2, 1)), ((5, 100, 37), "int32"))
+
+
+def _reductions(x, axes):
+    return [reduce(op, x, axes) for op in ("sum", "max", "min")], reduce("prod", x / 4096 + 1, axes)
+
+
+for shape, axes in [
+    ((100, 10), 1),
+    ((70, 512), 1),
+    ((3, 5000), 1),
+    ((2, 300_000), 1),
+    ((700, 301), None),
+    ((5,), 0),
+    ((20_000, 64), 0),
+    ((3000, 10), 0),
+    ((9000, 4), 0),
+    ((300, 4096), 0),
+    ((3, 777), 0),
+    ((16, 100, 24), 1),
+    ((12, 7, 40), (0, 2)),
+    ((6, 5, 4, 8), (0, 2)),
+]:
+    for dtype in ("float32", "float16"):
+        function = _reductions if dtype == "float32" else partial(reduce, "sum")
+        case(f"reduce-{shape}-{axes}-{dtype}", lambda x, f=function, axes=axes: f(x, axes), (shape, dtype))
+for dtype in ("int32", "int64", "float64", "bool"):
+    case(f"reduce-{dtype}", lambda x: [reduce(op, x, a) for op in ("sum", "max") for a in (0, 1)], ((2000, 9), dtype))
+
+
+def _normalize(x, scale, offset, axes):
+    return normalization.normalize(x, axes, scale, offset, 1e-3)[0]
+
+
+for dtype in ("float32", "float16"):
+    for shape in ((33, 10), (4, 3, 1000), (2, 9000)):
+        case(f"softmax-{shape}-{dtype}", with_gradients(normalization.softmax), (shape, dtype))
+    for shape, axes in (((40, 9, 9, 32), (0, 1, 2)), ((50, 6), 0), ((8, 20, 256), 2), ((4, 6, 5, 8), (1, 3))):
+        function, weight = with_gradients(partial(_normalize, axes=axes)), (shape[-1:], "float32")
+        case(f"normalize-{shape}-{dtype}", function, (shape, dtype), weight, weight)
+
+
+def _spoiled(rng, size, at, dtype, value):
+    x = rng.normal(size=size).astype(dtypes.to_numpy(dtype))
+    x[at] = value
+    return x
+
+
+for dtype in FLOATS:
+    specs = [partial(_spoiled, size=40_003, at=at, dtype=dtype, value=v) for at, v in ((-1, np.inf), (20_000, np.nan))]
+    case(
+        f"finite-{dtype}",
+        lambda a, b, *good: [all_finite(xs) for xs in (good, [*good, a], [b, *good])],
+        *specs,
+        *[((1 + 900 * n,), (dtype, "float32")[n == 3]) for n in range(35)],
+    )
+    for width in (16, 3):
+        tokens = lambda rng: np.minimum(rng.geometric(0.2, (6, 50)), 29).astype("int32")  # noqa: E731
+        case(f"lookup-{width}-{dtype}", with_gradients(indexing.take), ((30, width), dtype), tokens)
+along = with_gradients(partial(indexing.take_along_axis, axis=1))
+case("lookup-along", along, ((5, 10, 3), "float32"), ((5, 7, 3), "int32"))
+case("scatter-int", lambda x, i: indexing.scatter_add(x, abs(i), 10), ((2, 40, 4), "int32"), ((2, 40), "int32"))
+
+
+def _pools(x, window):
+    with GradientTape() as tape:
+        first = with_gradients(partial(products.max_pool, window=window))(x * x)
+        weighted = products.unpool("max_unpool", first[0], first[0].node.outputs[1], window=window) * x
+    return first, tape.gradient(weighted, x), with_gradients(partial(products.pool, "sum_pool", window=window))(x)
+
+
+for dtype in ("float32", "float16"):
+    for channels, size, strides, padding in ((16, (2, 2), (2, 2), "valid"), (3, (3, 2), (2, 1), "same")):
+        window = Window.over((9, 8), size, strides, padding)
+        case(f"pool-{size}-{dtype}", partial(_pools, window=window), ((5, 9, 8, channels), dtype))
+wide = with_gradients(partial(products.max_pool, window=Window.over((20, 20), (17, 17), (3, 3), "valid")))
+case("pool-wide", wide, ((2, 20, 20, 4), "float32"))
+
+for dtype in (*FLOATS, "float64"):
+    for flip in ((False, False), (True, False), (False, True), (True, True)):
+        a, b = (40, 24)[:: 1 - 2 * flip[0]], (24, 10)[:: 1 - 2 * flip[1]]
+        case(f"matmul-{flip}-{dtype}", with_gradients(partial(products.product, flip=flip)), (a, dtype), (b, dtype))
+    case(f"matmul-stack-{dtype}", with_gradients(products.matmul), ((3, 2, 7, 16), dtype), ((3, 2, 16, 5), dtype))
+    for rows, width in ((33, 64), (1, 10), (7, 1)):
+        specs = ((rows, 24), dtype), ((24, width), dtype), ((width,), dtype)
+        case(f"dense-{width}-{dtype}", lambda x, w, b: (apply("relu", x @ w + b), (x * 2) @ w + b), *specs)
+for dtype in dtypes.HALVES:
+    unrounded = partial(products.product, flip=(True, False), dtype="float32")
+    case(f"matmul-unrounded-{dtype}", unrounded, ((3000, 24), dtype), ((3000, 10), dtype))
+
+for name, (ins, outs, size, strides, padding, dilation, groups) in {
+    "plain": (16, 32, (3, 3), (1, 1), "same", (1, 1), 1),
+    "thin": (1, 5, (3, 3), (1, 1), "valid", (1, 1), 1),
+    "uneven": (8, 16, (3, 2), (2, 2), "same", (1, 1), 1),
+    "point": (8, 8, (1, 1), (2, 2), "same", (1, 1), 1),
+    "dilated": (3, 4, (2, 3), (1, 1), "causal", (3, 2), 1),
+    "grouped": (6, 9, (3, 3), (2, 1), "same", (1, 1), 3),
+    "depthwise": (8, 16, (3, 3), (1, 1), "same", (1, 1), 8),
+}.items():
+    conv = partial(products.conv, window=Window.over((10, 9), size, strides, padding, dilation), groups=groups)
+    for dtype in (*FLOATS, "float64") if name == "plain" else FLOATS[:2]:
+        specs = ((4, 10, 9, ins), dtype), ((outs, *size, ins // groups), dtype)
+        case(f"conv-{name}-{dtype}", with_gradients(conv), *specs)
+
+for name, (queries, keys, size, causal) in {
+    "plain": (128, 128, 64, False),
+    "causal": (37, 37, 32, True),
+    "cross": (5, 70, 8, False),
+    "odd": (6, 6, 5, True),
+}.items():
+    for dtype in dtypes.HALVES:
+        specs = [((2, length, 3, size), dtype) for length in (queries, keys, keys)]
+        function = with_gradients(partial(attention.attention, scale=size**-0.5, causal=causal))
+        case(f"attention-{name}-{dtype}", function, *specs)

@@ -1,0 +1,105 @@
+"""Every CUDA kernel against the NumPy back end, and, with no GPU, through the compiler."""
+
+import re
+from importlib import resources
+
+import numpy as np
+import pytest
+
+from mirrored import config, tree
+from mirrored.backends.cuda import expressions, handwritten
+from mirrored.backends.cuda.launches import Launch
+from mirrored.backends.cuda.planning import LibraryCall, plan_calls
+from mirrored.graph import evaluate
+from tests.backends.kernel_cases import CASES, operands
+from tests.helpers import compiled, program_of
+
+# Of the largest value. A half may be rounded the other way at each of a few steps.
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 4 * 2**-11, "bfloat16": 4 * 2**-8}
+
+
+def assert_matches_numpy(name):
+    arrays = operands(name)
+    wanted = tree.flatten(compiled(CASES[name][0], *arrays))
+    got = tree.flatten(compiled(CASES[name][0], *arrays, backend="gpu"))
+    for number, (a, b) in enumerate(zip(got, wanted, strict=True)):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        tolerance, a, b = TOLERANCE.get(b.dtype.name, 0), a.astype("float64"), b.astype("float64")
+        largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * largest, err_msg=f"result {number}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_matches_numpy(name):
+    assert_matches_numpy(name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("conv")])
+def test_our_own_convolution_matches_numpy(name, monkeypatch):
+    monkeypatch.setattr("mirrored.backends.cuda.libraries.library_call", lambda *_: None)
+    assert_matches_numpy(name)
+
+
+@pytest.mark.gpu
+def test_choices_made_by_timing_are_kept_and_repeat(rng, tmp_path, monkeypatch):
+    from mirrored.backends.cuda import libraries, tuning
+
+    monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
+    config.set_autotune(True)
+    a, b = (rng.normal(size=shape).astype("float32") for shape in ((256, 8192), (8192, 512)))
+    first = compiled(lambda a, b: a @ b, a, b, backend="gpu")
+    np.testing.assert_allclose(first, a.astype("float64") @ b, atol=2e-3)
+    libraries._plans.clear()
+    monkeypatch.setattr(tuning, "_fastest", lambda *_: pytest.fail("timed again"))
+    np.testing.assert_array_equal(compiled(lambda a, b: a @ b, a, b, backend="gpu"), first)
+
+
+def launches_of(name):
+    def library(instruction):
+        return LibraryCall(print, 0) if instruction.op == "matmul" else None
+
+    program = program_of(CASES[name][0], *operands(name))
+    return [call for _, call in plan_calls(program, lambda buffer: 0, library) if isinstance(call, Launch)]
+
+
+def test_every_elementwise_primitive_has_an_expression():
+    assert set(expressions.EXPRESSIONS) == set(evaluate.ELEMENTWISE) - {"broadcast"}
+
+
+def test_the_cases_reach_every_handwritten_kernel():
+    files = (resources.files("mirrored.backends.cuda") / "kernels").iterdir()
+    written = {name for file in files for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)}
+    reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
+    assert written - reached == {"gather_batch"}  # which every `fit` uses
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("unary-float16", "unary-int32", "binary-bfloat16", "binary-int64", "casts-float64", "uniform", "many-tasks"),
+        ("views", "reduce-(20000, 64)-0-float32", "reduce-int64", "normalize-(8, 20, 256)-float16"),
+        ("transpose-float16", "finite-bfloat16", "lookup-16-float16", "scatter-int", "pool-wide", "conv-thin-float16"),
+    ],
+    ids=["pointwise", "reductions", "handwritten"],
+)
+def test_kernels_compile(names, capability, tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    from mirrored.backends.cuda import nvrtc
+
+    monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
+    launches = [launch for name in names for launch in launches_of(name)]
+    binaries = nvrtc.compile_all([handwritten.batch_source(), *(launch.source for launch in launches)], capability)
+    assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
+
+
+def test_another_batch_size_needs_no_other_kernel(rng):
+    function, weight = CASES["normalize-(40, 9, 9, 32)-float16"][0], np.ones(32, "float32")
+
+    def sources(rows):
+        program = program_of(function, np.ones((rows, 9, 9, 32), "float16"), weight, weight)
+        return {call.source for _, call in plan_calls(program, lambda buffer: 0, lambda _: None)}
+
+    assert sources(40) == sources(7) == sources(1000)
