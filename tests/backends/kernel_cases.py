@@ -65,7 +65,8 @@ case("transpose-stack", lambda x: shapes.transpose(x, (0, 2, 1)), ((5, 100, 37),
 
 
 def _reductions(x, axes):
-    return [reduce(op, x, axes) for op in ("sum", "max", "min")], reduce("prod", x / 4096 + 1, axes)
+    factors = elementwise.where(x > 3.5, 2.0, elementwise.where(x < -3.5, 0.5, apply("sign", x)))  # exact in any order
+    return [reduce(op, x, axes) for op in ("sum", "max", "min")], reduce("prod", factors, axes)
 
 
 for shape, axes in [
