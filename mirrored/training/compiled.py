@@ -26,7 +26,7 @@ class Compiled:
         if known is None or known[0] != self._state():
 
             def body(data: Any) -> Any:
-                return getattr(model, f"{mode}_step")(data)
+                return getattr(model, f"{mode}_step")(_with_nones(data))
 
             known = self._functions[mode] = self._state(), Function(body, self.devices, self.workspace)
         return known[1]
@@ -40,3 +40,9 @@ class Compiled:
     def clear_faults(self) -> None:
         for _, function in self._functions.values():
             function.faults.clear()
+
+
+def _with_nones(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_nones(item) for key, item in data.items()}
+    return type(data)(map(_with_nones, data)) or None if isinstance(data, list | tuple) else data

@@ -12,6 +12,13 @@ from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 
 
+def pack_x_y_sample_weight(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    """The argument of a step. Inputs alone stay bare, unless they would pass for (x, y)."""
+    if y is None:
+        return (x,) if isinstance(x, list | tuple) else x
+    return (x, y) if sample_weight is None else (x, y, sample_weight)
+
+
 @dataclass(frozen=True)
 class Data:
     """`nest` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, with the user's own memory in its arrays."""
@@ -88,6 +95,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _arrays(name: str, value: Any) -> Any:
+    if value is None:
+        return ()
     if isinstance(value, Mapping):
         return {key: _arrays(f"{name}[{key!r}]", item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not _is_plain(value):

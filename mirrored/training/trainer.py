@@ -141,6 +141,26 @@ class Trainer(Trainable):
                 hooks.on_predict_end()
         return outputs
 
+    def train_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, class_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        data = self._data(x, y, sample_weight)
+        return self._on_batch("train", data.with_class_weight(class_weight) if class_weight else data, return_dict)
+
+    def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
+        return self._on_batch("test", self._data(x, y, sample_weight), return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return self.predict(x, len(self._data(x)), verbose=0)
+
+    def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
+        self._require_compiled(f"{mode}_on_batch")
+        self.stop_training = self.stop_evaluating = False
+        with self._running() as programs:
+            feed = _feed(data, len(data), programs)
+            logs = self._run_epoch(programs, mode, feed, feed.batches(range(feed.rows)), CallbackList())
+        return logs if return_dict else _as_values(logs)
+
     def _data(self, x: Any, y: Any = None, sample_weight: Any = None) -> Data:
         return Data.of(x, y, sample_weight, "float64" if self.compute_dtype == "float64" else "float32")
 
