@@ -1,0 +1,140 @@
+"""What the built-in cells share: their weights, their dropout, and the products that feed their gates."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from mirrored import activations, constraints, initializers, ops, random, regularizers, tree
+from mirrored.graph.normalization import widen
+from mirrored.graph.tensor import Shape, Tensor
+from mirrored.layers.input_spec import InputSpec, fraction, known_size, positive
+from mirrored.layers.layer import Layer
+from mirrored.layers.recurrent.loop import Step, held_masks
+from mirrored.layers.recurrent.products import LoopedProduct, affine
+from mirrored.layers.symbolic import PartialShape
+from mirrored.variables import Variable
+
+# From a state to what it adds to each of some gates.
+Feedback = Callable[[Tensor], list[Tensor]]
+# From what the input adds to each gate, and the states, to the new states. The first is also the output.
+GatedStep = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
+
+
+def passed_on(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's `locals()`, as keywords for the constructor that it calls."""
+    named = {name: value for name, value in arguments.items() if name not in ("self", "kwargs", "__class__")}
+    return named | arguments["kwargs"]
+
+
+class GatedCell(Layer):
+    """A cell with `gates` blocks of `units` columns in its kernels. A subclass writes `_step`.
+
+    Products take the compute dtype. Gates and states are in float32 at least, so that rounding does not
+    build up along the sequence.
+    """
+
+    gates: ClassVar[int]
+    state_size: int | list[int]
+
+    def __init__(self, **options: Any) -> None:
+        self.kernel_initializer = initializers.get(options.pop("kernel_initializer"))
+        self.recurrent_initializer = initializers.get(options.pop("recurrent_initializer"))
+        self.bias_initializer = initializers.get(options.pop("bias_initializer"))
+        self.kernel_regularizer = regularizers.get(options.pop("kernel_regularizer"))
+        self.recurrent_regularizer = regularizers.get(options.pop("recurrent_regularizer"))
+        self.bias_regularizer = regularizers.get(options.pop("bias_regularizer"))
+        self.kernel_constraint = constraints.get(options.pop("kernel_constraint"))
+        self.recurrent_constraint = constraints.get(options.pop("recurrent_constraint"))
+        self.bias_constraint = constraints.get(options.pop("bias_constraint"))
+        self.state_size = self.output_size = self.units = positive("units", options.pop("units"))
+        self.activation = activations.get(options.pop("activation"))
+        self.use_bias = options.pop("use_bias")
+        self.dropout = fraction("dropout", options.pop("dropout"))
+        self.recurrent_dropout = fraction("recurrent_dropout", options.pop("recurrent_dropout"))
+        self.seed = options.pop("seed")
+        # As in Keras, the gates share one input mask unless there is recurrent dropout too.
+        self._mask_per_gate = options.pop("implementation", 2) == 1 or self.recurrent_dropout > 0
+        super().__init__(**options)
+        if self.dropout or self.recurrent_dropout:
+            self.seed_generator = random.SeedGenerator(self.seed)
+
+    def build(self, input_shape: PartialShape) -> None:
+        features, width = known_size(input_shape, -1), self.gates * self.units
+        self.kernel = self._add_configured("kernel", (features, width))
+        self.recurrent_kernel = self.add_weight(
+            (self.units, width),
+            self.recurrent_initializer,
+            regularizer=self.recurrent_regularizer,
+            constraint=self.recurrent_constraint,
+            name="recurrent_kernel",
+        )
+        self.bias = self._add_bias(width) if self.use_bias else None
+        self.input_spec = InputSpec(ndim=2, axes={-1: features})
+
+    def _add_bias(self, width: int) -> Variable:
+        return self._add_configured("bias", (width,))
+
+    def get_initial_state(self, batch_size: int) -> list[Tensor]:
+        return [ops.zeros((batch_size, size), self.compute_dtype) for size in tree.flatten(self.state_size)]
+
+    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        projected, step = self._recurrence(ops.expand_dims(inputs, 0), training)
+        output, new = step(ops.squeeze(projected, 0), tree.flatten(states))
+        return self._rounded(output), tree.pack_like(states, map(self._rounded, new))
+
+    def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, Step]:
+        """What (time, batch, features) inputs add to the gates, all at once, and the step that is left to do."""
+        length, batch, features = xs.shape
+        inputs = [widen(xs) * mask for mask in self._masks("dropout", (batch, features), training)] or [xs]
+        kernels, biases = (self._blocks(weight, len(inputs)) for weight in (self.kernel.value, self._biases()[0]))
+        projected = ops.concatenate(list(map(affine, inputs, kernels, biases)), -1)
+        masks = self._masks("recurrent_dropout", (batch, self.units), training)
+        advance = self._step(lambda gates: self._feedback(gates, masks, length, batch))
+
+        def step(x: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            new = advance(_gates(x, self.gates), [widen(state) for state in states])
+            return new[0], new
+
+        return projected, step
+
+    def _feedback(self, gates: range, masks: list[Tensor], length: int, batch: int) -> Feedback:
+        """One product for all of these gates or, if each has a dropout mask, one for each."""
+        columns, count = slice(gates.start * self.units, gates.stop * self.units), len(gates) if masks else 1
+        bias = self._biases()[1]
+        kernels = self._blocks(self.recurrent_kernel.value[:, columns], count)
+        biases = self._blocks(None if bias is None else bias[columns], count)
+        products = [LoopedProduct(*weights, length, batch) for weights in zip(kernels, biases, strict=True)]
+        if not masks:
+            return lambda h: _gates(products[0](h), len(gates))
+        return lambda h: [widen(product(h * masks[gate])) for product, gate in zip(products, gates, strict=True)]
+
+    def _step(self, feedback: Callable[[range], Feedback]) -> GatedStep:
+        """The cell's formula. `feedback(gates)` makes a product with the recurrent kernel, to use once a step."""
+        raise NotImplementedError
+
+    def _blocks(self, weight: Tensor | None, count: int) -> list[Any]:
+        if weight is None:
+            return [None] * count
+        return [self._rounded(block) for block in (ops.split(weight, count, -1) if count > 1 else [weight])]
+
+    def _biases(self) -> tuple[Tensor | None, Tensor | None]:
+        """Those of the input's product and of the state's."""
+        return None if self.bias is None else self.bias.value, None
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return ops.cast(x, self.compute_dtype)
+
+    def _masks(self, option: str, shape: Shape, training: bool | None) -> list[Tensor]:
+        """The masks for that kind of dropout: none, one, or one for each gate."""
+        rate, held = getattr(self, option), held_masks.get()
+        if not training or not rate:
+            return []
+        held = {} if held is None else held
+        if (self, option) not in held:
+            count = self.gates if self._mask_per_gate else 1
+            held[self, option] = [random.dropout(ops.ones(shape), rate, seed=self.seed_generator) for _ in range(count)]
+        return held[self, option]
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    """Split before anything is computed from it, so that all that follows fuses into one kernel."""
+    return [widen(gate) for gate in ops.split(x, count, -1)]

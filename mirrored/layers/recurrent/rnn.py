@@ -1,0 +1,164 @@
+"""The layer that runs a cell along a sequence."""
+
+from typing import Any, ClassVar
+
+from mirrored import ops, tree
+from mirrored.graph.tensor import Tensor
+from mirrored.graph.trace import current_trace
+from mirrored.layers.context import setting
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.masks import aligned
+from mirrored.layers.probing import probe
+from mirrored.layers.recurrent import loop
+from mirrored.layers.recurrent.gated import GatedCell
+from mirrored.layers.recurrent.products import stack_steps
+from mirrored.layers.recurrent.stacked import StackedRNNCells
+from mirrored.layers.symbolic import PartialShape
+from mirrored.variables import Tally
+
+
+class Recurrent(Layer):
+    """A layer that is called on `sequences` and, perhaps, an `initial_state`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras 2, and so its files, pass the initial states in one list with the sequences.
+        if len(args) == 1 and isinstance(args[0], list | tuple) and args[0] and getattr(args[0][0], "ndim", 0) > 2:
+            sequences, *states = args[0]
+            return super().__call__(sequences, **kwargs | ({"initial_state": states} if states else {}))
+        return super().__call__(*args, **kwargs)
+
+    def reset_state(self) -> None:
+        raise NotImplementedError
+
+    def reset_states(self) -> None:
+        """Another name for `reset_state`."""
+        self.reset_state()
+
+
+@catalog.add()
+class RNN(Recurrent):
+    """Runs `cell`, or a list of cells as a stack, along axis 1 of (batch, time, ...) sequences.
+
+    A cell has a `state_size` and a method `call(inputs, states)` that returns `(output, new_states)`.
+    The result is the last output or, with `return_sequences`, all of them in the order that they were made.
+    `return_state` adds the last states. A `stateful` layer starts each batch where it ended the last one.
+    A masked step keeps the states, and repeats the last output or, with `zero_output_for_mask`, gives zeros.
+    The loop is always unrolled, whatever `unroll` says.
+    """
+
+    _unsupported: ClassVar = {"time_major": (False,)}
+
+    def __init__(
+        self,
+        cell: Any,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        zero_output_for_mask: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.cell = StackedRNNCells(cell) if isinstance(cell, list | tuple) else cell
+        loop.check_cell(self.cell)
+        self.return_sequences, self.return_state = return_sequences, return_state
+        self.go_backwards, self.stateful, self.unroll = go_backwards, stateful, unroll
+        self.zero_output_for_mask = zero_output_for_mask
+        self.state_size = loop.as_list(self.cell.state_size)
+        self.states: list[Any] | None = None
+        if not self.trainable:
+            self.trainable = False  # now it reaches the cell
+
+    def build(self, sequences_shape: PartialShape, initial_state_shape: Any = None) -> None:
+        if len(sequences_shape) < 3:
+            raise ValueError(f"expected sequences of shape (batch, time, features), but got {sequences_shape}.")
+        batch, _, *features = sequences_shape
+        if self.stateful and batch is None:
+            raise ValueError("a stateful layer keeps a state for each row, so give `batch_size` to its `Input`.")
+        loop.build_cell(self.cell, (batch, *features))
+        if self.stateful and batch is not None:
+            states = (Tally(x, dtype=self.dtype, name="rnn_state") for x in tree.flatten(self.get_initial_state(batch)))
+            self.states = tree.pack_like(self.state_size, states)
+
+    def get_initial_state(self, batch_size: int) -> list[Any]:
+        return loop.first_states(self.cell, batch_size, self.compute_dtype)
+
+    def reset_state(self) -> None:
+        """Set the states of a stateful layer to zero."""
+        for state in tree.flatten(self.states or []):
+            state.assign(ops.zeros(state.shape))
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return tree.flatten(previous_mask)[0] if self.return_sequences else None
+
+    def call(self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: bool = False) -> Any:
+        if sequences.ndim < 3 or not sequences.shape[1]:
+            raise ValueError("expected sequences of shape (batch, time, features), with at least one time step.")
+        states = self._starting_states(len(sequences), initial_state)
+        xs, counted = self._time_major(sequences), self._step_mask(tree.flatten(mask)[0], sequences)
+        with setting(loop.held_masks, {}):
+            outputs, states = _run_cell(self.cell, xs, states, counted, training)
+        if self.states is not None:
+            for variable, state in zip(tree.flatten(self.states), states, strict=True):
+                variable.assign(state)
+        output = self._output([ops.cast(y, self.compute_dtype) for y in outputs], counted, sequences.shape[1])
+        last_states = tree.pack_like(self.state_size, (ops.cast(state, self.compute_dtype) for state in states))
+        return (output, *last_states) if self.return_state else output
+
+    def _starting_states(self, batch: int, given: Any) -> list[Tensor]:
+        if self.states is None:
+            states = [ops.convert_to_tensor(state) for state in tree.flatten(self.get_initial_state(batch))]
+        else:
+            states = [state.value for state in tree.flatten(self.states)]
+            if len(states[0]) != batch:
+                raise ValueError(
+                    f"it is stateful, with states for {len(states[0])} rows, but got a batch of {batch}. "
+                    "Pass that `batch_size`, and a number of samples that it divides."
+                )
+        if given is None:
+            return states
+        wanted, states = [state.shape for state in states], [ops.convert_to_tensor(x) for x in tree.flatten(given)]
+        if (shapes := [state.shape for state in states]) != wanted:
+            raise ValueError(f"`initial_state` must hold tensors of shapes {wanted}, but got {shapes}.")
+        return states
+
+    def _step_mask(self, mask: Tensor | None, sequences: Tensor) -> Tensor | None:
+        if mask is None:
+            return None
+        if mask.shape[:2] != sequences.shape[:2]:
+            raise ValueError(f"`mask` must have shape {sequences.shape[:2]}, but got {mask.shape}.")
+        mask = ops.cast(mask, "bool")
+        return self._time_major(ops.any(mask, tuple(range(2, mask.ndim))) if mask.ndim > 2 else mask)
+
+    def _time_major(self, x: Tensor) -> Tensor:
+        """The steps to run, in order. When only shapes are wanted, one tells as much as a thousand."""
+        trace = current_trace()
+        if trace is not None and probe in trace.notes:
+            x = x[:, :1]
+        return ops.swapaxes(ops.flip(x, 1) if self.go_backwards else x, 0, 1)
+
+    def _output(self, outputs: list[Tensor], counted: Tensor | None, length: int) -> Tensor:
+        y = stack_steps(outputs, -1) if self.return_sequences else outputs[-1]
+        if counted is not None and self.zero_output_for_mask:
+            y = ops.where(aligned(counted if self.return_sequences else counted[-1], y), y, 0)
+        return ops.swapaxes(ops.broadcast_to(y, (length, *y.shape[1:])), 0, 1) if self.return_sequences else y
+
+
+def _run_cell(
+    cell: Any, xs: Tensor, states: list[Tensor], mask: Tensor | None, training: bool | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`loop.unroll`, with the input's product taken out of the loop if the cell is one of ours."""
+    method = type(cell).call if getattr(cell, "activity_regularizer", None) is None else None
+    if method is GatedCell.call:
+        cell.input_spec.check(Tensor(xs.shape[1:], xs.dtype))
+        xs, step = cell._recurrence(xs, training)
+        return loop.unroll(step, xs, states, mask)
+    if method is StackedRNNCells.call:  # each cell can do the whole sequence before the next one starts
+        last_states = []
+        for inner, own in cell._with_states(states):
+            outputs, own = _run_cell(inner, xs, own, mask, training)
+            xs = stack_steps([ops.cast(y, cell.compute_dtype) for y in outputs], -1)
+            last_states += own
+        return outputs, last_states
+    return loop.unroll(loop.step_of(cell, training), xs, states, mask)
