@@ -90,11 +90,16 @@ class Builder(Tracker):
         self._declared[variable] = trainable
         return variable
 
-    def _add_configured(self, name: str, shape: Sequence[int], **options: Any) -> Variable:
-        """The weight that the attributes `<name>_initializer`, `_regularizer` and `_constraint` describe."""
-        for option in ("initializer", "regularizer", "constraint"):
-            options[option] = getattr(self, f"{name}_{option}", None)
-        return self.add_weight(shape, name=name, **options)
+    def _configure(self, role: str, initializer: Any, regularizer: Any, constraint: Any) -> None:
+        """Set the attributes `<role>_initializer`, `_regularizer` and `_constraint`."""
+        setattr(self, f"{role}_initializer", initializers.get(initializer))
+        setattr(self, f"{role}_regularizer", regularizers.get(regularizer))
+        setattr(self, f"{role}_constraint", constraints.get(constraint))
+
+    def _add_configured(self, role: str, shape: Sequence[int], **options: Any) -> Variable:
+        """The weight that those attributes describe. Its name defaults to `role`."""
+        described = {key: getattr(self, f"{role}_{key}", None) for key in ("initializer", "regularizer", "constraint")}
+        return self.add_weight(shape, **({"name": role} | described | options))
 
     def count_params(self) -> int:
         """How many numbers the weights hold."""

@@ -1,30 +1,65 @@
 """Convolutions, with the channels last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from mirrored import activations, ops
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.dense import Affine
 from mirrored.layers.input_spec import InputSpec, channels_last, known_size, one_of, positive, positives
-from mirrored.layers.layer import catalog
+from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape
+from mirrored.variables import Variable
+
+Sizes = int | Sequence[int]
 
 
-class Conv(Affine):
-    """A convolution over `rank` axes. The kernel is `(*kernel_size, channels / groups, filters)`."""
+class Sliding(Layer):
+    """`activation(convolution + bias)`, with a window that slides over `rank` axes."""
 
     rank: ClassVar[int]
+    activation: Callable[..., Any]
+    bias: Variable | None
     _paddings: ClassVar[tuple[str, ...]] = ("valid", "same")
+
+    def _set_window(
+        self, size: Sizes, strides: Sizes, padding: str, data_format: str | None, dilation_rate: Sizes
+    ) -> None:
+        self.kernel_size = positives("kernel_size", size, self.rank)
+        self.strides = positives("strides", strides, self.rank)
+        self.padding = one_of("padding", padding, self._paddings)
+        self.data_format = channels_last(data_format)
+        self.dilation_rate = positives("dilation_rate", dilation_rate, self.rank)
+        self.input_spec = InputSpec(ndim=self.rank + 2)
+
+    @property
+    def _window(self) -> dict[str, Any]:
+        return {"strides": self.strides, "padding": self.padding, "dilation_rate": self.dilation_rate}
+
+    def _fix_channels(self, input_shape: PartialShape) -> int:
+        channels = known_size(input_shape, -1)
+        self.input_spec = InputSpec(ndim=self.rank + 2, axes={-1: channels})
+        return channels
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = self._convolve(ops.cast(inputs, self.compute_dtype))
+        return self.activation(y if self.bias is None else y + self.bias)
+
+
+class Conv(Sliding, Affine):
+    """The kernel is `(*kernel_size, channels / groups, filters)`."""
 
     def __init__(
         self,
         filters: int,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int] = 1,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
         padding: str = "valid",
         data_format: str | None = None,
-        dilation_rate: int | Sequence[int] = 1,
+        dilation_rate: Sizes = 1,
         groups: int = 1,
         activation: Any = None,
         *args: Any,
@@ -32,31 +67,22 @@ class Conv(Affine):
     ) -> None:
         """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
         super().__init__(*args, **kwargs)
-        self.filters = positive("filters", filters)
-        self.kernel_size = positives("kernel_size", kernel_size, self.rank)
-        self.strides = positives("strides", strides, self.rank)
-        self.padding = one_of("padding", padding, self._paddings)
-        self.data_format = channels_last(data_format)
-        self.dilation_rate = positives("dilation_rate", dilation_rate, self.rank)
-        self.groups = positive("groups", groups)
+        self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
+        self.filters, self.groups = positive("filters", filters), positive("groups", groups)
         self.activation = activations.get(activation)
-        self.input_spec = InputSpec(ndim=self.rank + 2)
         if self.filters % self.groups:
             raise ValueError(f"`groups` must divide `filters`, but got {groups} and {filters}.")
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
             raise ValueError(f"`strides` or `dilation_rate` must be 1, but got {strides} and {dilation_rate}.")
 
     def build(self, input_shape: PartialShape) -> None:
-        channels = known_size(input_shape, -1)
-        if channels % self.groups:
-            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {channels}.")
+        if known_size(input_shape, -1) % self.groups:
+            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {input_shape[-1]}.")
+        channels = self._fix_channels(input_shape)
         self._add_kernel_and_bias((*self.kernel_size, channels // self.groups, self.filters), (self.filters,))
-        self.input_spec = InputSpec(ndim=self.rank + 2, axes={-1: channels})
 
-    def call(self, inputs: Tensor) -> Tensor:
-        x = ops.cast(inputs, self.compute_dtype)
-        y = ops.conv(x, self.kernel, self.strides, self.padding, dilation_rate=self.dilation_rate)
-        return self.activation(y if self.bias is None else y + self.bias)
+    def _convolve(self, x: Tensor) -> Tensor:
+        return ops.conv(x, self.kernel, **self._window)
 
 
 @catalog.add()
@@ -70,5 +96,50 @@ class Conv1D(Conv):
 @catalog.add()
 class Conv2D(Conv):
     """A convolution over `(batch, height, width, channels)`."""
+
+    rank = 2
+
+
+class ConvTranspose(Sliding, Affine):
+    """The kernel is `(*kernel_size, filters, channels)`. `output_padding` adds cells at the end of each axis."""
+
+    _unsupported: ClassVar = {"groups": (1,)}
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
+        padding: str = "valid",
+        output_padding: Sizes | None = None,
+        data_format: str | None = None,
+        dilation_rate: Sizes = 1,
+        activation: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
+        super().__init__(*args, **kwargs)
+        self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
+        self.filters, self.output_padding = positive("filters", filters), output_padding
+        self.activation = activations.get(activation)
+
+    def build(self, input_shape: PartialShape) -> None:
+        self._add_kernel_and_bias((*self.kernel_size, self.filters, self._fix_channels(input_shape)), (self.filters,))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        return ops.conv_transpose(x, self.kernel, output_padding=self.output_padding, **self._window)
+
+
+@catalog.add()
+class Conv1DTranspose(ConvTranspose):
+    """The transpose of a `Conv1D`: `strides` makes the sequence longer."""
+
+    rank = 1
+
+
+@catalog.add()
+class Conv2DTranspose(ConvTranspose):
+    """The transpose of a `Conv2D`: `strides` makes the image larger."""
 
     rank = 2

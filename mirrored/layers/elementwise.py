@@ -1,4 +1,4 @@
-"""Layers without weights that keep their input's shape."""
+"""Layers that keep their input's shape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from mirrored import activations, ops, random
 from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
+from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
-from mirrored.layers.input_spec import fraction
+from mirrored.layers.input_spec import InputSpec, fraction, known_size, non_negative
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
+from mirrored.layers.symbolic import PartialShape
 
 
 @catalog.add()
@@ -48,6 +50,64 @@ class ReLU(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         return activations.relu(inputs, self.negative_slope, self.max_value, self.threshold)
+
+
+@catalog.add()
+class LeakyReLU(Layer):
+    """`x` above zero, and `negative_slope * x` below."""
+
+    supports_masking = True
+
+    def __init__(self, negative_slope: float = 0.3, **kwargs: Any) -> None:
+        negative_slope = kwargs.pop("alpha", negative_slope)  # its name in Keras 2
+        super().__init__(**kwargs)
+        self.negative_slope = non_negative("negative_slope", negative_slope)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.leaky_relu(inputs, self.negative_slope)
+
+
+@catalog.add()
+class PReLU(Layer):
+    """A leaky ReLU that learns a slope `alpha` for each feature, or one for all along `shared_axes`."""
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        alpha_initializer: Any = "zeros",
+        alpha_regularizer: Any = None,
+        alpha_constraint: Any = None,
+        shared_axes: int | Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._configure("alpha", alpha_initializer, alpha_regularizer, alpha_constraint)
+        self.shared_axes = [shared_axes] if isinstance(shared_axes, int) else shared_axes
+
+    def build(self, input_shape: PartialShape) -> None:
+        rank = len(input_shape)
+        shared = axes_of(self.shared_axes or (), rank)
+        sizes = {axis: known_size(input_shape, axis) for axis in range(1, rank) if axis not in shared}
+        self.alpha = self._add_configured("alpha", [sizes.get(axis, 1) for axis in range(1, rank)])
+        self.input_spec = InputSpec(ndim=rank, axes=dict(sizes))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.relu(inputs) - self.alpha * ops.relu(-inputs)
+
+
+@catalog.add()
+class ELU(Layer):
+    """`x` above zero, and `alpha * (exp(x) - 1)` below."""
+
+    supports_masking = True
+
+    def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.alpha = alpha
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.elu(inputs, self.alpha)
 
 
 @catalog.add()

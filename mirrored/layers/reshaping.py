@@ -1,4 +1,4 @@
-"""Layers that change only the shape of each sample."""
+"""Layers that rearrange each sample."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from mirrored import ops
 from mirrored.graph.tensor import Tensor
-from mirrored.layers.input_spec import InputSpec, channels_last
+from mirrored.layers.input_spec import InputSpec, channels_last, positive
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape, is_shape
 
@@ -41,3 +41,31 @@ class Reshape(Layer):
         if None not in input_shape[1:]:
             return super().compute_output_shape(input_shape)
         return (input_shape[0], *(None if size == -1 else size for size in self.target_shape))
+
+
+@catalog.add()
+class Permute(Layer):
+    """Puts the axes of each sample in the order `dims`, which counts them from 1."""
+
+    def __init__(self, dims: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not is_shape(dims) or set(dims) != set(range(1, len(dims) + 1)):
+            raise ValueError(f"`dims` must hold each axis once, counting from 1, like (2, 1), but got {dims!r}.")
+        self.dims = tuple(dims)
+        self.input_spec = InputSpec(ndim=len(dims) + 1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.transpose(inputs, (0, *self.dims))
+
+
+@catalog.add()
+class RepeatVector(Layer):
+    """Makes `(batch, features)` a sequence of `n` equal steps."""
+
+    def __init__(self, n: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.n = positive("n", n)
+        self.input_spec = InputSpec(ndim=2)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.broadcast_to(ops.expand_dims(inputs, 1), (len(inputs), self.n, inputs.shape[1]))

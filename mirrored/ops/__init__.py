@@ -3,7 +3,7 @@
 An op takes tensors, variables, arrays and numbers. Inside a step it is traced; elsewhere it runs at once.
 """
 
-from mirrored.ops import nn
+from mirrored.ops import image, nn
 from mirrored.ops.activations import (
     celu,
     elu,
@@ -171,7 +171,7 @@ __all__ = [
     "depthwise_conv", "divide", "divide_no_nan", "dot", "dot_product_attention", "dtype", "einsum", "elu",
     "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide", "full",
     "full_like", "gelu", "get_item", "glu", "greater", "greater_equal", "hard_shrink", "hard_sigmoid",
-    "hard_silu", "hard_swish", "hard_tanh", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
+    "hard_silu", "hard_swish", "hard_tanh", "image", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
     "leaky_relu", "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "log_sigmoid",
     "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
     "matmul", "max", "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments",

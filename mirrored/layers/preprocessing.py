@@ -1,0 +1,112 @@
+"""Scaling features by the statistics of a data set."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored import config, ops, tree
+from mirrored.graph import dtypes
+from mirrored.graph.shapes import axes_of
+from mirrored.graph.tensor import Array, Tensor
+from mirrored.layers.context import blaming
+from mirrored.layers.input_spec import InputSpec, known_size
+from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.symbolic import PartialShape
+from mirrored.serialization import serialize
+
+_CHUNK = 2**20  # numbers that `adapt` holds in float64 at a time
+
+
+@catalog.add()
+class Normalization(Layer):
+    """`(x - mean) / sqrt(variance)`, or with `invert` the way back, for each place along `axis`.
+
+    Give it the statistics, or have `adapt` measure them. With `axis=None` one pair serves for all.
+    """
+
+    supports_masking = True
+    _not_in_config = ("mean", "variance")
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] | None = -1,
+        mean: Any = None,
+        variance: Any = None,
+        invert: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if (mean is None) != (variance is None):
+            raise ValueError("Normalization needs both `mean` and `variance`, or neither and a call to `adapt`.")
+        self.autocast = False
+        self.axis = () if axis is None else tuple(axis) if isinstance(axis, Sequence) else (axis,)
+        self.input_mean, self.input_variance = (None if x is None else np.array(x) for x in (mean, variance))
+        self.invert = invert
+
+    def build(self, input_shape: PartialShape) -> None:
+        rank = len(input_shape)
+        self._sizes = {axis: known_size(input_shape, axis) for axis in axes_of(self.axis, rank)}
+        self._spread_shape = tuple(self._sizes.get(axis, 1) for axis in range(rank))
+        shape = tuple(self._sizes.values())
+        if self.input_mean is None:
+            self.adapt_mean = self.add_weight(shape, "zeros", trainable=False, autocast=False, name="mean")
+            self.adapt_variance = self.add_weight(shape, "ones", trainable=False, autocast=False, name="variance")
+            self.count = self.add_weight((), "zeros", "int64", trainable=False, name="count")  # files have it
+        for given in map(np.shape, (self.input_mean, self.input_variance)):
+            if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)):
+                raise ValueError(f"`mean` and `variance` must broadcast to {shape}, but one has shape {given}.")
+        self.input_spec = InputSpec(axes={axis - rank: size for axis, size in self._sizes.items() if size > 1})
+
+    def _spread(self, values: Any) -> Tensor:
+        wide = ops.cast(values, dtypes.widened(self.compute_dtype))
+        return ops.reshape(ops.broadcast_to(wide, tuple(self._sizes.values())), self._spread_shape)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._spread(self.adapt_mean if self.input_mean is None else self.input_mean)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._spread(self.adapt_variance if self.input_mean is None else self.input_variance)
+
+    def adapt(self, data: Any) -> None:
+        """Measure the statistics of an array or a table, or of the inputs in an iterable of batches."""
+        if self.input_mean is not None:
+            raise ValueError(f"Layer {self.name!r} was given `mean` and `variance`. Leave them out to `adapt` it.")
+        count, mean, squares = 0, np.zeros(()), np.zeros(())
+        for batch in _batches(data):
+            with blaming(self, batch):
+                self.build((None, *batch.shape[1:]))
+                if batch.ndim != len(self._spread_shape) or any(batch.shape[a] != n for a, n in self._sizes.items()):
+                    raise ValueError(f"expected data that fit its statistics of shape {self._spread_shape}.")
+            axes = tuple(axis for axis in range(batch.ndim) if axis not in self._sizes)
+            added, gap = math.prod(batch.shape[axis] for axis in axes), batch.mean(axes) - mean
+            squares = squares + added * (batch.var(axes) + gap**2 * count / (count + added))
+            count += added
+            mean = mean + gap * added / count
+        if not count:
+            raise ValueError(f"Layer {self.name!r} cannot `adapt` to data with no rows.")
+        self.adapt_mean.assign(mean)
+        self.adapt_variance.assign(squares / count)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x, spread = ops.cast(inputs, self.mean.dtype), ops.maximum(ops.sqrt(self.variance), config.epsilon())
+        return ops.cast(x * spread + self.mean if self.invert else (x - self.mean) / spread, self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | serialize({"mean": self.input_mean, "variance": self.input_variance})
+
+
+def _batches(data: Any) -> Iterator[Array]:
+    """The inputs in float64, in pieces that are not empty."""
+    if hasattr(data, "__array__") or (isinstance(data, list) and all(map(np.isscalar, tree.flatten(data[:1])))):
+        data = [data]
+    elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):  # a PyDataset need not know where it ends
+        data = map(data.__getitem__, range(len(data)))
+    for batch in data:
+        is_pair = isinstance(batch, tuple | list) and batch and hasattr(batch[0], "shape")
+        array = np.asarray(batch[0] if is_pair else batch)
+        rows = max(_CHUNK // max(math.prod(array.shape[1:]), 1), 1)
+        yield from (array[start : start + rows].astype("float64") for start in range(0, len(array), rows))

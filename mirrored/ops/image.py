@@ -1,0 +1,221 @@
+"""Ops on images of shape (batch, height, width, channels), or on one image without the batch axis."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import dtypes, indexing
+from mirrored.graph.normalization import widen
+from mirrored.graph.shapes import reshape, slice_axis
+from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.graph.window import Pair, Window
+from mirrored.ops import arithmetic
+from mirrored.ops.arithmetic import clip, floor, minimum, sign, where
+from mirrored.ops.core import cast, rounded_like, to_ints, to_tensor
+from mirrored.ops.dispatch import operation
+from mirrored.ops.reductions import sum as total
+from mirrored.ops.shapes import pad, swapaxes
+
+__all__ = ["affine_transform", "extract_patches", "resize", "rgb_to_grayscale"]
+
+
+def _cubic(x: Array) -> Array:
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+
+
+# How far each filter reaches, and the weight that it gives to a pixel at a distance within that.
+_FILTERS: dict[str, tuple[int, Callable[[Array], Array]]] = {
+    "bilinear": (1, lambda x: 1 - x),
+    "bicubic": (2, _cubic),
+    "lanczos3": (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
+    "lanczos5": (5, lambda x: np.sinc(x) * np.sinc(x / 5)),
+}
+INTERPOLATIONS = ("nearest", *_FILTERS)
+
+# The pixel that stands in for one outside an axis of `size`.
+FILL_MODES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "constant": lambda i, size: clip(i, 0, size - 1),
+    "nearest": lambda i, size: clip(i, 0, size - 1),
+    "wrap": lambda i, size: i % size,
+    "reflect": lambda i, size: minimum(i % (2 * size), (-1 - i) % (2 * size)),
+    "mirror": lambda i, size: minimum(i % max(2 * size - 2, 1), -i % max(2 * size - 2, 1)),
+}
+
+
+def _images(images: Any, data_format: str | None) -> Tensor:
+    x = to_tensor(images)
+    if data_format not in (None, "channels_last"):
+        raise ValueError(f"Only 'channels_last' is supported, not {data_format!r}. Move the channels there.")
+    if x.ndim not in (3, 4):
+        raise ValueError(f"Images are (height, width, channels), with or without a batch, but got shape {x.shape}.")
+    return x
+
+
+def _pair(name: str, value: Any) -> Pair:
+    numbers = to_ints(value)
+    if len(numbers) not in (1, 2) or min(numbers) < 1:
+        raise ValueError(f"`{name}` must be a positive height and width, but got {value!r}.")
+    return numbers[0], numbers[-1]
+
+
+def _choose(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+
+
+def _pick(x: Tensor, indices: Array, axis: int) -> Tensor:
+    return indexing.take(x, constant(indices, "int32"), axis, checked=True)
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+    return pad(x, [*[(0, 0)] * (x.ndim - 3), *zip(before, after, strict=True), (0, 0)], constant_values=value)
+
+
+@operation
+def resize(
+    images: Any,
+    size: Sequence[int],
+    interpolation: str = "bilinear",
+    antialias: bool = False,
+    crop_to_aspect_ratio: bool = False,
+    pad_to_aspect_ratio: bool = False,
+    fill_mode: str = "constant",
+    fill_value: float = 0.0,
+    data_format: str | None = None,
+) -> Tensor:
+    """Images of `size`, sampled at pixel centres. Unless `interpolation` is "nearest", integers become floats."""
+    x, (height, width) = _images(images, data_format), _pair("size", size)
+    _choose("interpolation", interpolation, INTERPOLATIONS)
+    _choose("fill_mode", fill_mode, ["constant"])
+    if crop_to_aspect_ratio and pad_to_aspect_ratio:
+        raise ValueError("Set `crop_to_aspect_ratio` or `pad_to_aspect_ratio`, not both.")
+    rows, columns = x.shape[-3:-1]
+    # What each side would have to be for the other to stay as it is.
+    fitted = columns * height // width, rows * width // height
+    if crop_to_aspect_ratio:
+        x = crop_center(x, max(min(rows, fitted[0]), 1), max(min(columns, fitted[1]), 1))
+    elif pad_to_aspect_ratio:
+        margins = max(fitted[0] - rows, 0) // 2, max(fitted[1] - columns, 0) // 2
+        x = _padded(x, margins, margins, fill_value)
+    if interpolation == "nearest":
+        return _nearest(_nearest(x, -3, height), -2, width)
+    y = _resampled(_resampled(x, -3, height, interpolation, antialias), -2, width, interpolation, antialias)
+    return rounded_like(widen(y), x)
+
+
+def crop_center(x: Tensor, height: int, width: int) -> Tensor:
+    top, left = (x.shape[-3] - height) // 2, (x.shape[-2] - width) // 2
+    return x[..., top : top + height, left : left + width, :]
+
+
+def _nearest(x: Tensor, axis: int, size: int) -> Tensor:
+    return x if size == x.shape[axis] else _pick(x, (2 * np.arange(size) + 1) * x.shape[axis] // (2 * size), axis)
+
+
+def _resampled(x: Tensor, axis: int, size: int, interpolation: str, antialias: bool) -> Tensor:
+    """Each new pixel is a weighted sum of the few old ones, its taps, that the filter reaches."""
+    length, (radius, weigh) = x.shape[axis], _FILTERS[interpolation]
+    if size == length:
+        return x
+    stretch = max(length / size, 1) if antialias else 1
+    centers = (np.arange(size) + 0.5) * length / size - 0.5
+    taps = np.floor(centers - radius * stretch) + 1 + np.arange(math.ceil(2 * radius * stretch))[:, None]
+    distances = np.abs(taps - centers) / stretch
+    weights = np.where((distances < radius) & (taps >= 0) & (taps < length), weigh(distances), 0)
+    shares = (weights / weights.sum(0)).reshape(taps.shape + (1,) * (-axis - 1))
+    pixels = widen(_pick(x, taps.clip(0, length - 1), axis))
+    return total(pixels * constant(shares, pixels.dtype), axis - 1)
+
+
+@operation
+def extract_patches(
+    images: Any,
+    size: Any,
+    strides: Any = None,
+    dilation_rate: Any = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    """(batch, rows, columns, patch): each window's pixels as one vector. `strides` defaults to `size`."""
+    x = _images(images, data_format)
+    _choose("padding", padding, ["valid", "same"])
+    steps, dilation = _pair("strides", strides or size), _pair("dilation_rate", dilation_rate)
+    window = Window.over((x.shape[-3], x.shape[-2]), _pair("size", size), steps, padding, dilation)
+    x = _padded(x, window.before, window.after)
+    for i, axis in enumerate((-3, -2)):
+        cells = np.arange(window.result[i])[:, None] * steps[i] + np.arange(window.size[i]) * dilation[i]
+        if np.array_equal(cells.ravel(), np.arange(cells.size)):  # the windows tile the axis
+            x = reshape(
+                slice_axis(x, x.ndim + axis, range(cells.size)), x.shape[:axis] + cells.shape + x.shape[axis + 1 :]
+            )
+        else:
+            x = _pick(x, cells, axis)
+    return reshape(swapaxes(x, -4, -3), (*x.shape[:-5], *window.result, math.prod(window.size) * x.shape[-1]))
+
+
+@operation
+def affine_transform(
+    images: Any,
+    transform: Any,
+    interpolation: str = "bilinear",
+    fill_mode: str = "constant",
+    fill_value: float = 0,
+    data_format: str | None = None,
+) -> Tensor:
+    """`transform` is (a0, a1, a2, b0, b1, b2, c0, c1), for all images or for each.
+
+    The pixel at (x, y) is read from (a0 x + a1 y + a2, b0 x + b1 y + b2) / (c0 x + c1 y + 1).
+    """
+    pixels, numbers = _images(images, data_format), cast(transform, "float32")
+    _choose("interpolation", interpolation, ["nearest", "bilinear"])
+    _choose("fill_mode", fill_mode, list(FILL_MODES))
+    if numbers.shape not in ((8,), (1, 8), (*pixels.shape[:-3], 8)):
+        raise ValueError(f"`transform` needs 8 numbers for each image of {pixels.shape}, but has {numbers.shape}.")
+    a0, a1, a2, b0, b1, b2, c0, c1 = (reshape(numbers[..., i], (-1, 1, 1)) for i in range(8))
+    y, x = pixel_grid(pixels)
+    depth = c0 * x + c1 * y + 1
+    rows, columns = (b0 * x + b1 * y + b2) / depth, (a0 * x + a1 * y + a2) / depth
+    result = sample(pixels, rows, columns, interpolation, fill_mode, fill_value)
+    return cast(result if dtypes.is_float(pixels.dtype) else arithmetic.round(result), pixels.dtype)
+
+
+def pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the column of every pixel, each of shape (pixels, 1)."""
+    rows, columns = np.indices(images.shape[-3:-1]).reshape(2, -1, 1)
+    return constant(rows, "float32"), constant(columns, "float32")
+
+
+def sample(
+    images: Tensor, rows: Tensor, columns: Tensor, interpolation: str, fill_mode: str, fill_value: float
+) -> Tensor:
+    """Float images of the same shape, read at places of shape (batch or 1, pixels, 1)."""
+    height, width, channels = images.shape[-3:]
+    table, inside = reshape(images, (math.prod(images.shape[:-3]), height * width, channels)), FILL_MODES[fill_mode]
+    terms = []
+    for row, row_weight in _neighbours(rows, interpolation):
+        for column, column_weight in _neighbours(columns, interpolation):
+            top, left = inside(row, height), inside(column, width)
+            index = top * width + left
+            pixel = widen(indexing.gather(table, reshape(index, index.shape[:2])))
+            if fill_mode == "constant":
+                pixel = where((top == row) & (left == column), pixel, fill_value)
+            terms.append(pixel * row_weight * column_weight)
+    return reshape(sum(terms[1:], terms[0]), images.shape)
+
+
+def _neighbours(place: Tensor, interpolation: str) -> list[tuple[Tensor, Any]]:
+    """The whole pixels around a place on one axis, and their weights."""
+    if interpolation == "nearest":
+        return [(cast(sign(place) * floor(abs(place) + 0.5), "int32"), 1)]
+    below, share = cast(floor(place), "int32"), place - floor(place)
+    return [(below, 1 - share), (below + 1, share)]
+
+
+@operation
+def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
+    x = _images(images, data_format)
+    if x.shape[-1] not in (1, 3):
+        raise ValueError(f"rgb_to_grayscale needs 3 channels, but got shape {x.shape}.")
+    return x if x.shape[-1] == 1 else cast(total(widen(x) * [0.2989, 0.587, 0.114], -1, keepdims=True), x.dtype)
