@@ -6,20 +6,10 @@ import time
 from itertools import cycle, islice
 
 import mirrored
-from mirrored import MirroredStrategy, layers, ops, optimizers
+from mirrored import MirroredStrategy, layers, optimizers
 from mirrored.datasets import fashion_mnist
 
 BATCH_SIZE = 256  # over all replicas together
-
-
-class LinearDecay(optimizers.schedules.LearningRateSchedule):
-    """A rate that falls to zero. Like the rest of the step, it is computed on the device."""
-
-    def __init__(self, rate, steps):
-        self.rate, self.steps = rate, steps
-
-    def __call__(self, step):
-        return self.rate * (1 - ops.cast(step, "float32") / self.steps)
 
 
 def normalized(layer):
@@ -60,7 +50,7 @@ def main():
     with MirroredStrategy(devices):
         model = build_model()
         steps = arguments.epochs * math.ceil(len(x_train) / BATCH_SIZE)
-        optimizer = optimizers.Adam(LinearDecay(3e-3, steps))
+        optimizer = optimizers.Adam(optimizers.schedules.PolynomialDecay(3e-3, steps, end_learning_rate=0.0))
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
         start = time.perf_counter()
         model.fit(x_train[..., None], y_train, batch_size=BATCH_SIZE, epochs=arguments.epochs)

@@ -116,6 +116,19 @@ def joint_weights(values: Tensor, sample_weight: Any, mask: Tensor | None) -> Te
     return kept if weights is None else kept * weights_for(kept, weights)
 
 
+def weighted_pair(name: str, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Targets and predictions of one shape, and the weight of each element, which a mask makes 0."""
+    mask = y_pred.mask if isinstance(y_pred, Tensor) else None
+    true, pred = paired(name, y_true, y_pred)
+    if true.shape != pred.shape:
+        raise ValueError(
+            f"{name} needs a target for each prediction, shape {pred.shape}, but got {true.shape}. "
+            "Make class numbers one-hot, with `utils.to_categorical`."
+        )
+    weights = joint_weights(pred, sample_weight, mask)
+    return true, pred, cast(1, pred.dtype) if weights is None else weights
+
+
 def joint_mask(y_pred: Any, values: Tensor) -> Tensor | None:
     """The steps that neither the model nor the function that gave `values` has left out."""
     mask = y_pred.mask if isinstance(y_pred, Tensor) else None

@@ -9,7 +9,7 @@ from mirrored.losses.alignment import one_hot_pair, paired, sparse_pair
 from mirrored.losses.loss import LossFunctionWrapper, catalog
 
 
-def _smoothed(y_true: Tensor, amount: float, classes: int) -> Tensor:
+def smoothed(y_true: Tensor, amount: float, classes: int) -> Tensor:
     if not 0 <= amount <= 1:
         raise ValueError(f"`label_smoothing` must be between 0 and 1, but got {amount}.")
     return y_true * (1 - amount) + amount / classes if amount else y_true
@@ -25,7 +25,7 @@ def binary_crossentropy(
             f"binary_crossentropy needs a target for each prediction, shape {y_pred.shape}, but got "
             f"{y_true.shape}. End the model with one unit, or use 'sparse_categorical_crossentropy'."
         )
-    values = ops.binary_crossentropy(_smoothed(y_true, label_smoothing, 2), y_pred, from_logits)
+    values = ops.binary_crossentropy(smoothed(y_true, label_smoothing, 2), y_pred, from_logits)
     return ops.mean(values, axis=axis) if values.ndim else values
 
 
@@ -40,7 +40,7 @@ def categorical_crossentropy(
             "categorical_crossentropy over a single class is always 0. Use 'binary_crossentropy'.",
             stacklevel=2,
         )
-    return ops.categorical_crossentropy(_smoothed(y_true, label_smoothing, classes), y_pred, from_logits, axis)
+    return ops.categorical_crossentropy(smoothed(y_true, label_smoothing, classes), y_pred, from_logits, axis)
 
 
 @catalog.add()
@@ -58,7 +58,7 @@ def sparse_categorical_crossentropy(
         labels = ops.where(counted, labels, 0)
     values = ops.sparse_categorical_crossentropy(labels, y_pred, from_logits, axis)
     if label_smoothing:
-        spread = _smoothed(ops.zeros_like(y_pred), label_smoothing, y_pred.shape[axis])
+        spread = smoothed(ops.zeros_like(y_pred), label_smoothing, y_pred.shape[axis])
         values = values * (1 - label_smoothing) + ops.categorical_crossentropy(spread, y_pred, from_logits, axis)
     if counted is not None:
         values = ops.where(counted, values, 0)

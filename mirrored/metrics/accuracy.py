@@ -1,5 +1,6 @@
 """How often predictions are right. The functions give 1 or 0 for each sample."""
 
+import math
 from typing import Any
 
 from mirrored import ops
@@ -28,19 +29,36 @@ def binary_accuracy(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Tensor:
 @functions.add()
 def categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
     y_true, y_pred = one_hot_pair("accuracy", y_true, y_pred)
-    return ops.cast(ops.argmax(y_true, axis=-1) == _predicted_class(y_pred), "float32")
+    return ops.cast(ops.argmax(y_true, axis=-1) == ops.argmax(_scores(y_pred), axis=-1), "float32")
 
 
 @functions.add()
 def sparse_categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
     labels, y_pred = sparse_pair("accuracy", y_true, y_pred)
-    return ops.cast(labels == _predicted_class(y_pred), "float32")
+    return ops.cast(labels == ops.argmax(_scores(y_pred), axis=-1), "float32")
 
 
-def _predicted_class(y_pred: Tensor) -> Tensor:
+@functions.add()
+def top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5) -> Tensor:
+    y_true, y_pred = one_hot_pair("accuracy", y_true, y_pred)
+    return sparse_top_k_categorical_accuracy(ops.argmax(y_true, axis=-1), y_pred, k)
+
+
+@functions.add()
+def sparse_top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5, from_sorted_ids: bool = False) -> Tensor:
+    labels, y_pred = sparse_pair("accuracy", y_true, y_pred)
+    labels = ops.expand_dims(labels, -1)
+    if from_sorted_ids:
+        return ops.cast(ops.any(y_pred[..., :k] == labels, axis=-1), "float32")
+    scores, chosen = _scores(y_pred), ops.cast(labels, "int32") == ops.arange(y_pred.shape[-1])
+    own = ops.max(ops.where(chosen, scores, -math.inf), axis=-1, keepdims=True)
+    better = ops.sum(ops.cast(scores > own, "float32"), axis=-1, keepdims=True)
+    return ops.squeeze(ops.cast((better < k) & (own > -math.inf), "float32"), -1)
+
+
+def _scores(y_pred: Tensor) -> Tensor:
     """Logits rank as their softmax does, which then need not be computed, nor rounded to half precision."""
-    scores = y_pred.logits[1] if y_pred.logits and y_pred.logits[0] == "softmax" else y_pred
-    return ops.argmax(scores, axis=-1)
+    return y_pred.logits[1] if y_pred.logits and y_pred.logits[0] == "softmax" else y_pred
 
 
 @catalog.add("accuracy", "acc")
@@ -73,3 +91,25 @@ class SparseCategoricalAccuracy(MeanMetricWrapper):
 
     def __init__(self, name: str = "sparse_categorical_accuracy", dtype: Any = None) -> None:
         super().__init__(sparse_categorical_accuracy, name, dtype)
+
+
+@catalog.add("top_k_categorical_accuracy")
+class TopKCategoricalAccuracy(MeanMetricWrapper):
+    """How often the class of a one-hot target is among the `k` best predictions. A tie counts as a hit."""
+
+    def __init__(self, k: int = 5, name: str = "top_k_categorical_accuracy", dtype: Any = None) -> None:
+        super().__init__(top_k_categorical_accuracy, name, dtype, k=k)
+
+
+@catalog.add("sparse_top_k_categorical_accuracy")
+class SparseTopKCategoricalAccuracy(MeanMetricWrapper):
+    """The same for class numbers. With `from_sorted_ids`, predictions are class numbers too, best first."""
+
+    def __init__(
+        self,
+        k: int = 5,
+        name: str = "sparse_top_k_categorical_accuracy",
+        dtype: Any = None,
+        from_sorted_ids: bool = False,
+    ) -> None:
+        super().__init__(sparse_top_k_categorical_accuracy, name, dtype, k=k, from_sorted_ids=from_sorted_ids)

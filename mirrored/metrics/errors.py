@@ -57,3 +57,51 @@ class SparseCategoricalCrossentropy(MeanMetricWrapper):
     ) -> None:
         options = {"from_logits": from_logits, "ignore_class": ignore_class, "axis": axis}
         super().__init__(losses.sparse_categorical_crossentropy, name, dtype, **options)
+
+
+@catalog.add("mean_absolute_percentage_error", "mape", "MAPE")
+class MeanAbsolutePercentageError(MeanMetricWrapper):
+    def __init__(self, name: str = "mean_absolute_percentage_error", dtype: Any = None) -> None:
+        super().__init__(losses.mean_absolute_percentage_error, name, dtype)
+
+
+@catalog.add("mean_squared_logarithmic_error", "msle", "MSLE")
+class MeanSquaredLogarithmicError(MeanMetricWrapper):
+    def __init__(self, name: str = "mean_squared_logarithmic_error", dtype: Any = None) -> None:
+        super().__init__(losses.mean_squared_logarithmic_error, name, dtype)
+
+
+@catalog.add("log_cosh_error", "logcosh", "log_cosh")
+class LogCoshError(MeanMetricWrapper):
+    def __init__(self, name: str = "logcosh", dtype: Any = None) -> None:
+        super().__init__(losses.log_cosh, name, dtype)
+
+
+@catalog.add("poisson")
+class Poisson(MeanMetricWrapper):
+    def __init__(self, name: str = "poisson", dtype: Any = None) -> None:
+        super().__init__(losses.poisson, name, dtype)
+
+
+@catalog.add("kl_divergence", "kld", "KLD")
+class KLDivergence(MeanMetricWrapper):
+    def __init__(self, name: str = "kl_divergence", dtype: Any = None) -> None:
+        super().__init__(losses.kl_divergence, name, dtype)
+
+
+@catalog.add("hinge")
+class Hinge(MeanMetricWrapper):
+    def __init__(self, name: str = "hinge", dtype: Any = None) -> None:
+        super().__init__(losses.hinge, name, dtype)
+
+
+@catalog.add("squared_hinge")
+class SquaredHinge(MeanMetricWrapper):
+    def __init__(self, name: str = "squared_hinge", dtype: Any = None) -> None:
+        super().__init__(losses.squared_hinge, name, dtype)
+
+
+@catalog.add("categorical_hinge")
+class CategoricalHinge(MeanMetricWrapper):
+    def __init__(self, name: str = "categorical_hinge", dtype: Any = None) -> None:
+        super().__init__(losses.categorical_hinge, name, dtype)

@@ -30,6 +30,8 @@ class Metric(Configurable):
     A subclass makes its state with `add_variable`, and defines `update_state` and `result` with `ops`.
     """
 
+    _direction: str | None = None  # "up" or "down": which way is better, for the callbacks that watch it
+
     def __init__(self, dtype: Any = None, name: str | None = None) -> None:
         self.name = name or snake_case(type(self).__name__)
         self.dtype = wide_dtype(dtype)
@@ -53,6 +55,9 @@ class Metric(Configurable):
         self, shape: Shape = (), initializer: Any = None, dtype: Any = None, name: str | None = None
     ) -> Tally:
         return self.add_variable(shape, "zeros" if initializer is None else initializer, dtype, name=name)
+
+    def _add_sum(self, name: str, shape: Shape = ()) -> Tally:
+        return self.add_weight(shape, dtype="float64", name=name)  # float32 would stall at 2^24
 
     @property
     def variables(self) -> list[Tally]:
@@ -85,7 +90,7 @@ class Sum(Metric):
 
     def __init__(self, name: str = "sum", dtype: Any = None) -> None:
         super().__init__(dtype, name)
-        self.total = self.add_weight(dtype="float64", name="total")  # float32 would stall at 2^24
+        self.total = self._add_sum("total")
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
         values = as_float(values, self.dtype)
@@ -102,8 +107,8 @@ class Mean(Metric):
 
     def __init__(self, name: str | None = "mean", dtype: Any = None) -> None:
         super().__init__(dtype, name)
-        self.total = self.add_weight(dtype="float64", name="total")  # float32 would stall at 2^24
-        self.count = self.add_weight(dtype="float64", name="count")
+        self.total = self._add_sum("total")
+        self.count = self._add_sum("count")
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
         values = as_float(values, self.dtype)
@@ -130,6 +135,10 @@ class MeanMetricWrapper(Mean):
         super().__init__(name or getattr(self.fn, "__name__", None) or getattr(fn, "name", None), dtype)
         self._fn_kwargs = kwargs
         vars(self).update(kwargs)
+        if isinstance(self.fn, loss.Loss) or str(getattr(self.fn, "__module__", "")).startswith("mirrored.losses."):
+            self._direction = "down"
+        elif is_built_in(self):
+            self._direction = "up"
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         y_pred = as_float(y_pred, self.dtype)
@@ -154,3 +163,9 @@ def _find_function(identifier: Any) -> Callable[..., Any]:
 
 def _total(values: Tensor) -> Tensor:
     return ops.cast(ops.sum(values), "float64")
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {choices}, but got {value!r}.")
+    return value

@@ -6,14 +6,20 @@ from typing import Any
 from mirrored import serialization
 from mirrored.optimizers import schedules
 from mirrored.optimizers.loss_scale import LossScale
+from mirrored.optimizers.more_rules import Adadelta, Adagrad, Adamax, Lion, Nadam
 from mirrored.optimizers.optimizer import Optimizer, catalog
 from mirrored.optimizers.rules import SGD, Adam, AdamW, RMSprop
 
 __all__ = [
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
+    "Lion",
     "LossScaleOptimizer",
+    "Nadam",
     "Optimizer",
     "RMSprop",
     "deserialize",

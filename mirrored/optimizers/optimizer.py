@@ -10,7 +10,7 @@ from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import current_trace, tracing
 from mirrored.naming import snake_case
-from mirrored.optimizers import schedules
+from mirrored.optimizers import averages, schedules
 from mirrored.optimizers.gradients import clip_together, usable
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.schedules import LearningRateSchedule
@@ -43,7 +43,7 @@ class Optimizer(Configurable):
         name: str | None = None,
     ) -> None:
         if use_ema:
-            raise ValueError("`use_ema` is not supported. Average `model.get_weights()` in a callback instead.")
+            averages.check(ema_momentum, ema_overwrite_frequency)
         limits = {"clipnorm": clipnorm, "clipvalue": clipvalue, "global_clipnorm": global_clipnorm}
         given = {key: limit for key, limit in limits.items() if limit is not None}
         if len(given) > 1 or any(limit < 0 for limit in given.values()):
@@ -119,6 +119,8 @@ class Optimizer(Configurable):
     def build(self, variables: Iterable[Variable]) -> None:
         self._indices = {variable: index for index, variable in enumerate(variables)}
         self._slots.start_build()
+        for weight in self._indices if self.use_ema else ():
+            self.add_variable_from_reference(weight, "average", averages.starting_at(weight))
         if self.gradient_accumulation_steps:
             self.add_optimizer_variables(self._indices, "gradient_accumulator")
         for names in self._slot_groups():
@@ -213,6 +215,12 @@ class Optimizer(Configurable):
             self._cover(weights)
             self._step_unless_overflowed(gradients, moving)
 
+    def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
+        """With `use_ema`, replace these weights by their moving averages. `fit` does this as it ends."""
+        if self.use_ema and int(self._iterations):
+            for weight in self._indices.keys() & set(var_list):
+                weight.assign(self._slots.get(weight, "average"))
+
     def _cover(self, weights: list[Variable]) -> None:
         """Build, or build again if some of the weights were frozen until now."""
         if self.built and all(weight in self._indices for weight in weights):
@@ -245,6 +253,9 @@ class Optimizer(Configurable):
         else:
             self._update(gradients, weights)
         for weight in weights:
+            if self.use_ema:
+                average = self._slots.get(weight, "average")
+                averages.follow(average, weight, self.iterations, self.ema_momentum, self.ema_overwrite_frequency)
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
         self._iterations.assign_add(1)

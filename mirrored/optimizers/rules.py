@@ -1,4 +1,4 @@
-"""The built-in update rules. After their own arguments, they take those of `Optimizer`."""
+"""The common update rules. After their own arguments, they take those of `Optimizer`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from mirrored.optimizers.optimizer import Optimizer, catalog
 from mirrored.variables import Variable
 
 
-def _fraction(name: str, value: float) -> float:
+def fraction(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"`{name}` must be between 0 and 1, but got {value}.")
     return value
@@ -27,7 +27,7 @@ class SGD(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.momentum = _fraction("momentum", momentum)
+        self.momentum = fraction("momentum", momentum)
         self.nesterov = nesterov
 
     def _slot_groups(self) -> list[tuple[str, ...]]:
@@ -61,8 +61,8 @@ class Adam(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.beta_1 = _fraction("beta_1", beta_1)
-        self.beta_2 = _fraction("beta_2", beta_2)
+        self.beta_1 = fraction("beta_1", beta_1)
+        self.beta_2 = fraction("beta_2", beta_2)
         self.epsilon = epsilon
         self.amsgrad = amsgrad
 
@@ -119,8 +119,8 @@ class RMSprop(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.rho = _fraction("rho", rho)
-        self.momentum = _fraction("momentum", momentum)
+        self.rho = fraction("rho", rho)
+        self.momentum = fraction("momentum", momentum)
         self.epsilon = epsilon
         self.centered = centered
 

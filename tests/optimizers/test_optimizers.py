@@ -124,7 +124,12 @@ def test_missing_gradients():
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_ema": True}, {"clipnorm": 1, "clipvalue": 1}, {"gradient_accumulation_steps": 1}, {"beta_1": 2}],
+    [
+        {"ema_momentum": 2, "use_ema": True},
+        {"clipnorm": 1, "clipvalue": 1},
+        {"gradient_accumulation_steps": 1},
+        {"beta_1": 2},
+    ],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
