@@ -15,6 +15,7 @@ Labels = Sequence[Hashable]
 _FIXED = {
     "gather": "b-d bm bmd",
     "scatter_add": "bmd bm b-d",
+    "patches": "b--- b---",
     "conv": "b--- ---- b---",
     "conv_input_grad": "b--- ---- b---",
     "conv_filter_grad": "b--- b--- ----",

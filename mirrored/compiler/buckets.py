@@ -6,10 +6,9 @@ from dataclasses import replace
 from mirrored.compiler.graph import Graph
 from mirrored.graph.tensor import Node, Tensor
 
-# Small tensors get buckets of their own, so that batch statistics never queue behind a large gradient.
-_SMALL_BYTES = 1 << 18
 _FULL_BYTES = 1 << 24
 
+# The dtype, the reduction, and whether it can wait: batch statistics must never queue behind a gradient.
 _Key = tuple[str, str, bool]
 
 
@@ -23,7 +22,7 @@ def bucket(graph: Graph) -> Graph:
     def start(key: _Key) -> None:
         members = filling.pop(key)
         inputs, outputs = tuple(m.inputs[0] for m in members), tuple(m.output for m in members)
-        nodes.append(Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": not key[2]}))
+        nodes.append(Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": key[2]}))
         for output in outputs:
             del pending[output]
 
@@ -35,7 +34,7 @@ def bucket(graph: Graph) -> Graph:
                 start(pending[base])
         nodes.append(node)
         for member in (reduces[x] for x in node.outputs if x in reduces):
-            key = (member.output.dtype, member.attrs["reduction"], member.output.nbytes <= _SMALL_BYTES)
+            key = (member.output.dtype, member.attrs["reduction"], member in graph.aside)
             filling[key].append(member)
             pending[member.output] = key
             if sum(m.output.nbytes for m in filling[key]) >= _FULL_BYTES:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from mirrored.compiler import formula
 from mirrored.compiler.graph import REDUCTIONS
 from mirrored.compiler.layouts import even_parts
-from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot, aligned
+from mirrored.compiler.program import ALIGNMENT, EXCHANGE_STREAM, MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
 
 # Up to this size, one round of copies is quicker than two rounds that move fewer bytes.
 _ONE_ROUND_BYTES = 1 << 19
-# Buckets that travel beside the backward pass take turns on this stream, so they can share an inbox.
-_BACKGROUND_STREAM = 1
+# Buckets that travel beside the backward pass take turns on one stream, so they can share an inbox.
 _BACKGROUND_INBOX = Slot("mailbox", -1)
 
 NewSlot = Callable[[str], Slot]
@@ -24,7 +23,7 @@ def all_reduce(
     buckets: Sequence[Buffer], op: str, background: bool, new_slot: NewSlot
 ) -> tuple[list[Instruction], Slot]:
     """Reduce one flat buffer a replica. Returns the instructions, and the slot that then holds the result."""
-    stream = _BACKGROUND_STREAM if background else 0
+    stream = EXCHANGE_STREAM if background else MAIN_STREAM
     inbox = _BACKGROUND_INBOX if background else new_slot("mailbox")
     instructions: list[Instruction] = []
     if buckets[0].nbytes <= _ONE_ROUND_BYTES:

@@ -1,16 +1,16 @@
 """Grouping elementwise nodes and reductions into kernels, to make as few passes over memory as we can."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mirrored.compiler.formula import Formula, Term
 from mirrored.compiler.graph import REDUCTIONS, VIEWS, Graph
-from mirrored.compiler.inlining import FUSIBLE, Expression, inline, is_literal
+from mirrored.compiler.inlining import FUSIBLE, MOST_REPEATED_OPS, Expression, inline, is_literal
 from mirrored.graph.tensor import Node, Tensor
 
-_MOST_BUFFERS = 32
+_MOST_BUFFERS = 48
 _MOST_OPS = 192
 _LONGEST_ROW = 1 << 16  # that one block of threads should reduce and then go over again
 _RECENT_READERS = 3
@@ -45,7 +45,14 @@ def fuse(graph: Graph) -> Graph:
         elif node.op not in FUSIBLE and node.op not in VIEWS:
             grouper.add_opaque(node, position)
     groups = sorted(grouper.groups, key=lambda group: group.position)
-    return replace(graph, nodes=[group.opaque or _fused_node(group, inlined, grouper.shared) for group in groups])
+    used: set[Tensor] = set()
+    nodes = []
+    for group in reversed(groups):
+        node = group.opaque or _fused_node(group, ChainMap(_recomputed(group, roots), inlined), used)
+        if node.outputs:
+            used.update(map(graph.base, node.inputs))
+            nodes.append(node)
+    return replace(graph, nodes=nodes[::-1])
 
 
 class _Grouper:
@@ -53,8 +60,11 @@ class _Grouper:
         self.graph = graph
         self.groups: list[_Group] = []
         self.makers: dict[Tensor, _Group] = {}
-        self.readers: dict[Tensor | None, list[_Group]] = defaultdict(list)  # under None: groups of scalars
-        self.shared: set[Tensor] = set()  # used outside the group that makes them
+        self.readers: dict[Hashable, list[_Group]] = defaultdict(list)  # by `sharing_keys`
+        self.from_batch = {x for x, slot in graph.sources.items() if slot.kind == "input"}
+        for node in graph.nodes:
+            if not self.from_batch.isdisjoint(node.inputs):
+                self.from_batch.update(node.outputs)
 
     def add_opaque(self, node: Node, position: int) -> None:
         self.groups.append(group := _Group(position, opaque=node))
@@ -84,11 +94,12 @@ class _Grouper:
         for base in map(self.graph.base, tensors):
             if (maker := self.makers.get(base)) and maker is not consumer:
                 maker.open = False
-                self.shared.add(base)
 
-    def sharing_keys(self, expression: Expression, domain: Tensor) -> list[Tensor | None]:
+    def sharing_keys(self, expression: Expression, domain: Tensor) -> Sequence[Hashable]:
         """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
-        return [None] if domain.size == 1 else [x for x in expression.leaves if x.size == domain.size]
+        if domain.size == 1:  # those that need no batch stay apart, so that they can start with the step
+            return [(domain.shape, expression.node.output in self.from_batch)]
+        return [x for x in expression.leaves if x.size == domain.size]
 
     def candidates(self, expression: Expression, domain: Tensor) -> Iterator[_Group]:
         if not expression.node.attrs.get("alone"):
@@ -100,7 +111,7 @@ class _Grouper:
     def admits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
         buffers = len(group.leaves.union(expression.leaves, group.members))
         small = buffers < _MOST_BUFFERS and group.ops + expression.ops <= _MOST_OPS
-        return small and self.fits(group, expression, domain) and self.is_ready(group, expression)
+        return small and self.fits(group, expression, domain) and self.is_ready(group, expression, domain)
 
     def fits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
         node, reduction = expression.node, group.reduction
@@ -118,9 +129,13 @@ class _Grouper:
     def alike(self, a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
 
-    def is_ready(self, group: _Group, expression: Expression) -> bool:
+    def is_ready(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
         """Whether all that the expression reads is at hand inside the group."""
-        if not group.open and expression.node.op == "store":  # variables change at the end, after their readers
+        y = expression.node.output
+        is_total = group.reduction is not None and y.shape == group.reduction.output.shape
+        costs_a_write = y.size > 1 and not expression.in_memory and y.size == domain.size and not is_total
+        # Moving up would part it from its readers. And variables must change at the end, after theirs.
+        if not group.open and (costs_a_write or expression.node.op == "store"):
             return False
         for x in expression.leaves:
             maker = self.makers.get(self.graph.base(x))
@@ -136,7 +151,18 @@ def _reduces_short_rows(reduction: Node) -> bool:
     return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
 
 
-def _fused_node(group: _Group, inlined: dict[Tensor, Node], shared: set[Tensor]) -> Node:
+def _recomputed(group: _Group, roots: dict[Tensor, Expression]) -> dict[Tensor, Node]:
+    """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
+    found = {}
+    for y in group.leaves - group.members.keys():
+        if y in roots and y.size > 1 and roots[y].node.op not in REDUCTIONS and roots[y].ops <= MOST_REPEATED_OPS:
+            large = {x for x in roots[y].leaves if x.size == y.size}
+            if large and large <= group.leaves:
+                found[y] = roots[y].node
+    return found
+
+
+def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]) -> Node:
     terms: list[Term] = []
     numbers: dict[Tensor, int] = {}
     operands: list[Tensor] = []
@@ -158,12 +184,12 @@ def _fused_node(group: _Group, inlined: dict[Tensor, Node], shared: set[Tensor])
     for member in group.members:
         term(member)
     slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op == "store"}
-    outputs = tuple(x for x in group.members if x in shared or x in slots)
+    outputs = tuple(x for x in group.members if x in used or x in slots)
     axes = group.reduction.attrs["axes"] if group.reduction else ()
     attrs = {
         "formula": Formula(tuple(terms), tuple(numbers[x] for x in outputs), axes),
         "literals": tuple(x.numpy().item() for x in literals),
-        "domain": outputs[0] if group.domain is None else group.domain,
+        "domain": next(iter(group.members)) if group.domain is None else group.domain,
         "slots": slots,
     }
     return Node("fused", tuple(operands), outputs, attrs)

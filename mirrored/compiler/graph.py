@@ -22,6 +22,7 @@ class Graph:
     sources: dict[Tensor, Slot]  # what is there before the step
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
+    aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
         """This graph with other nodes, less those that nothing stored depends on."""

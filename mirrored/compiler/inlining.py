@@ -9,7 +9,7 @@ FUSIBLE = {*ELEMENTWISE, *REDUCTIONS}
 
 _MOST_OPS = 64  # in one expression: compile time grows faster than length
 _MOST_LEAVES = 12
-_MOST_REPEATED_OPS = 24  # about what hides behind the reading of the operands
+MOST_REPEATED_OPS = 24  # about what hides behind the reading of the operands
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Expression:
     node: Node
     leaves: dict[Tensor, None] = field(default_factory=dict)  # what it reads, as an ordered set
     ops: int = 1
+    in_memory: bool = False  # whether something that does not fuse reads it
 
 
 def is_literal(tensor: Tensor) -> bool:
@@ -33,26 +34,28 @@ def inline(graph: Graph) -> tuple[dict[Tensor, Expression], dict[Tensor, Node]]:
     for node in graph.nodes:
         if node.op not in FUSIBLE:
             continue
-        expression = Expression(node)
+        expression = Expression(node, in_memory=any(c.op not in FUSIBLE for c in consumers[node.output]))
         for x in dict.fromkeys(node.inputs):
             if x in inlined:
                 expression.leaves.update(inlined[x].leaves)
                 expression.ops += inlined[x].ops
             elif not is_literal(x):
                 expression.leaves[x] = None
-        (inlined if _should_inline(expression, consumers[node.output]) else roots)[node.output] = expression
+        (inlined if _should_inline(expression, consumers) else roots)[node.output] = expression
     return roots, {tensor: expression.node for tensor, expression in inlined.items()}
 
 
-def _should_inline(expression: Expression, consumers: list[Node]) -> bool:
+def _should_inline(expression: Expression, uses: dict[Tensor, list[Node]]) -> bool:
     node, y = expression.node, expression.node.output
-    if node.op == "store" or node.op in REDUCTIONS or node.attrs.get("alone"):
-        return False
-    if any(consumer.op not in FUSIBLE for consumer in consumers):
+    consumers = uses[y]
+    if node.op == "store" or node.op in REDUCTIONS or node.attrs.get("alone") or expression.in_memory:
         return False
     if expression.ops > _MOST_OPS or len(expression.leaves) > _MOST_LEAVES:
         return False
     if any(consumer.output.size > y.size for consumer in consumers):  # it would be repeated for every element
-        return expression.ops <= 2 and all(leaf.size == 1 for leaf in expression.leaves)
+        cheap = expression.ops <= 4 and (len(consumers) <= 2 or not expression.leaves)
+        return cheap and all(leaf.size == 1 for leaf in expression.leaves)
     read = sum(leaf.nbytes for leaf in expression.leaves if leaf.size == y.size)
-    return len(consumers) == 1 or (read <= y.nbytes and expression.ops <= _MOST_REPEATED_OPS)
+    if len(consumers) == 1 and consumers[0].op == "cast" and len(uses[consumers[0].output]) > 1:
+        return consumers[0].output.nbytes >= read or consumers[0].output.nbytes <= y.nbytes  # or keep the narrower
+    return len(consumers) == 1 or (read <= y.nbytes and expression.ops <= MOST_REPEATED_OPS)

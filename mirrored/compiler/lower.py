@@ -6,7 +6,17 @@ from itertools import accumulate, count
 from mirrored.compiler import exchange, formula
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Partial, Split, local_shape
-from mirrored.compiler.program import Buffer, Instruction, Lane, Program, Slot, aligned, dense_strides
+from mirrored.compiler.program import (
+    MAIN_STREAM,
+    SIDE_STREAM,
+    Buffer,
+    Instruction,
+    Lane,
+    Program,
+    Slot,
+    aligned,
+    dense_strides,
+)
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
 
@@ -71,7 +81,9 @@ class _Lowering:
             yield from exchange.all_gather(self.buffers(node.inputs[0]), self.buffers(node.output), self.new_slot)
         else:
             for replica in self.replicas:
-                yield from self.local(node, replica)
+                for instruction in self.local(node, replica):
+                    instruction.lane = Lane(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
+                    yield instruction
 
     def all_reduce(self, node: Node) -> list[Instruction]:
         offsets, dtype = _offsets(node), node.output.dtype

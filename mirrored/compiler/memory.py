@@ -4,28 +4,19 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from mirrored.compiler.program import Program, Slot, aligned
+from mirrored.compiler.program import MAIN_STREAM, Program, Slot, aligned
 
 _Key = tuple[int, Slot]
+_SMALL_BYTES = 1 << 14
 
 
 def plan_memory(program: Program) -> Program:
-    sizes: dict[_Key, int] = {}
+    sizes, lives = _lives(program)
     born: dict[int, list[_Key]] = defaultdict(list)
-    last_use: dict[_Key, int] = {}
-    for position, instruction in enumerate(program.instructions):
-        for buffer, _ in instruction.accesses():
-            key = buffer.replica, buffer.slot
-            if buffer.slot.kind in ("temporary", "mailbox"):
-                if key not in sizes:
-                    born[position].append(key)
-                sizes[key] = max(sizes.get(key, 0), aligned(buffer.span()[1]))
-            if buffer.slot.kind == "temporary":
-                last_use[key] = position
     dying: dict[int, list[_Key]] = defaultdict(list)
-    for key, position in last_use.items():
-        dying[position].append(key)
-
+    for key, (birth, death) in lives.items():
+        born[birth].append(key)
+        dying[death].append(key)
     arenas = [_Arena() for _ in program.shards]
     offsets = {}
     for position in range(len(program.instructions)):
@@ -34,6 +25,32 @@ def plan_memory(program: Program) -> Program:
         for key in dying[position]:
             arenas[key[0]].give_back(offsets[key], sizes[key])
     return replace(program, offsets=offsets, arena_bytes=[arena.size for arena in arenas])
+
+
+def _lives(program: Program) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
+    """Each temporary's size, and the first and last positions at which it needs its memory."""
+    sizes: dict[_Key, int] = {}
+    lives: dict[_Key, tuple[int, int]] = {}
+    never = len(program.instructions)
+    products = [[0] for _ in program.shards]
+    for position, instruction in enumerate(program.instructions):
+        if instruction.lane.stream == MAIN_STREAM and instruction.op.startswith(("matmul", "conv", "attention")):
+            products[instruction.lane.replica].append(position)
+    for position, instruction in enumerate(program.instructions):
+        birth = death = position
+        if instruction.lane.stream != MAIN_STREAM:
+            # It may run at any time between the products around it. Sharing memory with them would prevent that.
+            own = products[instruction.lane.replica]
+            at = bisect.bisect(own, position)
+            birth, death = own[at - 1], own[at] if at < len(own) else never
+        for buffer, _ in instruction.accesses():
+            if buffer.slot.kind in ("temporary", "mailbox"):
+                key = buffer.replica, buffer.slot
+                sizes[key] = max(sizes.get(key, 0), aligned(buffer.span()[1]))
+                lingers = buffer.slot.kind == "mailbox" or (death > position and sizes[key] <= _SMALL_BYTES)
+                first, last = lives.get(key, (birth, death))
+                lives[key] = first, never if lingers else max(last, death)
+    return sizes, lives
 
 
 @dataclass

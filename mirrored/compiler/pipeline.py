@@ -10,6 +10,7 @@ from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import even_parts
 from mirrored.compiler.lower import lower
 from mirrored.compiler.memory import plan_memory
+from mirrored.compiler.overlap import overlap
 from mirrored.compiler.partition import partition
 from mirrored.compiler.program import Program
 from mirrored.compiler.schedule import add_waits
@@ -26,5 +27,5 @@ def compile_graph(graph: Graph, batch: int, replicas: int, has_kernel: Callable[
     graph = keep_half_copies(simplify(expand(graph, has_kernel)))
     if replicas > 1 and batch > 1:
         graph = partition(graph, batch)
-    graph = bucket(fuse(make_dense(fuse_epilogues(graph))))
+    graph = bucket(overlap(fuse(make_dense(fuse_epilogues(graph)))))
     return add_waits(plan_memory(lower(graph, shard_rows(batch, replicas))))

@@ -76,11 +76,14 @@ class Buffer(NamedTuple):
         return self._replace(offset=offset, shape=tuple(shape), strides=tuple(strides))
 
 
+MAIN_STREAM, EXCHANGE_STREAM, SIDE_STREAM = range(3)
+
+
 class Lane(NamedTuple):
     """A replica's stream. Its instructions run in order; only `waits` order one lane with another."""
 
     replica: int
-    stream: int = 0
+    stream: int = MAIN_STREAM
 
 
 @dataclass(eq=False)

@@ -1,25 +1,31 @@
 """Rewrites that make a traced graph smaller or plainer without changing what it computes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from mirrored.compiler.graph import Graph
-from mirrored.graph import attention, dtypes
+from mirrored.graph import attention, dtypes, unfolding
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import Trace, tracing
 
 
 def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    """Replace fused primitives that the devices have no kernel for by their pieces."""
+    """Replace primitives that the devices have no kernel for, or only a poor one, by their pieces."""
     nodes = []
     for node in graph.nodes:
-        if node.op not in attention.EXPANSIONS or has_kernel(node):
+        if node.op in attention.EXPANSIONS and not has_kernel(node):
+            nodes += _pieces(node, attention.EXPANSIONS[node.op])
+        elif node.op in unfolding.EXPANSIONS and unfolding.is_thin(node):
+            nodes += _pieces(node, unfolding.EXPANSIONS[node.op])
+        else:
             nodes.append(node)
-            continue
-        trace = Trace(token=node.output.origin)
-        with tracing(trace):
-            results = attention.EXPANSIONS[node.op](*node.inputs, **node.attrs)
-        nodes += [*trace.nodes, Node("custom", tuple(results), node.outputs)]
     return graph.with_nodes(nodes)
+
+
+def _pieces(node: Node, expansion: Callable[..., Sequence[Tensor]]) -> list[Node]:
+    trace = Trace(token=node.output.origin)
+    with tracing(trace):
+        results = expansion(*node.inputs, **node.attrs)
+    return [*trace.nodes, Node("custom", tuple(results), node.outputs)]
 
 
 def simplify(graph: Graph) -> Graph:
@@ -27,7 +33,7 @@ def simplify(graph: Graph) -> Graph:
     same: dict[Tensor, Tensor] = {}
     constants: dict[Hashable, Tensor] = {}
     kept: dict[Hashable, Node] = {}
-    reshaped_from: dict[Tensor, Tensor] = {}
+    makers: dict[Tensor, Node] = {}
 
     def canonical(tensor: Tensor) -> Tensor:
         if tensor.data is not None and tensor not in same:
@@ -36,12 +42,20 @@ def simplify(graph: Graph) -> Graph:
 
     for traced in graph.nodes:
         node = Node(traced.op, tuple(map(canonical, traced.inputs)), traced.outputs, traced.attrs)
-        if node.op == "reshape":
-            reshaped_from[node.output] = reshaped_from.get(node.inputs[0], node.inputs[0])
-            node.inputs = (reshaped_from[node.output],)
+        if node.op == "reshape" and node.inputs[0] in makers:
+            node = _bypassing(makers[node.inputs[0]], node)
+        makers[node.output] = node
         results = _unchanged_operands(node) or kept.setdefault(_identity(node), node).outputs
         same.update(zip(node.outputs, results, strict=True))
     return graph.with_nodes(list(kept.values()))
+
+
+def _bypassing(maker: Node, reshape: Node) -> Node:
+    """A reshape of a reshape, or of a broadcast scalar, is one node."""
+    source = maker.inputs[0]
+    if maker.op == "reshape" or (maker.op == "broadcast" and source.size == 1 and source.ndim <= reshape.output.ndim):
+        return Node(maker.op, (source,), reshape.outputs, reshape.attrs)
+    return reshape
 
 
 def _identity(node: Node) -> Hashable:

@@ -90,6 +90,13 @@ def _conv_filter_grad(x: Array, dy: Array, window: Window, groups: int) -> Array
     return total
 
 
+def _padded_patches(x: Array, window: Window, width: int) -> Array:
+    rows = np.zeros((len(x), *window.result, width), x.dtype)
+    for index, tap in enumerate(_taps(_padded(x, window), window)):
+        rows[..., index * x.shape[3] : (index + 1) * x.shape[3]] = tap
+    return rows
+
+
 def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     first, *others = _taps(_padded(x, window, -np.inf), window)
     best, winner = first.copy(), np.zeros(first.shape, np.min_scalar_type(len(others)))
@@ -112,6 +119,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "conv_input_grad": _conv_input_grad,
     "conv_filter_grad": _conv_filter_grad,
+    "patches": _padded_patches,
     "max_pool": _max_pool,
     "max_unpool": _max_unpool,
     "pool_pick": _pool_pick,

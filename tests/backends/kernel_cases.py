@@ -158,6 +158,8 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     "uneven": (8, 16, (3, 2), (2, 2), "same", (1, 1), 1),
     "point": (8, 8, (1, 1), (2, 2), "same", (1, 1), 1),
     "dilated": (3, 4, (2, 3), (1, 1), "causal", (3, 2), 1),
+    "narrow": (3, 8, (3, 2), (2, 1), "same", (1, 1), 1),
+    "misaligned": (21, 7, (3, 3), (1, 1), "same", (2, 1), 1),
     "grouped": (6, 9, (3, 3), (2, 1), "same", (1, 1), 3),
     "depthwise": (8, 16, (3, 3), (1, 1), "same", (1, 1), 8),
 }.items():

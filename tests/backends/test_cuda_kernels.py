@@ -38,7 +38,7 @@ def test_matches_numpy(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("conv")])
 def test_our_own_convolution_matches_numpy(name, monkeypatch):
-    monkeypatch.setattr("mirrored.backends.cuda.libraries.library_call", lambda *_: None)
+    monkeypatch.setattr("mirrored.backends.cuda.libraries._MODULES", {"matmul": "cublas"})
     assert_matches_numpy(name)
 
 

@@ -1,7 +1,7 @@
 """CUDA source for fused formulas. Sizes, strides and literals are arguments, so few kernels are compiled.
 
 In the source, `k` counts places along the kept axes, `r` along the reduced ones, and `v` within a vector.
-Buffer n is `a.p<n>`, and term n is `t<n>`.
+Buffer n is `a.p<n>`, and term n is `t<n>`. A thread fetches for several places `u` before it computes any.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,6 +15,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.evaluate import REDUCTIONS
 
 MOST_THREADS = 512
+_BYTES_IN_FLIGHT = 64  # for each thread of a loop: enough to cover the latency of memory
 Lines = Iterator[str]
 
 
@@ -55,7 +56,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
         f"const Place first = (Place)(blockIdx.x - a.first_block) * {THREADS} + threadIdx.x;",
         f"for (Place k = first; k < (Place)a.kept; k += (Place)a.blocks * {THREADS}) {{",
         *writer.coordinates("k"),
-        *writer.loads(writer.operands),
+        *writer.loads(writer.invariant),
         *writer.elements([], range(len(signature.formula.results)), signature.vector),
         "}}",
     )
@@ -68,7 +69,7 @@ def reduction_source(signature: Signature) -> str:
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) reduction(const Args a, char* scratch) {{",
-        f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes};",
+        f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes}, step = lanes * gridDim.y;",
         f"const Place place = (Place)blockIdx.x * blockDim.{others} + threadIdx.{others};",
         "const bool live = place < (Place)a.kept;",
         "const Place k = live ? place : 0;",
@@ -143,10 +144,12 @@ class _Writer:
         stride = "1" if strides[-1] == 1 else f"(Index)a.p{n}_{axes}{len(strides) - 1}"
         return self.signature.vector, "" if access.packed else f", {stride}"
 
+    def fetch(self, n: int) -> str:
+        count, stride = self.along_vector(n)
+        return f"fetch<{count}>({self.pointer(n)}{stride})"
+
     def loads(self, operands: Iterable[int]) -> Lines:
-        for n in operands:
-            count, stride = self.along_vector(n)
-            yield f"{dtypes.widened(self.accesses[n].dtype)} x{n}[{count}]; load(x{n}, {self.pointer(n)}{stride});"
+        return (f"const auto x{n} = {self.fetch(n)};" for n in operands)
 
     def needed(self, targets: Iterable[int]) -> list[int]:
         """The terms behind the targets, back to operands and finished reductions."""
@@ -163,15 +166,16 @@ class _Writer:
         """For each element of a vector, feed the reductions and compute the results; then store those."""
         stored = {len(self.operands) + n: self.signature.formula.results[n] for n in results}
         for n in stored:
-            yield f"{dtypes.widened(self.accesses[n].dtype)} y{n}[{width}];"
+            yield f"Pack<{self.accesses[n].dtype}, {width}> y{n};"
         yield f"UNROLL for (int v = 0; v < {width}; ++v) {{"
         yield from map(self.term, self.needed([*self.targets(reductions, []), *stored.values()]))
         for n in reductions:
             yield f"{self.total(n)} = {self.terms[n].op.title()}::join({self.total(n)}, t{self.terms[n].args[0]});"
         for n, term in stored.items():
-            yield f"y{n}[v] = {'exact' if self.is_rounded(term) else 't'}{term};"
+            value = f"{'exact' if self.is_rounded(term) else 't'}{term}"
+            yield f"y{n}.items[v] = narrow<{self.accesses[n].dtype}>({value});"
         yield "}"
-        yield from (f"store({self.pointer(n)}, y{n}{self.along_vector(n)[1]});" for n in stored)
+        yield from (f"put({self.pointer(n)}, y{n}{self.along_vector(n)[1]});" for n in stored)
 
     def total(self, n: int) -> str:
         return f"total{n}[{0 if self.signature.along_rows else 'v'}]"
@@ -183,7 +187,7 @@ class _Writer:
     def term(self, n: int) -> str:
         op, args, dtype = term = self.terms[n]
         if op == "operand":
-            value = f"x{args[0]}[{'v' if self.along_vector(args[0])[0] > 1 else 0}]"
+            value = f"widen(x{args[0]}.items[{'v' if self.along_vector(args[0])[0] > 1 else 0}])"
         elif op == "literal":
             value = f"widen(a.c{args[0]})"
         else:
@@ -199,15 +203,29 @@ class _Writer:
         terms = [self.terms[n] for n in self.needed(self.targets(reductions, results))]
         yield from (f"{self.terms[n].dtype} total{n}[{self.width}];" for n in reductions)
         yield from self.reset(reductions)
-        yield 'if (live) _Pragma("unroll 2")'
-        yield "for (Place r = blockIdx.y * lanes + lane; r < (Place)a.reduced; r += lanes * gridDim.y) {"
-        yield from self.coordinates("r")
-        yield from self.loads(t.args[0] for t in terms if t.op == "operand" and t.args[0] not in self.invariant)
-        yield from self.elements(reductions, results, self.signature.vector)
-        yield "}"
+        varying = [term.args[0] for term in terms if term.op == "operand" and term.args[0] not in self.invariant]
+        yield from self.loop(varying, self.elements(reductions, results, self.signature.vector), bool(reductions))
         yield from self.across_lanes(reductions)
-        if self.passes == 1:
+        if self.passes == 1 and reductions:
             yield from self.across_blocks(reductions)
+
+    def loop(self, operands: list[int], body: Lines, backwards: bool) -> Lines:
+        """Totals go backwards: the end of their input was written last, and is the part that is still in cache."""
+        packs = {n: (self.accesses[n].dtype, self.along_vector(n)[0]) for n in operands}
+        nbytes = sum(max(4, dtypes.ITEMSIZE[dtype] * count) for dtype, count in packs.values())
+        batch = max(1, min(2 if self.signature.along_rows else 8, _BYTES_IN_FLIGHT // max(nbytes, 1)))
+        place = "(Place)a.reduced - 1 - (first + u * step)" if backwards and self.passes == 1 else "first + u * step"
+        each = [
+            f"UNROLL for (int u = 0; u < {batch}; ++u) if (first + u * step < (Place)a.reduced) {{",
+            f"const Place r = {place};",
+            *self.coordinates("r"),
+        ]
+        yield "if (live)"
+        yield f"for (Place first = blockIdx.y * lanes + lane; first < (Place)a.reduced; first += {batch} * step) {{"
+        yield from (f"Pack<{dtype}, {count}> fetched{n}[{batch}];" for n, (dtype, count) in packs.items())
+        yield from (*each, *(f"fetched{n}[u] = {self.fetch(n)};" for n in operands), "}")
+        yield from (*each, *(f"const auto x{n} = fetched{n}[u];" for n in operands), *body, "}")
+        yield "}"
 
     def each_total(self, statement: str) -> str:
         return f"UNROLL for (int v = 0; v < {self.width}; ++v) {statement};"
@@ -229,10 +247,7 @@ class _Writer:
             yield "if (live && !lane) " + self.each_total(f"part{n}[blockIdx.y * row + v] = total{n}[v]")
         yield "if (!arrives_last(scratch)) return;"
         yield from self.reset(reductions)
-        yield "if (live) for (uint32 block = lane; block < gridDim.y; block += lanes) {"
         for n in reductions:
-            join = f"{self.terms[n].op.title()}::join"
-            yield self.each_total(f"total{n}[v] = {join}(total{n}[v], __ldcg(part{n} + block * row + v))")
-        yield "}"
+            yield f"join_parts<{self.terms[n].op.title()}>(total{n}, part{n}, row, lane, lanes);"
         yield from self.across_lanes(reductions)
         yield "}"

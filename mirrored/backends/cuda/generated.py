@@ -8,7 +8,7 @@ import numpy as np
 from mirrored.backends.cuda import codegen
 from mirrored.backends.cuda.codegen import MOST_THREADS, Access, Signature
 from mirrored.backends.cuda.geometry import Geometry, geometry_of
-from mirrored.backends.cuda.launches import THREADS, Address, Launch, blocks_for, pack
+from mirrored.backends.cuda.launches import PARTS_A_LANE, THREADS, Address, Launch, blocks_for, pack
 from mirrored.compiler.program import Buffer, Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.evaluate import REDUCTIONS
@@ -27,8 +27,12 @@ class Task(NamedTuple):
     args: bytes
 
 
-def pointwise_task(instruction: Instruction, address: Address) -> Task:
+def generate(instruction: Instruction, address: Address) -> Launch | Task:
     geometry = geometry_of(instruction)
+    return (_reduction if geometry.has_lanes(instruction) else _task)(instruction, geometry, address)
+
+
+def _task(instruction: Instruction, geometry: Geometry, address: Address) -> Task:
     signature, blocks = _signature(instruction, geometry), blocks_for(geometry.counts()[0])
     if blocks > 16 * _BUSY_BLOCKS:  # each thread takes several vectors, and pays for its arguments once
         blocks = blocks_for(blocks, 4)
@@ -49,14 +53,15 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[Launch]:
         yield Launch(source, "pointwise", (blocks, 1), (THREADS, 1), args + unused)
 
 
-def reduction(instruction: Instruction, address: Address) -> Launch:
-    geometry = geometry_of(instruction)
+def _reduction(instruction: Instruction, geometry: Geometry, address: Address) -> Launch:
     signature, (kept, reduced) = _signature(instruction, geometry), geometry.counts()
     lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
     blocks, splits = blocks_for(kept, others), 1
-    if codegen.passes_over_data(signature) == 1:
-        splits = max(1, min(_BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
     totals = sum(term.op in REDUCTIONS for term in signature.formula.terms) * kept * geometry.vector
+    if not totals:
+        splits = max(1, min(8 * _BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
+    elif codegen.passes_over_data(signature) == 1:
+        splits = max(1, min(_BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
     return Launch(
         codegen.reduction_source(signature),
         "reduction",
@@ -79,7 +84,7 @@ def _row_block(reduced: int) -> tuple[int, int]:
 
 def _column_block(kept: int, reduced: int, vector: int) -> tuple[int, int]:
     """Threads down a column, and columns a block: just enough to read whole cache lines."""
-    columns = min(_power_of_two(kept), 8 if vector >= 4 else 32)
+    columns = min(_power_of_two(kept), min(32, 64 // vector))
     return max(32 // columns, min(MOST_THREADS // columns, _power_of_two(blocks_for(reduced, 4)))), columns
 
 

@@ -8,6 +8,8 @@ from mirrored.graph.tensor import Shape
 
 _VECTOR_BYTES = 16
 _WIDEST = 8
+_WIDEST_COLUMN = 4  # every element of a column has totals and operands in registers
+_SMALL_STATE = 1 << 16
 
 
 class Dim(NamedTuple):
@@ -26,6 +28,10 @@ class Geometry(NamedTuple):
     @property
     def fastest(self) -> Dim:
         return (self.reduced if self.along_rows else self.kept)[-1]
+
+    def has_lanes(self, instruction: Instruction) -> bool:
+        """Whether threads loop along `reduced`. If not, the formula is pointwise."""
+        return bool(instruction.attrs["formula"].axes) or self.reduced[0].size > 1
 
     def counts(self) -> tuple[int, int]:
         """How many places there are along the kept and the reduced axes, a vector counting as one."""
@@ -47,12 +53,25 @@ def geometry_of(instruction: Instruction) -> Geometry:
     dims = {axis: Dim(shape[axis], tuple(row[axis] for row in strides)) for axis in long_axes}
     kept = _merged([dim for axis, dim in dims.items() if axis not in axes], len(buffers))
     reduced = _merged([dim for axis, dim in dims.items() if axis in axes], len(buffers))
+    if (
+        not axes
+        and len(kept) == 2
+        and sum(a == 0 and b != 0 for a, b in zip(*(d.strides for d in kept), strict=True)) > 1
+    ):
+        kept, reduced = kept[1:], kept[:1]  # walk down the columns, so that their own operands are read once
     geometry = Geometry(kept, reduced, bool(long_axes) and long_axes[-1] in axes, 1)
+    return geometry._replace(vector=_vector(instruction, geometry))
+
+
+def _vector(instruction: Instruction, geometry: Geometry) -> int:
+    buffers, shape = (*instruction.inputs, *instruction.outputs), instruction.attrs["shape"]
+    if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL_STATE:
+        return 1  # so that small weights of all shapes are updated by one launch
     largest = max(buffer.size for buffer in buffers)
     itemsize = max(buffer.itemsize for buffer in buffers if buffer.size == largest)
+    widest = _WIDEST_COLUMN if geometry.has_lanes(instruction) and not geometry.along_rows else _WIDEST
     # The first axis is left out so that another batch size needs no other kernel.
-    vector = math.gcd(_WIDEST, _VECTOR_BYTES // itemsize, geometry.fastest.size, math.prod(shape[1:]))
-    return geometry._replace(vector=vector)
+    return math.gcd(widest, _VECTOR_BYTES // itemsize, geometry.fastest.size, math.prod(shape[1:]))
 
 
 def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:

@@ -14,7 +14,7 @@ from mirrored.graph.window import Window
 _STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
 _FINITE_TENSORS = 32
-_FINITE_BLOCK_ELEMENTS = 16384
+_FINITE_BLOCK_ELEMENTS = 4096
 
 
 def _launch(source: str, name: str, blocks: int, *fields: int) -> Launch:
@@ -65,7 +65,9 @@ def transposition(instruction: Instruction, address: Address) -> Launch | None:
 
 def all_finite(instruction: Instruction, address: Address) -> Iterator[Launch]:
     (flag,) = instruction.outputs
-    yield from generated.pointwise([generated.pointwise_task(formula.fill(flag, True), address)])
+    fill = generated.generate(formula.fill(flag, True), address)
+    assert isinstance(fill, generated.Task)
+    yield from generated.pointwise([fill])
     for dtype in dict.fromkeys(x.dtype for x in instruction.inputs):
         source = source_of("finite.cu", T=dtype, TENSORS=_FINITE_TENSORS, BLOCK_ELEMENTS=_FINITE_BLOCK_ELEMENTS)
         tensors = [x for x in instruction.inputs if x.dtype == dtype]
@@ -103,6 +105,14 @@ def pool(instruction: Instruction, address: Address) -> Iterator[Launch]:
     )
 
 
+def patches(instruction: Instruction, address: Address) -> Iterator[Launch]:
+    (x,), (y,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
+    sizes = {"V": _vector(y), "TALL": window.size[0], "WIDE": window.size[1], "CHANNELS": x.shape[3]}
+    source = source_of("window.cuh", "patches.cu", T=x.dtype, **sizes)
+    fields = [address(x), address(y), x.shape[0], y.shape[3], *_axes(window)]
+    yield _launch(source, "patches", blocks_for(y.size // _vector(y)), *fields)
+
+
 def plain_conv(instruction: Instruction, address: Address) -> Iterator[Launch]:
     op, (first, second), (y,) = instruction.op, instruction.inputs, instruction.outputs
     filters, groups = y if op == "conv_filter_grad" else second, instruction.attrs["groups"]
@@ -114,6 +124,7 @@ def plain_conv(instruction: Instruction, address: Address) -> Iterator[Launch]:
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[Launch]]] = {
     "all_finite": all_finite,
+    "patches": patches,
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),

@@ -45,29 +45,29 @@ def plan_calls(program: Program, address: Address, library: Library) -> Iterator
         return [(lane, launch) for launch in runs.pop(lane).launches()] if lane in runs else []
 
     for position, instruction in enumerate(program.instructions):
-        lane, calls = instruction.lane, _own_calls(instruction, address, library)
-        if calls or instruction.waits or runs[lane].conflicts_with(instruction):
+        lane, work = instruction.lane, _work(instruction, address, library)
+        if isinstance(work, list) or instruction.waits or runs[lane].conflicts_with(instruction):
             yield from finish_run(lane)
-        yield from ((lane, call) for call in (*map(Wait, instruction.waits), *calls))
-        if not calls:
-            runs[lane].add(instruction, generated.pointwise_task(instruction, address))
+        yield from ((lane, Wait(other)) for other in instruction.waits)
+        if isinstance(work, list):
+            yield from ((lane, call) for call in work)
+        else:
+            runs[lane].add(instruction, work)
         if position in awaited:
             yield from (*finish_run(lane), (lane, Record(position)))
     for lane in list(runs):
         yield from finish_run(lane)
 
 
-def _own_calls(instruction: Instruction, address: Address, library: Library) -> list[Call]:
-    """Nothing for a pointwise formula, which may share its launch."""
+def _work(instruction: Instruction, address: Address, library: Library) -> list[Call] | generated.Task:
+    """The instruction's own calls, or a pointwise task, which may share a launch."""
     if instruction.op == "copy":
         return [Copy(address(instruction.outputs[0]), address(instruction.inputs[0]), instruction.inputs[0].nbytes)]
     if instruction.op != "fused":
         call = library(instruction)
         return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
-    if instruction.attrs["formula"].axes:
-        return [generated.reduction(instruction, address)]
-    launch = handwritten.transposition(instruction, address)
-    return [launch] if launch else []
+    work = handwritten.transposition(instruction, address) or generated.generate(instruction, address)
+    return [work] if isinstance(work, Launch) else work
 
 
 _Spans = dict[Slot, list[tuple[int, int]]]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mirrored import cache
 from mirrored.backends.cuda.driver import Memory, Stream
 
-_CANDIDATES = 6
-_WORTH_TIMING_SECONDS = 4e-6  # below this the launch is most of the time
+# How many more candidates to try, if the library's first choice takes at least so many seconds.
+_RIVALS = ((30e-6, 13), (4e-6, 5), (0, 0))
 _CLEAR_GAIN = 0.97  # so that noise seldom overrules the library's own order
 
 
@@ -41,7 +41,7 @@ def choose(problem: str, options: Options, addresses: Sequence[int], stream: Str
     seconds = _time(first[1], addresses, stream, repeats=0 if known or not autotune else 4)
     if known or not autotune:
         return first[1]
-    others = islice(candidates, _CANDIDATES - 1 if seconds > _WORTH_TIMING_SECONDS else 0)
+    others = islice(candidates, next(count for least, count in _RIVALS if seconds >= least))
     cache.store("choices", key, b"%d" % _fastest(first[0], seconds, others, addresses, stream))
     if cache.load("choices", key) is None:  # with no cache, only the library's own choice would repeat
         return first[1]

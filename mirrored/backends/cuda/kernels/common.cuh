@@ -51,23 +51,28 @@ template <> INLINE bfloat16 narrow<bfloat16>(float x) {
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T items[N]; };
 
+template <int N, class T> INLINE Pack<T, N> fetch(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
+template <int N, class T> INLINE void put(T* to, const Pack<T, N>& pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
+
+template <int N, class T, class I> INLINE Pack<T, N> fetch(const T* from, I stride) {
+  Pack<T, N> pack;
+  UNROLL for (int v = 0; v < N; ++v) pack.items[v] = from[v * stride];
+  return pack;
+}
+
+template <int N, class T, class I> INLINE void put(T* to, const Pack<T, N>& pack, I stride) {
+  UNROLL for (int v = 0; v < N; ++v) to[v * stride] = pack.items[v];
+}
+
 template <class T, int N> INLINE void load(Wide<T> (&values)[N], const T* from) {
-  const Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(from);
+  const Pack<T, N> pack = fetch<N>(from);
   UNROLL for (int v = 0; v < N; ++v) values[v] = widen(pack.items[v]);
 }
 
 template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
   Pack<T, N> pack;
   UNROLL for (int v = 0; v < N; ++v) pack.items[v] = narrow<T>(values[v]);
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
-}
-
-template <class T, int N, class I> INLINE void load(Wide<T> (&values)[N], const T* from, I stride) {
-  UNROLL for (int v = 0; v < N; ++v) values[v] = widen(from[v * stride]);
-}
-
-template <class T, int N, class I> INLINE void store(T* to, const Wide<T> (&values)[N], I stride) {
-  UNROLL for (int v = 0; v < N; ++v) to[v * stride] = narrow<T>(values[v]);
+  put(to, pack);
 }
 
 INLINE float infinity() { return __int_as_float(0x7f800000); }

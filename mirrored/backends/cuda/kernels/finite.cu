@@ -11,12 +11,11 @@ KERNEL check_finite(const Args a, char*) {
   const int64 start = (blockIdx.x - tensor.first_block) * BLOCK_ELEMENTS;
   const T* values = tensor.values + start;
   const int size = min(tensor.size - start, (int64)BLOCK_ELEMENTS);
+  Pack<T, N> x[BLOCK_ELEMENTS / N / THREADS] = {};
+  UNROLL for (int u = 0; u < BLOCK_ELEMENTS / N / THREADS; ++u)
+    if (u * THREADS + threadIdx.x < size / N) x[u] = fetch<N>(values + (u * THREADS + threadIdx.x) * N);
   bool finite = true;
-  _Pragma("unroll 4") for (int i = threadIdx.x; i < size / N; i += blockDim.x) {
-    Wide<T> x[N];
-    load(x, values + i * N);
-    UNROLL for (int v = 0; v < N; ++v) finite &= isfinite(x[v]);
-  }
+  for (const Pack<T, N>& pack : x) UNROLL for (int v = 0; v < N; ++v) finite &= isfinite(widen(pack.items[v]));
   if (threadIdx.x < size % N) finite &= isfinite(widen(values[size - 1 - threadIdx.x]));
   if (!finite) *a.flag = false;
 }

@@ -1,0 +1,48 @@
+"""Taking work off the chain of products, so that it runs beside that chain on a stream of its own.
+
+That hides the launches of small kernels, and pairs weight gradients, which are bound by arithmetic, with the
+passes over memory that follow them.
+"""
+
+from dataclasses import replace
+
+from mirrored.compiler.graph import Graph
+from mirrored.graph.tensor import Node, Tensor
+
+_LIGHT = {"fused", "pad", "concatenate", "all_finite", "all_reduce", "all_gather"}
+
+
+def overlap(graph: Graph) -> Graph:
+    feeding = _feeding_products(graph)
+    early = _from_weights_alone(graph)
+    rest = [node for node in graph.nodes if node not in early]
+    # Once the chain has ended there is nothing left to run beside, except for the exchange.
+    end = max((position for position, node in enumerate(rest) if node in feeding), default=0)
+    late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op == "all_reduce")}
+    return replace(graph, nodes=[*early, *rest], aside={*early, *late} if feeding else late)
+
+
+def _feeding_products(graph: Graph) -> set[Node]:
+    """The nodes that some product, or other heavy primitive, has to wait for."""
+    wanted: set[Tensor] = set()
+    feeding = set()
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            feeding.add(node)
+        if node in feeding or node.op not in _LIGHT:
+            wanted.update(map(graph.base, node.inputs))
+    return feeding
+
+
+def _from_weights_alone(graph: Graph) -> dict[Node, None]:
+    """The nodes that need none of the batch, in order. They can start with the step, if they take little memory."""
+    known = {x for x, slot in graph.sources.items() if slot.kind == "state"}
+    early = {}
+    for node in graph.nodes:
+        if node.op not in _LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
+            continue
+        ready = all(x.data is not None or x in known for x in map(graph.base, node.inputs))
+        if ready and max(y.size for y in node.outputs) <= 2 * sum(x.size for x in node.inputs):
+            early[node] = None
+            known.update(node.outputs)
+    return early
