@@ -7,7 +7,7 @@ import argparse
 import time
 from collections import Counter
 
-import torch
+import torch.profiler
 from workloads import WORKLOADS, random_data
 
 import mirrored
@@ -17,19 +17,23 @@ STEPS = 12
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workload", choices=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--policy", default="mixed_float16")
     parser.add_argument("--in-order", action="store_true", help="list one step's kernels as they ran")
     args = parser.parse_args()
-
-    workload = WORKLOADS[args.workload]
-    x, y = random_data(args.workload, workload.batch_size * STEPS)
     mirrored.mixed_precision.set_global_policy(args.policy)
+    for name in args.workloads:
+        report(name, args.in_order)
+
+
+def report(name: str, in_order: bool) -> None:
+    workload = WORKLOADS[name]
+    x, y = random_data(name, workload.batch_size * STEPS)
     start = time.perf_counter()
     model = workload.build(mirrored)
     model.compile(mirrored.optimizers.Adam(), mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(x[: workload.batch_size], y[: workload.batch_size], workload.batch_size, verbose=0)
-    print(f"{args.workload}: {time.perf_counter() - start:.1f} s from building the model to the end of step 1")
+    print(f"{name}: {time.perf_counter() - start:.1f} s from building the model to the end of step 1")
     model.fit(x, y, workload.batch_size, verbose=0)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         model.fit(x, y, workload.batch_size, verbose=0)
@@ -40,14 +44,14 @@ def main() -> None:
     step, totals = events[first:last], Counter()
     for event in step:
         totals[event.name[:100]] += event.device_time
-        if args.in_order:
+        if in_order:
             print(
                 f"{event.time_range.start - step[0].time_range.start:8.0f} {event.device_time:7.1f} {event.name[:100]}"
             )
     span = events[last].time_range.start - step[0].time_range.start
     print(f"{len(step)} kernels take {totals.total():.0f} us, in a step of {span:.0f} us")
-    for name, total in totals.most_common(12):
-        print(f"{total:8.1f} {name}")
+    for kernel, total in totals.most_common(12):
+        print(f"{total:8.1f} {kernel}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 
 Each pair gets a process of its own. All warm up together, then they are timed one at a time, in turns.
 `mirrored:N` runs N replicas on one device, at the same global batch size.
+The tasks `evaluate` and `predict` are for the contenders that have those methods.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 
+from memory import mirrored_meter, torch_meter
 from workloads import WORKLOADS, random_data
 
 CONTENDERS = ("mirrored", "keras-jax", "torch-eager", "torch-tuned")
@@ -22,7 +25,7 @@ EPOCHS = 3
 REPLY = "@@ "
 
 
-def fit_trainer(contender: str, name: str, x, y, batch_size: int, policy: str) -> Callable[[int], float]:
+def fit_trainer(contender: str, name: str, x, y, batch_size: int, policy: str, task: str) -> Callable[[int], float]:
     """Train as a user of `fit` would: NumPy arrays in, default settings."""
     if contender == "keras-jax":
         os.environ.update(KERAS_BACKEND="jax", XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -40,6 +43,10 @@ def fit_trainer(contender: str, name: str, x, y, batch_size: int, policy: str) -
     with scope:
         model = WORKLOADS[name].build(k)
         model.compile(k.optimizers.Adam(1e-3), k.losses.SparseCategoricalCrossentropy(from_logits=True))
+    if task == "evaluate":
+        return lambda epochs: [model.evaluate(x, y, batch_size=batch_size, verbose=0) for _ in range(epochs)][-1]
+    if task == "predict":
+        return lambda epochs: [model.predict(x, batch_size=batch_size, verbose=0)[0, 0] for _ in range(epochs)][-1]
     return lambda epochs: model.fit(x, y, batch_size=batch_size, epochs=epochs, verbose=0).history["loss"][-1]
 
 
@@ -49,21 +56,21 @@ def serve(job: dict) -> None:
     batch_size = job["batch_size"] or WORKLOADS[name].batch_size
     steps = job["steps"] or WORKLOADS[name].steps
     x, y = random_data(name, batch_size * steps)
-    start = time.perf_counter()
+    start, meter = time.perf_counter(), lambda: 0
     if contender.startswith("torch"):
         from torch_twins import trainer
 
         train = trainer(name, x, y, batch_size, policy == "mixed_float16", contender == "torch-tuned")
+        meter = torch_meter() if job["memory"] and contender == "torch-tuned" else meter
     else:
-        train = fit_trainer(contender, name, x, y, batch_size, policy)
+        meter = mirrored_meter() if job["memory"] and contender.startswith("mirrored") else meter
+        train = fit_trainer(contender, name, x, y, batch_size, policy, job["task"])
     epochs = 1
     while True:
         loss = float(train(epochs))
         seconds = time.perf_counter() - start
-        print(
-            REPLY + json.dumps({"seconds": seconds, "ms": 1e3 * seconds / steps / epochs, "loss": loss}),
-            flush=True,
-        )
+        report = {"seconds": seconds, "ms": 1e3 * seconds / steps / epochs, "loss": loss, "mb": meter() / 1e6}
+        print(REPLY + json.dumps(report), flush=True)
         if not sys.stdin.readline():
             return
         epochs, start = EPOCHS, time.perf_counter()
@@ -77,7 +84,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
-    parser.add_argument("--policy", default="mixed_float16", choices=("float32", "mixed_float16"))
+    parser.add_argument("--policy", nargs="+", default=["mixed_float16"], choices=("float32", "mixed_float16"))
+    parser.add_argument("--task", nargs="+", default=["fit"], choices=("fit", "evaluate", "predict"))
+    parser.add_argument("--memory", action="store_true", help="on a GPU, also measure mirrored's and torch-tuned's")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch-size", type=int, help="instead of the workload's own")
     parser.add_argument("--steps", type=int, help="steps in an epoch, instead of the workload's own")
@@ -88,8 +97,12 @@ def main() -> None:
         serve(json.loads(args.serve))
         return
 
-    shared = {"policy": args.policy, "batch_size": args.batch_size, "steps": args.steps}
-    rows = [{"workload": w, "contender": c, **shared} for w in args.workloads for c in args.contenders]
+    shared = {"batch_size": args.batch_size, "steps": args.steps, "memory": args.memory}
+    rows = [
+        {"task": task, "policy": policy, "workload": workload, "contender": contender, **shared}
+        for task, policy, workload, contender in product(args.task, args.policy, args.workloads, args.contenders)
+        if task == "fit" or not contender.startswith("torch")
+    ]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen([sys.executable, __file__, "--serve", json.dumps(row)], **pipes) for row in rows]
     epochs = [[reply(worker)] for worker in workers]
@@ -98,18 +111,17 @@ def main() -> None:
             if seen[-1]:
                 print(file=worker.stdin, flush=True)
                 seen.append(reply(worker))
-    print(f"{'workload':12} {'contender':12} {'ms/step':>8} {'min':>8} {'max':>8} {'first epoch':>12} {'loss':>7}")
+    print(f"{'':48} {'ms/step':>8} {'min':>8} {'max':>8} {'first epoch':>12} {'loss':>7} {'MB':>6}")
     for row, worker, seen in zip(rows, workers, epochs, strict=True):
         worker.communicate()
-        label = f"{row['workload']:12} {row['contender']:12}"
+        label = f"{row['task']:8} {row['policy']:13} {row['workload']:12} {row['contender']:12}"
         if not seen[-1]:
             print(label, "failed")
             continue
         times = [e["ms"] for e in seen[1:]]
-        row.update(ms=statistics.median(times), first_s=seen[0]["seconds"], loss=seen[-1]["loss"])
-        print(
-            f"{label} {row['ms']:8.3f} {min(times):8.3f} {max(times):8.3f} {row['first_s']:11.1f}s {row['loss']:7.3f}"
-        )
+        row.update(ms=statistics.median(times), first_s=seen[0]["seconds"], loss=seen[-1]["loss"], mb=seen[-1]["mb"])
+        print(f"{label} {row['ms']:8.3f} {min(times):8.3f} {max(times):8.3f} {row['first_s']:11.1f}s", end=" ")
+        print(f"{row['loss']:7.3f} {row['mb']:6.0f}")
     if args.json:
         with open(args.json, "w") as file:
             json.dump(rows, file, indent=1)

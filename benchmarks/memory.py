@@ -1,0 +1,35 @@
+"""How much device memory a contender holds while it trains, CUDA's own context aside."""
+
+import weakref
+from collections.abc import Callable
+
+
+def torch_meter() -> Callable[[], int]:
+    """What its allocator must keep. Emptying the cache first leaves out the trials of cuDNN's benchmark."""
+    import torch
+
+    def held() -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    return held
+
+
+def mirrored_meter() -> Callable[[], int]:
+    """The peak of all its allocations since the last reading, the data included."""
+    from mirrored.backends.cuda.driver import Memory
+
+    live, peak, allocate = {}, [0], Memory.__init__
+
+    def counting(memory, *args, **kwargs) -> None:
+        allocate(memory, *args, **kwargs)
+        live[id(memory)] = memory.nbytes
+        weakref.finalize(memory, live.pop, id(memory))
+        peak[0] = max(peak[0], sum(live.values()))
+
+    def read() -> int:
+        reading, peak[0] = peak[0], sum(live.values())
+        return reading
+
+    Memory.__init__ = counting
+    return read
