@@ -18,7 +18,7 @@ held_masks: ContextVar[dict[Any, list[Tensor]] | None] = ContextVar("held_masks"
 
 
 def check_cell(cell: Any) -> None:
-    if not hasattr(cell, "call") or getattr(cell, "state_size", None) is None:
+    if not hasattr(cell, "call") or getattr(cell, "state_size", None) is None or hasattr(cell, "go_backwards"):
         raise ValueError(
             f"A cell needs a method `call(inputs, states)` and a `state_size`, but got {cell!r}. "
             "Pass a cell such as `LSTMCell`, not a layer such as `LSTM`."
