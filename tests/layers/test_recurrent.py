@@ -138,9 +138,10 @@ def test_dropout_masks_hold_along_a_sequence_and_change_between_calls():
     assert set(layer(x, training=True).numpy().flat) == {1, 1 + 2 + 4}
 
 
-def test_a_stateful_layer_goes_on_where_it_stopped(backend, rng):
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_stateful_layer_goes_on_where_it_stopped(backend, rng, batch_size):
     x = sequences(rng, 4, 6, 2)
-    model = Sequential([Input((3, 2), batch_size=4), LSTM(3, stateful=True, return_sequences=True)])
+    model = Sequential([Input((3, 2), batch_size=batch_size), LSTM(3, stateful=True, return_sequences=True)])
     whole = LSTM(3, return_sequences=True)
     expected = whole(x).numpy()
     model.set_weights(whole.get_weights())
@@ -230,7 +231,6 @@ X = np.zeros((2, 3, 4), "float32")
         (lambda: LSTM(2)(X, initial_state=np.zeros((2, 2))), "`initial_state`"),
         (lambda: LSTM(2)(X, mask=np.ones((2, 4))), "`mask`"),
         (lambda: list(map(LSTM(2), [X, X[..., :3]])), "expected size 4"),
-        (lambda: GRU(2, stateful=True)(Input((3, 4))), "`batch_size`"),
         (lambda: list(map(GRU(2, stateful=True), [X, X[:1]])), "states for 2 rows"),
         (lambda: RNN(layers.Dense(2)), "`state_size`"),
         (lambda: RNN(LSTM(2)), "not a layer such as"),

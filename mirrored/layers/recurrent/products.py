@@ -36,7 +36,7 @@ class LoopedProduct:
         self.operands: list[Tensor] = []
         weights = [kernel] if bias is None else [kernel, bias]
         unused = full((length, batch, kernel.shape[1]), 0, kernel.dtype)
-        self.taps = ops.unstack(*with_gradient([unused], weights, self._weight_gradients))
+        self.taps = ops.unstack(with_gradient([unused], weights, self._weight_gradients)[0])
 
     def __call__(self, x: Tensor) -> Tensor:
         x, tap = ops.cast(x, self.kernel.dtype), self.taps[len(self.operands)]

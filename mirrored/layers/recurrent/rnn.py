@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from mirrored import ops, tree
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import current_trace
+from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.context import setting
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
@@ -74,12 +74,14 @@ class RNN(Recurrent):
         if len(sequences_shape) < 3:
             raise ValueError(f"expected sequences of shape (batch, time, features), but got {sequences_shape}.")
         batch, _, *features = sequences_shape
-        if self.stateful and batch is None:
-            raise ValueError("a stateful layer keeps a state for each row, so give `batch_size` to its `Input`.")
         loop.build_cell(self.cell, (batch, *features))
         if self.stateful and batch is not None:
-            states = (Tally(x, dtype=self.dtype, name="rnn_state") for x in tree.flatten(self.get_initial_state(batch)))
-            self.states = tree.pack_like(self.state_size, states)
+            self._add_states(batch)
+
+    def _add_states(self, batch: int) -> None:
+        with tracing(None):
+            first = tree.flatten(self.get_initial_state(batch))
+        self.states = tree.pack_like(self.state_size, (Tally(x, dtype=self.dtype, name="rnn_state") for x in first))
 
     def get_initial_state(self, batch_size: int) -> list[Any]:
         return loop.first_states(self.cell, batch_size, self.compute_dtype)
@@ -99,7 +101,7 @@ class RNN(Recurrent):
         xs, counted = self._time_major(sequences), self._step_mask(tree.flatten(mask)[0], sequences)
         with setting(loop.held_masks, {}):
             outputs, states = _run_cell(self.cell, xs, states, counted, training)
-        if self.states is not None:
+        if self.states is not None and not _only_shapes():
             for variable, state in zip(tree.flatten(self.states), states, strict=True):
                 variable.assign(state)
         output = self._output([ops.cast(y, self.compute_dtype) for y in outputs], counted, sequences.shape[1])
@@ -107,7 +109,9 @@ class RNN(Recurrent):
         return (output, *last_states) if self.return_state else output
 
     def _starting_states(self, batch: int, given: Any) -> list[Tensor]:
-        if self.states is None:
+        if self.stateful and self.states is None and not _only_shapes():  # it was built for any batch size
+            self._add_states(batch)
+        if self.states is None or _only_shapes():
             states = [ops.convert_to_tensor(state) for state in tree.flatten(self.get_initial_state(batch))]
         else:
             states = [state.value for state in tree.flatten(self.states)]
@@ -133,8 +137,7 @@ class RNN(Recurrent):
 
     def _time_major(self, x: Tensor) -> Tensor:
         """The steps to run, in order. When only shapes are wanted, one tells as much as a thousand."""
-        trace = current_trace()
-        if trace is not None and probe in trace.notes:
+        if _only_shapes():
             x = x[:, :1]
         return ops.swapaxes(ops.flip(x, 1) if self.go_backwards else x, 0, 1)
 
@@ -143,6 +146,12 @@ class RNN(Recurrent):
         if counted is not None and self.zero_output_for_mask:
             y = ops.where(aligned(counted if self.return_sequences else counted[-1], y), y, 0)
         return ops.swapaxes(ops.broadcast_to(y, (length, *y.shape[1:])), 0, 1) if self.return_sequences else y
+
+
+def _only_shapes() -> bool:
+    """Whether this call is traced on sample sizes, to find the shapes of its outputs."""
+    trace = current_trace()
+    return trace is not None and probe in trace.notes
 
 
 def _run_cell(
