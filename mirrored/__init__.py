@@ -20,8 +20,11 @@ from mirrored import (
     saving,
     utils,
 )
+from mirrored.backends import release_memory
+from mirrored.devices.claims import claim_devices
 from mirrored.devices.device import Device
-from mirrored.devices.discovery import device, list_devices
+from mirrored.devices.discovery import device, list_devices, set_visible_devices, synchronize
+from mirrored.devices.memory import set_memory_limit
 from mirrored.distribute import MirroredStrategy
 from mirrored.layers import Input, Layer
 from mirrored.layers.symbolic import KerasTensor
@@ -49,6 +52,7 @@ __all__ = [
     "__version__",
     "activations",
     "callbacks",
+    "claim_devices",
     "config",
     "constraints",
     "datasets",
@@ -66,6 +70,10 @@ __all__ = [
     "optimizers",
     "random",
     "regularizers",
+    "release_memory",
     "saving",
+    "set_memory_limit",
+    "set_visible_devices",
+    "synchronize",
     "utils",
 ]

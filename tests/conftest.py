@@ -5,6 +5,7 @@ import pytest
 
 from mirrored import config, seeds
 from mirrored.devices.discovery import list_devices
+from tests import stand_in
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -29,6 +30,16 @@ def _known_settings():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """`machine(4)` puts the real CUDA back end on four make-believe cards, and returns their record."""
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("MIRRORED_LOCKS", str(tmp_path))
+    for name in ("CUDA_VISIBLE_DEVICES", "MIRRORED_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda *args, **kwargs: stand_in.install(*args, **kwargs, patch=monkeypatch.setattr)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

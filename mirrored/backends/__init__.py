@@ -1,14 +1,37 @@
 """Memory and programs on real devices. A back end is imported only when a device of its kind is used."""
 
-from functools import cache
+import gc
+import threading
+from collections import deque
+from weakref import WeakValueDictionary
 
 from mirrored.backends.base import Backend
+from mirrored.devices import cards, runtime
 from mirrored.devices.device import Device
 
+_lock = threading.Lock()
+_backends: WeakValueDictionary[tuple[Device, ...], Backend] = WeakValueDictionary()
+_recent: deque[Backend] = deque(maxlen=8)  # kept for the next model, since pinning their host memory is slow
 
-@cache
+
 def backend_for(devices: tuple[Device, ...]) -> Backend:
     """The back end for one replica on each of `devices`, which are all of one kind."""
+    with _lock:
+        if (backend := _backends.get(devices)) is None:
+            backend = _backends[devices] = _new_backend(devices)
+            _recent.append(backend)
+        return backend
+
+
+def release_memory() -> None:
+    """Hand back what no model or array uses: that of deleted models, transfer buffers and CuPy's cached blocks."""
+    _recent.clear()
+    gc.collect()
+    for gpu in cards.gpus_in_use():
+        runtime.runtime_of(gpu).release_memory(gpu)
+
+
+def _new_backend(devices: tuple[Device, ...]) -> Backend:
     if devices[0].kind == "cpu":
         from mirrored.backends.numpy.backend import NumpyBackend
 
@@ -16,3 +39,19 @@ def backend_for(devices: tuple[Device, ...]) -> Backend:
     from mirrored.backends.cuda.backend import CudaBackend
 
     return CudaBackend(devices)
+
+
+def _numpy_runtime() -> runtime.Runtime:
+    from mirrored.backends.numpy import runtime
+
+    return runtime
+
+
+def _cuda_runtime() -> runtime.Runtime:
+    from mirrored.backends.cuda import runtime
+
+    return runtime
+
+
+runtime.register("cpu", _numpy_runtime)
+runtime.register("gpu", _cuda_runtime)

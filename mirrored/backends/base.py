@@ -36,8 +36,17 @@ class Workspace:
         """A block of at least `nbytes`. Programs that were bound to a smaller one keep theirs."""
         block = self._blocks.get((replica, slot))
         if block is None or block.nbytes < nbytes:
-            block = self._blocks[replica, slot] = self.backend.allocate(replica, nbytes)
+            block = self._blocks[replica, slot] = self.backend.allocate_for_program(replica, nbytes)
         return block
+
+    def copy(self) -> "Workspace":
+        """One with the same blocks, which grows by itself."""
+        other = Workspace(self.backend)
+        other.adopt(self)
+        return other
+
+    def adopt(self, other: "Workspace") -> None:
+        self._blocks = dict(other._blocks)
 
 
 class Backend(ABC):
@@ -55,8 +64,16 @@ class Backend(ABC):
         """How many bytes of a data set each device should keep between epochs."""
 
     @abstractmethod
+    def bytes_to_feed(self, batch_bytes: int) -> int:
+        """How much of a device's memory to leave free for streaming batches of this size to a replica."""
+
+    @abstractmethod
     def allocate(self, replica: int, nbytes: int) -> Block:
         """Memory that any replica on the same device can use."""
+
+    def allocate_for_program(self, replica: int, nbytes: int) -> Block:
+        """The same, for variables and programs, which count towards the memory limit even on the CPU."""
+        return self.allocate(replica, nbytes)
 
     @abstractmethod
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:

@@ -1,11 +1,16 @@
 """Devices, and the scopes that choose among them."""
 
+import os
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Self
 
-# The scopes that this thread is inside, innermost last.
-_scopes: ContextVar[tuple[tuple["Device", ...], ...]] = ContextVar("scopes", default=())
+from mirrored.devices.runtime import runtime_of
+
+# The scopes that this thread is inside, innermost last, each with what its end must undo.
+_scopes: ContextVar[tuple[tuple[tuple["Device", ...], ExitStack], ...]] = ContextVar("scopes", default=())
 
 
 class Scope:
@@ -15,23 +20,44 @@ class Scope:
     def devices(self) -> tuple["Device", ...]:
         raise NotImplementedError
 
+    def _activated(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def __enter__(self) -> Self:
-        _scopes.set((*_scopes.get(), self.devices))
+        undo = ExitStack()
+        undo.enter_context(self._activated())
+        _scopes.set((*_scopes.get(), (self.devices, undo)))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _scopes.set(_scopes.get()[:-1])
+        *outer, (_, undo) = _scopes.get()
+        _scopes.set(tuple(outer))
+        undo.close()
 
 
 def devices_in_force() -> tuple["Device", ...] | None:
     """Those of the innermost scope, if there is one."""
     scopes = _scopes.get()
-    return scopes[-1] if scopes else None
+    return scopes[-1][0] if scopes else None
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"`{name}` must be a whole number, at least 1, but got {value!r}.")
+
+
+@dataclass(frozen=True)
+class UserStream:
+    handle: int
+    owner: object = field(compare=False)  # which keeps the handle valid
 
 
 @dataclass(frozen=True, repr=False)
 class Device(Scope):
-    """The CPU or one GPU. Get one from `list_devices` or `device`."""
+    """The CPU, a GPU or a slice of one. Get one from `list_devices` or `device`.
+
+    Inside `with device:`, this thread's models run on it, and it is CuPy's current device and stream.
+    """
 
     kind: str
     index: int = 0  # CUDA's number for the card
@@ -39,17 +65,63 @@ class Device(Scope):
     model: str = field(default="", compare=False)
     memory_total: int | None = field(default=None, compare=False)
     capability: tuple[int, int] = field(default=(0, 0), compare=False)
+    part: tuple[int, int] | None = None  # which slice, from 0, and of how many
+    user_stream: UserStream | None = None
 
     @property
     def name(self) -> str:
-        return "cpu" if self.kind == "cpu" else f"gpu:{self.index}"
+        part = f"/{self.part[0] + 1}of{self.part[1]}" if self.part else ""
+        return "cpu" if self.kind == "cpu" else f"gpu:{self.index}{part}"
 
     @property
     def devices(self) -> tuple["Device", ...]:
         return (self,)
 
+    @property
+    def whole(self) -> "Device":
+        """The card itself, of a slice or of a device on the user's stream."""
+        return replace(self, part=None, user_stream=None) if self.part or self.user_stream else self
+
+    @property
+    def memory_free(self) -> int | None:
+        """Bytes that no process has taken, or None if the system does not say. This creates no context."""
+        return runtime_of(self).memory_free(self)
+
+    @property
+    def stream(self) -> Any:
+        """The CuPy stream that is current inside `with device:`. The CPU has none."""
+        return runtime_of(self).stream(self)
+
+    def split(self, count: int) -> list["Device"]:
+        """Equal slices of a card, which have their own processors and share its memory.
+
+        The CPU gives itself `count` times, so that a script runs with or without a card.
+        """
+        check_count("count", count)
+        if self.part:
+            raise ValueError(f"{self.name} is a slice already. Split {self.whole.name} into more parts instead.")
+        runtime_of(self).prepare_slices(self.whole, int(count))
+        if count == 1 or self.kind == "cpu":
+            return [self] * count
+        return [replace(self.whole, part=(number, int(count))) for number in range(count)]
+
+    def put(self, array: Any) -> Any:
+        """A finished copy on this device: a CuPy array on a GPU, a NumPy array on the CPU."""
+        return runtime_of(self).put(self, array)
+
+    def synchronize(self) -> None:
+        """Wait for all the work that this process has given the device."""
+        runtime_of(self).synchronize(self)
+
+    def _activated(self) -> AbstractContextManager[object]:
+        return runtime_of(self).activated(self)
+
     def __repr__(self) -> str:
         return f"<Device {self.name} {self.model}>" if self.model else f"<Device {self.name}>"
 
 
-CPU = Device("cpu")
+def _host_bytes() -> int | None:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
+CPU = Device("cpu", memory_total=_host_bytes())

@@ -1,108 +1,126 @@
-"""Which devices exist. This needs only NVIDIA's driver, and creates no CUDA context."""
+"""Which devices this process has chosen to see, and their names. None of this creates a CUDA context."""
 
-import ctypes
-import importlib.util
 import operator
+import os
 import re
-import sys
-import uuid
-import warnings
-from functools import cache
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from mirrored.devices.device import CPU, Device
+from mirrored.devices import cards
+from mirrored.devices.device import CPU, Device, UserStream
 
-_CUDA_MODULES = ("cuda.bindings", "nvmath", "cudnn")
-_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
-_NO_DRIVER_OR_CARD = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
+Name = Device | int | str
+
+_chosen: tuple[Device, ...] | None = None
+narrowings: list[tuple[Device, ...]] = []  # the cards of each open claim, latest last
 
 
 def list_devices(kind: str | None = None) -> list[Device]:
-    """The usable devices: the GPUs, then the CPU. `kind` is "gpu" or "cpu"."""
+    """The visible devices: the GPUs, then the CPU. `kind` is "gpu" or "cpu"."""
     wanted = kind.lower() if isinstance(kind, str) else kind
     if wanted not in (None, "gpu", "cpu"):
         raise ValueError(f"kind must be 'gpu', 'cpu' or None, but got {kind!r}.")
-    return [*(_usable_gpus() if wanted != "cpu" else ()), *([CPU] if wanted != "gpu" else [])]
+    return [*(_visible_gpus() if wanted != "cpu" else ()), *([CPU] if wanted != "gpu" else [])]
 
 
-def device(name: Device | int | str) -> Device:
-    """A device from a GPU's number, a name ("cpu", "gpu:1", "/GPU:1") or a UUID.
+def device(name: Name, stream: Any = None) -> Device:
+    """A device from a GPU's number, a name ("cpu", "gpu:1", "/GPU:1") or a UUID, on your `stream` if given.
 
-    `with mirrored.device("gpu:1"):` runs the models inside on that device alone.
+    `with mirrored.device("gpu:1"):` runs the models inside on that device alone, and makes it CuPy's current
+    device and stream, for this thread.
     """
-    if isinstance(name, Device):
-        return name
-    if not isinstance(name, str) and (isinstance(name, bool) or not hasattr(name, "__index__")):
-        raise TypeError(f"A device is a number, a name such as 'gpu:0' or a Device, but got {name!r}.")
-    text = name.strip().lower() if isinstance(name, str) else str(operator.index(name))
-    text = re.sub(r"^/?(device:)?", "", text)
-    if text in ("cpu", "cpu:0"):
-        return CPU
-    found = [gpu for gpu in _usable_gpus() if _answers_to(gpu, text)]
-    if len(found) != 1:
-        known = ", ".join(device.name for device in list_devices())
-        raise ValueError(f"There is no device {name!r}. The usable devices are: {known}.")
-    return found[0]
+    found = CPU if _means_cpu(name) else _find_gpu(name, _visible_gpus())
+    return found if stream is None else replace(found, user_stream=_user_stream(stream, found))
+
+
+def resolve(names: Iterable[Name]) -> tuple[Device, ...]:
+    """The devices for an argument that lists some."""
+    return tuple(map(device, _listed(names)))
 
 
 def default_device() -> Device:
     return list_devices()[0]
 
 
+def set_visible_devices(devices: Iterable[Name] | None) -> None:
+    """Use only these GPUs, of those that CUDA_VISIBLE_DEVICES allows. Numbers keep their meaning.
+
+    An empty list leaves the CPU. None goes back to MIRRORED_DEVICES or, if that is not set, to every card.
+    """
+    global _chosen
+    if narrowings:
+        raise RuntimeError("While a claim is held, its cards are the visible ones. Choose before `claim_devices`.")
+    _chosen = None if devices is None else _choose(_listed(devices))
+
+
+def synchronize() -> None:
+    """Wait for every device that this process uses."""
+    for gpu in cards.gpus_in_use():
+        gpu.synchronize()
+
+
+def _visible_gpus() -> tuple[Device, ...]:
+    chosen = narrowings[-1] if narrowings else _chosen
+    if chosen is not None:
+        if chosen and cards.forked_after_start():
+            raise cards.fork_error()
+        return chosen
+    if (names := os.environ.get("MIRRORED_DEVICES")) is None:
+        return cards.usable_gpus()
+    try:
+        return _choose(name for name in names.split(",") if name.strip())
+    except ValueError as error:
+        raise ValueError(f"MIRRORED_DEVICES is {names!r}. {error}") from None
+
+
+def _choose(names: Iterable[Name]) -> tuple[Device, ...]:
+    return tuple(dict.fromkeys(_find_gpu(name, cards.usable_gpus()) for name in names if not _means_cpu(name)))
+
+
+def _listed(names: Iterable[Name]) -> list[Name]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"devices must be a list, such as [0, 1] or ['gpu:0'], but got {names!r}.")
+    return list(names)
+
+
+def _text(name: Name) -> str:
+    if isinstance(name, Device):
+        return (name.uuid or name.name).lower()
+    if not isinstance(name, str) and (isinstance(name, bool) or not hasattr(name, "__index__")):
+        raise TypeError(f"A device is a number, a name such as 'gpu:0' or a Device, but got {name!r}.")
+    return re.sub(r"^/?(device:)?", "", name.strip().lower() if isinstance(name, str) else str(operator.index(name)))
+
+
+def _means_cpu(name: Name) -> bool:
+    return _text(name) in ("cpu", "cpu:0")
+
+
+def _find_gpu(name: Name, gpus: Sequence[Device]) -> Device:
+    text, slash, part = _text(name).partition("/")
+    if text == "gpu" and gpus and not slash:
+        return gpus[0]
+    found = list({gpu.whole for gpu in gpus if _answers_to(gpu, text)})
+    numbers = re.fullmatch(r"([1-9]\d{0,3})of(\d{1,4})", part)
+    if len(found) != 1 or (slash and not (numbers and int(numbers[1]) <= int(numbers[2]))):
+        known = ", ".join(each.name for each in (*gpus, CPU))
+        raise ValueError(f"There is no device {name!r}. The usable devices are: {known}.")
+    if isinstance(name, Device):
+        return replace(name, index=found[0].index)  # it may come from a process that numbers the cards otherwise
+    return replace(found[0], part=(int(numbers[1]) - 1, int(numbers[2]))) if numbers else found[0]
+
+
 def _answers_to(gpu: Device, text: str) -> bool:
     if text.startswith(("gpu-", "mig-")):
         return len(text) > 4 and str(gpu.uuid)[4:].startswith(text[4:])
-    return text in (gpu.name, str(gpu.index), f"cuda:{gpu.index}") or (text == "gpu" and gpu.index == 0)
+    return text in (f"gpu:{gpu.index}", str(gpu.index), f"cuda:{gpu.index}")
 
 
-@cache
-def _usable_gpus() -> tuple[Device, ...]:
-    driver = _load_driver()
-    gpus = _cards(driver) if driver else ()
-    if gpus and not all(map(_is_installed, _CUDA_MODULES)):
-        new_enough = _ask(driver.cuDriverGetVersion) >= 13000 and min(g.capability for g in gpus) >= (7, 5)
-        warnings.warn(
-            f"Found {gpus[0].model}, but not the CUDA libraries, so training runs on the CPU. To use the GPU, "
-            f"run this in your clone of mirrored: pip install '.[cuda{13 if new_enough else 12}]'",
-            stacklevel=3,
-        )
-        return ()
-    return gpus
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ImportError:
-        return False
-
-
-def _load_driver() -> Any:
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-
-
-def _cards(driver: Any) -> tuple[Device, ...]:
-    status = driver.cuInit(0)
-    if status and status not in _NO_DRIVER_OR_CARD:
-        warnings.warn(f"NVIDIA's driver failed to start (error {status}), so no GPU is used.", stacklevel=4)
-    return () if status else tuple(_describe(driver, i) for i in range(_ask(driver.cuDeviceGetCount)))
-
-
-def _describe(driver: Any, index: int) -> Device:
-    card = _ask(driver.cuDeviceGet, index)
-    model, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    driver.cuDeviceGetName(model, len(model), card)
-    driver.cuDeviceGetUuid_v2(identity, card)
-    major, minor = (_ask(driver.cuDeviceGetAttribute, a, card) for a in _CAPABILITY_ATTRIBUTES)
-    memory = _ask(driver.cuDeviceTotalMem_v2, card, result=ctypes.c_size_t)
-    return Device("gpu", index, f"GPU-{uuid.UUID(bytes=identity.raw)}", model.value.decode(), memory, (major, minor))
-
-
-def _ask(function: Any, *arguments: int, result: Any = ctypes.c_int) -> int:
-    answer = result()
-    if status := function(ctypes.pointer(answer), *arguments):
-        raise RuntimeError(f"NVIDIA's driver failed with error {status} while listing the cards.")
-    return answer.value
+def _user_stream(stream: Any, on: Device) -> UserStream:
+    if on.kind == "cpu":
+        raise ValueError("The CPU has no streams. Leave `stream` out.")
+    if hasattr(stream, "__cuda_stream__"):
+        return UserStream(int(stream.__cuda_stream__()[1]), stream)
+    if hasattr(stream, "cuda_stream"):
+        return UserStream(int(stream.cuda_stream), stream)
+    raise TypeError(f"`stream` must be a CuPy or PyTorch stream, or have `__cuda_stream__`, but got {stream!r}.")

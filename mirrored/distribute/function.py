@@ -1,8 +1,9 @@
 """Tracing and compiling a Python function, once for each shape of its data."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import compile_graph
-from mirrored.compiler.program import Slot
+from mirrored.compiler.program import Program, Slot
 from mirrored.devices.device import Device
+from mirrored.devices.memory import OutOfMemoryError
+from mirrored.distribute import capacity
 from mirrored.distribute.faults import Faults
 from mirrored.distribute.step import Step
 from mirrored.graph import dtypes
@@ -21,6 +24,13 @@ from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Trace, tracing
 
 _MOST_STEPS = 32
+
+
+class _Plan(NamedTuple):
+    program: Program
+    state: list[Any]
+    returned: Any
+    batch: int
 
 
 class Function:
@@ -56,6 +66,27 @@ class Function:
         return self._steps[key]
 
     def _compile(self, specs: Any) -> Step:
+        plan = self._plan(specs)
+        try:
+            return self._load(plan, self.workspace)
+        except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
+            known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
+        reached = Counter({known[0]: capacity.room(self.backend)[known[0]] + known[1]} if known else {})
+        raise capacity.shortage(self.backend, plan.program, plan.batch, reached, partial(self._room_with, specs))
+
+    def _load(self, plan: _Plan, workspace: Workspace) -> Step:
+        """A failure leaves the workspace as it was."""
+        grown = workspace.copy()
+        step = Step(plan.program, plan.state, plan.returned, grown, config.current())
+        workspace.adopt(grown)
+        return step
+
+    def _room_with(self, specs: Any, batch: int) -> tuple[Program, Counter[Device]]:
+        resized = tree.map_structure(lambda x: Tensor((batch, *x.shape[1:]), x.dtype) if x.shape else x, specs)
+        step = self._load(self._plan(resized), self.workspace.copy())
+        return step.program, capacity.room(self.backend)
+
+    def _plan(self, specs: Any) -> _Plan:
         trace = Trace()
         inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
         with tracing(trace):
@@ -66,8 +97,7 @@ class Function:
         batch = inputs[0].shape[0] if inputs and inputs[0].shape else 1
         program = compile_graph(graph, batch, len(self.backend.devices), self.backend.has_kernel)
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, returned)
-        state: list[Any] = list(trace.versions)
-        return Step(program, state, bare, self.workspace, config.current())
+        return _Plan(program, list(trace.versions), bare, batch)
 
 
 def _graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:

@@ -58,9 +58,9 @@ class Step:
                 if slot.kind == "input":
                     self.blocks[replica, slot] = workspace.reserve(replica, slot, buffers[replica].nbytes)
                 elif slot.kind == "output":  # its own, so that logs outlast a callback that runs the model
-                    self.blocks[replica, slot] = self.backend.allocate(replica, buffers[replica].nbytes)
+                    self.blocks[replica, slot] = self.backend.allocate_for_program(replica, buffers[replica].nbytes)
             for slot, value in self.program.constants.items():
-                self.blocks[replica, slot] = self.backend.allocate(replica, value.nbytes)
+                self.blocks[replica, slot] = self.backend.allocate_for_program(replica, value.nbytes)
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
     def input_block(self, replica: int, number: int) -> Block:

@@ -57,7 +57,7 @@ class Storage:
         mirror = self._mirrors.setdefault(backend, Mirror(backend))
         for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
             nbytes = Tensor(self.shape, dtype).nbytes
-            mirror.blocks[dtype] = [backend.allocate(replica, nbytes) for replica in range(len(backend.devices))]
+            mirror.blocks[dtype] = [backend.allocate_for_program(r, nbytes) for r in range(len(backend.devices))]
         return mirror
 
     def lend(self, lease: Lease, mirror: Mirror, reads: Collection[str], writes: Collection[str]) -> None:

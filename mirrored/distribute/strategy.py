@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Self
 
-from mirrored.devices import discovery
+from mirrored.devices import claims, discovery
 from mirrored.devices.device import CPU, Device, Scope
 
 
@@ -15,15 +15,12 @@ class MirroredStrategy(Scope):
     """
 
     def __init__(self, devices: Iterable[Device | int | str] | None = None) -> None:
-        if devices is None:
-            devices = discovery.list_devices("gpu") or [CPU]
-        if isinstance(devices, str) or not isinstance(devices, Iterable):
-            raise TypeError(f"devices must be a list, such as [0, 1] or ['gpu:0'], but got {devices!r}.")
-        self._devices = tuple(map(discovery.device, devices))
+        self._devices = discovery.resolve((discovery.list_devices("gpu") or [CPU]) if devices is None else devices)
         if not self._devices:
             raise ValueError("devices is empty. Leave it out to use every GPU, or the CPU if there is none.")
         if len({device.kind for device in self._devices}) > 1:
             raise ValueError(f"devices must be all GPUs or all 'cpu', but got {[d.name for d in self._devices]}.")
+        claims.warn_if_taken(self._devices, claims.occupant if devices is None else claims.claimant)
 
     @property
     def devices(self) -> tuple[Device, ...]:

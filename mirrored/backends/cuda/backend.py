@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import permutations
@@ -9,7 +10,7 @@ from itertools import permutations
 import numpy as np
 
 from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
-from mirrored.backends.cuda import driver, handwritten, libraries
+from mirrored.backends.cuda import driver, handwritten, libraries, support
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, load_sources
 from mirrored.backends.cuda.staging import PIECE_BYTES, Staging
@@ -17,9 +18,11 @@ from mirrored.backends.host_rows import copy_rows
 from mirrored.compiler.program import Program
 from mirrored.config import Settings
 from mirrored.devices.device import Device
+from mirrored.devices.memory import account_of
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Node
 
+_CHUNKS_FED, _CHUNK_BYTES = 6, 4 << 20  # training and validation each have three chunks of batches under way
 _Places = Sequence[tuple[Stream, int]]  # where to copy to: a stream to do it on, and an address
 
 
@@ -28,9 +31,11 @@ class CudaBackend(Backend):
 
     def __init__(self, devices: tuple[Device, ...]) -> None:
         super().__init__(devices)
-        self._queues = [Stream(driver.card_of(device)) for device in devices]
+        for device in devices:
+            support.check_card(device)
+        self._queues = [driver.stream_of(d) if d.user_stream else Stream(driver.card_of(d)) for d in devices]
         self._uploads = {card: Stream(card) for card in dict.fromkeys(queue.card for queue in self._queues)}
-        for card, peer in permutations(self._uploads, 2):
+        for card, peer in permutations(dict.fromkeys(card.whole for card in self._uploads), 2):
             card.reach(peer)
         for card in self._uploads:
             load_sources(card, [handwritten.batch_source()])
@@ -42,7 +47,11 @@ class CudaBackend(Backend):
         return all(libraries.has_fused_attention(device, node) for device in self.devices)
 
     def room_for_data(self) -> int:
-        return min(card.memory_free() for card in self._uploads) // 2
+        copies = Counter(device.whole for device in set(self.devices))  # each slice of a card keeps its own
+        return min(account_of(whole).room() // (2 * count) for whole, count in copies.items())
+
+    def bytes_to_feed(self, batch_bytes: int) -> int:
+        return _CHUNKS_FED * max(batch_bytes, _CHUNK_BYTES // len(self.devices))
 
     def allocate(self, replica: int, nbytes: int) -> Block:
         return driver.Memory(self._queues[replica].card, nbytes)

@@ -6,16 +6,20 @@ libraries' current device is left alone.
 
 import ctypes
 import gc
+import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from cuda.bindings import driver as api
 
-from mirrored.devices.device import Device
+from mirrored.devices import cards
+from mirrored.devices.device import Device, UserStream
+from mirrored.devices.memory import account_of
 from mirrored.graph.tensor import Array
 
 # Held while capturing, which freeing anything would spoil, and while using a library's handle.
@@ -24,6 +28,24 @@ exclusive = threading.RLock()
 
 class CudaError(RuntimeError):
     pass
+
+
+class _Forked:
+    """The driver, to a child that was forked after CUDA had started."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise cards.fork_error()
+
+
+def _after_fork() -> None:
+    global api, exclusive
+    exclusive = threading.RLock()  # another thread may have held it
+    if cards.forked_after_start():
+        api = _Forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _checked(result: tuple[Any, ...], where: Device) -> Any:
@@ -38,13 +60,15 @@ class Card:
     """A GPU's primary context. `with card:` makes it current."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.device, self.whole = device, self
         self._handle = _checked(api.cuDeviceGet(device.index), device)
         self._context = _checked(api.cuDevicePrimaryCtxRetain(self._handle), device)
         self._modules: dict[str, Any] = {}
+        self._shares: dict[int, list[Any]] = {}
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         _checked(api.cuCtxPushCurrent(self._context), self.device)
+        return self
 
     def __exit__(self, *exception: object) -> None:
         api.cuCtxPopCurrent()
@@ -55,10 +79,47 @@ class Card:
 
     def release_with(self, owner: object, function: Callable[..., Any], handle: Any) -> None:
         """Call `function(handle)` when `owner` goes. At exit the driver cleans up by itself."""
-        weakref.finalize(owner, _release, self._context, function, handle).atexit = False
+        weakref.finalize(owner, _release, api, self.whole._context, function, handle).atexit = False
 
     def memory_free(self) -> int:
         return self.call(api.cuMemGetInfo)[0]
+
+    def synchronize(self) -> None:
+        with exclusive:  # it would spoil another thread's capture
+            self.call(api.cuCtxSynchronize)
+
+    @cached_property
+    def stream(self) -> "Stream":
+        """Ordered with the default stream, so that what is computed inside `with device:` can be read outside."""
+        return Stream(self, blocking=True)
+
+    def create_stream(self, blocking: bool) -> Any:
+        return self.call(api.cuStreamCreate, 0 if blocking else api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    def check_owns(self, stream: Any) -> None:
+        _checked(api.cuCtxPushCurrent(self.whole.call(api.cuStreamGetCtx, stream)), self.device)
+        owner = api.cuCtxGetDevice()
+        api.cuCtxPopCurrent()
+        if (index := int(_checked(owner, self.device))) != self.device.index:
+            raise ValueError(f"The stream belongs to gpu:{index}, so it cannot be used on {self.device.name}.")
+
+    def shares(self, count: int) -> list[Any]:
+        """The card's processors in `count` equal groups, as large as it allows."""
+        with exclusive:
+            if count not in self._shares:
+                self._shares[count] = self._split(count)
+            return self._shares[count]
+
+    def _split(self, count: int) -> list[Any]:
+        if (cards.driver_version() or 0) < 12050 or self.device.capability < (7, 0):
+            raise RuntimeError("Splitting a card needs compute capability 7.0 and a driver for CUDA 12.5 (555).")
+        processors = self.call(api.cuDeviceGetDevResource, self._handle, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        total, step = processors.sm.smCount, 8 if self.device.capability >= (9, 0) else 2
+        for size in range(total // count // step * step, 0, -step):
+            groups, found, _ = self.call(api.cuDevSmResourceSplitByCount, count, processors, 0, size)
+            if found >= count:
+                return groups
+        raise ValueError(f"The {total} processors of {self.device.name} cannot make {count} slices. Ask for fewer.")
 
     def reach(self, peer: "Card") -> None:
         """Let copies from `peer` go directly, if the machine allows. If not, the driver stages them."""
@@ -76,16 +137,61 @@ class Card:
         return Kernel(self, self.call(api.cuModuleGetFunction, self._modules[source], name.encode()))
 
 
-def _release(context: Any, function: Callable[..., Any], handle: Any) -> None:
+class Slice(Card):
+    """A green context: some of a card's processors. Only one thread at a time may have it current."""
+
+    def __init__(self, device: Device, whole: Card) -> None:
+        assert device.part
+        self.device, self.whole, self._modules = device, whole, {}
+        number, count = device.part
+        description = whole.call(api.cuDevResourceGenerateDesc, [whole.shares(count)[number]], 1)
+        flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        self._green = whole.call(api.cuGreenCtxCreate, description, whole._handle, flags)
+        self._context = whole.call(api.cuCtxFromGreenCtx, self._green)
+
+    def __enter__(self) -> Self:
+        exclusive.acquire()
+        try:
+            return super().__enter__()
+        except BaseException:
+            exclusive.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            super().__exit__()
+        finally:
+            exclusive.release()
+
+    def create_stream(self, blocking: bool) -> Any:
+        return self.call(api.cuGreenCtxStreamCreate, self._green, api.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
+
+
+def _release(maker: Any, context: Any, function: Callable[..., Any], handle: Any) -> None:
+    if cards.forked_after_start():
+        return
     with exclusive:
-        if not api.cuCtxPushCurrent(context)[0]:  # fails after a fatal error, and in a forked child
+        if not maker.cuCtxPushCurrent(context)[0]:  # fails after a fatal error
             function(handle)
-            api.cuCtxPopCurrent()
+            maker.cuCtxPopCurrent()
 
 
-@cache
+_cards: dict[Device, Card] = {}
+
+
 def card_of(device: Device) -> Card:
-    return Card(device)
+    device = replace(device, user_stream=None)
+    with exclusive:
+        if device not in _cards:
+            _cards[device] = Slice(device, card_of(device.whole)) if device.part else Card(device)
+        return _cards[device]
+
+
+def stream_of(device: Device) -> "Stream":
+    """The one for users' own work."""
+    card = card_of(device)
+    with exclusive:
+        return Stream(card, borrowed=device.user_stream) if device.user_stream else card.stream
 
 
 class Kernel:
@@ -96,28 +202,19 @@ class Kernel:
 class Memory:
     def __init__(self, card: Card, nbytes: int) -> None:
         self.card, self.nbytes = card, nbytes
-        try:
-            self.address = self._allocate()
-        except MemoryError:
-            gc.collect()  # a deleted model may be waiting for it
-            self.address = self._allocate()
-        card.release_with(self, api.cuMemFree, self.address)
+        account_of(card.device).allocate(nbytes, self._allocate)
 
-    def _allocate(self) -> int:
-        try:
-            return int(self.card.call(api.cuMemAlloc, max(self.nbytes, 1)))
-        except MemoryError:
-            raise MemoryError(
-                f"{self.card.device.name} is out of memory: {self.nbytes:,} more bytes are needed and "
-                f"{self.card.memory_free():,} are free. Try a smaller batch size or mixed precision."
-            ) from None
+    def _allocate(self) -> Self:
+        self.address = int(self.card.whole.call(api.cuMemAlloc, max(self.nbytes, 1)))
+        self.card.release_with(self, api.cuMemFree, self.address)
+        return self
 
 
 class PinnedMemory:
     """Host memory that every card can copy to and from while the host goes on."""
 
     def __init__(self, card: Card, nbytes: int) -> None:
-        self.address = int(card.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
+        self.address = int(card.whole.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
         self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.address))
         card.release_with(self, api.cuMemFreeHost, self.address)
 
@@ -133,7 +230,7 @@ class Event:
         self.card.call(api.cuEventRecord, self.handle, stream.handle)
 
     def synchronize(self) -> None:
-        self.card.call(api.cuEventSynchronize, self.handle)
+        self.card.whole.call(api.cuEventSynchronize, self.handle)
 
     def seconds_since(self, start: "Event") -> float:
         _same_card(self.card, start.card, "an event")
@@ -142,10 +239,17 @@ class Event:
 
 
 class Stream:
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self.handle = card.call(api.cuStreamCreate, api.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        card.release_with(self, api.cuStreamDestroy, self.handle)
+    def __init__(self, card: Card, blocking: bool = False, borrowed: UserStream | None = None) -> None:
+        self.card, self._borrowed = card, borrowed
+        if borrowed:
+            self.handle = api.CUstream(borrowed.handle)
+            card.check_owns(self.handle)
+        else:
+            self.handle = card.create_stream(blocking)
+            card.release_with(self, api.cuStreamDestroy, self.handle)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self.handle)
 
     def record(self, timed: bool = False) -> Event:
         return Event(self, timed)
@@ -154,7 +258,7 @@ class Stream:
         self.card.call(api.cuStreamWaitEvent, self.handle, event.handle, 0)
 
     def synchronize(self) -> None:
-        self.card.call(api.cuStreamSynchronize, self.handle)
+        self.card.whole.call(api.cuStreamSynchronize, self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Between any two addresses, on cards or pinned."""

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from mirrored.backends.base import Blocks, Workspace
-from mirrored.backends.cuda import driver, libraries, nvrtc
+from mirrored.backends.cuda import driver, libraries, nvrtc, support
 from mirrored.backends.cuda.driver import Card, Event, Stream
 from mirrored.backends.cuda.launches import COUNTER_BYTES, Launch
 from mirrored.backends.cuda.planning import Call, Copy, LibraryCall, Record, Wait, plan_calls
@@ -52,9 +52,11 @@ class Executable:
         return driver.address_on(card, self._blocks[buffer.replica, home]) + offset + buffer.offset
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
-        return libraries.library_call(
-            instruction, self._address, self._queues[instruction.lane.replica], self._settings
-        )
+        queue = self._queues[instruction.lane.replica]
+        support.check_instruction(queue.card.device, instruction)
+        if support.needs_own_convolution(queue.card.device, instruction):
+            return None
+        return libraries.library_call(instruction, self._address, queue, self._settings)
 
     def _reserve_scratch(self, lane: Lane, workspace: Workspace) -> driver.Memory:
         needs = [

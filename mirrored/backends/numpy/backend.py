@@ -10,6 +10,7 @@ from mirrored.backends.host_rows import copy_rows
 from mirrored.backends.numpy.formulas import bind_formula
 from mirrored.compiler.program import Buffer, Instruction, Program
 from mirrored.config import Settings
+from mirrored.devices.memory import account_of
 from mirrored.graph import dtypes, evaluate
 from mirrored.graph.tensor import Array, Node, Shape
 
@@ -23,8 +24,14 @@ class NumpyBackend(Backend):
     def room_for_data(self) -> int:
         return 0  # the data are in this memory already
 
+    def bytes_to_feed(self, batch_bytes: int) -> int:
+        return 0
+
     def allocate(self, replica: int, nbytes: int) -> Block:
         return np.empty(nbytes, np.uint8)
+
+    def allocate_for_program(self, replica: int, nbytes: int) -> Block:
+        return account_of(self.devices[replica]).allocate(nbytes, partial(self.allocate, replica, nbytes))
 
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         calls = [bind(instruction, program, blocks) for instruction in program.instructions]

@@ -1,0 +1,44 @@
+"""The CPU's side of `Device`."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mirrored.devices.device import Device
+
+
+def activated(device: Device) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
+def stream(device: Device) -> None:
+    return None
+
+
+def put(device: Device, array: Any) -> Any:
+    if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get"):
+        return array.get()
+    return np.asarray(array).copy()
+
+
+def prepare_slices(device: Device, count: int) -> None:
+    """Any number of replicas can share the CPU."""
+
+
+def memory_free(device: Device) -> int | None:
+    try:
+        found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    except OSError:
+        return None
+    return int(found[1]) << 10 if found else None
+
+
+def release_memory(device: Device) -> None:
+    """Nothing is cached."""
+
+
+def synchronize(device: Device) -> None:
+    """Every call has finished when it returns."""

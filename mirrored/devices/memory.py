@@ -1,0 +1,101 @@
+"""How much of each device's memory this process's models hold, and may hold."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import TypeVar
+
+from mirrored.devices import discovery
+from mirrored.devices.device import Device
+
+_Block = TypeVar("_Block")
+
+
+class OutOfMemoryError(MemoryError):
+    device: Device
+    needed = free = 0  # bytes
+    batch_size: int | None = None  # one that would fit, if that is known
+
+
+class Account:
+    """A card's, for all its slices and replicas."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.limit: int | None = None
+        self.used = 0
+        self._lock = threading.RLock()  # a collection may bring a refund in the middle of a charge
+
+    def room(self) -> int:
+        """Bytes that could still be allocated."""
+        free = self.device.memory_free
+        allowed = sys.maxsize if self.limit is None else max(0, self.limit - self.used)
+        return allowed if free is None else min(allowed, free)
+
+    def allocate(self, nbytes: int, make: Callable[[], _Block]) -> _Block:
+        """`make()`, whose result is counted as `nbytes` for as long as it lives."""
+        if (block := self._try(nbytes, make)) is None:
+            gc.collect()  # a deleted model may be waiting for it
+            if (block := self._try(nbytes, make)) is None:
+                raise self.shortage(nbytes, "a buffer", "Try a smaller batch size or mixed precision.")
+        weakref.finalize(block, self._add, -nbytes).atexit = False
+        return block
+
+    def shortage(self, needed: int, what: str, advice: str) -> OutOfMemoryError:
+        free, limit = self.room(), "" if self.limit is None else f" under the limit of {self.limit:,}"
+        figures = f"{what} needs {needed:,} bytes, and {free:,} are free{limit}"
+        error = OutOfMemoryError(f"{self.device.name} is out of memory: {figures}. {advice}")
+        error.device, error.needed, error.free = self.device, needed, free
+        return error
+
+    def _try(self, nbytes: int, make: Callable[[], _Block]) -> _Block | None:
+        block, total = None, self._add(nbytes)
+        try:
+            block = make() if self.limit is None or total <= self.limit else None
+        except MemoryError:
+            pass
+        finally:
+            if block is None:
+                self._add(-nbytes)
+        return block
+
+    def _add(self, nbytes: int) -> int:
+        with self._lock:
+            self.used += nbytes
+            return self.used
+
+
+_accounts: dict[Device, Account] = {}
+
+
+def account_of(device: Device) -> Account:
+    whole = device.whole
+    return _accounts.get(whole) or _accounts.setdefault(whole, Account(whole))
+
+
+def set_memory_limit(limit: float | None, devices: Iterable[discovery.Name] | None = None) -> None:
+    """Cap what this process's models take on each of `devices`, by default every visible one and the CPU.
+
+    `limit` is in bytes, or is a float up to 1.0 for that fraction of the device. None lifts the cap.
+    """
+    chosen = discovery.list_devices() if devices is None else discovery.resolve(devices)
+    for device in chosen:
+        account_of(device).limit = None if limit is None else _as_bytes(limit, device)
+
+
+def _as_bytes(limit: object, device: Device) -> int:
+    if isinstance(limit, Real) and not isinstance(limit, bool):
+        value = float(limit)
+        if 0 < value <= 1 and not isinstance(limit, Integral):
+            return int(value * (device.memory_total or sys.maxsize))
+        if value >= 1 and value.is_integer():
+            return int(value)
+    raise ValueError(f"`limit` must be a number of bytes, a fraction such as 0.5, or None, but got {limit!r}.")
+
+
+def lift_limits() -> None:
+    for account in _accounts.values():
+        account.limit = None

@@ -1,0 +1,51 @@
+"""What NVIDIA's management library knows of the whole machine. It needs no context, and may know nothing."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from mirrored.devices.device import Device
+
+LINKS = ("none", "PCIe", "NVLink")  # worst first
+_READ, _NVLINK = 0, 2  # nvmlGpuP2PCapsIndex_t
+
+
+@cache
+def _library() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _ask(question: Callable[..., Any], *gpus: Device) -> Any:
+    """`question(library, *handles)`, or None. NVML numbers the cards in its own way, so they go by UUID."""
+    if (library := _library()) is None:
+        return None
+    try:
+        return question(library, *(library.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus))
+    except library.NVMLError:
+        return None
+
+
+def memory_free(gpu: Device) -> int | None:
+    return _ask(lambda library, card: int(library.nvmlDeviceGetMemoryInfo(card).free), gpu)
+
+
+def computing_processes(gpu: Device) -> list[int]:
+    """Programs that only draw, such as a display server, are not among them."""
+    return _ask(lambda library, card: [p.pid for p in library.nvmlDeviceGetComputeRunningProcesses(card)], gpu) or []
+
+
+def link(first: Device, second: Device) -> str:
+    """How two cards can reach each other's memory, as far as is known: one of LINKS."""
+
+    def has(capability: int) -> bool:
+        return _ask(lambda library, a, b: library.nvmlDeviceGetP2PStatus(a, b, capability), first, second) == 0
+
+    return "NVLink" if has(_NVLINK) else "PCIe" if has(_READ) else "none"
