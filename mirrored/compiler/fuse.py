@@ -99,7 +99,7 @@ class _Grouper:
         """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
         if domain.size == 1:  # those that need no batch stay apart, so that they can start with the step
             return [(domain.shape, expression.node.output in self.from_batch)]
-        return [x for x in expression.leaves if x.size == domain.size]
+        return [self.graph.base(x) for x in expression.leaves if x.size == domain.size]
 
     def candidates(self, expression: Expression, domain: Tensor) -> Iterator[_Group]:
         if not expression.node.attrs.get("alone"):

@@ -7,6 +7,7 @@ from mirrored.compiler import exchange, formula
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Partial, Split, local_shape
 from mirrored.compiler.program import (
+    ALIGNMENT,
     MAIN_STREAM,
     SIDE_STREAM,
     Buffer,
@@ -31,11 +32,13 @@ class _Lowering:
         self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in graph.sources.items()}
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
+        self.placed: dict[tuple[Tensor, int], Buffer] = {}  # by replica: what lies inside a concatenation
 
     def run(self) -> Program:
         stores = {x: slot for node in self.graph.nodes for x, slot in node.attrs.get("slots", {}).items()}
         late = self.place_stores()
         self.place_buckets()
+        self.place_parts()
         instructions = [instruction for node in self.graph.nodes for instruction in self.instructions(node)]
         bound = {slot: self.buffers(x, slot) for x, slot in (self.graph.sources | stores).items()}
         for x in late:
@@ -74,6 +77,34 @@ class _Lowering:
                 for x, offset in zip(node.inputs, _offsets(node), strict=False):
                     self.homes[self.graph.base(x)] = slot, offset
 
+    def place_parts(self) -> None:
+        """Have kernels write the parts of a concatenation straight into it, so that it needs no copies."""
+        makers = self.graph.producers()
+        dense_only = {y for node in self.graph.nodes if not _takes_strides(node) for y in node.outputs}
+        for node in self.graph.nodes:
+            dense_only.update(
+                self.graph.base(x) for x in node.inputs if x in self.graph.views or not _takes_strides(node)
+            )
+        taken = set(self.homes)
+        for node in [n for n in reversed(self.graph.nodes) if n.op == "concatenate" and n.output not in self.homes]:
+            axis, starts = node.attrs["axis"], [0] * len(self.shards)
+            for part in node.inputs:
+                x = part
+                while x in self.graph.views and self.graph.views[x].op == "reshape":
+                    x = self.graph.views[x].inputs[0]
+                free = x in makers and x not in taken and makers[x].op not in ("all_reduce", "all_gather")
+                taken.add(x)
+                for replica in self.replicas:
+                    start, starts[replica] = starts[replica], starts[replica] + self.shape(part, replica)[axis]
+                    place, shape = (
+                        self.buffer(node.output, replica).along(axis, range(start, starts[replica])),
+                        self.shape(x, replica),
+                    )
+                    if free and _is_dense(place) and place.offset % ALIGNMENT == 0:
+                        self.placed[x, replica] = place._replace(shape=shape, strides=dense_strides(shape))
+                    elif free and x not in dense_only:
+                        self.placed[x, replica] = place
+
     def instructions(self, node: Node) -> Iterator[Instruction]:
         if node.op == "all_reduce":
             yield from self.all_reduce(node)
@@ -97,7 +128,8 @@ class _Lowering:
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
         inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
         if node.op == "concatenate":
-            yield from exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
+            copies = exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
+            yield from (i for i in copies if not _same_memory(*i.inputs, *i.outputs))
         elif node.op == "pad":
             yield formula.fill(outputs[0], node.attrs["value"])
             yield formula.assign(_sliced(outputs[0], [p and p[0] for p in node.attrs["places"]]), inputs[0])
@@ -131,6 +163,8 @@ class _Lowering:
     def buffer(self, x: Tensor, replica: int) -> Buffer:
         if x in self.graph.views:
             return self.view(self.graph.views[x], replica)
+        if (x, replica) in self.placed:
+            return self.placed[x, replica]
         if x not in self.homes:
             self.homes[x] = self.new_slot("temporary" if x.data is None else "constant"), 0
             if x.data is not None:
@@ -155,6 +189,19 @@ class _Lowering:
             kept = iter(stride for stride, size in zip(base.strides, x.shape, strict=True) if size != 1)
             strides = tuple(0 if size == 1 else next(kept) for size in y.shape)
         return base._replace(shape=shape, strides=strides)
+
+
+def _takes_strides(node: Node) -> bool:
+    return node.op == "concatenate" or (node.op == "fused" and not node.attrs["formula"].axes)
+
+
+def _is_dense(buffer: Buffer) -> bool:
+    return _same_memory(buffer, buffer._replace(strides=dense_strides(buffer.shape)))
+
+
+def _same_memory(a: Buffer, b: Buffer) -> bool:
+    steps = zip(a.shape, a.strides, b.strides, strict=True)
+    return (a.slot, a.offset) == (b.slot, b.offset) and all(size == 1 or m == n for size, m, n in steps)
 
 
 def _offsets(bucket: Node) -> list[int]:
