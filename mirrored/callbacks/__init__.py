@@ -1,7 +1,35 @@
 """Callbacks: code that runs on the host between the steps and epochs of `fit`, `evaluate` and `predict`."""
 
-from mirrored.callbacks.callback import Callback, History
+from mirrored.callbacks.callback import Callback, History, LambdaCallback
 from mirrored.callbacks.callback_list import CallbackList
+from mirrored.callbacks.csv_logger import CSVLogger
+from mirrored.callbacks.learning_rates import LearningRateScheduler, ReduceLROnPlateau
 from mirrored.callbacks.progress import ProgressBar
+from mirrored.callbacks.stopping import EarlyStopping, TerminateOnNaN
+from mirrored.callbacks.tensor_board import TensorBoard
+from mirrored.losses.omitted import explain_omitted
 
-__all__ = ["Callback", "CallbackList", "History", "ProgressBar"]
+__all__ = [
+    "CSVLogger",
+    "Callback",
+    "CallbackList",
+    "EarlyStopping",
+    "History",
+    "LambdaCallback",
+    "LearningRateScheduler",
+    "ProgressBar",
+    "ReduceLROnPlateau",
+    "TensorBoard",
+    "TerminateOnNaN",
+]
+
+
+__getattr__ = explain_omitted(
+    __name__,
+    {
+        "ProgbarLogger": "Use ProgressBar, or the `verbose` argument.",
+        "RemoteMonitor": "Send the logs from a LambdaCallback.",
+        "SwapEMAWeights": "`fit` ends with the averages in place. For that sooner, set `ema_overwrite_frequency`.",
+        "OrbaxCheckpoint": "Call `model.save` from a callback.",
+    },
+)

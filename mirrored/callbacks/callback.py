@@ -1,6 +1,13 @@
 """The hooks through which `fit`, `evaluate` and `predict` report."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+
+from mirrored.callbacks import curves
+from mirrored.serialization import serialize
 
 
 class Callback:
@@ -11,6 +18,7 @@ class Callback:
 
     params: Any = None
     _model: Any = None
+    _remembered: tuple[str, ...] = ()  # the attributes that make up its state
 
     @property
     def model(self) -> Any:
@@ -21,6 +29,15 @@ class Callback:
 
     def set_params(self, params: dict[str, Any]) -> None:
         self.params = params
+
+    def _get_state(self) -> dict[str, Any]:
+        """What it needs to go on after a restart. Each value is ready for JSON, or is a list of arrays."""
+        return {name: getattr(self, name) for name in self._remembered}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        """Go on from what `_get_state` gave. Call it after `on_train_begin`, which starts afresh."""
+        for name in self._remembered:
+            setattr(self, name, state[name])
 
     def on_train_begin(self, logs: Any = None) -> None:
         """At the start of `fit`."""
@@ -79,6 +96,7 @@ class History(Callback):
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}
         self.epoch: list[int] = []
+        self._epochs_of: dict[str, list[int]] = {}  # validation may skip some
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.epoch = []
@@ -87,5 +105,56 @@ class History(Callback):
         self.epoch.append(epoch)
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(value)
+            self._epochs_of.setdefault(name, []).append(epoch)
         if self.model is not None:
             self.model.history = self
+
+    def _get_state(self) -> dict[str, Any]:
+        state = serialize({"epoch": self.epoch, "names": list(self.history), "epochs_of": self._epochs_of})
+        for i, values in enumerate(self.history.values()):
+            plain = all(isinstance(value, int | float | str | list | dict | None) for value in values)
+            state[f"values_{i}"] = serialize(values) if plain else [np.asarray(value) for value in values]
+        return state
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        self.epoch, self._epochs_of = serialize([state["epoch"], state["epochs_of"]])  # copies
+        self.history = {
+            name: [value[()] if isinstance(value, np.ndarray) else value for value in state[f"values_{i}"]]
+            for i, name in enumerate(state["names"])
+        }
+
+    def plot(self, to_file: str | os.PathLike[str] | None = None, *, metrics: Sequence[str] | None = None) -> Any:
+        """Draw a panel for each log, or each of `metrics`, with its training and validation curves.
+
+        Returns the matplotlib figure, after saving it if `to_file` is given.
+        """
+        return curves.plot(self.history, self._epochs_of, metrics, to_file)
+
+
+class LambdaCallback(Callback):
+    """A callback made of functions, each passed under the name of its hook and taking that hook's arguments."""
+
+    def __init__(
+        self,
+        on_epoch_begin: Any = None,
+        on_epoch_end: Any = None,
+        on_train_begin: Any = None,
+        on_train_end: Any = None,
+        on_train_batch_begin: Any = None,
+        on_train_batch_end: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(
+            on_epoch_begin=on_epoch_begin,
+            on_epoch_end=on_epoch_end,
+            on_train_begin=on_train_begin,
+            on_train_end=on_train_end,
+            on_train_batch_begin=on_train_batch_begin,
+            on_train_batch_end=on_train_batch_end,
+        )
+        hooks = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, value in kwargs.items():
+            if name.startswith("on_") and name not in hooks:
+                raise TypeError(f"A callback has no hook `{name}`. The hooks are: {', '.join(hooks)}.")
+            if value is not None or name not in hooks:
+                setattr(self, name, value)

@@ -91,8 +91,12 @@ class CallbackList(Callback):
                 callback.erase()  # so that what the others print starts on a clean line
         self._call("on_epoch_end", epoch, logs=logs)
 
+    def on_train_end(self, logs: Any = None) -> None:
+        if finish := getattr(self.model, "_finish_training", None):
+            finish()  # first, so that callbacks see the final weights, and have the last word on them
+        self._call("on_train_end", logs=logs)
+
     on_train_begin = _relay("on_train_begin")
-    on_train_end = _relay("on_train_end")
     on_test_begin = _relay("on_test_begin")
     on_test_end = _relay("on_test_end")
     on_predict_begin = _relay("on_predict_begin")

@@ -23,6 +23,7 @@ from mirrored.losses.imbalance import (
     tversky,
 )
 from mirrored.losses.loss import Loss, catalog
+from mirrored.losses.omitted import explain_omitted
 from mirrored.losses.regression import (
     CosineSimilarity,
     Huber,
@@ -102,3 +103,18 @@ def get(identifier: Any) -> Any:
 def deserialize(name: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     with custom_object_scope(custom_objects):
         return get(name)
+
+
+__getattr__ = explain_omitted(
+    __name__,
+    {
+        "CTC ctc": "Align the labels with the steps, and use SparseCategoricalCrossentropy.",
+        "Circle circle CategoricalGeneralizedCrossEntropy categorical_generalized_cross_entropy": (
+            "Write it as a function of (y_true, y_pred) in `ops`, or as a subclass of Loss."
+        ),
+        "SparseCategoricalFocalCrossentropy sparse_categorical_focal_crossentropy": (
+            "Use CategoricalFocalCrossentropy, with one-hot targets."
+        ),
+        "Reduction": 'Pass a string: "sum_over_batch_size", "sum" or "none".',
+    },
+)

@@ -21,6 +21,7 @@ from mirrored.losses import (
     sparse_categorical_crossentropy,
     squared_hinge,
 )
+from mirrored.losses.omitted import explain_omitted
 from mirrored.metrics.accuracy import (
     Accuracy,
     BinaryAccuracy,
@@ -135,3 +136,19 @@ def get(identifier: Any) -> Any:
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     with custom_object_scope(custom_objects):
         return get(config)
+
+
+__getattr__ = explain_omitted(
+    __name__,
+    {
+        "PrecisionAtRecall RecallAtPrecision": (
+            "Give Precision and Recall a list of `thresholds`, and pick from their results."
+        ),
+        "SensitivityAtSpecificity SpecificityAtSensitivity": (
+            "Give Recall, TrueNegatives and FalsePositives a list of `thresholds`, and pick from them."
+        ),
+        "PearsonCorrelation pearson_correlation ConcordanceCorrelation concordance_correlation": (
+            "Use R2Score, or pass a function of (y_true, y_pred) written in `ops`."
+        ),
+    },
+)

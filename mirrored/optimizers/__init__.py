@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirrored import serialization
+from mirrored.losses.omitted import explain_omitted
 from mirrored.optimizers import schedules
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.more_rules import Adadelta, Adagrad, Adamax, Lion, Nadam
@@ -78,3 +79,16 @@ def serialize(optimizer: Optimizer | None) -> Any:
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     with serialization.custom_object_scope(custom_objects):
         return get(config)
+
+
+__getattr__ = explain_omitted(
+    __name__,
+    {
+        "Adafactor Lamb Muon ScheduleFreeAdamW": "Use AdamW, or subclass Optimizer and define `update_step`.",
+        "Ftrl": "Use Adagrad with an L1L2 regularizer, or subclass Optimizer and define `update_step`.",
+        "MultiOptimizer OptimizerMap": (
+            "Override `train_step`, and let each optimizer apply the gradients of its own weights."
+        ),
+        "legacy": "Use the optimizer of the same name in `mirrored.optimizers`.",
+    },
+)

@@ -113,7 +113,11 @@ class CompiledMetrics(Metric):
 
     @property
     def metrics(self) -> list[Metric]:
-        return [metric for metric, _, _ in self._logged.values()]
+        return list(self.by_log_name.values())
+
+    @property
+    def by_log_name(self) -> dict[str, Metric]:
+        return {name: metric for name, (metric, _, _) in self._logged.items()}
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         outputs = Outputs(y_pred, self.output_names)
@@ -146,7 +150,7 @@ class CompiledMetrics(Metric):
 
     def result(self) -> dict[str, Any]:
         results = {}
-        for name, (metric, _, _) in self._logged.items():
+        for name, metric in self.by_log_name.items():
             results.update(named_results(name, metric))
         return results
 

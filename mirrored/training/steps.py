@@ -12,6 +12,7 @@ from mirrored.layers.layer import Layer
 from mirrored.losses.alignment import as_float
 from mirrored.metrics.metric import Mean, Metric
 from mirrored.optimizers.loss_scale import LossScale
+from mirrored.optimizers.optimizer import Optimizer
 from mirrored.serialization import serialize
 from mirrored.tape import GradientTape
 from mirrored.training.objectives import (
@@ -121,10 +122,24 @@ class Trainable(Layer):
     def _names(self) -> list[str] | None:
         return getattr(self, "output_names", None)
 
+    # Optimizers
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A subclass's `compile` may keep optimizers of its own, after it has called ours.
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if self.compiled and any(isinstance(item, Optimizer) for item in items):
+            self._scale_loss_if_needed()
+
     def _scale_loss_if_needed(self) -> None:
-        wanted = self._compiled.auto_scale_loss and self.optimizer and not self.optimizer.loss_scale_variables
-        if wanted and any(layer.compute_dtype == "float16" for layer in self._flatten_layers()):
-            self.optimizer._loss_scale = LossScale()
+        if self._compiled.auto_scale_loss and any(layer.compute_dtype == "float16" for layer in self._flatten_layers()):
+            for optimizer in self._attributes(Optimizer):
+                optimizer._loss_scale = optimizer._loss_scale or LossScale()
+
+    def _finish_training(self) -> None:
+        for optimizer in self._attributes(Optimizer):
+            if optimizer.use_ema:
+                optimizer.finalize_variable_values(self.trainable_weights)
 
     # Losses and metrics
 
@@ -138,6 +153,12 @@ class Trainable(Layer):
     @property
     def metrics_names(self) -> list[str]:
         return [metric.name for metric in self.metrics]
+
+    def _direction_of(self, log: str) -> str | None:
+        """Whether the metric behind a log gets better as it goes "up" or "down", if that is known."""
+        compiled = self._compiled.metrics.by_log_name if self._compiled.metrics else {}
+        metric = ({metric.name: metric for metric in self.metrics} | compiled).get(log)
+        return None if metric is None else metric._direction
 
     def reset_metrics(self) -> None:
         for metric in self.metrics:

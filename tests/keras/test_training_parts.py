@@ -131,7 +131,7 @@ def test_metrics_that_count(rng, name, options):
     assert getattr(metrics, name)(**options).name == theirs.name
     ours = metrics.get(keras.metrics.serialize(theirs))
     back = keras.metrics.get(metrics.serialize(ours))
-    assert back.get_config() | {"dtype": None} == theirs.get_config() | {"dtype": None}
+    assert str(back.get_config() | {"dtype": None}) == str(theirs.get_config() | {"dtype": None})  # may hold arrays
     for weights in None, None if name == "BinaryIoU" else rng.integers(4, size=24):
         y, p = (array.reshape(24, 3) for array in batch(rng, name))
         if name in ("IoU", "MeanIoU"):
