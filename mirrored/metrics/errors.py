@@ -5,6 +5,13 @@ from typing import Any
 from mirrored import losses
 from mirrored.metrics.metric import MeanMetricWrapper, catalog
 
+# These have no class here, but a script or a file may still name them as metrics.
+catalog.add()(losses.huber)
+catalog.add()(losses.binary_focal_crossentropy)
+catalog.add()(losses.categorical_focal_crossentropy)
+catalog.add()(losses.dice)
+catalog.add()(losses.tversky)
+
 
 @catalog.add("mean_squared_error", "mse", "MSE")
 class MeanSquaredError(MeanMetricWrapper):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 
 import mirrored
 from mirrored import layers, losses, metrics, ops, optimizers
@@ -103,6 +103,20 @@ def test_fit_ends_with_the_moving_averages(backend, batch):
         watcher = mirrored.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.get_weights()[0]))
         model.fit(x, y, epochs=2, verbose=0, callbacks=[watcher])
     assert_allclose(model.get_weights()[0], 0.75 * seen[0] + 0.25 * seen[1], atol=1e-6)
+
+
+def test_a_saved_model_goes_on_with_them_all(batch, tmp_path):
+    y, x = batch
+    model = mirrored.Sequential([mirrored.Input((3,)), layers.Dense(3, "softmax")])
+    model.compile(
+        optimizers.Nadam(schedules.CosineDecayRestarts(0.1, 2), use_ema=True),
+        losses.CategoricalFocalCrossentropy([0.2, 0.3, 0.5]),
+        metrics=["auc", "f1_score", metrics.OneHotMeanIoU(3), *(losses.get(name) for name in ("huber", "dice", "kld"))],
+    )
+    model.fit(x, y, verbose=0)
+    model.save(tmp_path / "model.h5")
+    models = model, mirrored.load_model(tmp_path / "model.h5")
+    assert_equal(*([m.fit(x, y, epochs=2, verbose=0, shuffle=False).history, m.get_weights()] for m in models))
 
 
 def test_built_in_kinds_can_be_subclassed_and_stored():
