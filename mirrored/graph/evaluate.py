@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mirrored.graph import dtypes, evaluate_windows
+from mirrored.graph.select import select
 from mirrored.graph.tensor import Array
 
 # Abramowitz and Stegun's formula 7.1.26, highest power first: within 1.5e-7 of erf.
@@ -39,12 +40,13 @@ def _uniform(key: Array, index: Array) -> Array:
 _NUMPY_NAMES = (
     "abs add arctan2 ceil cos divide equal exp expm1 floor floor_divide greater greater_equal isfinite less "
     "less_equal log log1p logical_and logical_not logical_or maximum minimum mod multiply negative not_equal "
-    "power sign sin sqrt subtract tanh where"
+    "power sign sin sqrt subtract tanh"
 )
 ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
     "cast": lambda x: x,
     "broadcast": lambda x, shape=None: x if shape is None else np.broadcast_to(x, shape),
+    "where": select,
     "round": np.rint,
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -79,8 +81,10 @@ def _pad(x: Array, places: Sequence[tuple[range, int] | None], value: float) -> 
     return result
 
 
-def _matmul(a: Array, b: Array, bias: Array | None = None, *, flip: Sequence[bool], relu: bool = False) -> Array:
-    product = (a.mT if flip[0] else a) @ (b.mT if flip[1] else b)
+def matmul(
+    a: Array, b: Array, bias: Array | None = None, *, flip: Sequence[bool], relu: bool = False, out: Array | None = None
+) -> Array:
+    product = np.matmul(a.mT if flip[0] else a, b.mT if flip[1] else b, out=out)
     if bias is not None:
         product += bias.reshape(-1)
     return np.maximum(product, 0, out=product) if relu else product
@@ -108,7 +112,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *parts, axis: np.concatenate(parts, axis),
     "gather": _gather,
     "scatter_add": _scatter_add,
-    "matmul": _matmul,
+    "matmul": matmul,
     "all_finite": lambda *arrays: all(np.isfinite(array).all() for array in arrays),
 }
 

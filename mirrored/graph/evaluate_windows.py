@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mirrored.graph.select import select
 from mirrored.graph.tensor import Array
 from mirrored.graph.window import Window
 
@@ -107,7 +108,7 @@ def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
 
 
 def _max_unpool(dy: Array, winner: Array, window: Window) -> Array:
-    return _spread(lambda index: np.where(winner == index, dy, 0), dy, dy.shape[3], window)
+    return _spread(lambda index: select(winner == index, dy, np.zeros((), dy.dtype)), dy, dy.shape[3], window)
 
 
 def _pool_pick(x: Array, winner: Array, window: Window) -> Array:

@@ -83,6 +83,8 @@ def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable
         return partial(np.copyto, outputs[0], inputs[0])
     if instruction.op == "fused":
         return bind_formula(inputs, outputs, **instruction.attrs)
+    if instruction.op == "matmul" and instruction.inputs[0].dtype not in dtypes.HALVES:
+        return partial(evaluate.matmul, *inputs, out=outputs[0], **instruction.attrs)
     return partial(_run_primitive, instruction, inputs, outputs)
 
 

@@ -2,72 +2,93 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from mirrored.backends.threads import in_parts
 from mirrored.compiler.formula import Formula
 from mirrored.graph import dtypes, evaluate
 from mirrored.graph.tensor import Array, Shape
 
 _BLOCK_ELEMENTS = 1 << 15
+_BLOCKS_A_THREAD = 16
+
+
+class _Block(NamedTuple):
+    shape: Shape
+    operands: list[Array]
+    outputs: list[Array]
 
 
 def bind_formula(
     operands: list[Array], outputs: list[Array], formula: Formula, literals: Sequence[float], shape: Shape
 ) -> Callable[[], None]:
-    with np.errstate(over="ignore"):
-        known = {
-            number: _rounded(np.asarray(literals[term.args[0]]), term.dtype)
-            for number, term in enumerate(formula.terms)
-            if term.op == "literal"
-        }
-    blocks = _blocks(operands, outputs, formula, shape)
+    evaluator, blocks = _Evaluator(formula, literals), _blocks(_Block(shape, operands, outputs), formula.axes)
 
-    def run() -> None:
-        for block_shape, block_operands, block_outputs in blocks:
-            values = _evaluate(formula, known, block_operands, block_shape)
-            for output, number in zip(block_outputs, formula.results, strict=True):
-                output[...] = values[number]
+    def run(part: slice) -> None:
+        with np.errstate(all="ignore"):  # which is set for each thread
+            for block in blocks[part]:
+                evaluator.run(block)
 
-    return run
+    return lambda: in_parts(run, len(blocks), len(blocks) // _BLOCKS_A_THREAD)
 
 
-def _blocks(operands: list[Array], outputs: list[Array], formula: Formula, shape: Shape) -> list[Any]:
+def _blocks(whole: _Block, axes: tuple[int, ...]) -> list[_Block]:
+    shape = whole.shape
     axis = next((axis for axis, size in enumerate(shape) if size > 1), None)
-    if axis is None or axis in formula.axes:
-        return [(shape, operands, outputs)]
+    if axis is None or axis in axes or math.prod(shape) <= _BLOCK_ELEMENTS:
+        return [whole]
     step = max(1, _BLOCK_ELEMENTS // math.prod(shape[axis + 1 :]))
 
     def part(array: Array, start: int) -> Array:
-        array = array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
-        return array if array.shape[axis] == 1 else array[(slice(None),) * axis + (slice(start, start + step),)]
+        own = axis - len(shape) + array.ndim
+        broadcast = own < 0 or array.shape[own] == 1
+        return array if broadcast else array[(slice(None),) * own + (slice(start, start + step),)]
 
     return [
-        (
+        _Block(
             (*shape[:axis], min(step, shape[axis] - start), *shape[axis + 1 :]),
-            [part(operand, start) for operand in operands],
-            [part(output, start) for output in outputs],
+            [part(operand, start) for operand in whole.operands],
+            [part(output, start) for output in whole.outputs],
         )
         for start in range(0, shape[axis], step)
     ]
 
 
-def _evaluate(formula: Formula, known: dict[int, Array], operands: list[Array], shape: Shape) -> list[Array]:
-    values: list[Array] = []
-    for number, (op, args, dtype) in enumerate(formula.terms):
-        if op == "operand":
-            value = evaluate.widen(operands[args[0]])
-        elif op == "literal":
-            value = known[number]
-        elif op in evaluate.REDUCTIONS:
-            value = _rounded(evaluate.RULES[op](np.broadcast_to(values[args[0]], shape), formula.axes), dtype)
-        else:
-            value = _rounded(evaluate.ELEMENTWISE[op](*[values[arg] for arg in args]), dtype)
-        # A result must not be a view of an operand that an earlier result overwrites.
-        shared = len(formula.results) > 1 and number in formula.results and value.base is not None
-        values.append(value.copy() if shared else value)
-    return values
+class _Evaluator:
+    def __init__(self, formula: Formula, literals: Sequence[float]) -> None:
+        self.formula = formula
+        self.literals: dict[int, Array] = {}
+        last_uses = {}
+        for number, (op, args, dtype) in enumerate(formula.terms):
+            if op == "literal":
+                self.literals[number] = _rounded(np.asarray(literals[args[0]]), dtype)
+            elif op != "operand":
+                last_uses.update(dict.fromkeys(args, number))
+        # Dropping a value at its last use lets the next one take its place in the cache.
+        self.spent: list[list[int]] = [[] for _ in formula.terms]
+        for used, number in last_uses.items():
+            if used not in formula.results:
+                self.spent[number].append(used)
+
+    def run(self, block: _Block) -> None:
+        values = dict(self.literals)
+        for number, (op, args, dtype) in enumerate(self.formula.terms):
+            if op == "operand":
+                values[number] = evaluate.widen(block.operands[args[0]])
+            elif op in evaluate.REDUCTIONS:
+                whole = np.broadcast_to(values[args[0]], block.shape)
+                values[number] = _rounded(evaluate.RULES[op](whole, self.formula.axes), dtype)
+            elif op != "literal":
+                values[number] = _rounded(evaluate.ELEMENTWISE[op](*[values[arg] for arg in args]), dtype)
+            for used in self.spent[number]:
+                del values[used]
+        results = [values[number] for number in self.formula.results]
+        # A later result must not be a view of an operand that an earlier one overwrites.
+        results[1:] = [result if result.base is None else result.copy() for result in results[1:]]
+        for output, result in zip(block.outputs, results, strict=True):
+            output[...] = result
 
 
 def _rounded(value: Array, dtype: str) -> Array:

@@ -1,0 +1,35 @@
+"""Sharing NumPy's work among threads. It lets go of the interpreter inside each call."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+from mirrored.compiler.layouts import even_parts
+
+_MOST_THREADS = 8
+
+
+@cache
+def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
+    """One for each process, because a forked child has none of its parent's threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    count = max(1, min(_MOST_THREADS, int(share) if share.isdigit() else cores))
+    return ThreadPoolExecutor(count, thread_name_prefix="mirrored"), count
+
+
+def in_parts(function: Callable[[slice], None], total: int, most: int) -> None:
+    """Call `function` on up to `most` slices that together cover `total` items, each on its own thread."""
+    if most < 2:
+        function(slice(0, total))
+        return
+    pool, count = _pool(os.getpid())
+    own, *others = (slice(part.start, part.stop) for part in even_parts(total, min(most, count)))
+    jobs = [pool.submit(function, part) for part in others]
+    try:
+        function(own)
+    finally:
+        wait(jobs)  # all of them, even after an error: the caller may reuse their memory
+    for job in jobs:
+        job.result()
