@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mirrored import ops, seeds
-from mirrored.graph import dtypes, elementwise
+from mirrored.graph import dtypes, elementwise, indexing
 from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.serialization import Configurable
 from mirrored.variables import Tally
 
-__all__ = ["SeedGenerator", "categorical", "dropout", "normal", "randint", "truncated_normal", "uniform"]
+__all__ = ["SeedGenerator", "categorical", "dropout", "normal", "randint", "shuffle", "truncated_normal", "uniform"]
 
 
 def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
@@ -100,6 +100,13 @@ def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed 
     scores = widen(ops.expand_dims(logits, -2))
     (draws,) = _draw((*scores.shape[:-2], num_samples, scores.shape[-1]), seed)
     return ops.cast(ops.argmax(scores - ops.log(-ops.log(draws)), axis=-1), dtype)  # Gumbel's trick
+
+
+def shuffle(x: Any, axis: int = 0, seed: Seed = None) -> Tensor:
+    """`x` with its slices along `axis` in a random order."""
+    x = to_tensor(x)
+    order = ops.argsort(randint((x.shape[axis],), 0, 2**47, "int64", seed))
+    return indexing.take(x, order, axis, checked=True)
 
 
 def dropout(inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = None, seed: Seed = None) -> Tensor:

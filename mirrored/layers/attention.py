@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 from mirrored import ops
 from mirrored.graph.attention import attention, attention_weights, weighted_values
+from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.dense import Affine
-from mirrored.layers.elementwise import Dropout
 from mirrored.layers.input_spec import InputSpec, fraction, known_size, positive
 from mirrored.layers.layer import catalog
+from mirrored.layers.noise import Dropout
 from mirrored.layers.symbolic import PartialShape
 from mirrored.serialization import serialize
 
@@ -44,7 +45,10 @@ class MultiHeadAttention(Affine):
     """For each head, `softmax(q k' / sqrt(key_dim)) v` of projected inputs; then a projection of all heads.
 
     Inputs are `(batch, *positions, features)`. `attention_mask` is `(batch, queries, keys)`, and true where
-    a query may look. It is combined with the inputs' own masks and the causal one.
+    a query may look. It is combined with the inputs' own masks and the causal one. Attention runs over all
+    positions, or over `attention_axes` and apart for each place on the others.
+
+    As in Keras, the inputs lose their masks here, so that a later `Add()([x, attention(x, x)])` has none.
     """
 
     _unsupported: ClassVar = {"sliding_window": (None,), "use_gate": (False,)}
@@ -78,11 +82,8 @@ class MultiHeadAttention(Affine):
         rank = len(query_shape)
         if rank < 3 or value_shape is None:
             raise ValueError("expected a query and a value, each of shape (batch, steps, features).")
-        if self.attention_axes and sorted(a % rank for a in self.attention_axes) != list(range(1, rank - 1)):
-            raise ValueError(
-                f"`attention_axes` must be all between batch and features, not {self.attention_axes}. "
-                "Reshape the others into the batch."
-            )
+        if not set(axes_of(self.attention_axes or (), rank)) <= set(range(1, rank - 1)):
+            raise ValueError(f"`attention_axes` must lie between batch and features, not {self.attention_axes}.")
         query, key, value = (known_size(s, -1) for s in (query_shape, key_shape or value_shape, value_shape))
         keys, values = (self.num_heads, self.key_dim), (self.num_heads, self.value_dim)
         self.query_dense = self._projection("query", (query,), keys)
@@ -115,48 +116,71 @@ class MultiHeadAttention(Affine):
         use_causal_mask: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         key = value if key is None else key
-        if key.shape[:-1] != value.shape[:-1] or len(query) != len(value):
+        axes = axes_of(self.attention_axes or range(1, query.ndim - 1), query.ndim)
+        rows, columns = _Positions(query.shape[:-1], axes), _Positions(key.shape[:-1], axes)
+        if key.shape[:-1] != value.shape[:-1] or query.ndim != key.ndim or rows.stack != columns.stack:
             raise ValueError(
                 "query, key and value need one batch size, and key and value the same steps, "
                 f"but got shapes {query.shape}, {key.shape} and {value.shape}."
             )
-        q = self.query_dense(_as_sequence(query))
-        k, v = self.key_dense(_as_sequence(key)), self.value_dense(_as_sequence(value))
-        mask = _joint_mask(query, key, query_mask, [value_mask, key_mask], attention_mask)
+        query.mask = key.mask = value.mask = None  # Keras's models were trained without them downstream
+        q = self.query_dense(rows.fold(query))
+        k, v = self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
+        mask = _joint_mask(rows, columns, query_mask, [value_mask, key_mask], attention_mask)
         scale = self.key_dim**-0.5
         if mask is None and not (training and self.dropout) and not return_attention_scores:
-            return self._combine(attention(q, k, v, scale, use_causal_mask), query)
-        weights = ops.cast(attention_weights(q, k, scale, use_causal_mask, mask), v.dtype)
-        y = self._combine(weighted_values(self._dropout(weights, training=training), v), query)
+            return rows.unfold(self.output_dense(attention(q, k, v, scale, use_causal_mask)))
+        weights = attention_weights(q, k, scale, use_causal_mask, mask)
+        if not (self.dropout or return_attention_scores or query.ndim > 3):
+            # Keras then calls a kernel in which a query that may look nowhere looks everywhere alike.
+            weights = ops.where(ops.sum(weights, -1, keepdims=True) == 0, 1 / k.shape[1], weights)
+        weights = ops.cast(weights, v.dtype)
+        y = rows.unfold(self.output_dense(weighted_values(self._dropout(weights, training=training), v)))
         if not return_attention_scores:
             return y
-        return y, ops.reshape(weights, weights.shape[:2] + query.shape[1:-1] + key.shape[1:-1])
-
-    def _combine(self, heads: Tensor, query: Tensor) -> Tensor:
-        return ops.reshape(self.output_dense(heads), query.shape[:-1] + self.output_dense.target)
+        return y, ops.reshape(weights, (*rows.stack, self.num_heads, *rows.steps, *columns.steps))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """That of the query."""
         return previous_mask
 
 
-def _as_sequence(x: Tensor) -> Tensor:
-    return ops.reshape(x, (len(x), math.prod(x.shape[1:-1]), x.shape[-1]))
+class _Positions:
+    """The axes before the features, seen as a stack of sequences: `axes` make the steps, and the others the stack."""
+
+    def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> None:
+        self.shape, self.order = shape, sorted(range(len(shape)), key=lambda axis: axis in axes)
+        self.stack = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+        self.steps = tuple(size for axis, size in enumerate(shape) if axis in axes)
+
+    def fold(self, x: Tensor) -> Tensor:
+        """As (stack, steps, features)."""
+        x = ops.transpose(x, [*self.order, -1])
+        return ops.reshape(x, (math.prod(self.stack), math.prod(self.steps), x.shape[-1]))
+
+    def fold_mask(self, mask: Tensor) -> Tensor:
+        """As (stack, 1, steps, 1)."""
+        return ops.expand_dims(self.fold(ops.broadcast_to(ops.expand_dims(mask, -1), (*self.shape, 1))), 1)
+
+    def unfold(self, y: Tensor) -> Tensor:
+        y = ops.reshape(y, self.stack + self.steps + y.shape[2:])
+        return ops.moveaxis(y, list(range(len(self.order))), self.order)
 
 
 def _joint_mask(
-    query: Tensor, key: Tensor, rows: Tensor | None, columns: list[Tensor | None], pairs: Tensor | None
+    rows: _Positions, columns: _Positions, queries: Tensor | None, keys: list[Tensor | None], pairs: Tensor | None
 ) -> Tensor | None:
-    """All the masks in one, which broadcasts against (batch, heads, queries, keys)."""
-    queries, keys = (math.prod(x.shape[1:-1]) for x in (query, key))
-    masks = [ops.reshape(mask, (len(mask), 1, 1, keys)) for mask in columns if mask is not None]
-    if rows is not None:
-        masks.append(ops.reshape(rows, (len(rows), 1, queries, 1)))
+    """All the masks in one, which broadcasts against (stack, heads, queries, keys)."""
+    masks = [ops.swapaxes(columns.fold_mask(mask), 2, 3) for mask in keys if mask is not None]
+    if queries is not None:
+        masks.append(rows.fold_mask(queries))
     if pairs is not None:
-        pairs = ops.convert_to_tensor(pairs)
-        if query.ndim > 3:
-            leading = pairs.shape[: -(query.ndim + key.ndim - 4)]
-            pairs = ops.broadcast_to(pairs, leading + query.shape[1:-1] + key.shape[1:-1])
-            pairs = ops.reshape(pairs, (*leading, queries, keys))
-        masks.append(ops.expand_dims(pairs, 1) if pairs.ndim == 3 else pairs)
+        pairs, steps, rank = ops.convert_to_tensor(pairs), rows.steps + columns.steps, len(rows.stack) + 1
+        # Axes that the mask lacks are those just before its steps: the heads, then the stack from its end.
+        pairs = ops.reshape(pairs, (*pairs.shape[: -len(steps)], *[1] * rank)[:rank] + pairs.shape[-len(steps) :])
+        if rank > 2 or len(steps) > 2:
+            heads = pairs.shape[rank - 1]
+            pairs = ops.broadcast_to(pairs, (*rows.stack, heads, *steps))
+            pairs = ops.reshape(pairs, (math.prod(rows.stack), heads, math.prod(rows.steps), math.prod(columns.steps)))
+        masks.append(pairs)
     return reduce(ops.logical_and, masks) if masks else None

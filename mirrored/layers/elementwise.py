@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mirrored import activations, ops, random
+from mirrored import activations, ops, regularizers
 from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
-from mirrored.layers.input_spec import InputSpec, fraction, known_size, non_negative
+from mirrored.layers.input_spec import InputSpec, known_size, non_negative
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
 from mirrored.layers.symbolic import PartialShape
@@ -133,29 +133,6 @@ class Softmax(Layer):
 
 
 @catalog.add()
-class Dropout(Layer):
-    """In training, zeroes each element with probability `rate` and scales up the others."""
-
-    supports_masking = True
-
-    def __init__(
-        self,
-        rate: float,
-        noise_shape: Sequence[int | None] | None = None,
-        seed: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.rate, self.noise_shape, self.seed = fraction("rate", rate), noise_shape, seed
-        self.seed_generator = random.SeedGenerator(seed)
-
-    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if not (training and self.rate):
-            return inputs
-        return random.dropout(inputs, self.rate, self.noise_shape, seed=self.seed_generator)
-
-
-@catalog.add()
 class Rescaling(Layer):
     """`inputs * scale + offset`, worked out before any rounding to half precision."""
 
@@ -170,3 +147,41 @@ class Rescaling(Layer):
         wide = dtypes.widened(self.compute_dtype)
         x, scale, offset = (ops.cast(value, wide) for value in (inputs, self.scale, self.offset))
         return ops.cast(x * scale + offset, self.compute_dtype)
+
+
+@catalog.add()
+class Identity(Layer):
+    """Its inputs, as they are."""
+
+    supports_masking = True
+
+    def call(self, inputs: Any) -> Any:
+        return inputs
+
+
+@catalog.add()
+class ActivityRegularization(Identity):
+    """Its inputs, as they are. Their L1 and L2 norms are added to the loss."""
+
+    _not_in_config = ("activity_regularizer",)
+
+    def __init__(self, l1: float = 0.0, l2: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(activity_regularizer=regularizers.L1L2(l1, l2), **kwargs)
+        self.l1, self.l2 = l1, l2
+
+
+@catalog.add()
+class Masking(Layer):
+    """Masks, and sets to zero, the steps at which every feature is `mask_value`."""
+
+    def __init__(self, mask_value: Any = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.autocast = False  # rounding first could make a real step look like padding
+        self.mask_value = mask_value
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = ops.where(aligned(self.compute_mask(inputs), inputs), inputs, 0)
+        return ops.cast(y, self.compute_dtype) if dtypes.is_float(y.dtype) else y
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return ops.any(ops.not_equal(inputs, self.mask_value), -1)

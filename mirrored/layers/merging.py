@@ -1,10 +1,12 @@
 """Layers that make one tensor out of a list of them."""
 
+import string
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 from mirrored import ops
+from mirrored.graph.shapes import axis_of
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
@@ -113,3 +115,59 @@ class Concatenate(Layer):
         ]
         axis = self.axis % inputs[0].ndim
         return reduce(ops.logical_or, steps) if axis == inputs[0].ndim - 1 else ops.concatenate(steps, axis)
+
+
+@catalog.add()
+class Dot(Layer):
+    """For each sample, the product of two tensors along `axes`. With `normalize`, their cosine."""
+
+    def __init__(self, axes: int | Sequence[int], normalize: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(axes, int) and not (isinstance(axes, list | tuple) and len(axes) == 2):
+            raise ValueError(f"`axes` must be an axis, or one for each of the two inputs, but got {axes!r}.")
+        self.axes, self.normalize = axes, normalize
+
+    def call(self, inputs: Sequence[Tensor]) -> Tensor:
+        if len(_listed(inputs)) != 2:
+            raise ValueError(f"expected 2 tensors, but got {len(inputs)}.")
+        (a, b), axes = inputs, (self.axes, self.axes) if isinstance(self.axes, int) else self.axes
+        i, j = axis_of(axes[0], a.ndim), axis_of(axes[1], b.ndim)
+        if not (i and j) or a.shape[i] != b.shape[j]:
+            raise ValueError(f"`axes` must be of equal sizes and not the batch, but got {self.axes}.")
+        if self.normalize:
+            a, b = ops.normalize(a, i), ops.normalize(b, j)
+        left, right = string.ascii_lowercase[: a.ndim - 2], string.ascii_uppercase[: b.ndim - 2]
+        y = ops.einsum(f"z{left[: i - 1]}y{left[i - 1 :]},z{right[: j - 1]}y{right[j - 1 :]}->z{left}{right}", a, b)
+        return ops.expand_dims(y, 1) if y.ndim == 1 else y
+
+
+def add(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Add(**kwargs)(inputs)
+
+
+def subtract(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Subtract(**kwargs)(inputs)
+
+
+def average(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Average(**kwargs)(inputs)
+
+
+def multiply(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Multiply(**kwargs)(inputs)
+
+
+def maximum(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Maximum(**kwargs)(inputs)
+
+
+def minimum(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return Minimum(**kwargs)(inputs)
+
+
+def concatenate(inputs: Sequence[Any], axis: int = -1, **kwargs: Any) -> Any:
+    return Concatenate(axis, **kwargs)(inputs)
+
+
+def dot(inputs: Sequence[Any], axes: int | Sequence[int] = -1, **kwargs: Any) -> Any:
+    return Dot(axes, **kwargs)(inputs)

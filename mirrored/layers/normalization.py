@@ -1,4 +1,4 @@
-"""Layers that give `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, in at least float32."""
+"""Layers that divide by a spread that they measure, in at least float32."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ from mirrored import constraints, initializers, ops, regularizers
 from mirrored.graph.normalization import normalize, widen
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.layers.input_spec import InputSpec, fraction, known_size
+from mirrored.layers.input_spec import InputSpec, fraction, known_size, positive
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
 from mirrored.layers.symbolic import PartialShape
@@ -15,7 +15,7 @@ from mirrored.variables import Variable
 
 
 class Normalizer(Layer):
-    """A layer whose optional `gamma` and `beta` span `axis`."""
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta`. The optional `gamma` and `beta` span `axis`."""
 
     supports_masking = True
 
@@ -67,6 +67,34 @@ class LayerNormalization(Normalizer):
 
     def call(self, inputs: Tensor) -> Tensor:
         return self._normalize(ops.cast(inputs, self.compute_dtype), self.axis)[0]
+
+
+@catalog.add()
+class GroupNormalization(Normalizer):
+    """Normalizes each sample by its statistics within `groups` of the channels on `axis`. -1 means one each."""
+
+    def __init__(self, groups: int = 32, *args: Any, **kwargs: Any) -> None:
+        """The other arguments are those of `LayerNormalization`."""
+        super().__init__(*args, **kwargs)
+        self.groups = -1 if groups == -1 else positive("groups", groups)
+
+    def build(self, input_shape: PartialShape) -> None:
+        axes = axes_of(self.axis, len(input_shape))
+        if len(axes) != 1 or axes == (0,):
+            raise ValueError(f"`axis` must be the one axis of the channels, but got {self.axis}.")
+        self._axis, channels = axes[0], known_size(input_shape, axes[0])
+        if channels % self.groups:
+            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {channels}.")
+        super().build(input_shape)
+        groups = channels if self.groups == -1 else self.groups
+        self._spread_shape = (groups, channels // groups, *self._spread_shape[1:])
+        self.input_spec = InputSpec(ndim=len(input_shape), axes={self._axis: channels})
+
+    def call(self, inputs: Tensor) -> Tensor:
+        shape = inputs.shape[: self._axis] + self._spread_shape[:2] + inputs.shape[self._axis + 1 :]
+        grouped = ops.reshape(ops.cast(inputs, self.compute_dtype), shape)
+        y = self._normalize(grouped, [axis for axis in range(1, grouped.ndim) if axis != self._axis])[0]
+        return ops.reshape(y, inputs.shape)
 
 
 @catalog.add()
@@ -132,3 +160,33 @@ def _masked_moments(x: Tensor, kept: Tensor, axes: Sequence[int]) -> tuple[Tenso
     count = ops.maximum(total(ops.ones_like(x)), 1)
     mean = total(x) / count
     return mean, total((x - mean) ** 2) / count
+
+
+@catalog.add()
+class RMSNormalization(Layer):
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale` over `axis`."""
+
+    def __init__(self, axis: int | Sequence[int] = -1, epsilon: float = 1e-6, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis, self.epsilon = axis, epsilon
+
+    def build(self, input_shape: PartialShape) -> None:
+        shape = [known_size(input_shape, axis) for axis in axes_of(self.axis, len(input_shape))]
+        self.scale = self.add_weight(shape, "ones", autocast=False, name="scale")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.rms_normalization(inputs, self.scale, self.axis, self.epsilon)
+
+
+@catalog.add()
+class UnitNormalization(Layer):
+    """Scales each sample to a Euclidean norm of 1 over `axis`."""
+
+    supports_masking = True
+
+    def __init__(self, axis: int | Sequence[int] = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = axis
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.normalize(inputs, self.axis, epsilon=1e-12)

@@ -6,16 +6,19 @@ from functools import wraps
 from typing import Any
 
 from mirrored.graph import normalization
-from mirrored.graph.custom import with_gradient
+from mirrored.graph.custom import stop_gradient, with_gradient
 from mirrored.graph.elementwise import apply, where
 from mirrored.graph.normalization import widen
-from mirrored.graph.reductions import Axes
+from mirrored.graph.reductions import Axes, reduce
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.arithmetic import clip, erf, exp, expm1, log1p, sign, sqrt, tanh
 from mirrored.ops.core import rounded_like, to_tensor
+from mirrored.ops.creation import positions
 from mirrored.ops.dispatch import operation
+from mirrored.ops.reductions import cumsum
 from mirrored.ops.shapes import split
+from mirrored.ops.sorting import sort
 
 
 def _composite(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -155,6 +158,32 @@ def tanh_shrink(x: Tensor) -> Tensor:
 def glu(x: Any, axis: int = -1) -> Tensor:
     values, gates = split(x, 2, axis)
     return rounded_like(widen(values) * sigmoid(widen(gates)), values)
+
+
+@_composite
+def threshold(x: Tensor, threshold: float, default_value: float) -> Tensor:
+    return where(x > threshold, x, default_value)
+
+
+@_composite
+def sparse_plus(x: Tensor) -> Tensor:
+    return where(x >= 1, x, (clip(x, -1, 1) + 1) ** 2 / 4)
+
+
+@_composite
+def sparse_sigmoid(x: Tensor) -> Tensor:
+    return clip((x + 1) / 2, 0, 1)
+
+
+@_composite
+def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
+    """The probabilities nearest to `x`: it is lowered by one amount along `axis`, and cut off at zero."""
+    x = x - stop_gradient(reduce("max", x, axis, keepdims=True))
+    totals = cumsum(-sort(-stop_gradient(x), axis), axis)
+    cut = reduce("max", (totals - 1) / (positions(x.shape[axis], axis, x.ndim) + 1), axis, keepdims=True)
+    kept = x > cut
+    excess = reduce("sum", where(kept, x, 0), axis, keepdims=True) - 1
+    return where(kept, x - excess / reduce("sum", kept, axis, keepdims=True), 0)
 
 
 swish, hard_swish = silu, hard_silu

@@ -138,6 +138,41 @@ def arctan(x: Any) -> Tensor:
     return arctan2(x, 1)
 
 
+def _widely(name: str, formula: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
+    """An op that is worked out in float32 or wider, and rounded once."""
+
+    def op(x: Any) -> Tensor:
+        return rounded_like(formula(widen(to_tensor(x))), to_tensor(x))
+
+    op.__name__ = op.__qualname__ = name
+    return operation(op)
+
+
+arcsin = _widely("arcsin", lambda x: arctan2(x, sqrt((1 - x) * (1 + x))))
+arccos = _widely("arccos", lambda x: arctan2(sqrt((1 - x) * (1 + x)), x))
+arctanh = _widely("arctanh", lambda x: (log1p(x) - log1p(-x)) / 2)
+sinh = _widely("sinh", lambda x: (expm1(x) - expm1(-x)) / 2)
+cosh = _widely("cosh", lambda x: (exp(x) + exp(-x)) / 2)
+exp2 = _widely("exp2", lambda x: 2**x)
+
+
+@operation
+def trunc(x: Any) -> Tensor:
+    x = to_tensor(x)
+    return where(x < 0, ceil(x), floor(x)) if dtypes.is_float(x.dtype) else x
+
+
+@operation
+def nan_to_num(x: Any, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """The infinities default to the ends of the dtype's range."""
+    x = to_tensor(x)
+    if not dtypes.is_float(x.dtype):
+        return x
+    top = (2 - 2**-7) * 2.0**127 if x.dtype == "bfloat16" else float(np.finfo(x.dtype).max)
+    finite = where(x == -np.inf, -top if neginf is None else neginf, where(isnan(x), nan, x))
+    return where(x == np.inf, top if posinf is None else posinf, finite)
+
+
 @operation
 def isnan(x: Any) -> Tensor:
     x = to_tensor(x)

@@ -44,6 +44,10 @@ def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any
     return to_tensor(x) if dtype is None else cast(x, dtype)
 
 
+def array(x: Any, dtype: Any = None) -> Tensor:
+    return convert_to_tensor(x, dtype)
+
+
 def convert_to_numpy(x: Any) -> Array:
     return np.array(x)
 
@@ -110,6 +114,13 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         return tree.pack_like(result, custom.with_gradient(outputs, inputs, rule))
 
     return decorated
+
+
+def fori_loop(lower: int, upper: int, body_fun: Callable[[int, Any], Any], init_val: Any) -> Any:
+    """`value = body_fun(i, value)` for each i in turn. A step holds a copy of the body for each; `scan` does not."""
+    for i in range(*to_ints((lower, upper))):
+        init_val = body_fun(i, init_val)
+    return init_val
 
 
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:

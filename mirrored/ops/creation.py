@@ -6,9 +6,11 @@ import numpy as np
 
 from mirrored.graph import dtypes, shapes
 from mirrored.graph.elementwise import broadcast, where
+from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.ops.core import cast, to_ints, to_tensor
 from mirrored.ops.dispatch import operation
+from mirrored.ops.shapes import diagonal, pad
 
 
 def positions(size: int, axis: int, ndim: int) -> Tensor:
@@ -100,6 +102,27 @@ def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse:
     indices = shapes.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
     indices = cast(indices, "int32") if dtypes.is_float(x.dtype) else indices
     return cast(indices == positions(num_classes, axis, indices.ndim), dtype or "float32")
+
+
+@operation
+def multi_hot(
+    inputs: Any, num_classes: int | None = None, axis: int = -1, dtype: Any = None, sparse: bool = False
+) -> Tensor:
+    """For each row of indices, which classes it holds."""
+    if num_classes is None:
+        raise ValueError("multi_hot needs `num_classes`.")
+    x = to_tensor(inputs)
+    return reduce("max", one_hot(x, num_classes, axis, dtype, sparse), min(x.ndim - 1, 1))
+
+
+@operation
+def diag(x: Any, k: int = 0) -> Tensor:
+    """A matrix with this vector on diagonal `k`, or that diagonal of this matrix."""
+    x = to_tensor(x)
+    if x.ndim != 1:
+        return diagonal(x, k)
+    padded = pad(x, (k, 0) if k > 0 else (0, -k))
+    return where(_diagonals(len(padded), None) == k, padded, zeros((), x.dtype))
 
 
 @operation

@@ -22,25 +22,36 @@ from mirrored.ops.activations import (
     softmax,
     softplus,
     softsign,
+    sparse_plus,
+    sparse_sigmoid,
+    sparsemax,
     squareplus,
     swish,
     tanh_shrink,
+    threshold,
 )
-from mirrored.ops.creation import one_hot
+from mirrored.ops.creation import multi_hot, one_hot
 from mirrored.ops.crossentropy import (
     binary_crossentropy,
     categorical_crossentropy,
     sparse_categorical_crossentropy,
 )
-from mirrored.ops.normalization import batch_normalization, dot_product_attention, normalize
+from mirrored.ops.normalization import (
+    batch_normalization,
+    dot_product_attention,
+    layer_normalization,
+    normalize,
+    rms_normalization,
+)
 from mirrored.ops.reductions import moments
 from mirrored.ops.windows import average_pool, conv, conv_transpose, depthwise_conv, max_pool, separable_conv
 
 __all__ = [
-    "average_pool", "batch_normalization", "binary_crossentropy", "categorical_crossentropy", "celu",
-    "conv", "conv_transpose", "depthwise_conv", "dot_product_attention", "elu", "gelu", "glu",
-    "hard_shrink", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "leaky_relu", "log_sigmoid",
-    "log_softmax", "max_pool", "moments", "normalize", "one_hot", "relu", "relu6", "selu", "separable_conv",
-    "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign", "sparse_categorical_crossentropy",
-    "squareplus", "swish", "tanh_shrink",
+    "average_pool", "batch_normalization", "binary_crossentropy", "categorical_crossentropy", "celu", "conv",
+    "conv_transpose", "depthwise_conv", "dot_product_attention", "elu", "gelu", "glu", "hard_shrink",
+    "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "layer_normalization", "leaky_relu", "log_sigmoid",
+    "log_softmax", "max_pool", "moments", "multi_hot", "normalize", "one_hot", "relu", "relu6", "rms_normalization",
+    "selu", "separable_conv", "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign",
+    "sparse_categorical_crossentropy", "sparse_plus", "sparse_sigmoid", "sparsemax", "squareplus", "swish",
+    "tanh_shrink", "threshold",
 ]  # fmt: skip

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from mirrored import config
-from mirrored.graph import attention, dtypes
+from mirrored.graph import attention, dtypes, normalization
 from mirrored.graph.elementwise import promote, where
 from mirrored.graph.normalization import softmax, widen
 from mirrored.graph.products import product
-from mirrored.graph.reductions import Axes, reduce
-from mirrored.graph.shapes import axis_of, replaced, reshape
+from mirrored.graph.reductions import Axes, mean, reduce
+from mirrored.graph.shapes import axes_of, axis_of, replaced, reshape
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.arithmetic import maximum, rsqrt, tanh
 from mirrored.ops.core import cast, rounded_like, to_tensor
@@ -45,6 +45,40 @@ def batch_normalization(
     factor = rsqrt(aligned(variance) + epsilon)
     y = (wide - aligned(mean)) * (factor if scale is None else factor * aligned(scale))
     return rounded_like(y if offset is None else y + aligned(offset), x)
+
+
+def _spanning(weight: Any, default: float, x: Tensor, axis: Axes) -> Tensor:
+    """A weight that has the sizes of `axis`, in a shape that broadcasts against `x`."""
+    if weight is None:
+        return cast(default, dtypes.widened(x.dtype))
+    axes = axes_of(axis, x.ndim)
+    return reshape(widen(to_tensor(weight)), [size if a in axes else 1 for a, size in enumerate(x.shape)])
+
+
+@operation
+def layer_normalization(
+    x: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    axis: Axes = -1,
+    epsilon: float | None = None,
+    *,
+    rms_scaling: bool = False,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta, by the statistics over `axis`."""
+    if rms_scaling:
+        raise ValueError("layer_normalization does not support `rms_scaling`. Use `rms_normalization`.")
+    (x,) = promote(to_tensor(x), at_least="float32")
+    scale, offset = _spanning(gamma, 1, x, axis), _spanning(beta, 0, x, axis)
+    return normalization.normalize(x, axis, scale, offset, config.epsilon() if epsilon is None else epsilon)[0]
+
+
+@operation
+def rms_normalization(x: Any, scale: Any = None, axis: Axes = -1, epsilon: float | None = None) -> Tensor:
+    """x / sqrt(mean(x ** 2) + epsilon) * scale, with the mean over `axis`."""
+    (x,) = promote(to_tensor(x), at_least="float32")
+    power = mean(widen(x) ** 2, axis, keepdims=True) + (config.epsilon() if epsilon is None else epsilon)
+    return rounded_like(widen(x) * rsqrt(power) * _spanning(scale, 1, x, axis), x)
 
 
 @operation

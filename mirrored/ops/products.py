@@ -13,6 +13,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import to_ints, to_tensor
 from mirrored.ops.creation import positions
 from mirrored.ops.dispatch import operation
+from mirrored.ops.shapes import diagonal
 
 Label = str | int  # a letter, or the place of an axis within an ellipsis, counted from its end
 
@@ -57,6 +58,11 @@ def dot(x1: Any, x2: Any) -> Tensor:
 @operation
 def outer(x1: Any, x2: Any) -> Tensor:
     return reshape(to_tensor(x1), (-1, 1)) * reshape(to_tensor(x2), (1, -1))
+
+
+@operation
+def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return reduce("sum", diagonal(x, offset, axis1, axis2), -1)
 
 
 @operation
@@ -119,8 +125,8 @@ def _simplified(x: Tensor, labels: list[Label]) -> _Term:
     x = reshape(x, [size for size in x.shape if size != 1])
     for axis in reversed(range(x.ndim)):
         if (first := labels.index(labels[axis])) != axis:
-            diagonal = positions(x.shape[axis], axis, x.ndim) == positions(x.shape[axis], first, x.ndim)
-            x = reduce("sum", where(diagonal, x, 0), axis)
+            same = positions(x.shape[axis], axis, x.ndim) == positions(x.shape[axis], first, x.ndim)
+            x = reduce("sum", where(same, x, 0), axis)
             del labels[axis]
     return _Term(x, labels)
 

@@ -44,6 +44,23 @@ def min(x: Any, axis: Axes = None, keepdims: bool = False, initial: Any = None) 
     return result if initial is None else apply("minimum", result, initial)
 
 
+amax, amin = max, min
+
+
+@operation
+def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
+    """`weights` has the shape of `x`, or is a vector along `axis`."""
+    x = to_tensor(x)
+    if weights is None:
+        return mean(x, axis)
+    shares = widen(to_tensor(weights))
+    if shares.shape != x.shape:
+        if not isinstance(axis, int) or shares.shape != (x.shape[axis],):
+            raise ValueError(f"Weights of shape {shares.shape} fit neither {x.shape} nor its axis {axis}.")
+        shares = shapes.reshape(shares, shapes.replaced((1,) * x.ndim, shapes.axis_of(axis, x.ndim), len(shares)))
+    return rounded_like(sum(widen(x) * shares, axis) / sum(shares, axis), x)
+
+
 @operation
 def count_nonzero(x: Any, axis: Axes = None) -> Tensor:
     return sum(cast(x, "bool"), axis)

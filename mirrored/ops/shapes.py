@@ -198,3 +198,29 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 @operation
 def get_item(x: Any, key: Any) -> Tensor:
     return indexing.get_item(x, key)
+
+
+@operation
+def ravel(x: Any) -> Tensor:
+    return _along(x, None)[0]
+
+
+@operation
+def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
+    return concatenate([_along(x, axis)[0] for x in (x1, x2)], axis or 0)
+
+
+@operation
+def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
+    x, axis = _along(a, axis)
+    for _ in range(n):
+        x = slice_axis(x, axis, range(x.shape[axis])[1:]) - slice_axis(x, axis, range(x.shape[axis])[:-1])
+    return x
+
+
+@operation
+def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    x = moveaxis(x, (axis1, axis2), (-2, -1))
+    cells = np.arange(x.shape[-2] * x.shape[-1]).reshape(x.shape[-2:])
+    flat = shapes.reshape(x, (*x.shape[:-2], cells.size))
+    return indexing.take(flat, constant(cells.diagonal(offset)), -1, checked=True)

@@ -23,17 +23,19 @@ def parameters(function):
     return [(p.name, p.default) for p in listed if p.kind is not p.VAR_KEYWORD]
 
 
-@pytest.mark.parametrize("module", [ops, ops.nn, activations, random, initializers, regularizers, constraints])
+@pytest.mark.parametrize(
+    "module", [ops, ops.nn, ops.image, activations, random, initializers, regularizers, constraints]
+)
 def test_names_and_signatures(module):
     theirs = keras
     for part in module.__name__.split(".")[1:]:
         theirs = getattr(theirs, part)
-    for name in set(module.__all__) - {"nn", "Initializer", "Regularizer", "Constraint"}:
+    for name in set(module.__all__) - {"nn", "image", "Initializer", "Regularizer", "Constraint"}:
         if parameters(getattr(theirs, name)):
             assert parameters(getattr(module, name)) == parameters(getattr(theirs, name)), name
 
 
-@pytest.mark.parametrize("name", sorted(set(activations.__all__) - {"get", "serialize", "deserialize"}))
+@pytest.mark.parametrize("name", sorted(set(activations.__all__) - {"get", "serialize", "deserialize", "threshold"}))
 def test_activations(name):
     x = 4 * normal(5, 8)
     assert_same(activations.get(name)(x), getattr(keras.activations, name)(x))
@@ -134,3 +136,38 @@ def test_initializers_have_the_same_distribution(name):
     levels = [0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]
     np.testing.assert_allclose(np.quantile(a, levels), np.quantile(b, levels), atol=0.12 * b.std())
     np.testing.assert_allclose(a.std(), b.std(), rtol=0.02)
+
+
+TIED = np.array([[2, np.nan, -1, 2, np.inf, 0, -1], [0, 0, 0, -np.inf, 3, 1, 1]], "float32")
+WARPS = np.array([[0.9, 0.4, -3.3, -0.3, 1.2, 9.4, 0, 0], [-1.1, 0.2, 0.7, 0.1, 2.7, -4.2, 0, 0]], "float32")
+RARER_CALLS = {
+    "sort": lambda o: [o.sort(TIED), o.argsort(TIED), o.sort(IMAGE, 1), o.argsort(TABLE, None)],
+    "top_k": lambda o: [*o.top_k(TIED, 5), o.in_top_k(np.arange(5), TABLE.round(), 3)],
+    "patches": lambda o: [o.image.extract_patches(IMAGE, 3), o.image.extract_patches(IMAGE[0], (2, 3), 2, 1, "same")],
+    "dilated patches": lambda o: [o.image.extract_patches(IMAGE, 2, 1, (2, 3))],
+    "resize": lambda o: [o.image.resize(IMAGE[0], (3, 11), antialias=True), o.image.rgb_to_grayscale(IMAGE[..., :3])],
+    "warps": lambda o: [
+        o.image.affine_transform(IMAGE, WARPS, fill_mode=mode, fill_value=2)
+        for mode in ("constant", "nearest", "wrap", "reflect", "mirror")
+    ],
+    "norms": lambda o: [
+        o.layer_normalization(IMAGE, IMAGE[0, 0], IMAGE[1, 1], (2, 3)),
+        o.rms_normalization(TABLE, TABLE[0]),
+    ],
+    "functions": lambda o: [f(2 * CHANCES - 1) for f in (o.arcsin, o.arccos, o.arctanh, o.sinh, o.cosh, o.exp2)],
+    "cuts": lambda o: [o.trunc(TABLE), o.nan_to_num(TIED, 5.0, neginf=-9.0), o.threshold(TABLE, 0.3, -2.0)],
+    "diagonals": lambda o: [o.diag(TABLE[0], -2), o.diag(TABLE[0], 1), o.diag(TABLE, 1), o.trace(IMAGE, -1, 3, 1)],
+    "lines": lambda o: [o.diff(IMAGE, 2, 1), o.append(TABLE, IMAGE), o.average(TABLE, 0, CHANCES[:, 0])],
+    "scatter": lambda o: [
+        o.multi_hot(np.array([[0, 3, 3], [1, 2, 0]]), 5),
+        o.segment_sum(TABLE, np.array([2, 0, -1, 2, 7]), 3),
+        o.slice_update(o.array(TABLE), (1, 6), CHANCES[:2, :3]),
+        o.fori_loop(1, 4, lambda i, x: x * i + 1, o.array(TABLE)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", RARER_CALLS)
+def test_rarer_ops(name):
+    for ours, theirs in zip(RARER_CALLS[name](ops), RARER_CALLS[name](keras.ops), strict=True):
+        assert_same(ours, theirs)

@@ -1,0 +1,34 @@
+"""What to do in place of the Keras layers that are left out."""
+
+import re
+
+_ADVICE = {
+    r"TextVectorization|StringLookup|IntegerLookup|Hashing|HashedCrossing": (
+        "Tensors hold only numbers: map the words or keys to integers before `fit`, pad them with "
+        "`utils.pad_sequences`, and start the model with `Embedding`."
+    ),
+    r"CategoryEncoding": "Use `ops.one_hot` or `ops.multi_hot`, or `utils.to_categorical` before `fit`.",
+    r"Discretization": "Use `numpy.digitize` before `fit`.",
+    r"ConvLSTM\dD": "Use `TimeDistributed(Conv2D(...))` followed by `LSTM`, or `RNN` with a cell of your own.",
+    r"Global(Max|Avg|Average)Pool(ing)?3D": "Use `ops.max` or `ops.mean` over the axes (1, 2, 3).",
+    r"\w+3D(Transpose)?": "Windows have one or two axes: wrap the 2-D layer in `TimeDistributed`.",
+    r"Adaptive\w+Pooling\dD": "Use a global pool, or a pool whose `pool_size` gives the size that you want.",
+    r"Group(ed)?QueryAttention": "Use `MultiHeadAttention`, or `ops.dot_product_attention` with fewer key heads.",
+    r"\w+Spectrogram": "Compute the spectrograms before `fit`, for example with `scipy.signal`.",
+    r"Pipeline": "Use `Sequential`.",
+    r"ThresholdedReLU": "Use `ReLU(threshold=...)`.",
+    r"Rand[A-Z]\w+|Random[A-Z]\w+|AugMix|CutMix|MixUp|Mosaic|Solarization|AutoContrast|\w*Equalization": (
+        "Write it as a `Layer` with `ops.image` and `mirrored.random`, or augment the batches before `fit` gets them."
+    ),
+    r"(Flax|Jax|TFSM)Layer|TorchModuleWrapper|SpectralNormalization|ReversibleEmbedding|TernaryDense": (
+        "Write it as a subclass of `Layer`, with `mirrored.ops`."
+    ),
+}
+
+
+def missing(name: str) -> AttributeError:
+    """The error for a name that `mirrored.layers` lacks."""
+    for pattern, advice in _ADVICE.items():
+        if re.fullmatch(pattern, name):
+            return AttributeError(f"mirrored has no {name} layer. {advice}")
+    return AttributeError(f"module 'mirrored.layers' has no attribute {name!r}")

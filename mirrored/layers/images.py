@@ -1,0 +1,70 @@
+"""Layers that bring images to one size."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mirrored import ops
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import InputSpec, channels_last, one_of, positive
+from mirrored.layers.layer import Layer, catalog
+from mirrored.ops.image import INTERPOLATIONS, crop_center
+
+
+class ImageLayer(Layer):
+    """Takes `(batch, height, width, channels)` or one image, and rounds only its result to half precision."""
+
+    _unsupported: ClassVar = {"bounding_box_format": (None,)}
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.autocast = False
+        self.data_format = channels_last(data_format)
+        self.input_spec = InputSpec(min_ndim=3, max_ndim=4)
+
+
+@catalog.add()
+class Resizing(ImageLayer):
+    """`ops.image.resize` as a layer. Integers stay integers."""
+
+    def __init__(
+        self,
+        height: int,
+        width: int,
+        interpolation: str = "bilinear",
+        crop_to_aspect_ratio: bool = False,
+        pad_to_aspect_ratio: bool = False,
+        fill_mode: str = "constant",
+        fill_value: float = 0.0,
+        antialias: bool = False,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        self.height, self.width = positive("height", height), positive("width", width)
+        self.interpolation, self.antialias = one_of("interpolation", interpolation, INTERPOLATIONS), antialias
+        self.crop_to_aspect_ratio, self.pad_to_aspect_ratio = crop_to_aspect_ratio, pad_to_aspect_ratio
+        self.fill_mode, self.fill_value = one_of("fill_mode", fill_mode, ["constant"]), fill_value
+
+    def call(self, inputs: Tensor) -> Tensor:
+        fitting = self.crop_to_aspect_ratio, self.pad_to_aspect_ratio, self.fill_mode, self.fill_value
+        y = ops.image.resize(inputs, (self.height, self.width), self.interpolation, self.antialias, *fitting)
+        if dtypes.is_float(inputs.dtype) or inputs.dtype == "bool":
+            return ops.cast(y, self.compute_dtype)
+        return ops.cast(ops.clip(ops.round(y), np.iinfo(inputs.dtype).min, np.iinfo(inputs.dtype).max), inputs.dtype)
+
+
+@catalog.add()
+class CenterCrop(ImageLayer):
+    """The middle of each image. Of one that is too small, the largest middle of that shape, enlarged."""
+
+    def __init__(self, height: int, width: int, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.height, self.width = positive("height", height), positive("width", width)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if inputs.shape[-3] >= self.height and inputs.shape[-2] >= self.width:
+            return ops.cast(crop_center(inputs, self.height, self.width), self.compute_dtype)
+        y = ops.image.resize(inputs, (self.height, self.width), crop_to_aspect_ratio=True)
+        return ops.cast(y, self.compute_dtype)

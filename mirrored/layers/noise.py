@@ -1,0 +1,116 @@
+"""Layers that disturb their input in training, and pass it on as it is otherwise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mirrored import ops, random
+from mirrored.graph.normalization import widen
+from mirrored.graph.tensor import Tensor
+from mirrored.layers.input_spec import InputSpec, channels_last, fraction, non_negative
+from mirrored.layers.layer import Layer, catalog
+
+_SELU_FLOOR = -1.7580993408473766
+
+
+@catalog.add()
+class Dropout(Layer):
+    """In training, zeroes each element with probability `rate` and scales up the others."""
+
+    supports_masking = True
+
+    def __init__(
+        self,
+        rate: float,
+        noise_shape: Sequence[int | None] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.rate, self.noise_shape, self.seed = fraction("rate", rate), noise_shape, seed
+        self.seed_generator = random.SeedGenerator(seed)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.rate):
+            return inputs
+        return random.dropout(inputs, self.rate, self.noise_shape, seed=self.seed_generator)
+
+
+@catalog.add()
+class SpatialDropout1D(Dropout):
+    """Drops whole channels of `(batch, steps, channels)`."""
+
+    _not_in_config = ("noise_shape",)
+
+    def __init__(self, rate: float, seed: int | None = None, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(rate, (None, 1, None), seed, name=name, **kwargs)
+        self.input_spec = InputSpec(ndim=3)
+
+
+@catalog.add()
+class SpatialDropout2D(Dropout):
+    """Drops whole channels of `(batch, height, width, channels)`."""
+
+    _not_in_config = ("noise_shape",)
+
+    def __init__(
+        self,
+        rate: float,
+        data_format: str | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(rate, (None, 1, 1, None), seed, name=name, **kwargs)
+        self.data_format = channels_last(data_format)
+        self.input_spec = InputSpec(ndim=4)
+
+
+@catalog.add()
+class AlphaDropout(Dropout):
+    """The dropout for "selu": it keeps a mean of 0 and a variance of 1."""
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.rate):
+            return inputs
+        kept = super().call(ops.ones_like(inputs, "float32"), training) > 0
+        gain = ((1 - self.rate) * (1 + self.rate * _SELU_FLOOR**2)) ** -0.5 if self.rate < 1 else 0
+        y = (ops.where(kept, widen(inputs), _SELU_FLOOR) - _SELU_FLOOR * self.rate) * gain
+        return ops.cast(y, self.compute_dtype)
+
+
+@catalog.add()
+class GaussianNoise(Layer):
+    """In training, adds normal noise with a mean of 0."""
+
+    supports_masking = True
+
+    def __init__(self, stddev: float, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.stddev, self.seed = non_negative("stddev", stddev), seed
+        self.seed_generator = random.SeedGenerator(seed)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.stddev):
+            return inputs
+        return inputs + random.normal(inputs.shape, 0.0, self.stddev, self.compute_dtype, self.seed_generator)
+
+
+@catalog.add()
+class GaussianDropout(Layer):
+    """In training, multiplies by normal noise with a mean of 1 and the variance of dropout at `rate`."""
+
+    supports_masking = True
+
+    def __init__(self, rate: float, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rate, self.seed = fraction("rate", rate), seed
+        if self.rate == 1:
+            raise ValueError("GaussianDropout's `rate` must be less than 1, where the noise would be infinite.")
+        self.seed_generator = random.SeedGenerator(seed)
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.rate):
+            return inputs
+        stddev = math.sqrt(self.rate / (1 - self.rate))
+        return inputs * random.normal(inputs.shape, 1.0, stddev, self.compute_dtype, self.seed_generator)

@@ -1,0 +1,43 @@
+"""Ops that write to places which the step computes."""
+
+import math
+from typing import Any
+
+from mirrored.graph import indexing
+from mirrored.graph.elementwise import promote, where
+from mirrored.graph.shapes import reshape
+from mirrored.graph.tensor import Tensor
+from mirrored.ops.arithmetic import clip
+from mirrored.ops.core import cast, to_tensor
+from mirrored.ops.creation import arange
+from mirrored.ops.dispatch import operation
+
+
+@operation
+def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
+    """For each segment, the sum of the rows that name it. Rows whose id is out of range are left out."""
+    x, ids = to_tensor(data), cast(segment_ids, "int32")
+    if ids.shape != x.shape[:1] or num_segments is None:
+        raise ValueError(
+            f"segment_sum needs `num_segments` and an id for each row of {x.shape}, "
+            f"but got {num_segments} and ids of shape {ids.shape}."
+        )
+    ids = where((ids >= 0) & (ids < num_segments), ids, num_segments)
+    rows = reshape(x, (1, len(x), math.prod(x.shape[1:])))
+    sums = indexing.scatter_add(rows, reshape(ids, (1, len(x))), num_segments + 1)
+    return reshape(sums[:, :num_segments], (num_segments, *x.shape[1:]))
+
+
+@operation
+def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
+    """`inputs` with `updates` in place of the block that starts there, or as near there as it fits."""
+    x, block = promote(to_tensor(inputs), to_tensor(updates))
+    if not x.ndim == block.ndim == len(start_indices) or any(a > b for a, b in zip(block.shape, x.shape, strict=True)):
+        raise ValueError(f"slice_update needs a start for each axis, and {block.shape} must fit in {x.shape}.")
+    inside = to_tensor(True)
+    for axis, (start, size, length) in enumerate(zip(map(to_tensor, start_indices), block.shape, x.shape, strict=True)):
+        if size < length:
+            places = arange(length) - clip(where(start < 0, start + length, start), 0, length - size)
+            block = indexing.take(block, clip(places, 0, size - 1), axis, checked=True)
+            inside = inside & reshape((places >= 0) & (places < size), (length, *[1] * (x.ndim - 1 - axis)))
+    return where(inside, block, x)

@@ -1,0 +1,72 @@
+"""Sorting, by a bitonic network: about log(n)^2 / 2 rounds of comparisons whose partners are fixed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import dtypes
+from mirrored.graph.custom import stop_gradient
+from mirrored.graph.elementwise import broadcast, where
+from mirrored.graph.indexing import take, take_along_axis
+from mirrored.graph.reductions import reduce
+from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.ops.core import cast, to_tensor
+from mirrored.ops.dispatch import operation
+from mirrored.ops.shapes import expand_dims, reshape, swapaxes
+
+
+def _rounds(size: int) -> Iterator[Array]:
+    """For each round, the partner of each place. Of two partners, the earlier takes the lesser key."""
+    places = np.arange(size)
+    for level in range(1, max(size - 1, 0).bit_length() + 1):
+        for flipped in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
+            yield np.where(places ^ flipped < size, places ^ flipped, places)
+
+
+def _order(x: Tensor, descending: bool = False) -> Tensor:
+    """The indices that sort the last axis. Ties keep their order, and NaN is the greatest."""
+    size = x.shape[-1]
+    keys, order = stop_gradient(x), constant(np.arange(size), "int32")
+    if dtypes.is_float(x.dtype):  # NaN ties with infinity, and an index moved out of range settles the tie
+        keys, order = (
+            where(keys != keys, np.inf, keys),
+            where(keys != keys, order + (-size if descending else size), order),
+        )
+    for partners in _rounds(size):
+        rivals, theirs = (take(values, constant(partners, "int32"), -1, checked=True) for values in (keys, order))
+        ahead = (rivals > keys if descending else rivals < keys) | ((rivals == keys) & (theirs < order))
+        swap = ahead == constant(partners > np.arange(size))
+        keys, order = where(swap, rivals, keys), where(swap, theirs, order)
+    return broadcast(order % max(size, 1), x.shape)
+
+
+@operation
+def argsort(x: Any, axis: int | None = -1) -> Tensor:
+    if axis is None:
+        return _order(reshape(x, -1))
+    return swapaxes(_order(swapaxes(x, axis, -1)), axis, -1)
+
+
+@operation
+def sort(x: Any, axis: int | None = -1) -> Tensor:
+    values = reshape(x, -1) if axis is None else to_tensor(x)
+    return take_along_axis(values, argsort(x, axis), axis or 0)
+
+
+@operation
+def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` greatest values along the last axis, and their indices: always greatest first, and stable."""
+    x = to_tensor(x)
+    if not x.ndim or not 0 <= k <= x.shape[-1]:
+        raise ValueError(f"top_k cannot take k={k} values from the last axis of shape {x.shape}.")
+    indices = _order(x, descending=True)[..., :k]
+    return take_along_axis(x, indices, -1), indices
+
+
+@operation
+def in_top_k(targets: Any, predictions: Any, k: int) -> Tensor:
+    """Whether fewer than `k` classes score higher than the target does."""
+    scores = to_tensor(predictions)
+    own = take_along_axis(scores, expand_dims(cast(targets, "int32"), -1), -1)
+    return (reduce("sum", scores > own, -1) < k) & (own == own)[..., 0]
