@@ -20,7 +20,7 @@ _ADVICE = {
     r"Rand[A-Z]\w+|Random[A-Z]\w+|AugMix|CutMix|MixUp|Mosaic|Solarization|AutoContrast|\w*Equalization": (
         "Write it as a `Layer` with `ops.image` and `mirrored.random`, or augment the batches before `fit` gets them."
     ),
-    r"(Flax|Jax|TFSM)Layer|TorchModuleWrapper|SpectralNormalization|ReversibleEmbedding|TernaryDense": (
+    r"(Flax|Jax|TFSM)Layer|(TorchModule)?Wrapper|SpectralNormalization|ReversibleEmbedding|TernaryDense": (
         "Write it as a subclass of `Layer`, with `mirrored.ops`."
     ),
 }

@@ -7,6 +7,7 @@ import numpy as np
 from mirrored import ops
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Tensor
+from mirrored.layers.arguments import Arguments
 from mirrored.layers.input_spec import InputSpec, channels_last, one_of, positive
 from mirrored.layers.layer import Layer, catalog
 from mirrored.ops.image import INTERPOLATIONS, crop_center
@@ -22,6 +23,11 @@ class ImageLayer(Layer):
         self.autocast = False
         self.data_format = channels_last(data_format)
         self.input_spec = InputSpec(min_ndim=3, max_ndim=4)
+
+    def _prepare(self, arguments: Arguments) -> None:
+        if isinstance(arguments.first, dict):
+            raise ValueError("expected images, not a dict. To move masks with them, concatenate them as channels.")
+        super()._prepare(arguments)
 
 
 @catalog.add()

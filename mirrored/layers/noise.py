@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from mirrored import ops, random
 from mirrored.graph.normalization import widen
@@ -36,34 +36,39 @@ class Dropout(Layer):
         return random.dropout(inputs, self.rate, self.noise_shape, seed=self.seed_generator)
 
 
-@catalog.add()
-class SpatialDropout1D(Dropout):
-    """Drops whole channels of `(batch, steps, channels)`."""
+class SpatialDropout(Dropout):
+    """Makes one choice for each channel of a sample, along all of its `rank` other axes."""
 
+    rank: ClassVar[int]
     _not_in_config = ("noise_shape",)
 
     def __init__(self, rate: float, seed: int | None = None, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(rate, (None, 1, None), seed, name=name, **kwargs)
-        self.input_spec = InputSpec(ndim=3)
+        kwargs.pop("noise_shape", None)  # Keras 2 wrote it, and set it by itself too
+        super().__init__(rate, (None, *[1] * self.rank, None), seed, name=name, **kwargs)
+        self.input_spec = InputSpec(ndim=self.rank + 2)
+
+    def get_config(self) -> dict[str, Any]:
+        """Without `trainable`, which Keras refuses here."""
+        return {key: value for key, value in super().get_config().items() if key != "trainable"}
 
 
 @catalog.add()
-class SpatialDropout2D(Dropout):
+class SpatialDropout1D(SpatialDropout):
+    """Drops whole channels of `(batch, steps, channels)`."""
+
+    rank = 1
+
+
+@catalog.add()
+class SpatialDropout2D(SpatialDropout):
     """Drops whole channels of `(batch, height, width, channels)`."""
 
-    _not_in_config = ("noise_shape",)
+    rank = 2
 
-    def __init__(
-        self,
-        rate: float,
-        data_format: str | None = None,
-        seed: int | None = None,
-        name: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(rate, (None, 1, 1, None), seed, name=name, **kwargs)
+    def __init__(self, rate: float, data_format: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """The other arguments are `seed` and `name`."""
+        super().__init__(rate, *args, **kwargs)
         self.data_format = channels_last(data_format)
-        self.input_spec = InputSpec(ndim=4)
 
 
 @catalog.add()

@@ -47,8 +47,8 @@ class Normalization(Layer):
 
     def build(self, input_shape: PartialShape) -> None:
         rank = len(input_shape)
-        self._sizes = {axis: known_size(input_shape, axis) for axis in axes_of(self.axis, rank)}
-        self._spread_shape = tuple(self._sizes.get(axis, 1) for axis in range(rank))
+        self._sizes = {axis - rank: known_size(input_shape, axis) for axis in axes_of(self.axis, rank)}
+        self._spread_shape = tuple(self._sizes.get(axis, 1) for axis in range(-rank, 0))
         shape = tuple(self._sizes.values())
         if self.input_mean is None:
             self.adapt_mean = self.add_weight(shape, "zeros", trainable=False, autocast=False, name="mean")
@@ -57,7 +57,7 @@ class Normalization(Layer):
         for given in map(np.shape, (self.input_mean, self.input_variance)):
             if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)):
                 raise ValueError(f"`mean` and `variance` must broadcast to {shape}, but one has shape {given}.")
-        self.input_spec = InputSpec(axes={axis - rank: size for axis, size in self._sizes.items() if size > 1})
+        self.input_spec = InputSpec(min_ndim=-min(self._sizes, default=0), axes=dict(self._sizes))
 
     def _spread(self, values: Any) -> Tensor:
         wide = ops.cast(values, dtypes.widened(self.compute_dtype))
@@ -79,9 +79,8 @@ class Normalization(Layer):
         for batch in _batches(data):
             with blaming(self, batch):
                 self.build((None, *batch.shape[1:]))
-                if batch.ndim != len(self._spread_shape) or any(batch.shape[a] != n for a, n in self._sizes.items()):
-                    raise ValueError(f"expected data that fit its statistics of shape {self._spread_shape}.")
-            axes = tuple(axis for axis in range(batch.ndim) if axis not in self._sizes)
+                self.input_spec.check(batch)
+            axes = tuple(axis for axis in range(-batch.ndim, 0) if axis not in self._sizes)
             added, gap = math.prod(batch.shape[axis] for axis in axes), batch.mean(axes) - mean
             squares = squares + added * (batch.var(axes) + gap**2 * count / (count + added))
             count += added

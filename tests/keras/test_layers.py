@@ -13,13 +13,24 @@ keras = pytest.importorskip("keras")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def _quick_keras(monkeypatch):
+    """JAX would spend most of the time compiling, above all to draw weights that the tests replace."""
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(keras.initializers.VarianceScaling, "__call__", lambda _, shape, dtype: np.ones(shape, dtype))
+    previous = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", previous)
+
+
 def convolutions_1d(K, L, x):
     return [
         L.DepthwiseConv1D(3, 2, "same", 2, activation="tanh", depthwise_regularizer="l2")(x),
         L.DepthwiseConv1D(2, dilation_rate=2, use_bias=False)(x),
         L.SeparableConv1D(3, 2, 2, depth_multiplier=2, pointwise_constraint="unit_norm")(x),
         L.Conv1DTranspose(2, 3, 2, "same")(x),
-        L.Conv1DTranspose(2, 2, 3, output_padding=1)(x),
+        L.Conv1DTranspose(2, 2, 3, output_padding=(1,))(x),
         L.UpSampling1D(3)(x),
         L.ZeroPadding1D((2, 0))(x),
         L.Cropping1D((1, 0))(x),
@@ -142,14 +153,16 @@ def test_outputs_and_one_step(make, rng):
     x = rng.normal(size=(3, 5, 4) if make in SEQUENCES else (3, 5, 6, 4)).astype("float32")
     x[0, 3:] = x[1, 1:2] = 0 if make in SEQUENCES else x[2, 0]
     ours, theirs = (model_of(K, make, x.shape[1:]) for K in (mirrored, keras))
-    assert [y.shape for y in ours.outputs] == [y.shape for y in theirs.outputs]
     assert [w.name for w in ours.weights] == [w.name for w in theirs.weights]
     weights = [rng.uniform(0.2 if w.name == "variance" else -1, 1, w.shape) for w in ours.weights]
     ours.set_weights(weights)
     theirs.set_weights(weights)
+    for layer in theirs.layers:
+        getattr(layer, "finalize_state", list)()  # Keras's Normalization keeps a copy of its weights
     expected = theirs.predict_on_batch(x)
     for index, got in enumerate(ours.predict(x, verbose=0)):
         np.testing.assert_allclose(got, expected[index], rtol=1e-4, atol=2e-5, err_msg=f"output {index}")
+    assert [y.shape for y in ours.outputs] == [(None, *y.shape[1:]) for y in expected]
     targets = [rng.normal(size=y.shape).astype("float32") for y in expected]
     for model in (ours, theirs):
         model.fit(x, targets, shuffle=False, verbose=0)
@@ -208,7 +221,7 @@ def test_every_layer_that_is_left_out_has_advice():
     [
         ("RandomTranslation", [(0.3, 0.3), (-0.45, -0.45)]),
         ("RandomRotation", [(0.1, 0.1), "constant", "bilinear", None, 0.5]),
-        ("RandomZoom", [(0.7, 0.7), (-0.2, -0.2), "wrap", "nearest"]),
+        ("RandomZoom", [(0.7, 0.7), (-0.3, -0.3), "wrap", "nearest"]),
         ("RandomBrightness", [(0.2, 0.2), (-1, 1)]),
     ],
 )
