@@ -15,6 +15,7 @@ _ADVICE = {
     r"Adaptive\w+Pooling\dD": "Use a global pool, or a pool whose `pool_size` gives the size that you want.",
     r"Group(ed)?QueryAttention": "Use `MultiHeadAttention`, or `ops.dot_product_attention` with fewer key heads.",
     r"\w+Spectrogram": "Compute the spectrograms before `fit`, for example with `scipy.signal`.",
+    r"MaxNumBoundingBoxes": "Pad the boxes to one count before `fit`.",
     r"Pipeline": "Use `Sequential`.",
     r"ThresholdedReLU": "Use `ReLU(threshold=...)`.",
     r"Rand[A-Z]\w+|Random[A-Z]\w+|AugMix|CutMix|MixUp|Mosaic|Solarization|AutoContrast|\w*Equalization": (

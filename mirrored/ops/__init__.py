@@ -104,7 +104,6 @@ from mirrored.ops.core import (
     convert_to_tensor,
     custom_gradient,
     dtype,
-    fori_loop,
     is_tensor,
     ndim,
     shape,
@@ -164,6 +163,7 @@ from mirrored.ops.reductions import (
     sum,
     var,
 )
+from mirrored.ops.scan import fori_loop, scan
 from mirrored.ops.scatter import segment_sum, slice_update
 from mirrored.ops.shapes import (
     append,
@@ -209,8 +209,8 @@ __all__ = [
     "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multi_hot",
     "multiply", "nan_to_num", "ndim", "negative", "nn", "norm", "normalize", "not_equal", "one_hot", "ones",
     "ones_like", "outer", "pad", "power", "prod", "ravel", "reciprocal", "relu", "relu6", "repeat", "reshape",
-    "rms_normalization", "roll", "round", "rsqrt", "segment_sum", "selu", "separable_conv", "shape", "sigmoid",
-    "sign", "silu", "sin", "sinh", "size", "slice", "slice_update", "soft_shrink", "softmax", "softplus",
+    "rms_normalization", "roll", "round", "rsqrt", "scan", "segment_sum", "selu", "separable_conv", "shape",
+    "sigmoid", "sign", "silu", "sin", "sinh", "size", "slice", "slice_update", "soft_shrink", "softmax", "softplus",
     "softsign", "sort", "sparse_categorical_crossentropy", "sparse_plus", "sparse_sigmoid", "sparsemax", "split",
     "sqrt", "square", "squareplus", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes",
     "swish", "take", "take_along_axis", "tan", "tanh", "tanh_shrink", "tensordot", "threshold", "tile", "top_k",

@@ -116,13 +116,6 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     return decorated
 
 
-def fori_loop(lower: int, upper: int, body_fun: Callable[[int, Any], Any], init_val: Any) -> Any:
-    """`value = body_fun(i, value)` for each i in turn. A step holds a copy of the body for each; `scan` does not."""
-    for i in range(*to_ints((lower, upper))):
-        init_val = body_fun(i, init_val)
-    return init_val
-
-
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
     """The result and the assignments of one of two functions.
 

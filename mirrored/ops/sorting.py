@@ -1,5 +1,6 @@
 """Sorting, by a bitonic network: about log(n)^2 / 2 rounds of comparisons whose partners are fixed."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from mirrored.graph import dtypes
 from mirrored.graph.custom import stop_gradient
 from mirrored.graph.elementwise import broadcast, where
-from mirrored.graph.indexing import take, take_along_axis
+from mirrored.graph.indexing import gather, take, take_along_axis
 from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.ops.core import cast, to_tensor
@@ -41,6 +42,12 @@ def _order(x: Tensor, descending: bool = False) -> Tensor:
     return broadcast(order % max(size, 1), x.shape)
 
 
+def _picked(x: Tensor, order: Tensor) -> Tensor:
+    """`take_along_axis` on the last axis, for indices that need no check."""
+    rows = math.prod(x.shape[:-1])
+    return reshape(gather(reshape(x, (rows, x.shape[-1], 1)), reshape(order, (rows, order.shape[-1]))), order.shape)
+
+
 @operation
 def argsort(x: Any, axis: int | None = -1) -> Tensor:
     if axis is None:
@@ -50,8 +57,8 @@ def argsort(x: Any, axis: int | None = -1) -> Tensor:
 
 @operation
 def sort(x: Any, axis: int | None = -1) -> Tensor:
-    values = reshape(x, -1) if axis is None else to_tensor(x)
-    return take_along_axis(values, argsort(x, axis), axis or 0)
+    rows = reshape(x, -1) if axis is None else swapaxes(x, axis, -1)
+    return swapaxes(_picked(rows, _order(rows)), axis or 0, -1)
 
 
 @operation
@@ -61,7 +68,7 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise ValueError(f"top_k cannot take k={k} values from the last axis of shape {x.shape}.")
     indices = _order(x, descending=True)[..., :k]
-    return take_along_axis(x, indices, -1), indices
+    return _picked(x, indices), indices
 
 
 @operation

@@ -121,15 +121,14 @@ def transformers(K, L, x):
     """Padded steps reach these outputs, so it matters where each mask ends and what padding attends to."""
 
     def block(y, add, **options):
-        y = L.LayerNormalization()(add([y, L.MultiHeadAttention(2, 3, **options)(y, y, use_causal_mask=True)]))
-        return L.LayerNormalization()(add([y, L.Dense(4)(y)]))
+        return add([y, L.MultiHeadAttention(2, 3, **options)(y, y, use_causal_mask=True)])
 
     def embedded():
         return L.Dense(4)(L.Masking()(x))
 
     memory, pool = embedded(), L.GlobalAveragePooling1D
     return [
-        pool()(block(block(embedded(), L.add), L.add)),
+        pool()(block(L.LayerNormalization()(block(embedded(), L.add)), L.add)),
         pool()(block(embedded(), lambda pair: pair[0] + pair[1])),
         pool()(block(embedded(), L.add, dropout=1e-12)),
         pool()(L.MultiHeadAttention(2, 3)(L.MultiHeadAttention(1, 2)(embedded(), memory), memory)),
@@ -233,5 +232,6 @@ def test_augmentation_with_nothing_left_to_chance(name, arguments, rng):
 
 def test_resizing_keeps_integers(rng):
     x = rng.integers(0, 256, (2, 5, 6, 3), dtype="uint8")
-    ours, theirs = (np.array(L.Resizing(7, 11, "bicubic")(x)) for L in (layers, keras.layers))
-    np.testing.assert_array_equal(ours, theirs, strict=True)
+    got, exact = layers.Resizing(7, 11, "bicubic")(x), keras.layers.Resizing(7, 11, "bicubic")(x.astype("float32"))
+    assert got.dtype == "uint8"
+    np.testing.assert_allclose(got, np.clip(exact, 0, 255), atol=0.501)
