@@ -32,6 +32,7 @@ def copy_rows(out: Array, array: Array, rows: Rows) -> None:
             job.result()
 
 
+@np.errstate(over="ignore")  # a number that is too large becomes infinite, and is reported if it reaches the loss
 def _copy(out: Array, array: Array, rows: Rows) -> None:
     if isinstance(rows, range):
         out[...] = array[rows.start : rows.stop]

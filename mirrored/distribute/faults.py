@@ -39,6 +39,14 @@ class Faults:
     def clear(self) -> None:
         self._number.set(np.array(-1, np.int32))
 
+    def take(self) -> str | None:
+        """The message of the recorded fault, which is then forgotten. This waits for the device."""
+        try:
+            self.raise_first()
+        except ValueError as error:
+            return str(error)
+        return None
+
     def raise_first(self) -> None:
         """This waits for the device."""
         if self._messages and (number := int(self._number.get())) >= 0:

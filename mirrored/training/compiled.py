@@ -4,11 +4,51 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from mirrored import tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
+from mirrored.compiler.program import ARENA
 from mirrored.devices.device import Device
 from mirrored.distribute.function import Function
+from mirrored.distribute.step import Step
+from mirrored.graph.trace import current_trace
+from mirrored.training.data import with_nones
+from mirrored.training.health import Health
+from mirrored.training.limits import check_sizes
 from mirrored.training.steps import Trainable
+
+
+class StepFunction(Function):
+    """A model's "train", "test" or "predict" step, with the checks that every such step gets."""
+
+    def __init__(self, model: Trainable, mode: str, devices: tuple[Device, ...], workspace: Workspace) -> None:
+        health = self.health = Health()
+
+        def body(data: Any) -> Any:
+            returned, trace, inputs = (
+                getattr(model, f"{mode}_step")(with_nones(data)),
+                current_trace(),
+                tree.flatten(data),
+            )
+            assert trace is not None
+            check_sizes(trace, inputs)
+            if mode != "predict":
+                weights = [weight.storage for weight in model.trainable_weights] if mode == "train" else None
+                health.add_to(trace, returned, inputs, weights)
+            return returned
+
+        super().__init__(body, devices, workspace)
+
+    def _compile(self, specs: Any) -> Step:
+        """Steps keep the arenas that the workspace has outgrown. Drop them once those outweigh the present one."""
+        step = super()._compile(specs)
+        arena = step.blocks[0, ARENA]
+        outgrown = {key: block for key, old in self._steps.items() if (block := old.blocks[0, ARENA]) is not arena}
+        if sum({id(block): block.nbytes for block in outgrown.values()}.values()) > arena.nbytes:
+            self.backend.synchronize()
+            for key in outgrown:
+                del self._steps[key]
+        return step
 
 
 class Compiled:
@@ -17,22 +57,18 @@ class Compiled:
     def __init__(self, model: Trainable, devices: tuple[Device, ...]) -> None:
         self.devices = devices
         self.workspace = Workspace(backend_for(devices))
-        self._model = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
-        self._functions: dict[str, tuple[Hashable, Function]] = {}
+        self.model = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
+        self._functions: dict[str, tuple[Hashable, StepFunction]] = {}
 
-    def function(self, mode: str) -> Function:
+    def function(self, mode: str) -> StepFunction:
         """For "train", "test" or "predict". It is traced anew after whatever changes what a trace would see."""
-        model, known = self._model, self._functions.get(mode)
-        if known is None or known[0] != self._state():
-
-            def body(data: Any) -> Any:
-                return getattr(model, f"{mode}_step")(_with_nones(data))
-
-            known = self._functions[mode] = self._state(), Function(body, self.devices, self.workspace)
+        known, state = self._functions.get(mode), self._state()
+        if known is None or known[0] != state:
+            known = self._functions[mode] = state, StepFunction(self.model, mode, self.devices, self.workspace)
         return known[1]
 
     def _state(self) -> Hashable:
-        model = self._model
+        model = self.model
         layers = tuple((id(layer), layer.trainable, layer.dtype_policy) for layer in model._flatten_layers())
         frozen = tuple(id(weight) for weight in model.weights if not weight.trainable)
         return model._compile_token, id(model.optimizer), layers, frozen
@@ -40,9 +76,3 @@ class Compiled:
     def clear_faults(self) -> None:
         for _, function in self._functions.values():
             function.faults.clear()
-
-
-def _with_nones(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _with_nones(item) for key, item in data.items()}
-    return type(data)(map(_with_nones, data)) or None if isinstance(data, list | tuple) else data

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mirrored import tree
+from mirrored.backends.base import Rows
+from mirrored.backends.host_rows import copy_rows
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
+from mirrored.training.conversion import column_names, to_rows
+from mirrored.training.stored import Stored
+
+NAMES = ("x", "y", "sample_weight")
 
 
 def pack_x_y_sample_weight(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -20,44 +26,66 @@ def pack_x_y_sample_weight(x: Any, y: Any = None, sample_weight: Any = None) -> 
 
 
 @dataclass(frozen=True)
+class Field:
+    """One array, with what errors call it and its columns."""
+
+    name: str
+    values: Array | Stored
+    dtype: str  # in which it travels: its own if possible, so that bytes stay small and labels stay exact
+    columns: tuple[Any, ...] = ()
+
+    def locate(self, rows: Rows) -> tuple[Array, Rows]:
+        """An array in memory that holds these rows, and where in it they are."""
+        return self.values.locate(rows) if isinstance(self.values, Stored) else (self.values, rows)
+
+    def take(self, rows: Rows) -> Array:
+        """These rows as the device would see them."""
+        out = np.empty((len(rows), *self.values.shape[1:]), dtypes.to_numpy(self.dtype))
+        copy_rows(out, *self.locate(rows))
+        return out
+
+
+@dataclass(frozen=True)
 class Data:
-    """`nest` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, with the user's own memory in its arrays."""
+    """`nest` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, with a Field for each array and `()` for None."""
 
     nest: tuple[Any, ...]
-    floats: str = "float32"  # what float64 arrays become on their way to the device
+    first_row: int = 0  # among the rows that the user gave
+    batch: int | None = None  # which one of an iterable this is
 
     @staticmethod
-    def of(x: Any, y: Any = None, sample_weight: Any = None, floats: str = "float32") -> "Data":
+    def of(
+        x: Any, y: Any = None, sample_weight: Any = None, floats: str = "float32", names: tuple[str, ...] = NAMES
+    ) -> "Data":
+        """`floats` is what float64 arrays become on their way to the device."""
         if x is None:
-            raise ValueError("`x` is None. Pass an array, or a list or dict of arrays.")
-        given = {"x": x, "y": y, "sample_weight": sample_weight}
+            raise ValueError(f"`{names[0]}` is None. Pass an array, a list or dict of arrays, or a generator.")
         if y is None and sample_weight is not None:
-            raise ValueError("`sample_weight` weighs the targets, but `y` is None.")
-        parts = {name: _arrays(name, value) for name, value in given.items() if value is not None}
-        lengths = {name: sorted({len(array) for array in tree.flatten(part)}) for name, part in parts.items()}
-        if len({length for each in lengths.values() for length in each}) > 1:
-            listed = "; ".join(f"`{name}` has {' and '.join(map(str, each))}" for name, each in lengths.items())
-            raise ValueError(f"All arrays must have the same number of rows, but {listed}.")
-        if lengths["x"] in ([], [0]):
-            raise ValueError("`x` is empty: it has no rows.")
-        return Data(tuple(parts.values()), floats)
+            raise ValueError(f"`{names[2]}` weighs the targets, but `{names[1]}` is None.")
+        given = zip(names, (x, y, sample_weight), strict=True)
+        data = Data(tuple(_fields(name, value, floats) for name, value in given if value is not None))
+        if len({len(field.values) for field in data.fields}) > 1:
+            listed = "; ".join(f"`{field.name}` has {len(field.values)}" for field in data.fields[:12])
+            raise ValueError(f"All arrays must have the same number of rows, but {listed}. Axis 0 counts the samples.")
+        if not tree.flatten(data.nest[0]) or not len(data):
+            raise ValueError(f"`{names[0]}` is empty: it has no rows. Check the filter or the path that gave it.")
+        return data
 
     @property
-    def arrays(self) -> list[Array]:
+    def fields(self) -> list[Field]:
         return tree.flatten(self.nest)
 
     def __len__(self) -> int:
-        return len(self.arrays[0])
-
-    def dtype(self, array: Array) -> str:
-        """Data travel in their own dtype, so that bytes stay small and labels stay exact."""
-        name = array.dtype.name
-        return {"float64": self.floats, "uint64": "int64"}.get(name, name if name in dtypes.ITEMSIZE else self.floats)
+        return len(self.fields[0].values)
 
     def specs(self, rows: int) -> Any:
-        """The shapes and dtypes of a batch. Inputs alone are passed bare, unless they would pass for (x, y)."""
-        specs = tree.map_structure(lambda array: Tensor((rows, *array.shape[1:]), self.dtype(array)), self.nest)
-        return specs[0] if len(specs) == 1 and not isinstance(specs[0], list | tuple) else specs
+        """The shapes and dtypes of a batch, as the argument of a step."""
+        specs = tree.map_structure(lambda field: Tensor((rows, *field.values.shape[1:]), field.dtype), self.nest)
+        return pack_x_y_sample_weight(*specs)
+
+    def take(self, rows: Rows) -> Any:
+        """A batch of arrays, as the argument of a step."""
+        return pack_x_y_sample_weight(*tree.map_structure(lambda field: field.take(rows), self.nest))
 
     def split(self, validation_split: float) -> tuple["Data", "Data"]:
         """As in Keras, the last rows validate, whatever the shuffling."""
@@ -66,57 +94,54 @@ class Data:
         cut = math.floor(len(self) * (1 - validation_split))
         if not 0 < cut < len(self):
             raise ValueError(f"`validation_split={validation_split}` of {len(self)} rows leaves one part empty.")
-        return self._rows(slice(cut)), self._rows(slice(cut, None))
+        return self._rows(slice(0, cut)), self._rows(slice(cut, None))
 
     def _rows(self, rows: slice) -> "Data":
-        return Data(tree.map_structure(lambda array: array[rows], self.nest), self.floats)
+        nest = tree.map_structure(lambda field: replace(field, values=field.values[rows]), self.nest)
+        return Data(nest, self.first_row + rows.start)
 
-    def with_class_weight(self, class_weight: Mapping[int, float]) -> "Data":
+    def with_class_weight(self, class_weight: Mapping[int, float] | None) -> "Data":
         """Classes that are not listed weigh 1."""
+        if class_weight is not None and not isinstance(class_weight, Mapping):
+            raise TypeError(f"`class_weight` must be a dict from class to weight, but got {class_weight!r}.")
+        if not class_weight:
+            return self
         if len(self.nest) != 2 or len(tree.flatten(self.nest[1])) != 1:
             raise ValueError(
                 "`class_weight` needs one array as `y`, and no `sample_weight`. Use `sample_weight` alone."
             )
-        if not isinstance(class_weight, Mapping):
-            raise TypeError(f"`class_weight` must be a dict from class to weight, but got {class_weight!r}.")
-        (y,) = tree.flatten(self.nest[1])
+        y = tree.flatten(self.nest[1])[0].values
+        y = y.read(range(len(y))) if isinstance(y, Stored) else y
         labels = y if y.ndim == 1 else y[..., 0] if y.shape[-1] == 1 else y.argmax(-1)
         classes, weights = np.round(labels.astype(np.float64)), np.ones(labels.shape, np.float32)
         for label, weight in class_weight.items():
             weights[classes == int(label)] = weight
-        return Data((*self.nest, weights), self.floats)
+        return replace(self, nest=(*self.nest, Field("class_weight", weights, "float32")))
 
 
-def _is_plain(value: Any) -> bool:
+def with_nones(nest: Any) -> Any:
+    """What a step is given. Until here None is an empty tuple, which has a form but no leaves."""
+    if isinstance(nest, dict):
+        return {key: with_nones(item) for key, item in nest.items()}
+    return (type(nest)(map(with_nones, nest)) or None) if isinstance(nest, list | tuple) else nest
+
+
+def is_plain(value: Any) -> bool:
     """Whether this is a number, or lists of them: one array, and not a nest of several."""
     while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, list | tuple) or np.isscalar(value)
+        value = next((item for item in value if item is not None), None)
+    return isinstance(value, list | tuple) or np.isscalar(value) or getattr(value, "shape", None) == ()
 
 
-def _arrays(name: str, value: Any) -> Any:
+def _fields(name: str, value: Any, floats: str) -> Any:
     if value is None:
         return ()
     if isinstance(value, Mapping):
-        return {key: _arrays(f"{name}[{key!r}]", item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not _is_plain(value):
-        items = [_arrays(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        return {key: _fields(f"{name}[{key!r}]", item, floats) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not is_plain(value):
+        items = [_fields(f"{name}[{index}]", item, floats) for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    return _array(name, value)
-
-
-def _array(name: str, value: Any) -> Array:
-    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
-        value = value.get()
-    if not isinstance(value, list | tuple | range) and not hasattr(value, "__array__"):
-        raise TypeError(f"`{name}` must be an array with a row for each sample, but got a {type(value).__name__}.")
-    try:
-        array = np.asarray(value)
-        array = array.astype(np.float64) if array.dtype == object else array
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must hold numbers, in rows of one shape: {error}") from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise ValueError(f"`{name}` must hold real numbers, but has dtype {array.dtype}. Encode it as numbers first.")
-    if not array.ndim:
-        raise ValueError(f"`{name}` must have a row for each sample, but is a single number.")
-    return array
+    values = to_rows(name, value)
+    own = values.dtype.name
+    dtype = {"float64": floats, "uint64": "int64"}.get(own, own if own in dtypes.ITEMSIZE else floats)
+    return Field(name, values, dtype, column_names(value))

@@ -1,8 +1,11 @@
 """Getting batches onto the devices, while the devices work on earlier ones."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +14,8 @@ from mirrored.backends.base import Backend, Block, Rows, Transfer
 from mirrored.compiler.pipeline import shard_rows
 from mirrored.distribute.step import Step
 from mirrored.graph.tensor import Array
-from mirrored.training.data import Data
+from mirrored.training.data import Data, Field
+from mirrored.training.stored import shuffled_order
 
 _CHUNK_BYTES = 4 << 20  # small batches are uploaded several at a time
 _CHUNKS_IN_FLIGHT = 3
@@ -26,99 +30,158 @@ class Share(NamedTuple):
 
 
 class Batch(NamedTuple):
-    size: int
     shares: list[Share]
+    specs: Any  # the same object for as long as the same step will do
+    row_bytes: list[int]
+    data: Data
+    rows: Rows  # which of the data's it holds
 
 
-class Feed:
-    """Data that are `reused` stay on the devices after the first pass, if they fit. Others are streamed."""
+Batches = Generator[Batch, None, None]
 
-    def __init__(self, data: Data, batch_size: int, backend: Backend, reused: bool) -> None:
-        self.data, self.backend, self.reused = data, backend, reused
-        self.rows = len(data)
-        self.batch_size = min(batch_size, self.rows)
-        self.steps = -(-self.rows // self.batch_size)
-        self._arrays = data.arrays
-        self._row_bytes = [spec.nbytes for spec in tree.flatten(data.specs(1))]
-        self._chunk_rows = self.batch_size * max(1, _CHUNK_BYTES // max(1, self.batch_size * sum(self._row_bytes)))
+
+class Feed(ABC):
+    """A source of batches. Start each batch's step before asking for the next."""
+
+    steps: int | None = None  # in one pass, if that is known; likewise the next two
+    rows: int | None = None
+    batch_size: int | None = None
+    specs: Any = None  # of a full batch
+    is_spent = False  # whether `endless` has come to an end after all
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self._replicas = range(len(backend.devices))
-        self._store: list[list[Block]] = []  # for each replica; those on one device share theirs
-        self._places: Array | None = None  # where in the store each row is, once all are there
-        self._indices: list[Block] = []
         self._ring: deque[tuple[list[list[Block]], Callable[[], None]]] = deque()
 
-    def batches(self, order: Rows) -> Iterator[Batch]:
-        """One pass over the rows in this order. Start each batch's step before asking for the next."""
-        if self._places is not None:
-            yield from self._from_store(self._places if isinstance(order, range) else self._places[order])
-        elif self._store or (self.reused and self.rows * sum(self._row_bytes) <= self.backend.room_for_data()):
-            yield from self._filling_store(order)
-        else:
-            yield from self._streaming(order)
+    @abstractmethod
+    def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
+        """Pass `number`, from its batch `start` on. Its order depends only on that and the seed, if there is one."""
+
+    def endless(self, seed: int | None, done: int) -> Batches:
+        """Pass after pass, as if `done` batches had been taken. This ends only if the data cannot be read again."""
+        first, start = divmod(done, self.steps) if self.steps else (0, 0)
+        for number in count(first):
+            batch = None
+            with closing(self.batches(seed, number, start)) as batches:
+                for batch in batches:
+                    yield batch
+            if batch is None and not start:
+                self.is_spent = True
+                return
+            start = 0
 
     def deliver(self, batch: Batch, step: Step) -> None:
         for replica, share in enumerate(batch.shares):
             if share.rows:
-                pairs = enumerate(zip(share.blocks, self._row_bytes, strict=True))
+                pairs = enumerate(zip(share.blocks, batch.row_bytes, strict=True))
                 transfers = [Transfer(block, step.input_block(replica, n), size) for n, (block, size) in pairs]
                 self.backend.gather(replica, transfers, share.rows, share.order)
 
-    def _cut(self, span: range) -> Iterator[tuple[int, list[range]]]:
-        """The size of each batch in a span of the order, and each replica's part of it."""
-        shards = shard_rows(self.batch_size, len(self._replicas))
+    def _upload(self, fields: list[Field], rows: Rows, targets: list[list[Block]], start: int = 0) -> None:
+        for number, field in enumerate(fields if len(rows) else ()):
+            self.backend.upload(*field.locate(rows), field.dtype, [blocks[number] for blocks in targets], start)
+
+    def _allocate(self, replica: int, sizes: Sequence[int]) -> list[Block]:
+        return [self.backend.allocate(replica, size) for size in sizes]
+
+    def _take_blocks(self, sizes: Sequence[int]) -> list[list[Block]]:
+        """For each replica, blocks of at least these sizes that no step is reading."""
+        if len(self._ring) == _CHUNKS_IN_FLIGHT:
+            blocks, wait = self._ring.popleft()
+            wait()
+            if len(blocks[0]) == len(sizes) and all(b.nbytes >= size for b, size in zip(blocks[0], sizes, strict=True)):
+                return blocks
+        return [self._allocate(replica, sizes) for replica in self._replicas]
+
+    def _return_blocks(self, blocks: list[list[Block]]) -> None:
+        self._ring.append((blocks, self.backend.mark()))
+
+
+def bytes_a_row(specs: Any) -> list[int]:
+    return [spec.nbytes // spec.shape[0] for spec in tree.flatten(specs)]
+
+
+class ArrayFeed(Feed):
+    """Data that are `reused` stay on the devices after the first pass, if they fit. Others are streamed."""
+
+    steps: int
+    rows: int
+    batch_size: int
+
+    def __init__(self, data: Data, batch_size: int, backend: Backend, reused: bool) -> None:
+        super().__init__(backend)
+        self.data, self.reused, self.rows = data, reused, len(data)
+        self.batch_size = min(batch_size, self.rows)
+        self.steps = -(-self.rows // self.batch_size)
+        self.specs = data.specs(self.batch_size)
+        self._fields, self._row_bytes = data.fields, bytes_a_row(self.specs)
+        self._chunk_rows = self.batch_size * max(1, _CHUNK_BYTES // max(1, self.batch_size * sum(self._row_bytes)))
+        self._store: list[list[Block]] = []  # for each replica; those on one device share theirs
+        self._places: Array | None = None  # where in the store each row is, once all are there
+        self._indices: list[Block] = []
+
+    def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
+        order: Rows = range(self.rows)
+        if seed is not None:
+            order = shuffled_order([field.values for field in self._fields], np.random.default_rng([seed, number]))
+        span = range(start * self.batch_size, self.rows)
+        if self._places is not None:
+            yield from self._from_store(order, span, self._places if seed is None else self._places[order])
+        elif not start and (self._store or self._fits()):
+            yield from self._filling_store(order, span)
+        else:
+            yield from self._streaming(order, span)
+
+    def _fits(self) -> bool:
+        return self.reused and self.rows * (sum(self._row_bytes) + 8) <= self.backend.room_for_data()
+
+    def _cut(self, order: Rows, span: range) -> Iterator[tuple[Any, Rows, list[range]]]:
+        """For each batch in a span of the order: its specs, its rows, and each replica's part of the span."""
+        specs, shards = self.specs, shard_rows(self.batch_size, len(self._replicas))
         for start in span[:: self.batch_size]:
             if (size := min(self.batch_size, span.stop - start)) < self.batch_size:
-                shards = shard_rows(size, len(self._replicas))
-            yield size, [range(start + shard.start, start + shard.stop) for shard in shards]
+                specs, shards = self.data.specs(size), shard_rows(size, len(self._replicas))
+            yield specs, order[start : start + size], [range(start + s.start, start + s.stop) for s in shards]
 
-    def _chunks(self) -> Iterator[range]:
-        return (range(self.rows)[start : start + self._chunk_rows] for start in range(0, self.rows, self._chunk_rows))
+    def _chunks(self, span: range) -> Iterator[range]:
+        return (span[start : start + self._chunk_rows] for start in range(0, len(span), self._chunk_rows))
 
-    def _allocate(self, replica: int, rows: int) -> list[Block]:
-        return [self.backend.allocate(replica, rows * row_bytes) for row_bytes in self._row_bytes]
+    def _sizes(self, rows: int) -> list[int]:
+        return [rows * row_bytes for row_bytes in self._row_bytes]
 
-    def _upload(self, rows: Rows, targets: list[list[Block]], start: int) -> None:
-        for number, array in enumerate(self._arrays):
-            self.backend.upload(array, rows, self.data.dtype(array), [blocks[number] for blocks in targets], start)
-
-    def _filling_store(self, order: Rows) -> Iterator[Batch]:
+    def _filling_store(self, order: Rows, span: range) -> Batches:
         """Rows are stored in the order of the first pass, so that it can start at once."""
         firsts = [self.backend.devices.index(device) for device in self.backend.devices]
         if not self._store:
-            stores = {first: self._allocate(first, self.rows) for first in set(firsts)}
+            stores = {first: self._allocate(first, self._sizes(self.rows)) for first in set(firsts)}
             self._store = [stores[first] for first in firsts]
-        for chunk in self._chunks():
-            self._upload(order[chunk.start : chunk.stop], [self._store[first] for first in set(firsts)], chunk.start)
-            for size, parts in self._cut(chunk):
-                yield Batch(size, list(map(Share, self._store, parts)))
+        targets = [self._store[first] for first in set(firsts)]
+        for chunk in self._chunks(span):
+            self._upload(self._fields, order[chunk.start : chunk.stop], targets, chunk.start)
+            for specs, rows, parts in self._cut(order, chunk):
+                yield Batch(list(map(Share, self._store, parts)), specs, self._row_bytes, self.data, rows)
         self._indices = [self.backend.allocate(replica, 8 * self.rows) for replica in self._replicas]
         self._places = np.empty(self.rows, np.int64)
         self._places[slice(None) if isinstance(order, range) else order] = np.arange(self.rows)
 
-    def _from_store(self, places: Array) -> Iterator[Batch]:
+    def _from_store(self, order: Rows, span: range, places: Array) -> Batches:
         for replica, index in enumerate(self._indices):
             self.backend.write(replica, index, places)
-        for size, parts in self._cut(range(self.rows)):
-            yield Batch(size, list(map(Share, self._store, parts, self._indices)))
+        for specs, rows, parts in self._cut(order, span):
+            yield Batch(list(map(Share, self._store, parts, self._indices)), specs, self._row_bytes, self.data, rows)
 
-    def _streaming(self, order: Rows) -> Iterator[Batch]:
+    def _streaming(self, order: Rows, span: range) -> Batches:
         """Each replica is sent only its own rows."""
-        for chunk in self._chunks():
-            blocks, batches = self._free_blocks(), list(self._cut(chunk))
+        most = min(self.steps, self._chunk_rows // self.batch_size) * -(-self.batch_size // len(self._replicas))
+        for chunk in self._chunks(span):
+            blocks, batches = self._take_blocks(self._sizes(most)), list(self._cut(order, chunk))
             for replica in self._replicas:
-                parts = [order[own[replica].start : own[replica].stop] for _, own in batches]
+                parts = [order[own[replica].start : own[replica].stop] for _, _, own in batches]
                 rows = order[chunk.start : chunk.stop] if len(blocks) == 1 else np.concatenate(parts).astype(np.int64)
-                self._upload(rows, [blocks[replica]], 0)
+                self._upload(self._fields, rows, [blocks[replica]])
             spans = [range(0)] * len(blocks)
-            for size, own in batches:
+            for specs, rows, own in batches:
                 spans = [range(span.stop, span.stop + len(part)) for span, part in zip(spans, own, strict=True)]
-                yield Batch(size, list(map(Share, blocks, spans)))
-            self._ring.append((blocks, self.backend.mark()))
-
-    def _free_blocks(self) -> list[list[Block]]:
-        if len(self._ring) < _CHUNKS_IN_FLIGHT:
-            rows = min(self.steps, self._chunk_rows // self.batch_size) * -(-self.batch_size // len(self._replicas))
-            return [self._allocate(replica, rows) for replica in self._replicas]
-        blocks, wait = self._ring.popleft()
-        wait()
-        return blocks
+                yield Batch(list(map(Share, blocks, spans)), specs, self._row_bytes, self.data, rows)
+            self._return_blocks(blocks)

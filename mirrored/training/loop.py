@@ -6,67 +6,64 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from mirrored.callbacks.callback_list import CallbackList
-from mirrored.distribute.function import Function
 from mirrored.distribute.step import Step
-from mirrored.training.feed import Batch, Feed
+from mirrored.training.feed import Batch
 from mirrored.training.interrupts import InterruptGuard
+from mirrored.training.watch import Watch
 
 _STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
-_FAULT_SECONDS = 1.0  # how often it looks for bad data, which stops the device for a moment
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 def run_batches(
-    function: Function, feed: Feed, batches: Iterable[Batch], callbacks: CallbackList, mode: str
-) -> Iterator[tuple[Step, int]]:
-    """Yields each step, and its number of rows, when it has started and the callbacks have seen it."""
-    before, after = callbacks.batch_hooks(mode)
+    watch: Watch,
+    batches: Iterable[Batch],
+    callbacks: CallbackList,
+    first: int = 0,
+    collect: Callable[[Step, int], None] | None = None,
+) -> Step | None:
+    """Start a step for each batch, numbered from `first`, and return the last step.
+
+    `collect` gets each step and its number of rows, before the next one overwrites its results.
+    """
+    watch.start()
+    function, feed, model, flag = watch.function, watch.feed, watch.programs.model, _STOP_FLAGS[watch.mode]
+    before, after = callbacks.batch_hooks(watch.mode)
     # Compiled before the feed takes any memory, so that it sees what is really left.
-    steps = {feed.batch_size: function.step_for(feed.data.specs(feed.batch_size))}
-    pacer = _Pacer(function)
+    specs, last, pacer = feed.specs, None, _Pacer(watch)
+    step = None if specs is None else function.step_for(specs)
     with InterruptGuard() as guard:
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(batches, first):
             for hook in before:
                 hook(number, {})
-            if batch.size not in steps:
-                steps[batch.size] = function.step_for(feed.data.specs(batch.size))
-            step = steps[batch.size]
+            if step is None or batch.specs is not specs:
+                specs, step = batch.specs, function.step_for(batch.specs)
             feed.deliver(batch, step)
+            watch.admit(batch)
+            if watch.ended:
+                break
             guard.whole(step.run)
+            last = step
             if after:
-                _report(after, number, _Logs(function, step, mode))
-            yield step, batch.size
+                _report(after, number, _Logs(watch, step))
+            if collect:
+                collect(step, len(batch.rows))
+            if getattr(model, flag):
+                break
             pacer.count_step()
-
-
-def read_logs(function: Function, step: Step) -> dict[str, Any]:
-    """What a step returned, as one flat dict of numbers. This waits for the devices."""
-    function.faults.raise_first()
-    logs = step.results()
-    if not isinstance(logs, dict):
-        raise TypeError(f"A training or test step must return a dict of logs, but returned a {type(logs).__name__}.")
-    return dict(_flat(logs))
-
-
-def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in logs.items():
-        if isinstance(value, dict):
-            yield from _flat(value)
-        else:
-            yield name, float(value) if isinstance(value, np.ndarray) and not value.ndim else value
+    return last
 
 
 class _Logs(Mapping[str, Any]):
     """A batch's logs, fetched only if someone looks."""
 
-    def __init__(self, function: Function, step: Step, mode: str) -> None:
-        self._function, self._step, self._mode = function, step, mode
+    def __init__(self, watch: Watch, step: Step) -> None:
+        self._watch, self._step = watch, step
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        return {"outputs": self._step.results()} if self._mode == "predict" else read_logs(self._function, self._step)
+        return {"outputs": self._step.results()} if self._watch.mode == "predict" else self._watch.logs(self._step)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -99,22 +96,20 @@ def _report(hooks: list[Callable[..., None]], number: int, logs: _Logs) -> None:
 class _Pacer:
     """Keeps the queue short, so that Ctrl-C, bad data and the progress bar are seen promptly."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._stretch = self._left = 1
         self._wait: Callable[[], None] = lambda: None
-        self._started = self._checked = time.monotonic()
+        self._started = time.monotonic()
 
     def count_step(self) -> None:
         self._left -= 1
         if self._left:
             return
-        wait, self._wait = self._wait, self._function.backend.mark()
+        wait, self._wait = self._wait, self._watch.feed.backend.mark()
         wait()
         now = time.monotonic()
-        if now - self._checked > _FAULT_SECONDS:
-            self._function.faults.raise_first()
-            self._checked = now
+        self._watch.hurry(now)
         fitting = self._stretch * _STRETCH_SECONDS / max(now - self._started, 1e-9)
         self._stretch = self._left = max(1, int(min(fitting, 2 * self._stretch)))
         self._started = now

@@ -1,27 +1,23 @@
 """`fit`, `evaluate` and `predict`."""
 
 import threading
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, count, islice
 from typing import Any
 
-import numpy as np
-
-from mirrored import seeds
+from mirrored import seeds, tree
+from mirrored.callbacks import TerminateOnNaN
 from mirrored.callbacks.callback import History
 from mirrored.callbacks.callback_list import CallbackList
-from mirrored.callbacks.progress import ProgressBar
 from mirrored.devices.device import devices_in_force
 from mirrored.devices.discovery import default_device
+from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
 from mirrored.training.data import Data
-from mirrored.training.feed import Batch, Feed
-from mirrored.training.loop import read_logs, run_batches
-from mirrored.training.predictions import Predictions
+from mirrored.training.epochs import Position, Validation, predict, reporting, run_epoch, test, train
+from mirrored.training.feed import Feed
 from mirrored.training.steps import Trainable
-
-_DEFAULT_BATCH_SIZE = 32
+from mirrored.training.watch import Watch
 
 
 class Trainer(Trainable):
@@ -64,34 +60,29 @@ class Trainer(Trainable):
     ) -> History:
         """Train until epoch `epochs`. `batch_size` is that of the whole batch, however many replicas share it.
 
+        `x` is an array, a list or dict of arrays, or an iterable of batches `(x, y)` or `(x, y, sample_weight)`.
         With `steps_per_epoch`, an epoch goes on where the last one stopped, and the data repeat as needed.
         """
-        _check_counts(0, epochs=epochs, initial_epoch=initial_epoch)
-        _check_counts(1, batch_size=batch_size, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
-        _check_counts(1, validation_batch_size=validation_batch_size)
-        _check_counts(1, validation_freq=None if isinstance(validation_freq, Container) else validation_freq)
-        data, held_out = self._split(self._data(x, y, sample_weight), validation_data, validation_split)
-        data = data.with_class_weight(class_weight) if class_weight else data
+        check_counts(0, epochs=epochs, initial_epoch=initial_epoch)
+        check_counts(1, batch_size=batch_size, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
+        check_counts(1, validation_batch_size=validation_batch_size)
+        check_counts(1, validation_freq=None if isinstance(validation_freq, Container) else validation_freq)
+        reader = Reader.of(self, class_weight)
+        data, held_out = reader.hold_out(reader.read(x, y, sample_weight), validation_data, validation_split)
         self._require_compiled("fit")
         with self._running() as programs:
-            reused = epochs - initial_epoch > 1
-            feed = _feed(data, batch_size, programs, reused)
-            test_feed = held_out and _feed(held_out, validation_batch_size or batch_size, programs, reused)
-            steps, batches = steps_per_epoch or feed.steps, _endless(feed, shuffle, initial_epoch)
-            history, logs = History(), dict[str, Any]()
-            with self._callbacks([callbacks or [], history], verbose, feed, steps, epochs) as hooks:
+            backend, reused, validation = programs.workspace.backend, epochs - initial_epoch > 1, None
+            feed = feed_for(data, backend, batch_size, steps_per_epoch, reused)
+            watch = Watch(programs, "train", feed, any(isinstance(c, TerminateOnNaN) for c in tree.flatten(callbacks)))
+            if held_out is not None:
+                test_feed = feed_for(held_out, backend, validation_batch_size or batch_size, validation_steps, reused)
+                validation = Validation(Watch(programs, "test", test_feed), validation_steps, validation_freq)
+            history, seed, steps = History(), seeds.next_seed(), steps_per_epoch or feed.steps
+            with reporting(self, [callbacks or [], history], verbose, feed, steps, epochs) as hooks:
                 self.stop_training = False
                 hooks.on_train_begin()
-                for epoch in range(initial_epoch, epochs):
-                    hooks.on_epoch_begin(epoch)
-                    logs = self._run_epoch(programs, "train", feed, islice(batches, steps), hooks)
-                    if test_feed and _is_due(epoch + 1, validation_freq):
-                        found = self._run_test(programs, test_feed, validation_steps, hooks)
-                        logs.update({f"val_{name}": value for name, value in found.items()})
-                    hooks.on_epoch_end(epoch, logs)
-                    if self.stop_training:
-                        break
-                hooks.on_train_end(logs)
+                start = Position(seed if shuffle else None, initial_epoch)
+                hooks.on_train_end(train(watch, start, epochs, steps_per_epoch, validation, hooks))
         self.history = history
         return history
 
@@ -107,13 +98,13 @@ class Trainer(Trainable):
         return_dict: bool = False,
     ) -> Any:
         """The loss, or a list of the loss and the metrics, or with `return_dict` a dict of them."""
-        _check_counts(1, batch_size=batch_size, steps=steps)
-        data = self._data(x, y, sample_weight)
+        check_counts(1, batch_size=batch_size, steps=steps)
+        data = Reader.of(self).read(x, y, sample_weight)
         self._require_compiled("evaluate")
         with self._running() as programs:
-            feed = _feed(data, batch_size, programs)
-            with self._callbacks(callbacks, verbose, feed, min(steps or feed.steps, feed.steps)) as hooks:
-                logs = self._run_test(programs, feed, steps, hooks)
+            feed = feed_for(data, programs.workspace.backend, batch_size, steps)
+            with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
+                logs = test(Watch(programs, "test", feed), steps, hooks)
         return logs if return_dict else _as_values(logs)
 
     def predict(
@@ -125,53 +116,40 @@ class Trainer(Trainable):
         callbacks: Any = None,
     ) -> Any:
         """The outputs for every row of `x`, in order, as arrays."""
-        _check_counts(1, batch_size=batch_size, steps=steps)
-        data = self._data(x)
+        check_counts(1, batch_size=batch_size, steps=steps)
+        data = Reader.of(self).read(x)
         with self._running() as programs:
-            feed, function = _feed(data, batch_size, programs), programs.function("predict")
-            predictions = Predictions(min(feed.rows, (steps or feed.steps) * feed.batch_size))
-            with self._callbacks(callbacks, verbose, feed, min(steps or feed.steps, feed.steps)) as hooks:
-                self.stop_predicting = False
-                hooks.on_predict_begin()
-                batches = self._until("stop_predicting", islice(feed.batches(range(feed.rows)), steps))
-                for step, rows in run_batches(function, feed, batches, hooks, "predict"):
-                    predictions.add(step, rows)
-                function.faults.raise_first()
-                outputs = predictions.result()
-                hooks.on_predict_end()
-        return outputs
+            feed = feed_for(data, programs.workspace.backend, batch_size, steps)
+            with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
+                return predict(Watch(programs, "predict", feed), steps or (feed.rows and feed.steps), hooks)
 
     def train_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, class_weight: Any = None, return_dict: bool = False
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
     ) -> Any:
-        data = self._data(x, y, sample_weight)
-        return self._on_batch("train", data.with_class_weight(class_weight) if class_weight else data, return_dict)
+        """One update. Returns this batch's loss and metrics as `evaluate` does, so it waits for the devices."""
+        return self._on_batch("train", Reader.of(self, class_weight).arrays(x, y, sample_weight), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
-        return self._on_batch("test", self._data(x, y, sample_weight), return_dict)
+        return self._on_batch("test", Reader.of(self).arrays(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return self.predict(x, len(self._data(x)), verbose=0)
+        data = Reader.of(self).arrays(x)
+        with self._running() as programs:
+            feed = feed_for(data, programs.workspace.backend, len(data))
+            return predict(Watch(programs, "predict", feed), 1, CallbackList())
 
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")
-        self.stop_training = self.stop_evaluating = False
         with self._running() as programs:
-            feed = _feed(data, len(data), programs)
-            logs = self._run_epoch(programs, mode, feed, feed.batches(range(feed.rows)), CallbackList())
+            feed = feed_for(data, programs.workspace.backend, len(data))
+            logs = run_epoch(Watch(programs, mode, feed), feed.batches(), CallbackList())
+        assert logs is not None
         return logs if return_dict else _as_values(logs)
-
-    def _data(self, x: Any, y: Any = None, sample_weight: Any = None) -> Data:
-        return Data.of(x, y, sample_weight, "float64" if self.compute_dtype == "float64" else "float32")
-
-    def _split(self, data: Data, validation_data: Any, validation_split: float) -> tuple[Data, Data | None]:
-        if validation_data is None:
-            return data.split(validation_split) if validation_split else (data, None)
-        if not isinstance(validation_data, list | tuple):
-            validation_data = (validation_data,)
-        if not 1 <= len(validation_data) <= 3 or (len(validation_data) == 1) != (len(data.nest) == 1):
-            raise ValueError("`validation_data` must be (x, y) or (x, y, sample_weight), with y only if `fit` has one.")
-        return data, self._data(*validation_data)
 
     def _require_compiled(self, method: str) -> None:
         if not self.compiled:
@@ -190,71 +168,11 @@ class Trainer(Trainable):
                 programs.clear_faults()  # or one that nobody has seen yet would void the next run
                 raise
 
-    @contextmanager
-    def _callbacks(
-        self, callbacks: Any, verbose: int | str, feed: Feed, steps: int, epochs: int = 1
-    ) -> Iterator[CallbackList]:
-        bar = ProgressBar(verbose)
-        samples = feed.rows if steps == feed.steps else steps * feed.batch_size
-        params: dict[str, Any] = {
-            "verbose": verbose,
-            "epochs": epochs,
-            "steps": steps,
-            "samples": samples,
-            "batch_size": feed.batch_size,
-        }
-        try:
-            yield CallbackList([callbacks or [], [bar] if verbose else []], self, **params)
-        finally:
-            bar.close()
 
-    def _until(self, flag: str, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            yield batch
-            if getattr(self, flag):
-                return
-
-    def _run_epoch(
-        self, programs: Compiled, mode: str, feed: Feed, batches: Iterable[Batch], hooks: CallbackList
-    ) -> dict[str, Any]:
-        self.reset_metrics()
-        function = programs.function(mode)
-        batches = self._until("stop_training" if mode == "train" else "stop_evaluating", batches)
-        for step, _ in run_batches(function, feed, batches, hooks, mode):
-            last = step
-        return read_logs(function, last)
-
-    def _run_test(self, programs: Compiled, feed: Feed, steps: int | None, hooks: CallbackList) -> dict[str, Any]:
-        self.stop_evaluating = False
-        hooks.on_test_begin()
-        logs = self._run_epoch(programs, "test", feed, islice(feed.batches(range(feed.rows)), steps), hooks)
-        hooks.on_test_end(logs)
-        return logs
-
-
-def _feed(data: Data, batch_size: int | None, programs: Compiled, reused: bool = False) -> Feed:
-    return Feed(data, int(batch_size or _DEFAULT_BATCH_SIZE), programs.workspace.backend, reused)
-
-
-def _endless(feed: Feed, shuffle: bool, first_pass: int) -> Iterator[Batch]:
-    """Pass after pass. An order depends only on the seed and the pass's number."""
-    seed = seeds.next_seed()
-    return chain.from_iterable(
-        feed.batches(np.random.default_rng([seed, number]).permutation(feed.rows) if shuffle else range(feed.rows))
-        for number in count(first_pass)
-    )
-
-
-def _is_due(epoch: int, frequency: int | Container[int]) -> bool:
-    return epoch in frequency if isinstance(frequency, Container) else epoch % frequency == 0
+def _steps_in(feed: Feed, most: int | None) -> int | None:
+    return min(most, feed.steps) if most and feed.steps else most or feed.steps
 
 
 def _as_values(logs: dict[str, Any]) -> Any:
     values = list(logs.values())
     return values[0] if len(values) == 1 else values
-
-
-def _check_counts(least: int, **counts: Any) -> None:
-    for name, value in counts.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least):
-            raise ValueError(f"`{name}` must be a whole number, at least {least}, but got {value!r}.")

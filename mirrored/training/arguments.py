@@ -1,0 +1,97 @@
+"""From the arguments of `fit`, `evaluate` and `predict` to feeds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mirrored.backends.base import Backend
+from mirrored.training.data import NAMES, Data
+from mirrored.training.feed import ArrayFeed, Feed
+from mirrored.training.iterables import IterableFeed, is_iterable_of_batches
+from mirrored.training.steps import Trainable
+
+_DEFAULT_BATCH_SIZE = 32
+_VALIDATION_NAMES = tuple(f"validation_data[{index}]" for index in range(3))
+
+
+def check_counts(least: int, **counts: Any) -> None:
+    for name, value in counts.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least):
+            raise ValueError(f"`{name}` must be a whole number, at least {least}, but got {value!r}.")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads data as one model needs them."""
+
+    floats: str
+    counts: tuple[int, int]  # of the model's inputs and outputs, or 0 where it has not declared them
+    class_weight: Mapping[int, float] | None = None
+
+    @staticmethod
+    def of(model: Trainable, class_weight: Mapping[int, float] | None = None) -> "Reader":
+        counts = len(getattr(model, "inputs", ())), len(getattr(model, "outputs", ()))
+        return Reader("float64" if model.compute_dtype == "float64" else "float32", counts, class_weight)
+
+    def arrays(self, x: Any, y: Any = None, sample_weight: Any = None, names: tuple[str, ...] = NAMES) -> Data:
+        x, y = map(_stack_rows, (x, y), self.counts)
+        return Data.of(x, y, sample_weight, self.floats, names).with_class_weight(self.class_weight)
+
+    def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> "Data | Stream":
+        if not is_iterable_of_batches(x) or (isinstance(x, list) and y is not None):
+            return self.arrays(x, y, sample_weight)
+        if y is not None or sample_weight is not None:
+            raise ValueError(
+                f"`x` is a {type(x).__name__} of batches, so `y` and `sample_weight` must be left out. "
+                "Have it give (x, y) or (x, y, sample_weight)."
+            )
+        return Stream(x, "x", self)
+
+    def hold_out(
+        self, data: "Data | Stream", given: Any, split: float
+    ) -> tuple["Data | Stream", "Data | Stream | None"]:
+        """The data to train on and those to validate on. Class weights are not for the latter."""
+        plain = Reader(self.floats, self.counts)
+        if given is None and not split:
+            return data, None
+        if given is None:
+            if isinstance(data, Stream):
+                raise ValueError("`validation_split` needs arrays as `x`, but got batches. Pass `validation_data`.")
+            kept, held = data.split(split)
+            return kept, Data(held.nest[:2], held.first_row) if self.class_weight else held
+        is_nested_pair = isinstance(given, list) and isinstance(data, Data) and isinstance(data.nest[0], list | tuple)
+        if is_iterable_of_batches(given) and not is_nested_pair:
+            return data, Stream(given, "validation_data", plain)
+        parts = given if isinstance(given, list | tuple) else (given,)
+        if not 1 <= len(parts) <= 3 or (isinstance(data, Data) and (len(parts) == 1) != (len(data.nest) == 1)):
+            raise ValueError("`validation_data` must be (x, y) or (x, y, sample_weight), with y only if `fit` has one.")
+        x, y, sample_weight = (*parts, None, None)[:3]
+        return data, plain.arrays(x, y, sample_weight, _VALIDATION_NAMES)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An iterable of batches, and the name of the argument that it came in."""
+
+    source: Any
+    name: str
+    reader: Reader
+
+
+def feed_for(
+    data: Data | Stream, backend: Backend, batch_size: int | None, steps: int | None = None, reused: bool = False
+) -> Feed:
+    """As in Keras, ready-made batches keep their own size."""
+    if isinstance(data, Stream):
+        return IterableFeed(data.source, data.name, data.reader.arrays, backend, steps)
+    return ArrayFeed(data, int(batch_size or _DEFAULT_BATCH_SIZE), backend, reused)
+
+
+def _stack_rows(value: Any, count: int) -> Any:
+    """Where a model takes one array, a list of several like ones can only be its rows."""
+    if count != 1 or not isinstance(value, list) or len(value) < 2:
+        return value
+    shapes = {item.shape if isinstance(item, np.ndarray) else None for item in value}
+    return np.stack(value) if len(shapes) == 1 and None not in shapes else value

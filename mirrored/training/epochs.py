@@ -1,0 +1,135 @@
+"""The epochs of `fit`, and the single pass of `evaluate` and `predict`."""
+
+import warnings
+from collections.abc import Container, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from mirrored.callbacks.callback_list import CallbackList
+from mirrored.callbacks.progress import ProgressBar
+from mirrored.training.feed import Batch, Feed
+from mirrored.training.loop import run_batches
+from mirrored.training.predictions import Predictions
+from mirrored.training.watch import Watch
+
+
+@dataclass(frozen=True)
+class Validation:
+    watch: Watch
+    steps: int | None
+    frequency: int | Container[int]
+
+    def is_due(self, epoch: int) -> bool:
+        return epoch in self.frequency if isinstance(self.frequency, Container) else epoch % self.frequency == 0
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place in a fit. With the data, it decides every batch from there on."""
+
+    seed: int | None  # of the shuffling, if there is any
+    epoch: int
+    step: int = 0
+
+
+@contextmanager
+def reporting(
+    model: Any, callbacks: Any, verbose: int | str, feed: Feed, steps: int | None, epochs: int = 1
+) -> Iterator[CallbackList]:
+    bar = ProgressBar(verbose)
+    samples = feed.rows if steps == feed.steps else feed.batch_size and steps and steps * feed.batch_size
+    params: dict[str, Any] = {
+        "verbose": verbose,
+        "epochs": epochs,
+        "steps": steps,
+        "samples": samples,
+        "batch_size": feed.batch_size,
+    }
+    try:
+        yield CallbackList([callbacks or [], [bar] if verbose else []], model, **params)
+    finally:
+        bar.close()
+
+
+def train(
+    watch: Watch,
+    start: Position,
+    epochs: int,
+    steps_per_epoch: int | None,
+    validation: Validation | None,
+    hooks: CallbackList,
+) -> dict[str, Any]:
+    """Returns the last epoch's logs."""
+    model, feed, logs = watch.programs.model, watch.feed, dict[str, Any]()
+    with closing(feed.endless(start.seed, start.epoch * (steps_per_epoch or 0) + start.step)) as endless:
+        for epoch in range(start.epoch, epochs):
+            first = start.step if epoch == start.epoch else 0
+            hooks.on_epoch_begin(epoch)
+            if steps_per_epoch:
+                found = run_epoch(watch, islice(endless, steps_per_epoch - first), hooks, first)
+            else:
+                with closing(feed.batches(start.seed, epoch, first)) as batches:
+                    found = run_epoch(watch, batches, hooks, first)
+            if found is None and epoch == start.epoch:
+                raise _no_batches("x")
+            if found is None or (steps_per_epoch and feed.is_spent):
+                warnings.warn(
+                    f"`x` ran out of batches in epoch {epoch + 1} of {epochs}, so training stops. A generator can be "
+                    "read only once: make it loop and set `steps_per_epoch`, or use a `utils.PyDataset`.",
+                    stacklevel=3,
+                )
+                model.stop_training = True
+            if found is None:
+                break
+            logs = found
+            if validation and validation.is_due(epoch + 1) and not watch.ended:
+                found = test(validation.watch, validation.steps, hooks, "validation_data")
+                logs.update({f"val_{name}": value for name, value in found.items()})
+            hooks.on_epoch_end(epoch, logs)
+            if model.stop_training or watch.ended:
+                break
+    return logs
+
+
+def run_epoch(watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first: int = 0) -> dict[str, Any] | None:
+    """The logs, or None if there was no batch. An epoch that is taken up halfway keeps its metrics."""
+    if not first:
+        watch.programs.model.reset_metrics()
+    last = run_batches(watch, batches, hooks, first)
+    return last and watch.logs(last)
+
+
+def test(watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x") -> dict[str, Any]:
+    watch.programs.model.stop_evaluating = False
+    hooks.on_test_begin()
+    with closing(watch.feed.batches()) as batches:
+        logs = run_epoch(watch, islice(batches, steps), hooks)
+    if logs is None:
+        raise _no_batches(name)
+    hooks.on_test_end(logs)
+    return logs
+
+
+def predict(watch: Watch, steps: int | None, hooks: CallbackList) -> Any:
+    feed = watch.feed
+    predictions = Predictions(
+        min(feed.rows, steps * feed.batch_size) if feed.rows and feed.batch_size and steps else None
+    )
+    watch.programs.model.stop_predicting = False
+    hooks.on_predict_begin()
+    with closing(feed.batches()) as batches:
+        if not run_batches(watch, islice(batches, steps), hooks, collect=predictions.add):
+            raise _no_batches("x")
+    watch.look()
+    outputs = predictions.result()
+    hooks.on_predict_end()
+    return outputs
+
+
+def _no_batches(name: str) -> ValueError:
+    return ValueError(
+        f"`{name}` is empty: it gave no batches. A generator that has been read to its end stays empty, so make "
+        "a new one, or use a `utils.PyDataset`."
+    )

@@ -1,0 +1,96 @@
+"""Feeding batches that someone else makes: generators, loaders and `PyDataset`s."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from mirrored.backends.base import Backend
+from mirrored.compiler.pipeline import shard_rows
+from mirrored.training.conversion import is_array
+from mirrored.training.data import Data, is_plain
+from mirrored.training.feed import Batch, Batches, Feed, Share, bytes_a_row
+from mirrored.training.py_dataset import PyDataset, fetch
+
+
+def is_iterable_of_batches(value: Any) -> bool:
+    """A list counts only if it holds tuples of arrays. Any other list is one array, or one for each input."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(item, tuple) and not is_plain(item) for item in value)
+    return isinstance(value, Iterable) and not (
+        is_array(value) or isinstance(value, tuple | range | Mapping | str | bytes)
+    )
+
+
+class IterableFeed(Feed):
+    """`convert(x, y, sample_weight)` makes Data of a batch. `name` is the argument that `source` came in."""
+
+    def __init__(
+        self, source: Any, name: str, convert: Callable[..., Data], backend: Backend, steps_per_epoch: int | None
+    ) -> None:
+        super().__init__(backend)
+        self._source, self._name, self._convert = source, name, convert
+        self._is_endless = isinstance(source, PyDataset) and source.num_batches is None
+        if self._is_endless and not steps_per_epoch:
+            raise ValueError(
+                f"`{name}` is a PyDataset with no end. Give it a `__len__`, or say how many batches to take with "
+                "`steps_per_epoch`, `validation_steps` or `steps`."
+            )
+        self.steps = steps_per_epoch if self._is_endless else _length(source)
+
+    def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
+        """Only a PyDataset is shuffled, and by whole batches."""
+        is_dataset = isinstance(self._source, PyDataset)
+        with contextlib.closing(self._dataset_pass(seed, number, start) if is_dataset else self._pass(start)) as items:
+            for index, item in items:
+                data = self._data(index, item)
+                specs, shards = data.specs(len(data)), shard_rows(len(data), len(self._replicas))
+                row_bytes = bytes_a_row(specs)
+                blocks = self._take_blocks([max(map(len, shards)) * size for size in row_bytes])
+                for own, rows in zip(blocks, shards, strict=True):
+                    self._upload(data.fields, rows, [own])
+                shares = [Share(own, range(len(rows))) for own, rows in zip(blocks, shards, strict=True)]
+                yield Batch(shares, specs, row_bytes, data, range(len(data)))
+                self._return_blocks(blocks)
+
+    def _pass(self, start: int) -> Generator[tuple[int, Any], None, None]:
+        """An iterator goes on from wherever it is, and is left open for its owner."""
+        start = 0 if isinstance(self._source, Iterator) else start
+        yield from zip(count(start), islice(self._source, start, None))
+
+    def _dataset_pass(self, seed: int | None, number: int, start: int) -> Generator[tuple[int, Any], None, None]:
+        dataset = self._source
+        dataset.on_epoch_begin()
+        steps = self.steps if self._is_endless else dataset.num_batches
+        order: Any = range(number * steps, (number + 1) * steps) if self._is_endless else range(steps)
+        if seed is not None and not self._is_endless:
+            order = np.random.default_rng([seed, number]).permutation(steps).tolist()
+        left = len(order) - start
+        try:
+            with contextlib.closing(fetch(dataset, order[start:])) as items:
+                for pair in zip(order[start:], items, strict=True):
+                    left -= 1
+                    yield pair
+        finally:  # whoever counts the steps never asks for a batch after the last
+            if not left:
+                dataset.on_epoch_end()
+
+    def _data(self, index: int, item: Any) -> Data:
+        parts = item if isinstance(item, list | tuple) else (item,)
+        try:
+            if not 1 <= len(parts) <= 3:
+                raise ValueError(f"A batch must be x, (x, y) or (x, y, sample_weight), but has {len(parts)} parts.")
+            return replace(self._convert(*parts), batch=index)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In batch {index} of `{self._name}`: {error}") from None
+
+
+def _length(source: Any) -> int | None:
+    if isinstance(source, PyDataset):
+        return source.num_batches
+    with contextlib.suppress(TypeError, NotImplementedError):  # how loaders say that they do not know
+        return len(source) if isinstance(source, Sized) else None
+    return None

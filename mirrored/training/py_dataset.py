@@ -1,0 +1,58 @@
+"""Data sets that make their batches on demand."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+from typing import Any
+
+
+class PyDataset:
+    """Define `__getitem__`, which returns a whole batch, and `__len__` or `num_batches` (None for no end).
+
+    With several `workers`, up to `max_queue_size` batches are made ahead, and still arrive in order. Workers
+    are threads even with `use_multiprocessing`, since a process that has used CUDA cannot fork.
+    """
+
+    # For subclasses that do not call `super().__init__`.
+    workers, use_multiprocessing, max_queue_size = 1, False, 10
+
+    def __init__(self, workers: int = 1, use_multiprocessing: bool = False, max_queue_size: int = 10) -> None:
+        if workers < 0 or max_queue_size < 1:
+            raise ValueError(
+                f"`workers` must be at least 0 and `max_queue_size` at least 1, but got {workers} and {max_queue_size}."
+            )
+        self.workers, self.use_multiprocessing, self.max_queue_size = workers, use_multiprocessing, max_queue_size
+
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `__getitem__`, which returns one batch.")
+
+    @property
+    def num_batches(self) -> int | None:
+        return len(self) if hasattr(self, "__len__") else None
+
+    def __iter__(self) -> Iterator[Any]:
+        return fetch(self, count() if self.num_batches is None else range(self.num_batches))
+
+    def on_epoch_begin(self) -> None:
+        """Called before each pass over the batches."""
+
+    def on_epoch_end(self) -> None:
+        """Called after each pass over the batches."""
+
+
+def fetch(dataset: PyDataset, indices: Iterable[int]) -> Generator[Any, None, None]:
+    """These batches, in this order. A worker's exception comes out in the place of its batch."""
+    if dataset.workers <= 1:
+        yield from (dataset[index] for index in indices)
+        return
+    pool = ThreadPoolExecutor(dataset.workers, thread_name_prefix="mirrored-dataset")
+    try:
+        jobs = (pool.submit(dataset.__getitem__, index) for index in indices)
+        ahead = deque(islice(jobs, dataset.max_queue_size))
+        while ahead:
+            batch = ahead.popleft().result()
+            ahead.extend(islice(jobs, 1))
+            yield batch
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a slow worker

@@ -1,0 +1,129 @@
+"""Looking at a run's faults now and then, and putting them into words."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mirrored.distribute.step import Step
+from mirrored.training.compiled import Compiled
+from mirrored.training.data import Data
+from mirrored.training.diagnosis import bad_rows
+from mirrored.training.feed import ArrayFeed, Batch, Feed
+from mirrored.training.health import NOT_FINITE, losses_in
+
+# A look stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.
+_SECONDS = 0.5
+_STEPS = 32
+_KEPT_BYTES = 128 << 20
+
+_MEND_DATA = "Fill in or leave out such rows, or mask them in the model with `ops.where` before any arithmetic."
+_MEND_MODEL = (
+    "The batch's data are finite, so lower the learning rate, set `clipnorm`, scale the inputs and targets, "
+    "or look for a division, logarithm or root of zero in the model."
+)
+
+
+class Watch:
+    """For the runs of one mode in one call. If `lenient`, a loss that is not finite ends the run without an error."""
+
+    def __init__(self, programs: Compiled, mode: str, feed: Feed, lenient: bool = False) -> None:
+        self.programs, self.mode, self.feed = programs, mode, feed
+        self.ended = False
+        self._lenient, self._has_warned = lenient, False
+        self._recent: list[Batch] = []  # since the last look
+
+    def start(self) -> None:
+        """Begin an epoch, or whatever else resets the metrics."""
+        self.function = self.programs.function(self.mode)
+        self.function.health.reset()
+        self._recent.clear()
+        self._seen, self._left, self._looked = 0, 1.0, time.monotonic()
+
+    def admit(self, batch: Batch) -> None:
+        """Call this just before the batch's step starts, so that after a look the device has work at once."""
+        if self._left <= 0:
+            self.look()
+        elif not self._recent:
+            self._left = self._patience(batch)
+        self._left -= 1
+        self._recent.append(batch)
+
+    def hurry(self, now: float) -> None:
+        if now - self._looked > _SECONDS:
+            self._left = 0
+
+    def _patience(self, batch: Batch) -> float:
+        if isinstance(self.feed, ArrayFeed):
+            return _STEPS if self.feed.backend.devices[0].kind == "cpu" else math.inf
+        return min(_STEPS, _KEPT_BYTES // max(1, len(batch.rows) * sum(batch.row_bytes)))
+
+    def look(self) -> None:
+        """Raise the first fault since the last look, if there was one. This waits for the devices."""
+        if not self._recent:
+            return
+        health, fault = self.function.health, self.function.faults.take()
+        if noted := self._batch(health.first_noted()):
+            self._report_loss(noted)
+        if fault:
+            self._report_fault(fault, health.steps())
+        self._seen, self._left, self._looked = (
+            self._seen + len(self._recent),
+            self._patience(self._recent[-1]),
+            time.monotonic(),
+        )
+        self._recent.clear()
+
+    def logs(self, step: Step) -> dict[str, Any]:
+        """What the latest step returned, as one flat dict of numbers. This waits for the devices."""
+        self.look()
+        returned = step.results()
+        if not isinstance(returned, dict):
+            raise TypeError(
+                f"A training or test step must return a dict of logs, but returned a {type(returned).__name__}."
+            )
+        logs = dict(_flat(returned))
+        return logs | {"loss": math.nan} if self.ended and math.isfinite(logs.get("loss", math.nan)) else logs
+
+    def _batch(self, number: int) -> Batch | None:
+        return self._recent[number - self._seen] if 0 <= number - self._seen < len(self._recent) else None
+
+    def _report_loss(self, batch: Batch) -> None:
+        """With finite data, such a loss is a result to log, or an overflow that loss scaling deals with."""
+        if self.mode == "test" and (rows := bad_rows(batch, self._spoils)):
+            raise ValueError(f"The loss is NaN or infinite. {rows} {_MEND_DATA}")
+        if self.mode == "train" and not self._has_warned and (rows := bad_rows(batch)):
+            self._has_warned = True
+            warnings.warn(f"A step was skipped because its loss is NaN or infinite. {rows} {_MEND_DATA}", stacklevel=2)
+
+    def _report_fault(self, fault: str, number: int) -> None:
+        batch = self._batch(number) if "NaN" in fault else None
+        rows = bad_rows(batch, self._spoils) if batch else ""
+        if fault != NOT_FINITE:
+            raise ValueError(f"{fault} {rows}".strip())
+        advice = f"{rows} {_MEND_DATA}" if rows else _MEND_MODEL
+        message = f"{fault} Training stopped at step {number} of the epoch, with the weights from before it. {advice}"
+        if not self._lenient:
+            raise ValueError(message)
+        self.ended = True
+        warnings.warn(message, stacklevel=2)
+
+    def _spoils(self, data: Data, row: int) -> bool:
+        """Whether the test loss of this row alone is not finite. A model that cannot be tested clears no row."""
+        self.programs.model.reset_metrics()
+        try:
+            logs = self.programs.function("test")(data.take(range(row, row + 1)))
+        except Exception:  # it must not hide the fault that is being explained
+            return True
+        return not all(np.isfinite(loss).all() for loss in losses_in(logs))
+
+
+def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in logs.items():
+        if isinstance(value, dict):
+            yield from _flat(value)
+        else:
+            yield name, float(value) if isinstance(value, np.ndarray) and not value.ndim else value
