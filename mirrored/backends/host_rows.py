@@ -11,18 +11,18 @@ from mirrored.compiler.layouts import even_parts
 from mirrored.graph.tensor import Array
 
 _BYTES_A_THREAD = 1 << 20
-_THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process, because a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_THREADS, thread_name_prefix="mirrored-rows")
+    return ThreadPoolExecutor(THREADS, thread_name_prefix="mirrored-rows")
 
 
 def copy_rows(out: Array, array: Array, rows: Rows) -> None:
     """out[:] = array[rows], converting the dtype."""
-    parts = [slice(p.start, p.stop) for p in even_parts(len(out), min(_THREADS, out.nbytes // _BYTES_A_THREAD + 1))]
+    parts = [slice(p.start, p.stop) for p in even_parts(len(out), min(THREADS, out.nbytes // _BYTES_A_THREAD + 1))]
     if len(parts) == 1:
         _copy(out, array, rows)
     else:

@@ -4,12 +4,11 @@ The data are by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research, 
 https://github.com/zalandoresearch/fashion-mnist.
 """
 
+import contextlib
 import gzip
 import hashlib
 import math
 import os
-import shutil
-import tempfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mirrored import cache
+from mirrored.datasets import sources
 from mirrored.graph.tensor import Array, Shape
+from mirrored.saving.downloads import download
 
 __all__ = ["load_data"]
 
@@ -51,7 +52,6 @@ _FILES = (
     ),
 )
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 
 
 def load_data(path: str | os.PathLike[str] | None = None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -93,27 +93,13 @@ def _read(path: Path, file: _File) -> Array:
 
 def _cached(file: _File) -> Array:
     path = cache.folder("datasets") / f"fashion-mnist-{file.name}"
-    try:
+    with contextlib.suppress(FileNotFoundError, ValueError):
         return _read(path, file)
-    except (FileNotFoundError, ValueError):
-        return _download(path, file)
-
-
-def _download(path: Path, file: _File) -> Array:
-    """The file gets its name only once it is whole and checked, so processes can share the cache."""
-    from http.client import HTTPException  # these two are slow to import
-    from urllib.request import urlopen
-
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as scratch:
-        partial = Path(scratch, file.name)
-        try:
-            with urlopen(_URL + file.name, timeout=30) as response, partial.open("wb") as stream:
-                shutil.copyfileobj(response, stream)
-            array = _read(partial, file)
-        except (OSError, HTTPException, ValueError) as error:
-            raise OSError(
-                f"Could not download {_URL}{file.name} ({error}). Install Debian's dataset-fashion-mnist, or "
-                "put the four .gz files in a folder and name it in `path` or MIRRORED_DATA."
-            ) from error
-        partial.replace(path)
-    return array
+    try:
+        download(sources.URL + file.name, path, lambda partial: _read(partial, file))
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"{error} Install Debian's dataset-fashion-mnist, or put the four .gz files in a folder and name it in "
+            "`path` or MIRRORED_DATA."
+        ) from error
+    return _read(path, file)

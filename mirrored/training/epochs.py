@@ -85,7 +85,7 @@ def train(
                 break
             logs = found
             if validation and validation.is_due(epoch + 1) and not watch.ended:
-                found = test(validation.watch, validation.steps, hooks, "validation_data")
+                found = evaluate(validation.watch, validation.steps, hooks, "validation_data")
                 logs.update({f"val_{name}": value for name, value in found.items()})
             hooks.on_epoch_end(epoch, logs)
             if model.stop_training or watch.ended:
@@ -101,7 +101,7 @@ def run_epoch(watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first
     return last and watch.logs(last)
 
 
-def test(watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x") -> dict[str, Any]:
+def evaluate(watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x") -> dict[str, Any]:
     watch.programs.model.stop_evaluating = False
     hooks.on_test_begin()
     with closing(watch.feed.batches()) as batches:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
-import numpy as np
-
 from mirrored.backends.base import Backend
 from mirrored.compiler.pipeline import shard_rows
 from mirrored.training.conversion import is_array
@@ -64,10 +62,8 @@ class IterableFeed(Feed):
     def _dataset_pass(self, seed: int | None, number: int, start: int) -> Generator[tuple[int, Any], None, None]:
         dataset = self._source
         dataset.on_epoch_begin()
-        steps = self.steps if self._is_endless else dataset.num_batches
-        order: Any = range(number * steps, (number + 1) * steps) if self._is_endless else range(steps)
-        if seed is not None and not self._is_endless:
-            order = np.random.default_rng([seed, number]).permutation(steps).tolist()
+        steps = self.steps or 0
+        order = range(number * steps, (number + 1) * steps) if self._is_endless else dataset._start_pass(seed, number)
         left = len(order) - start
         try:
             with contextlib.closing(fetch(dataset, order[start:])) as items:

@@ -1,10 +1,12 @@
 """Data sets that make their batches on demand."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 from typing import Any
+
+import numpy as np
 
 
 class PyDataset:
@@ -39,6 +41,11 @@ class PyDataset:
 
     def on_epoch_end(self) -> None:
         """Called after each pass over the batches."""
+
+    def _start_pass(self, seed: int | None, number: int) -> Sequence[int]:
+        """The indices of the batches of a pass over a data set that has an end."""
+        steps = self.num_batches or 0
+        return range(steps) if seed is None else np.random.default_rng([seed, number]).permutation(steps).tolist()
 
 
 def fetch(dataset: PyDataset, indices: Iterable[int]) -> Generator[Any, None, None]:

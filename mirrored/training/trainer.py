@@ -14,7 +14,7 @@ from mirrored.devices.discovery import default_device
 from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
 from mirrored.training.data import Data
-from mirrored.training.epochs import Position, Validation, predict, reporting, run_epoch, test, train
+from mirrored.training.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
 from mirrored.training.feed import Feed
 from mirrored.training.steps import Trainable
 from mirrored.training.watch import Watch
@@ -104,7 +104,7 @@ class Trainer(Trainable):
         with self._running() as programs:
             feed = feed_for(data, programs.workspace.backend, batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
-                logs = test(Watch(programs, "test", feed), steps, hooks)
+                logs = evaluate(Watch(programs, "test", feed), steps, hooks)
         return logs if return_dict else _as_values(logs)
 
     def predict(

@@ -3,18 +3,57 @@
 from mirrored.seeds import set_random_seed
 from mirrored.serialization import custom_object_scope, register_keras_serializable
 from mirrored.training.data import pack_x_y_sample_weight
+from mirrored.training.py_dataset import PyDataset
 from mirrored.training.steps import unpack_x_y_sample_weight
 from mirrored.utils.arrays import normalize, pad_sequences, to_categorical
+from mirrored.utils.files import get_file
+from mirrored.utils.images import image_dataset_from_directory
 from mirrored.utils.session import clear_session
+from mirrored.utils.timeseries import timeseries_dataset_from_array
+
+Sequence = PyDataset
 
 __all__ = [
+    "PyDataset",
+    "Sequence",
     "clear_session",
     "custom_object_scope",
+    "get_file",
+    "image_dataset_from_directory",
     "normalize",
     "pack_x_y_sample_weight",
     "pad_sequences",
     "register_keras_serializable",
     "set_random_seed",
+    "timeseries_dataset_from_array",
     "to_categorical",
     "unpack_x_y_sample_weight",
 ]
+
+# What to do instead of the utilities of Keras that are left out.
+_INSTEAD = {
+    "plot_model model_to_dot": "Print the model with `model.summary()`.",
+    "load_img img_to_array": "Use Pillow: `np.asarray(PIL.Image.open(path).convert('RGB'), 'float32')`.",
+    "save_img array_to_img": "Use Pillow: `PIL.Image.fromarray(array.astype('uint8'))`, which has `save`.",
+    "text_dataset_from_directory audio_dataset_from_directory": "Read the files in a subclass of `utils.PyDataset`.",
+    "split_dataset": "Slice the arrays, or pass `validation_split` to `fit`.",
+    "FeatureSpace": "Encode the columns with pandas or scikit-learn, and pass the frame to `fit`.",
+    "Progbar": "Use `tqdm`.",
+    "Config": "Use a dict or a dataclass.",
+    "CustomObjectScope get_custom_objects": "Use `custom_object_scope` or `register_keras_serializable`.",
+    "get_registered_name get_registered_object": "Use the class itself, or pass it in `custom_objects`.",
+    "serialize_keras_object deserialize_keras_object": "Use the object's `get_config` and its class's `from_config`.",
+    "is_keras_tensor": "Use `isinstance(x, mirrored.KerasTensor)`.",
+    "get_source_inputs": "Use `model.inputs`.",
+    "standardize_dtype": "Use `np.dtype(dtype).name`.",
+    "disable_interactive_logging enable_interactive_logging is_interactive_logging_enabled": (
+        "Progress is printed as plain lines wherever the output is not a terminal. `verbose=2` forces that."
+    ),
+    "bounding_boxes": "Write the arithmetic on boxes with `mirrored.ops`.",
+    "legacy": "Use the names in `mirrored.utils` itself.",
+}
+
+
+def __getattr__(name: str) -> object:
+    instead = next((f" {advice}" for names, advice in _INSTEAD.items() if name in names.split()), "")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}.{instead}")

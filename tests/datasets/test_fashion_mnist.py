@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mirrored import cache
-from mirrored.datasets import fashion_mnist
+from mirrored.datasets import fashion_mnist, sources
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def arrays(tmp_path, monkeypatch, rng):
         arrays.append(array)
         files.append(file._replace(shape=array.shape, sha256=hashlib.sha256(content).hexdigest()))
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
-        monkeypatch.setattr(fashion_mnist, "_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(sources, "URL", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setattr(fashion_mnist, "_FILES", files)
         monkeypatch.setattr(fashion_mnist, "_DEBIAN_FOLDER", tmp_path / "absent")
         monkeypatch.setattr(cache, "folder", lambda name: cached)

@@ -1,0 +1,28 @@
+"""Where the files of data sets come from."""
+
+import os
+from pathlib import Path
+
+from mirrored import cache
+from mirrored.saving.downloads import digest, download
+
+URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+
+
+def checked_file(name: str, sha256: str, local_name: str | os.PathLike[str] | None = None) -> Path:
+    """The file in the folder that MIRRORED_DATA names, or else in the cache, to which it is downloaded once."""
+
+    def check(path: Path) -> None:
+        if digest(path) != sha256:
+            raise ValueError(f"{path} is not the published {name}: its SHA-256 differs.")
+
+    if (folder := os.environ.get("MIRRORED_DATA")) and (own := Path(folder, local_name or name).expanduser()).is_file():
+        check(own)
+        return own
+    path = cache.folder("datasets") / (local_name or name)
+    if not path.is_file() or digest(path) != sha256:
+        try:
+            download(URL + name, path, check)
+        except (OSError, ValueError) as error:
+            raise OSError(f"{error} Put {name} in a folder, and name that in MIRRORED_DATA.") from error
+    return path

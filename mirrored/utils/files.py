@@ -1,0 +1,88 @@
+"""Downloading files once."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from mirrored import cache
+from mirrored.saving.downloads import digest, download
+
+_Path = str | os.PathLike[str]
+
+
+def get_file(
+    fname: _Path | None = None,
+    origin: str | None = None,
+    untar: bool = False,
+    md5_hash: str | None = None,
+    file_hash: str | None = None,
+    cache_subdir: _Path = "datasets",
+    hash_algorithm: str = "auto",
+    extract: bool = False,
+    archive_format: str | None = "auto",
+    cache_dir: _Path | None = None,
+    force_download: bool = False,
+) -> str:
+    """The path of a cached copy of the URL `origin`, or with `extract` that of the folder it is unpacked in.
+
+    A copy whose SHA-256 or MD5 differs from `file_hash` is downloaded again. A failure leaves nothing behind.
+    """
+    if not origin:
+        raise ValueError("`origin` must be the URL of the file. Call `get_file(origin=url)`.")
+    if hash_algorithm not in ("auto", "sha256", "md5"):
+        raise ValueError(f'`hash_algorithm` must be "auto", "sha256" or "md5", but got {hash_algorithm!r}.')
+    if archive_format not in ("auto", "tar", "zip", None):
+        raise ValueError(f'`archive_format` must be "auto", "tar", "zip" or None, but got {archive_format!r}.')
+    wanted = (file_hash or md5_hash or "").lower()
+    algorithm = hash_algorithm if hash_algorithm != "auto" else "md5" if len(wanted) == 32 else "sha256"
+    home = cache.folder(os.fspath(cache_subdir)) if cache_dir is None else Path(cache_dir, cache_subdir).expanduser()
+    path, folder = _places(home, fname, origin, extract or untar)
+
+    def check(file: Path) -> None:
+        if wanted and (found := digest(file, algorithm)) != wanted:
+            raise ValueError(f"The {algorithm} of {origin} is {found}, but `file_hash` is {wanted}. Check them both.")
+
+    fresh = force_download or not path.is_file() or bool(wanted and digest(path, algorithm) != wanted)
+    if fresh:
+        download(origin, path, check)
+    if folder and archive_format and (fresh or not folder.is_dir()):
+        _unpack(path, folder, "tar" if untar else archive_format, replace=fresh)
+    return str(folder or path)
+
+
+def _places(home: Path, fname: _Path | None, origin: str, unpacks: bool) -> tuple[Path, Path | None]:
+    """Of the file and of its contents, named as in Keras."""
+    name = os.fspath(fname) if fname else urlsplit(origin).path.rpartition("/")[2]
+    if name in ("", "..") or Path(name).name != name:
+        raise ValueError(f"`fname` must be the bare name of a file, but is {name!r}. Choose its folder by `cache_dir`.")
+    if not unpacks:
+        return home / name, None
+    if fname and "." in name:
+        return home / name, home / f"{name.partition('.')[0]}_extracted"
+    return home / f"{name}_archive", home / name
+
+
+def _unpack(archive: Path, folder: Path, kind: str, replace: bool) -> None:
+    import tarfile
+    import zipfile
+
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".unpacking-") as scratch:
+        contents = Path(scratch, "new")
+        contents.mkdir()
+        try:
+            if kind == "zip" or (kind == "auto" and not tarfile.is_tarfile(archive)):
+                with zipfile.ZipFile(archive) as zipped:
+                    zipped.extractall(contents)  # which keeps every name inside
+            else:
+                shutil.unpack_archive(archive, contents, "tar", filter="data")
+        except (tarfile.TarError, zipfile.BadZipFile, shutil.ReadError, EOFError) as error:
+            raise ValueError(f"Cannot unpack {archive} as a tar or zip file: {error}.") from error
+        try:
+            if replace and folder.exists():
+                folder.rename(Path(scratch, "old"))
+            contents.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # or else another process has just done the same
+                raise

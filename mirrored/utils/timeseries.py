@@ -1,0 +1,59 @@
+"""Windows over a series."""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph.tensor import Array
+from mirrored.training.arguments import check_counts
+from mirrored.training.conversion import to_rows
+from mirrored.training.py_dataset import PyDataset
+from mirrored.training.stored import Stored
+from mirrored.utils.samples import Samples, check_choice
+
+
+def timeseries_dataset_from_array(
+    data: Any,
+    targets: Any,
+    sequence_length: int,
+    sequence_stride: int = 1,
+    sampling_rate: int = 1,
+    batch_size: int | None = 128,
+    shuffle: bool = False,
+    seed: int | None = None,
+    start_index: int | None = None,
+    end_index: int | None = None,
+    format: str = "tf",
+) -> PyDataset:
+    """Batches of windows `data[i : i + sequence_length * sampling_rate : sampling_rate]`, each with `targets[i]`.
+
+    A window starts every `sequence_stride` steps from `start_index`, and ends before `end_index`.
+    `targets` may be None. The result is a PyDataset whatever the `format`.
+    """
+    check_counts(1, sequence_length=sequence_length, sequence_stride=sequence_stride, sampling_rate=sampling_rate)
+    check_counts(0, start_index=start_index, end_index=end_index)
+    check_choice("format", format, ("tf", "grain"))
+    series = _array("data", data)
+    if end_index is not None and end_index > len(series):
+        raise ValueError(f"`end_index` is {end_index}, but `data` has only {len(series)} steps.")
+    series = series[start_index:end_index]
+    labels = None if targets is None else _array("targets", targets)[start_index:]
+    offsets = np.arange(sequence_length) * sampling_rate
+    fitting = len(series) - offsets[-1]
+    starts = np.arange(0, fitting if labels is None else min(fitting, len(labels)), sequence_stride)
+    if not starts.size:
+        raise ValueError(
+            f"There is no window with a target: one spans {offsets[-1] + 1} steps, and `data` has {len(series)} "
+            "between `start_index` and `end_index`. Shorten `sequence_length`, or check `targets`."
+        )
+
+    def load(numbers: Array) -> Any:
+        windows = series[starts[numbers, None] + offsets]
+        return windows if labels is None else (windows, labels[starts[numbers]])
+
+    return Samples(load, len(starts), batch_size, shuffle, seed)
+
+
+def _array(name: str, value: Any) -> Array:
+    rows = to_rows(name, value)
+    return rows.read(range(len(rows))) if isinstance(rows, Stored) else rows
