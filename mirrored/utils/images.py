@@ -135,7 +135,9 @@ def _index(
 
 def _images_in(folder: Path, follow_links: bool) -> list[str]:
     walk = sorted(os.walk(folder, followlinks=follow_links))
-    return [os.path.join(at, name) for at, _, names in walk for name in sorted(names) if name.lower().endswith(_SUFFIXES)]
+    return [
+        os.path.join(at, name) for at, _, names in walk for name in sorted(names) if name.lower().endswith(_SUFFIXES)
+    ]
 
 
 def _encode(numbers: Array, mode: str | None, classes: int) -> Array | None:

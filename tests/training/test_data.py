@@ -44,7 +44,10 @@ def test_every_container_trains_to_the_weights_of_a_float32_array(backend, file,
         (pd.Series(list(X)), pd.DataFrame({"label": Y})),
         (mapped(X, tmp_path / "x.npy"), mapped(Y, tmp_path / "y.npy")),
         (file.create_dataset("x", data=X.astype(">f8")), file.create_dataset("y", data=Y)),
-        (file.create_dataset("xz", data=X, chunks=(7, 2), compression="gzip"), file.create_dataset("yz", data=Y, chunks=(9,))),
+        (
+            file.create_dataset("xz", data=X, chunks=(7, 2), compression="gzip"),
+            file.create_dataset("yz", data=Y, chunks=(9,)),
+        ),
         (OnlyDLPack(X), OnlyDLPack(Y)),
         ((X,), [Y]),
     ]
@@ -205,7 +208,7 @@ def test_results_larger_than_the_host_go_to_a_file(backend, monkeypatch):
     ("stack", "shape", "message"),
     [
         ([layers.Conv2D(64, 1)], (512, 256, 256, 1), "`conv` takes fewer than 2\\^31 elements in a tensor"),
-        ([layers.Lambda(lambda x: mirrored.ops.reshape(x, (-1,)))], (2**16, 2**15), "along one axis"),
+        ([layers.Activation(lambda x: mirrored.ops.reshape(x, (-1,)))], (2**16, 2**15), "along one axis"),
         ([layers.Rescaling(2)], (1, 2**16, 2**15), "One row"),
     ],
 )

@@ -62,8 +62,8 @@ def test_the_row_is_the_users_however_the_data_come(backend):
         "Label NaN .* `y` has NaN in row 391": {"x": x, "y": spoiled(y, 391)},
     }
     for message, arguments in cases.items():
+        model = classifier() if "Label" in message else regressor(layers.Dense(4))
         with replicas(backend, 2), pytest.raises(ValueError, match=message):
-            model = classifier() if "Label" in message else regressor(layers.Dense(4))
             trained(model, **arguments)
 
 
@@ -77,7 +77,7 @@ def test_the_row_is_the_users_however_the_data_come(backend):
     ],
 )
 def test_a_nan_that_hides_from_the_loss_but_not_from_the_gradient(backend, make):
-    hiding = [layers.Dense(4), layers.Lambda(lambda x: ops.where(x > 0, x, 0))]
+    hiding = [layers.Dense(4), layers.Activation(lambda x: ops.where(x > 0, x, 0))]
     with replicas(backend, 2):
         model = regressor(*hiding, optimizer=make())
         with pytest.raises(ValueError, match="`x` has NaN in row 23"):
@@ -87,7 +87,7 @@ def test_a_nan_that_hides_from_the_loss_but_not_from_the_gradient(backend, make)
 
 def test_nan_that_the_model_masks_is_no_fault_and_takes_no_blame(backend):
     def model():
-        return regressor(layers.Lambda(lambda x: ops.where(ops.isnan(x), 0, x)), loss=masked_mse)
+        return regressor(layers.Activation(lambda x: ops.where(ops.isnan(x), 0, x)), loss=masked_mse)
 
     x, y = np.where(X == 0, np.nan, X), spoiled(Y, slice(None, None, 2))
     with replicas(backend, 2):

@@ -59,8 +59,16 @@ def test_every_iterable_trains_like_the_arrays(backend):
     options = {"epochs": 2, "shuffle": False, "class_weight": {0: 3.0}}
     with replicas(backend, 3):
         wanted = trained(classifier(), X, Y, validation_data=(X, Y), **options)
-        for make, steps in [(Loader, None), (Loader, 7), (BATCHES.copy, None), (reusing_its_buffers, 7), (lambda: Dataset(workers=3), None)]:
-            model = trained(classifier(), make(), validation_data=make(), steps_per_epoch=steps, validation_steps=steps, **options)
+        for make, steps in [
+            (Loader, None),
+            (Loader, 7),
+            (BATCHES.copy, None),
+            (reusing_its_buffers, 7),
+            (lambda: Dataset(workers=3), None),
+        ]:
+            model = trained(
+                classifier(), make(), validation_data=make(), steps_per_epoch=steps, validation_steps=steps, **options
+            )
             assert_same_weights(model, wanted)
             assert model.history.history == wanted.history.history
             np.testing.assert_array_equal(model.predict(make(), steps=steps, verbose=0), wanted.predict(X, 8, 0))

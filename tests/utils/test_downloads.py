@@ -105,7 +105,9 @@ def test_cifar10(served, url, rng, monkeypatch):
     images, labels = rng.integers(0, 256, (6, 2, 32, 32, 3), "uint8"), rng.integers(0, 10, (6, 2), "uint8")
     names = [f"data_batch_{number}" for number in range(1, 6)] + ["test_batch"]
     files = {
-        f"cifar-10-batches-py/{name}": pickle.dumps({b"data": np.moveaxis(x, 3, 1).reshape(2, -1), b"labels": y.tolist()})
+        f"cifar-10-batches-py/{name}": pickle.dumps(
+            {b"data": np.moveaxis(x, 3, 1).reshape(2, -1), b"labels": y.tolist()}
+        )
         for name, x, y in reversed(list(zip(names, images, labels, strict=True)))
     }
     monkeypatch.setattr(cifar10, "_SHA256", tar(served / "cifar-10-python.tar.gz", files))

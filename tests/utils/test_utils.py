@@ -113,7 +113,7 @@ def test_label_modes(folder, options, wanted):
 
 
 def test_bad_folders_and_images_are_named(folder):
-    with pytest.raises(ValueError, match="subfolders of .*cat"):
+    with pytest.raises(ValueError, match=r"subfolders of .*cat"):
         utils.image_dataset_from_directory(folder / "cat")
     with pytest.raises(ValueError, match="`seed`"):
         utils.image_dataset_from_directory(folder, validation_split=0.2, subset="training")
