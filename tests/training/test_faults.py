@@ -154,7 +154,7 @@ def test_a_token_out_of_range_is_never_wrapped(backend, token):
     before = model.get_weights()
     with replicas(backend, 2):
         for run in (lambda x: model.train_on_batch(x, Y), model.predict_on_batch):
-            with pytest.raises(ValueError, match=f"{token} .*5"):
+            with pytest.raises(ValueError, match=f"token {token}, .* 0 to 4"):
                 run(spoiled(X, 49, token))
     assert_close(model.get_weights(), before, tolerance=0)
 

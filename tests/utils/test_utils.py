@@ -7,7 +7,7 @@ from mirrored import layers, mixed_precision, utils
 
 def test_to_categorical():
     np.testing.assert_array_equal(utils.to_categorical([[2], [0]]), [[0, 0, 1], [1, 0, 0]])
-    np.testing.assert_array_equal(utils.to_categorical(mirrored.ops.array([[1], [0]]), 2), [[0, 1], [1, 0]])
+    np.testing.assert_array_equal(utils.to_categorical(mirrored.ops.convert_to_tensor([[1], [0]]), 2), [[0, 1], [1, 0]])
     assert utils.to_categorical(np.zeros((2, 3)), 5).shape == (2, 3, 5)
     with pytest.raises(ValueError, match=r"Label -1 .* \[0, 3\)"):
         utils.to_categorical([2, -1])
@@ -23,7 +23,7 @@ def test_pad_sequences():
 
 
 def test_normalize_leaves_zeros():
-    for x in (np.array([[3.0, 4], [0, 0]]), mirrored.ops.array([[3.0, 4], [0, 0]])):
+    for x in (np.array([[3.0, 4], [0, 0]]), mirrored.ops.convert_to_tensor([[3.0, 4], [0, 0]])):
         np.testing.assert_allclose(utils.normalize(x), [[0.6, 0.8], [0, 0]], rtol=1e-6)
 
 
