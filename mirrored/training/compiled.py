@@ -57,7 +57,7 @@ class Compiled:
     def __init__(self, model: Trainable, devices: tuple[Device, ...]) -> None:
         self.devices = devices
         self.workspace = Workspace(backend_for(devices))
-        self.model = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
+        self.model: Any = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
         self._functions: dict[str, tuple[Hashable, StepFunction]] = {}
 
     def function(self, mode: str) -> StepFunction:

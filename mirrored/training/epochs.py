@@ -10,7 +10,7 @@ from typing import Any
 from mirrored.callbacks.callback_list import CallbackList
 from mirrored.callbacks.progress import ProgressBar
 from mirrored.training.feed import Batch, Feed
-from mirrored.training.loop import run_batches
+from mirrored.training.loop import read_logs, run_batches
 from mirrored.training.predictions import Predictions
 from mirrored.training.watch import Watch
 
@@ -98,7 +98,7 @@ def run_epoch(watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first
     if not first:
         watch.programs.model.reset_metrics()
     last = run_batches(watch, batches, hooks, first)
-    return last and watch.logs(last)
+    return None if last is None else read_logs(watch, last)
 
 
 def evaluate(watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x") -> dict[str, Any]:

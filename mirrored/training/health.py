@@ -1,11 +1,11 @@
 """What is added to a traced step so that NaN and infinity are noticed on the device, at next to no cost."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from mirrored.compiler.graph import ELEMENTWISE, VIEWS
+from mirrored.compiler.graph import ELEMENTWISE
 from mirrored.distribute.storage import Storage
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import cast, where
@@ -91,25 +91,21 @@ def _sources(updated: Tensor) -> list[Tensor]:
 
     That leads to the gradient, which is in memory anyway, whereas the update is fused and never is.
     """
-    ends, seen, left = [], {updated}, [updated]
+    ends: list[tuple[Tensor, str]] = []
+    seen, left = {updated}, [updated]
     while left:
-        x = left.pop()
-        operands = [y for y in _spoilers(x.node) if y.size >= x.size or _is_scatter(x)] if x.node else []
-        if x.node and not operands and dtypes.is_float(x.dtype):
-            ends.append(x)
+        if (node := (x := left.pop()).node) is None or not dtypes.is_float(x.dtype):
+            continue
+        operands = [y for y in _spoilers(node) if y.size == x.size]
+        if not operands:  # the rows that an embedding looked up can be far fewer than its table's
+            is_sparse = node.op == "scatter_add" and node.inputs[0].size < x.size
+            ends.append((node.inputs[0] if is_sparse else x, node.op))
         left += [y for y in dict.fromkeys(operands) if y not in seen]
         seen.update(operands)
-    return [x for x in ends if x.node and x.node.op not in ELEMENTWISE | VIEWS] or ends
+    return [x for x, op in ends if op not in ELEMENTWISE] or [x for x, _ in ends]
 
 
-def _is_scatter(x: Tensor) -> bool:
-    return x.node is not None and x.node.op == "scatter_add"
-
-
-def _spoilers(node: Node) -> Iterator[Tensor]:
-    if node.op in _CONTAGIOUS:
-        yield from node.inputs
-    elif node.op in ("divide", "scatter_add"):
-        yield node.inputs[0]
-    elif node.op == "where" and node.inputs[0].size == 1:  # an update that waits for its turn
-        yield from node.inputs[1:]
+def _spoilers(node: Node) -> Sequence[Tensor]:
+    if node.op == "where" and node.inputs[0].size == 1:  # an update that waits for its turn
+        return node.inputs[1:]
+    return node.inputs if node.op in _CONTAGIOUS else node.inputs[:1] if node.op == "divide" else ()

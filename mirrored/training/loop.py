@@ -1,10 +1,13 @@
 """Running one compiled step over many batches, with the host a little ahead of the devices."""
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from mirrored.callbacks.callback_list import CallbackList
 from mirrored.distribute.step import Step
@@ -43,7 +46,11 @@ def run_batches(
             watch.admit(batch)
             if watch.ended:
                 break
-            guard.whole(step.run)
+            try:
+                guard.whole(step.run)
+            except Exception as error:
+                error.add_note(f"It came from step {number} on {', '.join(d.name for d in feed.backend.devices)}.")
+                raise
             last = step
             if after:
                 _report(after, number, _Logs(watch, step))
@@ -55,6 +62,25 @@ def run_batches(
     return last
 
 
+def read_logs(watch: Watch, step: Step) -> dict[str, Any]:
+    """What the latest step returned, as one flat dict of numbers. This waits for the devices."""
+    watch.look()
+    logs = step.results()
+    if not isinstance(logs, dict):
+        raise TypeError(f"A training or test step must return a dict of logs, but returned a {type(logs).__name__}.")
+    logs = dict(_flat(logs))
+    # The bad step was undone, metrics and all, so the steps behind it do not show it.
+    return logs | {"loss": math.nan} if watch.ended and math.isfinite(logs.get("loss", 0)) else logs
+
+
+def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in logs.items():
+        if isinstance(value, dict):
+            yield from _flat(value)
+        else:
+            yield name, float(value) if isinstance(value, np.ndarray) and not value.ndim else value
+
+
 class _Logs(Mapping[str, Any]):
     """A batch's logs, fetched only if someone looks."""
 
@@ -63,7 +89,9 @@ class _Logs(Mapping[str, Any]):
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        return {"outputs": self._step.results()} if self._watch.mode == "predict" else self._watch.logs(self._step)
+        return (
+            {"outputs": self._step.results()} if self._watch.mode == "predict" else read_logs(self._watch, self._step)
+        )
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

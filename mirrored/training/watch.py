@@ -3,12 +3,9 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from mirrored.distribute.step import Step
 from mirrored.training.compiled import Compiled
 from mirrored.training.data import Data
 from mirrored.training.diagnosis import bad_rows
@@ -70,23 +67,9 @@ class Watch:
             self._report_loss(noted)
         if fault:
             self._report_fault(fault, health.steps())
-        self._seen, self._left, self._looked = (
-            self._seen + len(self._recent),
-            self._patience(self._recent[-1]),
-            time.monotonic(),
-        )
+        self._seen += len(self._recent)
+        self._left, self._looked = self._patience(self._recent[-1]), time.monotonic()
         self._recent.clear()
-
-    def logs(self, step: Step) -> dict[str, Any]:
-        """What the latest step returned, as one flat dict of numbers. This waits for the devices."""
-        self.look()
-        returned = step.results()
-        if not isinstance(returned, dict):
-            raise TypeError(
-                f"A training or test step must return a dict of logs, but returned a {type(returned).__name__}."
-            )
-        logs = dict(_flat(returned))
-        return logs | {"loss": math.nan} if self.ended and math.isfinite(logs.get("loss", math.nan)) else logs
 
     def _batch(self, number: int) -> Batch | None:
         return self._recent[number - self._seen] if 0 <= number - self._seen < len(self._recent) else None
@@ -119,11 +102,3 @@ class Watch:
         except Exception:  # it must not hide the fault that is being explained
             return True
         return not all(np.isfinite(loss).all() for loss in losses_in(logs))
-
-
-def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in logs.items():
-        if isinstance(value, dict):
-            yield from _flat(value)
-        else:
-            yield name, float(value) if isinstance(value, np.ndarray) and not value.ndim else value

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +46,10 @@ def image_dataset_from_directory(
     check_choice("data_format", data_format, (None, "channels_last"))
     check_choice("format", format, ("tf", "grain"))
     _check_split(validation_split, subset, shuffle, seed)
-    shaping = {"crop_to_aspect_ratio": crop_to_aspect_ratio, "pad_to_aspect_ratio": pad_to_aspect_ratio}
-    resize = partial(ops.image.resize, size=image_size, interpolation=interpolation, **shaping)
+
+    def resize(pixels: Array) -> Any:
+        return ops.image.resize(pixels, image_size, interpolation, False, crop_to_aspect_ratio, pad_to_aspect_ratio)
+
     resize(np.zeros((2, 2, 1), np.float32))  # so that it refuses bad arguments now
     read = _reader(_MODES[color_mode], resize)
     paths, numbers, names = _index(Path(directory), labels, class_names, follow_links)

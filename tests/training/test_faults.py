@@ -199,22 +199,26 @@ def test_the_users_exceptions_come_out_as_themselves(backend):
 
 
 def test_an_error_in_one_replica_comes_out_and_names_the_device(monkeypatch):
-    run, calls, model = numpy_backend._run_primitive, itertools.count(), classifier()
+    bind, model, error, armed = numpy_backend.bind, classifier(), ArithmeticError("broken"), []
 
     def failing(instruction, *arguments):
-        if instruction.lane.replica == 1 and armed:
-            raise ArithmeticError("broken")
-        run(instruction, *arguments)
+        call = bind(instruction, *arguments)
 
-    armed = []
-    monkeypatch.setattr(numpy_backend, "_run_primitive", failing)
-    arm = callbacks.LambdaCallback(on_train_batch_end=lambda *_: armed.append(next(calls)))
+        def run():
+            if instruction.lane.replica == 1 and armed:
+                raise error
+            call()
+
+        return run
+
+    monkeypatch.setattr(numpy_backend, "bind", failing)
+    arm = callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: armed.append(batch))
     with replicas("cpu", 3):
-        with pytest.raises(ArithmeticError, match="broken") as caught:
+        with pytest.raises(ArithmeticError, match="step 1 on cpu") as caught:
             trained(model, X, Y, shuffle=False, callbacks=[arm])
         armed.clear()
         assert_same_weights(model, trained(classifier(), X[:8], Y[:8], shuffle=False))
-    assert caught.match("replica 1")
+    assert caught.value is error
 
 
 def test_ctrl_c_does_not_wait_for_a_slow_worker(backend):

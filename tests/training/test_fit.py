@@ -11,7 +11,7 @@ from mirrored import layers, optimizers
 from mirrored.backends import backend_for
 from mirrored.callbacks import Callback
 from mirrored.distribute.step import Step
-from mirrored.training import feed
+from mirrored.training import feed, loop
 from tests.helpers import replicas
 
 ROWS = 50
@@ -165,10 +165,10 @@ def test_logs_are_fetched_only_when_someone_looks(data, monkeypatch):
         def on_train_batch_end(self, batch, logs=None):
             self.model.stop_training = batch == 4
 
-    model, reads, read = classifier(), [], Step.results
-    monkeypatch.setattr(Step, "results", lambda step: (reads.append(1), read(step))[1])
+    model, reads, read = classifier(), [], loop.read_logs
+    monkeypatch.setattr(loop, "read_logs", lambda *args: (reads.append(1), read(*args))[1])
     model.fit(*data, 5, epochs=3, verbose=0, callbacks=[Counting()])
-    assert (len(reads), int(model.optimizer.iterations)) == (1, 5)
+    assert (len(reads), int(model.optimizer.iterations)) == (0, 5)
 
 
 def test_steps_are_traced_once_for_each_shape_and_again_when_layers_freeze(data):
