@@ -1,9 +1,9 @@
 """From one graph of the whole batch to instructions on each replica's own buffers."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, count
+from itertools import count
 
-from mirrored.compiler import exchange, formula
+from mirrored.compiler import exchange, formula, placement
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Partial, Split, local_shape
 from mirrored.compiler.program import (
@@ -15,7 +15,6 @@ from mirrored.compiler.program import (
     Lane,
     Program,
     Slot,
-    aligned,
     dense_strides,
 )
 from mirrored.graph import dtypes
@@ -32,13 +31,17 @@ class _Lowering:
         self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in graph.sources.items()}
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
-        self.placed: dict[tuple[Tensor, int], Buffer] = {}  # by replica: what lies inside a concatenation
+        direct = placement.direct_stores(graph)
+        self.homes.update({x: (slot, 0) for x, slot in direct.items()})
+        for node in graph.nodes:
+            if node.op == "all_reduce":
+                slot, offsets = self.new_slot("mailbox"), placement.bucket_offsets(node)
+                self.homes.update({graph.base(x): (slot, at) for x, at in zip(node.inputs, offsets, strict=False)})
+        self.parts = placement.concatenated_parts(graph, self.homes)
 
     def run(self) -> Program:
         stores = {x: slot for node in self.graph.nodes for x, slot in node.attrs.get("slots", {}).items()}
-        late = self.place_stores()
-        self.place_buckets()
-        self.place_parts()
+        late = [x for x in stores if x not in self.homes]
         instructions = [instruction for node in self.graph.nodes for instruction in self.instructions(node)]
         bound = {slot: self.buffers(x, slot) for x, slot in (self.graph.sources | stores).items()}
         for x in late:
@@ -49,61 +52,6 @@ class _Lowering:
 
     def new_slot(self, kind: str) -> Slot:
         return Slot(kind, next(self.numbers))
-
-    def place_stores(self) -> list[Tensor]:
-        """Have kernels write straight into their slots. Returns those that must wait for a reader of the old value."""
-        late = []
-        read_later: set[Slot | None] = set()
-        for node in reversed(self.graph.nodes):
-            # An elementwise kernel reads each element before it overwrites it, unless it reads through a view.
-            elementwise = node.op == "fused" and not node.attrs["formula"].axes
-            read_later.update(self.source_slots(x for x in node.inputs if x in self.graph.views or not elementwise))
-            for x, slot in node.attrs.get("slots", {}).items():
-                if slot in read_later:
-                    late.append(x)
-                else:
-                    self.homes[x] = slot, 0
-            read_later.update(self.source_slots(node.inputs))
-        return late
-
-    def source_slots(self, tensors: Iterable[Tensor]) -> list[Slot | None]:
-        return [self.graph.sources.get(self.graph.base(x)) for x in tensors]
-
-    def place_buckets(self) -> None:
-        """Have kernels write each all-reduce's operands side by side, so that it needs no packing."""
-        for node in self.graph.nodes:
-            if node.op == "all_reduce":
-                slot = self.new_slot("mailbox")
-                for x, offset in zip(node.inputs, _offsets(node), strict=False):
-                    self.homes[self.graph.base(x)] = slot, offset
-
-    def place_parts(self) -> None:
-        """Have kernels write the parts of a concatenation straight into it, so that it needs no copies."""
-        makers = self.graph.producers()
-        dense_only = {y for node in self.graph.nodes if not _takes_strides(node) for y in node.outputs}
-        for node in self.graph.nodes:
-            dense_only.update(
-                self.graph.base(x) for x in node.inputs if x in self.graph.views or not _takes_strides(node)
-            )
-        taken = set(self.homes)
-        for node in [n for n in reversed(self.graph.nodes) if n.op == "concatenate" and n.output not in self.homes]:
-            axis, starts = node.attrs["axis"], [0] * len(self.shards)
-            for part in node.inputs:
-                x = part
-                while x in self.graph.views and self.graph.views[x].op == "reshape":
-                    x = self.graph.views[x].inputs[0]
-                free = x in makers and x not in taken and makers[x].op not in ("all_reduce", "all_gather")
-                taken.add(x)
-                for replica in self.replicas:
-                    start, starts[replica] = starts[replica], starts[replica] + self.shape(part, replica)[axis]
-                    place, shape = (
-                        self.buffer(node.output, replica).along(axis, range(start, starts[replica])),
-                        self.shape(x, replica),
-                    )
-                    if free and _is_dense(place) and place.offset % ALIGNMENT == 0:
-                        self.placed[x, replica] = place._replace(shape=shape, strides=dense_strides(shape))
-                    elif free and x not in dense_only:
-                        self.placed[x, replica] = place
 
     def instructions(self, node: Node) -> Iterator[Instruction]:
         if node.op == "all_reduce":
@@ -117,7 +65,7 @@ class _Lowering:
                     yield instruction
 
     def all_reduce(self, node: Node) -> list[Instruction]:
-        offsets, dtype = _offsets(node), node.output.dtype
+        offsets, dtype = placement.bucket_offsets(node), node.output.dtype
         slot, shape = self.homes[self.graph.base(node.inputs[0])][0], (offsets[-1] // dtypes.ITEMSIZE[dtype],)
         buckets = [Buffer.dense(replica, slot, shape, dtype) for replica in self.replicas]
         op, background = node.attrs["reduction"], node.attrs["background"]
@@ -129,7 +77,7 @@ class _Lowering:
         inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
         if node.op == "concatenate":
             copies = exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
-            yield from (i for i in copies if not _same_memory(*i.inputs, *i.outputs))
+            yield from (i for i in copies if not i.inputs[0].is_at(i.outputs[0]))
         elif node.op == "pad":
             yield formula.fill(outputs[0], node.attrs["value"])
             yield formula.assign(_sliced(outputs[0], [p and p[0] for p in node.attrs["places"]]), inputs[0])
@@ -163,14 +111,25 @@ class _Lowering:
     def buffer(self, x: Tensor, replica: int) -> Buffer:
         if x in self.graph.views:
             return self.view(self.graph.views[x], replica)
-        if (x, replica) in self.placed:
-            return self.placed[x, replica]
+        if x in self.parts and (place := self.in_concatenation(x, replica)):
+            return place
         if x not in self.homes:
             self.homes[x] = self.new_slot("temporary" if x.data is None else "constant"), 0
             if x.data is not None:
                 self.constants[self.homes[x][0]] = x.data
         slot, offset = self.homes[x]
         return Buffer.dense(replica, slot, self.shape(x, replica), x.dtype, offset)
+
+    def in_concatenation(self, x: Tensor, replica: int) -> Buffer | None:
+        whole, axis, span, may_be_strided = self.parts[x]
+        buffer = self.buffer(whole, replica)
+        start, stop = (end * buffer.shape[axis] // whole.shape[axis] for end in (span.start, span.stop))
+        place = buffer.along(axis, range(start, stop))
+        if place.offset % ALIGNMENT == 0 and place.is_at(
+            Buffer.dense(replica, place.slot, place.shape, x.dtype, place.offset)
+        ):
+            return Buffer.dense(replica, place.slot, self.shape(x, replica), x.dtype, place.offset)
+        return place if may_be_strided else None
 
     def view(self, node: Node, replica: int) -> Buffer:
         x, y = node.inputs[0], node.output
@@ -189,24 +148,6 @@ class _Lowering:
             kept = iter(stride for stride, size in zip(base.strides, x.shape, strict=True) if size != 1)
             strides = tuple(0 if size == 1 else next(kept) for size in y.shape)
         return base._replace(shape=shape, strides=strides)
-
-
-def _takes_strides(node: Node) -> bool:
-    return node.op == "concatenate" or (node.op == "fused" and not node.attrs["formula"].axes)
-
-
-def _is_dense(buffer: Buffer) -> bool:
-    return _same_memory(buffer, buffer._replace(strides=dense_strides(buffer.shape)))
-
-
-def _same_memory(a: Buffer, b: Buffer) -> bool:
-    steps = zip(a.shape, a.strides, b.strides, strict=True)
-    return (a.slot, a.offset) == (b.slot, b.offset) and all(size == 1 or m == n for size, m, n in steps)
-
-
-def _offsets(bucket: Node) -> list[int]:
-    """Where each operand starts in the bucket, and then its size."""
-    return [0, *accumulate(aligned(x.nbytes) for x in bucket.inputs)]
 
 
 def _sliced(buffer: Buffer, ranges: Iterable[range | None]) -> Buffer:

@@ -37,7 +37,7 @@ def _feeding_products(graph: Graph) -> set[Node]:
 def _from_weights_alone(graph: Graph) -> dict[Node, None]:
     """The nodes that need none of the batch, in order. They can start with the step, if they take little memory."""
     known = {x for x, slot in graph.sources.items() if slot.kind == "state"}
-    early = {}
+    early: dict[Node, None] = {}
     for node in graph.nodes:
         if node.op not in _LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
             continue

@@ -68,6 +68,11 @@ class Buffer(NamedTuple):
             low, high = low + min(stride, 0) * (size - 1), high + max(stride, 0) * (size - 1)
         return self.offset + low * self.itemsize, self.offset + (high + 1) * self.itemsize
 
+    def is_at(self, other: "Buffer") -> bool:
+        """Whether each element is in the same place as in `other`, which has the same shape."""
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return (self.slot, self.offset) == (other.slot, other.offset) and all(n == 1 or a == b for n, a, b in steps)
+
     def along(self, axis: int, picked: range) -> "Buffer":
         """The elements at these indices of one axis."""
         shape, strides = list(self.shape), list(self.strides)

@@ -1,18 +1,18 @@
 """What the passes make of small functions. Their results are also compared with running eagerly."""
 
-import random
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from mirrored import ops, tree
+from mirrored import GradientTape, ops, tree
 from mirrored.backends import backend_for
-from mirrored.backends.numpy.backend import bind
+from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.distribute.function import Function
 from mirrored.graph.normalization import normalize
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.variables import Variable
+from tests.compiler.orders import run_in_random_order
 from tests.helpers import compiled, program_of, replicas
 
 ROWS = 6
@@ -25,6 +25,8 @@ ROW_MIXING = {
     "pairs": lambda x: ops.einsum("atd,btd->ab", x, x),
     "outer": lambda x: x[:, None, 0, 0] - x[None, :, 1, 1],
     "stacked batches": lambda x: ops.concatenate([x, ops.ones_like(x), -x]) * ops.arange(3 * ROWS)[:, None, None],
+    "joined": lambda x: ops.concatenate([ops.concatenate([x + 1, x @ W], 2), ops.concatenate([-x, x + 1], 2)], 1),
+    "stacked steps": lambda x: ops.stack([ops.tanh(ops.tile(x[:, t], (1, 16))) for t in range(3)]),
     "some rows": lambda x: x[1:4] + x[0],
     "extremes": lambda x: (ops.max(x, axis=0), ops.min(x), ops.prod(x, axis=0), ops.argmax(x, axis=0)),
     "softmax down": lambda x: ops.softmax(x, axis=0),
@@ -76,6 +78,7 @@ def test_a_large_sum_sends_each_replica_about_twice_its_size():
     ("function", "expected"),
     [
         (lambda x: ops.tanh(x * 2 + 1) - x, {"fused": 1}),
+        (lambda x: ops.concatenate([x * 2, ops.exp(x)], -1), {"fused": 2}),
         (ops.softmax, {"fused": 1}),
         (lambda x: normalize(x, -1, constant(W[0]), constant(W[1]), 1e-3)[0] + x, {"fused": 1}),
         (lambda x: ops.relu(normalize(x, (0, 1), constant(W[0]), constant(W[1]), 1e-3)[0]) + x, {"fused": 2}),
@@ -86,6 +89,20 @@ def test_fusion(function, expected, rng):
     x = rng.normal(size=(ROWS, 3, 4)).astype("float32")
     assert ops_of(program_of(function, x)) == expected
     np.testing.assert_allclose(compiled(function, x), function(constant(x)), rtol=1e-5, atol=1e-5)
+
+
+def test_weight_gradients_run_beside_the_backward_pass(rng):
+    weights = [Variable(W) for _ in range(3)]
+
+    def gradients(x):
+        with GradientTape() as tape:
+            for weight in weights:
+                x = ops.tanh(x @ weight)
+        return tape.gradient(x, weights)
+
+    instructions = program_of(gradients, np.ones((2048, 4), "float32")).instructions
+    streams = [i.lane.stream for i in instructions if i.op == "matmul" and i.outputs[0].shape == W.shape]
+    assert streams == [SIDE_STREAM, SIDE_STREAM, MAIN_STREAM]  # the last has nothing to run beside
 
 
 def test_dead_temporaries_are_reused():
@@ -112,21 +129,6 @@ def test_variables_can_trade_places(backend, rng):
     np.testing.assert_array_equal(compiled(swap, x, backend=backend), first)
     for variable, wanted in ((a, second), (b, first), (c, first.T + x)):
         np.testing.assert_array_equal(variable.numpy(), wanted)
-
-
-def run_in_random_order(step, seed):
-    """Any order that the lanes and the waits allow."""
-    program, choose = step.program, random.Random(seed).choice
-    lanes, done = {}, set()
-    for position, instruction in enumerate(program.instructions):
-        lanes.setdefault(instruction.lane, []).append(position)
-    while len(done) < len(program.instructions):
-        ready = [lane for lane in lanes.values() if lane and done.issuperset(program.instructions[lane[0]].waits)]
-        lane = choose(ready)
-        while lane and done.issuperset(program.instructions[lane[0]].waits):  # as far ahead as it can get
-            with np.errstate(all="ignore"):
-                bind(program.instructions[lane[0]], program, step.blocks)()
-            done.add(lane.pop(0))
 
 
 def test_the_waits_are_enough_for_any_order(rng):

@@ -1,0 +1,61 @@
+"""Letting kernels write their results where they are wanted, so that no copy has to follow."""
+
+from collections.abc import Collection
+from itertools import accumulate
+from typing import NamedTuple
+
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.program import Slot, aligned
+from mirrored.graph.tensor import Node, Tensor
+
+
+class Part(NamedTuple):
+    """A tensor's place in a concatenation: `span` along `axis` of `whole`."""
+
+    whole: Tensor
+    axis: int
+    span: range
+    may_be_strided: bool
+
+
+def direct_stores(graph: Graph) -> dict[Tensor, Slot]:
+    """The stores that can go straight into their slots, because nothing reads the old value afterwards."""
+    direct = {}
+    read_later: set[Slot | None] = set()
+    for node in reversed(graph.nodes):
+        slots = {x: graph.sources.get(graph.base(x)) for x in node.inputs}
+        # A pointwise kernel reads each element before it overwrites it, unless it reads through a view.
+        read_later.update(slot for x, slot in slots.items() if x in graph.views or not _is_pointwise(node))
+        direct.update({y: slot for y, slot in node.attrs.get("slots", {}).items() if slot not in read_later})
+        read_later.update(slots.values())
+    return direct
+
+
+def bucket_offsets(bucket: Node) -> list[int]:
+    """Where each operand of an all-reduce lies in its one flat buffer, and then the size of that."""
+    return [0, *accumulate(aligned(x.nbytes) for x in bucket.inputs)]
+
+
+def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Part]:
+    """The results that can be written into the concatenation that they feed. Those in `placed` have a home."""
+    made = {y for node in graph.nodes if node.op not in ("all_reduce", "all_gather") for y in node.outputs}
+    dense: set[Tensor] = set()
+    for node in graph.nodes:
+        takes_strides = node.op == "concatenate" or _is_pointwise(node)
+        dense.update(graph.base(x) for x in (*node.inputs, *node.outputs) if x in graph.views or not takes_strides)
+    parts = {}
+    for node in graph.nodes:
+        if node.op != "concatenate" or node.output in placed:
+            continue
+        axis = node.attrs["axis"]
+        for x, stop in zip(node.inputs, accumulate(x.shape[axis] for x in node.inputs), strict=True):
+            span = range(stop - x.shape[axis], stop)
+            while x in graph.views and graph.views[x].op == "reshape":
+                x = graph.views[x].inputs[0]
+            if span and x in made and x not in placed:
+                parts[x] = Part(node.output, axis, span, x not in dense)
+    return parts
+
+
+def _is_pointwise(node: Node) -> bool:
+    return node.op == "fused" and not node.attrs["formula"].axes
