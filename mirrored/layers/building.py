@@ -98,8 +98,9 @@ class Builder(Tracker):
 
     def _add_configured(self, role: str, shape: Sequence[int], **options: Any) -> Variable:
         """The weight that those attributes describe. Its name defaults to `role`."""
-        described = {key: getattr(self, f"{role}_{key}", None) for key in ("initializer", "regularizer", "constraint")}
-        return self.add_weight(shape, **({"name": role} | described | options))
+        for option in ("initializer", "regularizer", "constraint"):
+            options.setdefault(option, getattr(self, f"{role}_{option}", None))
+        return self.add_weight(shape, name=options.pop("name", role), **options)
 
     def count_params(self) -> int:
         """How many numbers the weights hold."""

@@ -54,7 +54,7 @@ class Normalization(Layer):
             self.adapt_mean = self.add_weight(shape, "zeros", trainable=False, autocast=False, name="mean")
             self.adapt_variance = self.add_weight(shape, "ones", trainable=False, autocast=False, name="variance")
             self.count = self.add_weight((), "zeros", "int64", trainable=False, name="count")  # files have it
-        for given in map(np.shape, (self.input_mean, self.input_variance)):
+        for given in (x.shape for x in (self.input_mean, self.input_variance) if x is not None):
             if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)):
                 raise ValueError(f"`mean` and `variance` must broadcast to {shape}, but one has shape {given}.")
         self.input_spec = InputSpec(min_ndim=-min(self._sizes, default=0), axes=dict(self._sizes))

@@ -56,7 +56,7 @@ class Attention(Layer):
         scores = widen(self._scores(query, key))
         visible = ops.cast(True if value_mask is None else ops.expand_dims(value_mask, -2), "bool")
         if use_causal_mask:
-            visible = visible & ops.tri(*scores.shape[-2:], dtype="bool")
+            visible = visible & ops.tri(query.shape[-2], key.shape[-2], dtype="bool")
         weights = ops.cast(ops.where(visible, ops.softmax(ops.where(visible, scores, -1e30)), 0), value.dtype)
         if training and self.dropout:
             weights = random.dropout(weights, self.dropout, seed=self.seed_generator)
