@@ -12,11 +12,10 @@ from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
 from mirrored.layers.building import Builder
 from mirrored.layers.context import Call, added_losses, blaming, enclosing_call, setting
-from mirrored.layers.naming import unique_name
 from mirrored.layers.probing import probe
 from mirrored.layers.symbolic import KerasTensor, LayerCall, map_shapes, symbols
 from mirrored.mixed_precision import as_policy
-from mirrored.naming import snake_case
+from mirrored.naming import snake_case, unique_name
 from mirrored.serialization import Catalog, find_custom, serialize
 from mirrored.variables import autocast as autocast_to
 

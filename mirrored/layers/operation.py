@@ -5,7 +5,7 @@ from typing import Any
 
 from mirrored.layers.context import blaming
 from mirrored.layers.layer import Layer, catalog
-from mirrored.layers.naming import unique_name
+from mirrored.naming import unique_name
 from mirrored.ops.dispatch import OPERATIONS
 
 

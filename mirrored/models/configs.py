@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mirrored import tree
+from mirrored import naming, tree
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.layers import naming
 from mirrored.layers.context import setting
 from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer, catalog

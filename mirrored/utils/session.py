@@ -3,7 +3,7 @@
 import gc
 
 from mirrored import mixed_precision
-from mirrored.layers.naming import reset_names
+from mirrored.naming import reset_names
 
 
 def clear_session(free_memory: bool = True) -> None:

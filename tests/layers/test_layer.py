@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mirrored import layers, mixed_precision, ops, regularizers
-from mirrored.layers.naming import reset_names
+from mirrored.naming import reset_names
 
 
 class Block(layers.Layer):
