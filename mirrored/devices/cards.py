@@ -46,8 +46,9 @@ def gpus_in_use() -> list[Device]:
 
 def has_context(gpu: Device) -> bool:
     driver, flags, active = _load_driver(), ctypes.c_uint(), ctypes.c_int()
-    driver.cuDevicePrimaryCtxGetState(_ask(driver.cuDeviceGet, gpu.index), *map(ctypes.pointer, (flags, active)))
-    return bool(active.value)
+    card = _ask(driver.cuDeviceGet, gpu.index)
+    has_failed = driver.cuDevicePrimaryCtxGetState(card, ctypes.pointer(flags), ctypes.pointer(active))
+    return bool(has_failed or active.value)  # only a context can be what has failed
 
 
 def driver_version() -> int | None:
@@ -56,17 +57,24 @@ def driver_version() -> int | None:
     return _ask(driver.cuDriverGetVersion) if driver else None
 
 
+def installation_advice() -> str | None:
+    """What to do, if there is a card but not the libraries to use it."""
+    driver = _load_driver()
+    if not driver or all(map(_is_installed, _CUDA_MODULES)) or not (gpus := _start(driver)):
+        return None
+    new_enough = (driver_version() or 0) >= 13000 and min(gpu.capability for gpu in gpus) >= (7, 5)
+    return (
+        f"Found {gpus[0].model}, but not the CUDA libraries, so training runs on the CPU. To use the GPU, "
+        f"run this in your clone of mirrored: pip install '.[cuda{13 if new_enough else 12}]'"
+    )
+
+
 @cache
 def _find_gpus() -> tuple[Device, ...]:
     driver = _load_driver()
     gpus = _start(driver) if driver else ()
-    if gpus and not all(map(_is_installed, _CUDA_MODULES)):
-        new_enough = (driver_version() or 0) >= 13000 and min(gpu.capability for gpu in gpus) >= (7, 5)
-        warnings.warn(
-            f"Found {gpus[0].model}, but not the CUDA libraries, so training runs on the CPU. To use the GPU, "
-            f"run this in your clone of mirrored: pip install '.[cuda{13 if new_enough else 12}]'",
-            stacklevel=5,
-        )
+    if gpus and (advice := installation_advice()):
+        warnings.warn(advice, stacklevel=5)
         return ()
     return gpus
 

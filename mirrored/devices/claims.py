@@ -27,7 +27,7 @@ class Claim(Sequence[Device]):
     def release(self) -> None:
         if self._held:
             self._held = False
-            discovery.narrowings[:] = [each for each in discovery.narrowings if each is not self.devices]
+            discovery.narrowings[:] = [each for each in discovery.narrowings if each is not self]
             for gpu in self.devices:
                 locks.release(gpu)
 
@@ -67,8 +67,13 @@ def claim_devices(
         known = ", ".join(gpu.name for gpu in gpus) or "none"
         raise ValueError(f"Cannot claim {count} GPU{'s' * (count > 1)}: those to choose from are: {known}.")
     claim = hold(gpus, count, timeout, occupant)
-    discovery.narrowings.append(claim.devices)
+    discovery.narrowings.append(claim)
     return claim
+
+
+def release_all() -> None:
+    for claim in discovery.narrowings.copy():
+        claim.release()
 
 
 def hold(gpus: Sequence[Device], count: int, timeout: float | None, obstacle: Callable[[Device], str | None]) -> Claim:
@@ -77,7 +82,7 @@ def hold(gpus: Sequence[Device], count: int, timeout: float | None, obstacle: Ca
     while True:
         obstacles = {gpu: obstacle(gpu) for gpu in gpus}
         while len(free := [gpu for gpu in gpus if not obstacles[gpu]]) >= count:
-            group = _best_linked(free, count)
+            group = best_linked(free, count)
             if not (failure := _lock_all(group)):
                 return Claim(group)
             obstacles.update(failure)
@@ -104,13 +109,13 @@ def occupant(gpu: Device) -> str | None:
     return claimant(gpu) or next((f"is in use by {_process(pid)}" for pid in _other_programs(gpu)), None)
 
 
-def warn_if_taken(devices: Iterable[Device], obstacle: Callable[[Device], str | None]) -> None:
+def warn_if_taken(devices: Iterable[Device], obstacle: Callable[[Device], str | None], stacklevel: int = 3) -> None:
     gpus = dict.fromkeys(device.whole for device in devices if device.kind == "gpu")
     if taken := [f"{gpu.name} {reason}" for gpu in gpus if (reason := obstacle(gpu))]:
         warnings.warn(
             f"{'; '.join(taken)}. Sharing a card slows both jobs and may exhaust its memory. "
             "`with mirrored.claim_devices(n):` waits for free ones.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
@@ -122,6 +127,16 @@ def environment_for(devices: Sequence[Device]) -> dict[str, str]:
         names = (gpu.name.replace(gpu.whole.name, str(gpu.uuid)) for gpu in devices)
         environment["MIRRORED_DEVICES"] = ",".join(names)
     return environment | dict.fromkeys(("CUDA_VISIBLE_DEVICES", locks.INHERITED), ",".join(uuids))
+
+
+def best_linked(gpus: Sequence[Device], count: int) -> tuple[Device, ...]:
+    """The `count` of them whose worst link is best."""
+    if count in (1, len(gpus)):
+        return tuple(gpus[:count])
+    ranks = {(a, b): nvml.LINKS.index(nvml.link(gpus[a], gpus[b])) for a, b in combinations(range(len(gpus)), 2)}
+    groups = combinations(range(len(gpus)), count)
+    best = max(groups, key=lambda group: sorted(ranks[pair] for pair in combinations(group, 2)))
+    return tuple(gpus[number] for number in best)
 
 
 def _lock_all(gpus: Sequence[Device]) -> dict[Device, str]:
@@ -140,15 +155,6 @@ def _lock_all(gpus: Sequence[Device]) -> dict[Device, str]:
     finally:
         for gpu in held:
             locks.release(gpu)
-
-
-def _best_linked(gpus: Sequence[Device], count: int) -> tuple[Device, ...]:
-    if count in (1, len(gpus)):
-        return tuple(gpus[:count])
-    ranks = {(a, b): nvml.LINKS.index(nvml.link(gpus[a], gpus[b])) for a, b in combinations(range(len(gpus)), 2)}
-    groups = combinations(range(len(gpus)), count)
-    best = max(groups, key=lambda group: sorted(ranks[pair] for pair in combinations(group, 2)))  # by worst link
-    return tuple(gpus[number] for number in best)
 
 
 def _other_programs(gpu: Device) -> list[int]:

@@ -13,7 +13,7 @@ from mirrored.devices.device import CPU, Device, UserStream
 Name = Device | int | str
 
 _chosen: tuple[Device, ...] | None = None
-narrowings: list[tuple[Device, ...]] = []  # the cards of each open claim, latest last
+narrowings: list[Any] = []  # the open claims of `claim_devices`, latest last
 
 
 def list_devices(kind: str | None = None) -> list[Device]:
@@ -61,7 +61,7 @@ def synchronize() -> None:
 
 
 def _visible_gpus() -> tuple[Device, ...]:
-    chosen = narrowings[-1] if narrowings else _chosen
+    chosen = narrowings[-1].devices if narrowings else _chosen
     if chosen is not None:
         if chosen and cards.forked_after_start():
             raise cards.fork_error()

@@ -96,6 +96,10 @@ def _as_bytes(limit: object, device: Device) -> int:
     raise ValueError(f"`limit` must be a number of bytes, a fraction such as 0.5, or None, but got {limit!r}.")
 
 
+def is_any_held() -> bool:
+    return any(account.used for account in _accounts.values())
+
+
 def lift_limits() -> None:
     for account in _accounts.values():
         account.limit = None

@@ -1,0 +1,45 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mirrored.commands import devices, doctor
+from mirrored.models import load_model
+from mirrored.version import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return options.pop("action")(**options)
+    except KeyboardInterrupt:
+        return 130
+    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        print(f"mirrored: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mirrored", description="Inspect and share this machine's GPUs.")
+    parser.add_argument("--version", action="version", version=f"mirrored {__version__}")
+    add = parser.add_subparsers(required=True, metavar="COMMAND").add_parser
+    add("devices", help="list the cards, their links and who holds them").set_defaults(action=devices.show)
+    add("doctor", help="check the installation, copies between cards, and training").set_defaults(action=doctor.check)
+
+    summary = add("summary", help="print the layers of a saved model")
+    summary.add_argument("file")
+    summary.set_defaults(action=_summarize)
+
+    run = add("run", help="wait for free GPUs, then run a command on them")
+    run.add_argument("--gpus", type=int, default=1, metavar="N", help="how many (default: 1)")
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="give up after waiting this long")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    run.set_defaults(action=devices.run)
+    return parser
+
+
+def _summarize(file: str) -> int:
+    load_model(file, compile=False).summary()
+    return 0

@@ -1,0 +1,75 @@
+"""The `devices` and `run` commands."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from mirrored.devices import claims, discovery, nvml
+from mirrored.devices.device import Device
+
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
+
+
+def show() -> int:
+    gpus = discovery.list_devices("gpu")
+    header = ("device", "model", "capability", "free/total GiB", "uuid", "state")
+    _print_table([header, *map(_row, discovery.list_devices())])
+    if not gpus:
+        print("No GPU is visible.")
+    elif len(gpus) > 1:
+        print()
+        links = [(a.name, *("-" if a.whole == b.whole else nvml.link(a, b) for b in gpus)) for a in gpus]
+        _print_table([("peer links", *(gpu.name for gpu in gpus)), *links])
+    return 0
+
+
+def run(gpus: int, timeout: float | None, command: list[str]) -> int:
+    """The command's own exit status, as a shell would give it."""
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise ValueError("`run` needs a command, as in: mirrored run --gpus 2 -- python train.py")
+    with claims.claim_devices(gpus, timeout=timeout) as claim:
+        # If this process is killed the claim ends, and so must the command.
+        end_with_us = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+        child = subprocess.Popen(command, env=claims.environment_for(claim), preexec_fn=end_with_us)
+        status = _wait_passing_signals(child)
+    return status if status >= 0 else 128 - status
+
+
+def _wait_passing_signals(child: "subprocess.Popen[bytes]") -> int:
+    def pass_on(number: int, frame: object) -> None:
+        if number != signal.SIGINT or not _is_in_foreground():  # a terminal has sent Ctrl-C to both of us
+            child.send_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    before = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        return child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _is_in_foreground() -> bool:
+    return any(
+        stream and stream.isatty() and os.tcgetpgrp(stream.fileno()) == os.getpgrp()
+        for stream in (sys.stdin, sys.stderr)
+    )
+
+
+def _row(device: Device) -> tuple[str, ...]:
+    memory = "/".join("?" if n is None else f"{n / 2**30:.1f}" for n in (device.memory_free, device.memory_total))
+    if device.kind == "cpu":
+        return device.name, "", "", memory, "", ""
+    state = (claims.occupant(device) or "free").removeprefix("is ")
+    return device.name, device.model, "{}.{}".format(*device.capability), memory, str(device.uuid), state
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,65 @@
+"""One submitted call."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from mirrored.devices.device import Device
+
+
+class JobError(RuntimeError):
+    """A job's process crashed or was killed, or its exception could not be passed back as it was."""
+
+
+@dataclass
+class Record:
+    """What a pool remembers of a job, which leaves out its result."""
+
+    name: str
+    devices: tuple[Device, ...] = ()
+    worker: int = 0
+    started: float | None = None
+    finished: float | None = None
+    outcome: str = "running"  # or "done", "failed", "crashed" or "killed"
+
+    @property
+    def place(self) -> str:
+        return ",".join(device.name for device in self.devices)
+
+
+class Job(Future[Any]):
+    """A `Future` that knows where and when it ran, and can be stopped while it runs."""
+
+    def __init__(self, record: Record, kill: Callable[["Job"], None]) -> None:
+        super().__init__()
+        self._record, self._kill = record, kill
+
+    @property
+    def name(self) -> str:
+        """The function's name and the job's number, as in the display and the timeline."""
+        return self._record.name
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """As the parent names them. Empty until the job starts."""
+        return self._record.devices
+
+    @property
+    def started(self) -> float | None:
+        """In seconds since the epoch, like `finished`. None until then."""
+        return self._record.started
+
+    @property
+    def finished(self) -> float | None:
+        return self._record.finished
+
+    def is_alive(self) -> bool:
+        """Whether the job is waiting or running."""
+        return not self.done()
+
+    def kill(self) -> None:
+        """Cancel the job if it is waiting, or else end its process, after which `result` raises JobError."""
+        if not self.cancel():
+            self._kill(self)
+            self.exception()

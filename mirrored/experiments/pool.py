@@ -1,0 +1,109 @@
+"""Running jobs side by side, each in a process that sees only its own devices."""
+
+import atexit
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from mirrored.devices import discovery
+from mirrored.devices.device import Device, check_count
+from mirrored.experiments import placement
+from mirrored.experiments.job import Job, Record
+from mirrored.experiments.timeline import Timeline
+
+if TYPE_CHECKING:
+    from mirrored.experiments.scheduler import Scheduler
+
+
+class Pool(Executor):
+    """A worker process for each device, or for each group of `devices_per_job`, times `jobs_per_device`.
+
+    The default is every visible GPU that is free, or else one worker on the CPU. The pool claims its cards until
+    it is shut down, and waits for any that another process has claimed. `verbose=False` hides the progress
+    display, but not what jobs print.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[discovery.Name] | None = None,
+        *,
+        devices_per_job: int = 1,
+        jobs_per_device: int = 1,
+        verbose: bool = True,
+    ) -> None:
+        if os.name != "posix":
+            raise NotImplementedError("`Pool` does not run on Windows itself. Use it under WSL.")
+        from mirrored.experiments.scheduler import Scheduler  # here, so that importing mirrored stays quick
+
+        check_count("devices_per_job", devices_per_job)
+        check_count("jobs_per_device", jobs_per_device)
+        groups, claim = placement.claim_groups(devices, devices_per_job)
+        self._devices = tuple(device for group in groups for device in group)
+        self._scheduler = Scheduler(groups * jobs_per_device, claim, verbose)
+        self._records: list[Record] = []
+        self._numbers = count(1)
+        weakref.finalize(self, self._scheduler.close).atexit = False  # a forgotten pool gives its cards back
+        atexit.register(_finish_at_exit, weakref.ref(self._scheduler), os.getpid())
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self._devices
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
+        """Queue `function(*args, **kwargs)`. It and its arguments are copied now, except for shared arrays."""
+        from mirrored.experiments.messages import Request
+
+        self._scheduler.check_open()
+        record = Record(f"{_name_of(function)}-{next(self._numbers)}")
+        job, call = Job(record, self._scheduler.kill), partial(function, *args, **kwargs)
+        try:
+            request = Request.of(call)
+        except Exception as error:
+            error.add_note("A job's function and arguments, and the globals that it uses, must be picklable.")
+            job.set_exception(error)
+            return job
+        self._scheduler.add((job, record, request))
+        self._records.append(record)
+        return job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more jobs. Ctrl-C while this waits for the others kills them."""
+        self._scheduler.close(cancel_futures)
+        if wait:
+            _join(self._scheduler)
+
+    def timeline(self) -> Timeline:
+        return Timeline(self._records)
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:  # type: ignore[override]
+        if kind and not issubclass(kind, Exception):  # Ctrl-C, or `sys.exit`
+            self._scheduler.abort()
+        self.shutdown()
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _join(scheduler: "Scheduler") -> None:
+    try:
+        scheduler.join()
+    except BaseException:
+        scheduler.abort()
+        raise
+
+
+def _finish_at_exit(reference: "weakref.ref[Scheduler]", owner: int) -> None:
+    """As with other executors, a script waits for its jobs, unless Ctrl-C is what ended it."""
+    if (scheduler := reference()) and os.getpid() == owner:
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            scheduler.abort()
+        scheduler.close()
+        _join(scheduler)

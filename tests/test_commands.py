@@ -1,0 +1,84 @@
+import signal
+import sys
+
+import pytest
+
+import mirrored
+from mirrored.commands import doctor, main
+from mirrored.devices import locks
+from tests.devices.workloads import python, small_model
+from tests.stand_in import uuid_of
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="claims need Linux")
+
+
+def test_devices_lists_cards_links_and_holders(machine, capsys):
+    record = machine(3)
+    record.programs[1], record.nvlinks = [4_000_001], {(0, 2)}
+    assert main(["devices"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert f"gpu:0 Test Card 9.0 1.0/1.0 {uuid_of(0)} free" in lines
+    assert f"gpu:1 Test Card 9.0 1.0/1.0 {uuid_of(1)} in use by process 4000001" in lines
+    assert "gpu:0 - PCIe NVLink" in lines
+    assert not record.contexts
+
+
+def test_doctor_finds_all_well(backend, capsys, monkeypatch):
+    if backend == "cpu":
+        monkeypatch.setenv("MIRRORED_DEVICES", "cpu")
+    status, out = main(["doctor"]), capsys.readouterr().out
+    assert status == 0, out
+    assert "alone: the weights agree" in out
+
+
+def test_doctor_finds_a_corrupting_link_and_clashing_packages(machine, capsys, monkeypatch):
+    machine(2).corrupting.add((0, 1))
+    monkeypatch.setattr(doctor, "_versions", lambda: {"cupy-cuda12x": "14", "cupy-cuda13x": "14"})
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert "Installation: FAILED. cupy-cuda12x and cupy-cuda13x" in out
+    assert "Copy from gpu:0 to gpu:1: FAILED" in out
+    assert "Copy from gpu:1 to gpu:0: random bytes arrived intact" in out
+    assert "gpu:0 against the CPU: FAILED" in out  # make-believe cards compute nothing
+
+
+@pytest.mark.gpu
+def test_the_copy_that_doctor_tries_works_between_slices():
+    from mirrored.backends.cuda.probe import copy_is_faithful
+
+    assert copy_is_faithful(*mirrored.device("gpu").split(2))
+
+
+def test_summary_prints_a_file_or_one_line_of_error(tmp_path, capsys):
+    model = small_model()
+    model.save(tmp_path / "model.h5")
+    with python("-m", "mirrored", "summary", tmp_path / "model.h5") as process:
+        assert model.layers[-1].name in process.stdout.read()
+    assert process.returncode == 0
+    assert main(["summary", str(tmp_path / "missing.h5")]) == 1
+    assert "missing.h5" in capsys.readouterr().err
+
+
+@linux
+def test_run_gives_a_command_free_cards_and_returns_its_status(machine, capfd):
+    machine(3).programs[0] = [4_000_001]
+    shell = ["sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $1"; exit 7', "sh", "$HOME; --gpus"]
+    assert main(["run", "--gpus", "2", "--", *shell]) == 7
+    assert capfd.readouterr().out == f"{uuid_of(1)},{uuid_of(2)} $HOME; --gpus\n"
+    for arguments, complaint in [(["--gpus", "3", "--timeout", "0", "true"], "in use"), ([], "needs a command")]:
+        assert main(["run", *arguments]) == 1
+        assert complaint in capfd.readouterr().err
+
+
+@linux
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_run_holds_its_card_for_as_long_as_the_command_lives(machine, number, status):
+    machine(1)
+    code = "import sys, tests.stand_in, mirrored.commands as c; tests.stand_in.install(1); sys.exit(c.main())"
+    with python("-c", code, "run", "--", "sh", "-c", "sleep 0.2; echo started; exec sleep 60") as process:
+        assert process.stdout.readline() == "started\n"
+        assert locks.holder(mirrored.device(0)) == process.pid
+        process.send_signal(number)
+        assert process.communicate(timeout=20)[0] == ""  # which waits for the command's end of the pipe too
+    assert process.returncode == status
+    assert locks.holder(mirrored.device(0)) is None
