@@ -52,10 +52,10 @@ def start_latency(device: mirrored.Device, x: np.ndarray, y: np.ndarray) -> None
 
 
 def sharing_cost(gigabytes: float) -> None:
-    def read(array: np.ndarray) -> tuple[int, int]:
+    def read(array: np.ndarray) -> int:
         assert array.min() == 1
-        time.sleep(0.5)  # so that all of them have it at once
-        return private_bytes(), proc_bytes("meminfo", "MemFree")
+        time.sleep(0.3)  # so that each worker gets one of the jobs
+        return private_bytes()
 
     with experiments.Pool(["cpu"] * WORKERS, verbose=False) as pool:
         data = experiments.share(np.broadcast_to(np.float32(1), int(gigabytes * 1e9) // 4))
@@ -63,12 +63,10 @@ def sharing_cost(gigabytes: float) -> None:
         before, after = (
             [job.result() for job in [pool.submit(read, array) for _ in range(WORKERS)]] for array in (data[:1], data)
         )
-    (private, free), (private_now, free_now) = zip(*before, strict=True), zip(*after, strict=True)
     print(
         f"{WORKERS} workers reading a shared {data.nbytes / 1e9:g} GB array add "
-        f"{(sum(private_now) - sum(private)) / data.nbytes:.1%} of its size to their own memory, and take "
-        f"{(min(free) - min(free_now)) / data.nbytes:.1%} of it from the machine's free memory (target: 10%). "
-        f"An idle worker has {statistics.mean(private) / MB:.0f} MB of its own"
+        f"{(sum(after) - sum(before)) / data.nbytes:.1%} to its memory, in private pages and page tables "
+        f"(target: 10%). An idle worker has {statistics.mean(before) / MB:.0f} MB of its own"
     )
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from weakref import WeakValueDictionary
 
 from mirrored.backends.base import Backend
-from mirrored.devices import cards, runtime
+from mirrored.devices import cards, memory, runtime
 from mirrored.devices.device import Device
 
 _lock = threading.Lock()
@@ -16,6 +16,7 @@ _recent: deque[Backend] = deque(maxlen=8)  # kept for the next model, since pinn
 
 def backend_for(devices: tuple[Device, ...]) -> Backend:
     """The back end for one replica on each of `devices`, which are all of one kind."""
+    memory.collect_deleted_models()  # before the next one takes any
     with _lock:
         if (backend := _backends.get(devices)) is None:
             backend = _backends[devices] = _new_backend(devices)

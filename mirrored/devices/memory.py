@@ -12,6 +12,7 @@ from mirrored.devices import discovery
 from mirrored.devices.device import Device
 
 _Block = TypeVar("_Block")
+_WORTH_COLLECTING = 4 << 20
 
 
 class OutOfMemoryError(MemoryError):
@@ -96,8 +97,10 @@ def _as_bytes(limit: object, device: Device) -> int:
     raise ValueError(f"`limit` must be a number of bytes, a fraction such as 0.5, or None, but got {limit!r}.")
 
 
-def is_any_held() -> bool:
-    return any(account.used for account in _accounts.values())
+def collect_deleted_models() -> None:
+    """Layers refer to each other in cycles, and Python's collector does not know how much memory they hold."""
+    if sum(account.used for account in list(_accounts.values())) > _WORTH_COLLECTING:
+        gc.collect()
 
 
 def lift_limits() -> None:

@@ -80,7 +80,7 @@ class Pool(Executor):
     def timeline(self) -> Timeline:
         return Timeline(self._records)
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:  # type: ignore[override]
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         if kind and not issubclass(kind, Exception):  # Ctrl-C, or `sys.exit`
             self._scheduler.abort()
         self.shutdown()

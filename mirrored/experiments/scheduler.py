@@ -38,7 +38,7 @@ class Scheduler:
 
     def add(self, task: _Task) -> None:
         self.display.count("submitted")
-        task[0].add_done_callback(lambda job: job.cancelled() and self.display.count("cancelled"))
+        task[0].add_done_callback(lambda job: self.display.count("cancelled") if job.cancelled() else None)
         with self.lock:
             self.check_open()
             self._queue.append(task)

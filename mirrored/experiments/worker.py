@@ -74,8 +74,7 @@ def _reset(environment: dict[str, str]) -> None:
 
 
 def _return_memory() -> None:
-    if memory.is_any_held():  # a collection is slow enough to delay the next job
-        gc.collect()
+    memory.collect_deleted_models()
     for gpu in cards.gpus_in_use():
         runtime.runtime_of(gpu).release_memory(gpu)
 

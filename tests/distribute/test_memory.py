@@ -37,6 +37,19 @@ def test_a_deleted_model_gives_its_memory_back(device):
         assert account_of(device).used == start
 
 
+def test_deleted_models_do_not_pile_up_between_collections(device):
+    held = []
+    gc.disable()
+    try:
+        for _ in range(3):
+            with device:
+                small_model(1 << 16).fit(*small_data(8), verbose=0)
+            held.append(account_of(device).used)
+    finally:
+        gc.enable()
+    assert held[0] == held[1] == held[2]
+
+
 def test_running_out_names_a_batch_size_that_then_trains(device):
     start, room = account_of(device).used, (8 if device.kind == "cpu" else 160) * MB
     set_memory_limit(start + room, [device])

@@ -67,7 +67,7 @@ class NumpyBackend(Backend):
         """Every call has finished when it returns."""
 
 
-def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable[[], None]:
+def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable[[], object]:
     """A function that carries out one instruction."""
 
     def view(buffer: Buffer) -> Array:
