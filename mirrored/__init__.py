@@ -27,12 +27,14 @@ from mirrored.devices.device import Device
 from mirrored.devices.discovery import device, list_devices, set_visible_devices, synchronize
 from mirrored.devices.memory import set_memory_limit
 from mirrored.distribute import MirroredStrategy
+from mirrored.initializers import Initializer
 from mirrored.layers import Input, Layer
 from mirrored.layers.symbolic import KerasTensor
 from mirrored.losses import Loss
 from mirrored.metrics import Metric
 from mirrored.models import Model, Sequential, load_model
 from mirrored.optimizers import Optimizer
+from mirrored.regularizers import Regularizer
 from mirrored.tape import GradientTape
 from mirrored.variables import Variable
 from mirrored.version import __version__
@@ -40,6 +42,7 @@ from mirrored.version import __version__
 __all__ = [
     "Device",
     "GradientTape",
+    "Initializer",
     "Input",
     "KerasTensor",
     "Layer",
@@ -48,6 +51,7 @@ __all__ = [
     "MirroredStrategy",
     "Model",
     "Optimizer",
+    "Regularizer",
     "Sequential",
     "Variable",
     "__version__",

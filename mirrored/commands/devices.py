@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from functools import partial
 
@@ -55,10 +54,11 @@ def _wait_passing_signals(child: "subprocess.Popen[bytes]") -> int:
 
 
 def _is_in_foreground() -> bool:
-    return any(
-        stream and stream.isatty() and os.tcgetpgrp(stream.fileno()) == os.getpgrp()
-        for stream in (sys.stdin, sys.stderr)
-    )
+    try:
+        with open(os.ctermid(), "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def _row(device: Device) -> tuple[str, ...]:

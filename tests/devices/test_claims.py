@@ -1,6 +1,7 @@
 import os
 import stat
 import sys
+import tempfile
 
 import pytest
 
@@ -115,6 +116,31 @@ def test_lock_files_are_open_to_all_users_and_never_followed(machine, tmp_path):
         before.st_mode,
         before.st_mtime_ns,
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_claims_hold_between_users(machine, monkeypatch):
+    if os.getuid():
+        pytest.skip("only root can become another user")
+    machine(1)
+    gpu = mirrored.device(0)
+
+    def another_user_can_claim():
+        if not (pid := os.fork()):
+            try:
+                locks._counts.clear()
+                os.setuid(65534)
+                os._exit(0 if locks.acquire(gpu) else 1)
+            finally:
+                os._exit(2)
+        return {0: True, 1: False}[os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o1777)
+        monkeypatch.setenv("MIRRORED_LOCKS", folder)
+        with claim_devices():
+            assert not another_user_can_claim()
+        assert another_user_can_claim()
 
 
 @pytest.mark.parametrize("arguments", [{"count": 3}, {"count": 0}, {"timeout": -1}, {"devices": ["cpu"]}])

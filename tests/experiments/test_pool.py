@@ -282,6 +282,14 @@ def test_a_worker_that_cannot_start_fails_its_job(monkeypatch):
         pool.submit(print)
 
 
+def test_a_forgotten_pool_finishes_its_jobs_and_gives_its_cards_back(machine):
+    machine(1)
+    job = Pool().submit(os.getpid)
+    worker = job.result(60)
+    eventually(lambda: not locks.is_ours(mirrored.device(0)))
+    assert not is_running(worker)
+
+
 @pytest.mark.parametrize(
     "arguments", [{"devices": []}, {"devices": ["cpu"] * 3, "devices_per_job": 2}, {"jobs_per_device": 0}]
 )
