@@ -1,6 +1,7 @@
 """Objects as JSON-ready configs, and back. A name is only ever looked up in a table, never imported."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,22 @@ Item = TypeVar("Item")
 _registered: dict[str, Any] = {}
 _registered_names: dict[Any, str] = {}
 _scoped: ContextVar[Mapping[str, Any] | None] = ContextVar("custom_objects", default=None)
+_numbers: ContextVar[dict[Any, int] | None] = ContextVar("layer_numbers", default=None)
+_revived: ContextVar[dict[Any, Any] | None] = ContextVar("revived_layers", default=None)
+_originals: ContextVar[dict[str, Any] | None] = ContextVar("originals", default=None)
+_catalogs: list["Catalog[Any]"] = []
+
+_SHARED = "shared_object_id"
+_KERAS_MODULES = {"Functional": "keras.src.models.functional", "SeedGenerator": "keras.random"}
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    previous = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(previous)
 
 
 def register_keras_serializable(package: str = "Custom", name: str | None = None) -> Callable[[T], T]:
@@ -31,11 +48,22 @@ def register_keras_serializable(package: str = "Custom", name: str | None = None
 @contextmanager
 def custom_object_scope(custom_objects: Mapping[str, Any] | None) -> Iterator[None]:
     """Inside, configs may name these classes and functions."""
-    previous = _scoped.set({**(_scoped.get() or {}), **(custom_objects or {})})
-    try:
+    with _setting(_scoped, {**(_scoped.get() or {}), **(custom_objects or {})}):
         yield
-    finally:
-        _scoped.reset(previous)
+
+
+def get_custom_objects() -> dict[str, Any]:
+    """The table that `register_keras_serializable` fills. What you add to it counts too."""
+    return _registered
+
+
+def get_registered_name(obj: Any) -> str:
+    return name_of(obj)
+
+
+def get_registered_object(name: str, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    with custom_object_scope(custom_objects):
+        return find_custom(name)
 
 
 def name_of(item: Any) -> str:
@@ -57,9 +85,100 @@ def serialize(value: Any) -> Any:
         return [serialize(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, np.dtype):
+        return value.name
     if hasattr(value, "get_config") and not isinstance(value, type):
-        return {"class_name": name_of(type(value)), "config": serialize(value.get_config())}
-    return name_of(value) if callable(value) else value
+        return _entry(value)
+    if not callable(value):
+        return value
+    name = name_of(value) if hasattr(value, "__name__") or value in _registered.values() else f"<{name_of(value)}>"
+    return _noted(name, value)
+
+
+def _entry(item: Any) -> dict[str, Any]:
+    cls = type(item)
+    entry = {"class_name": _noted(name_of(cls), cls), "config": serialize(item.get_config())}
+    if _is_ours(cls):  # Keras finds its class by this; we never do
+        kind = "optimizers.schedules" if "schedule" in cls.__module__ else cls.__module__.split(".")[1]
+        entry["module"] = _KERAS_MODULES.get(cls.__name__, f"keras.{kind}")
+    if (numbers := _numbers.get()) is not None and hasattr(item, "_sublayers"):
+        entry[_SHARED] = numbers.setdefault(item, len(numbers) + 1)
+    return entry
+
+
+def _noted(name: str, item: Any) -> str:
+    """For `copy_from_config`, which needs no table: it remembers what each name stood for."""
+    if (originals := _originals.get()) is None or _is_ours(item):
+        return name
+    while originals.setdefault(name, item) is not item:
+        name += "_"
+    return name
+
+
+def objects_in(config: Any) -> Iterator[dict[str, Any]]:
+    """Every `{"class_name": ...}` in a config, outer ones first."""
+    pending = [config]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict) and "class_name" in value:
+            yield value
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def with_shared_layers(make_config: Callable[[], T]) -> T:
+    """The config, with a number on each layer that is in it more than once."""
+    if _numbers.get() is not None:
+        return make_config()
+    with _setting(_numbers, {}):
+        config = make_config()
+    entries = [entry for entry in objects_in(config) if _SHARED in entry]
+    counts = Counter(entry[_SHARED] for entry in entries)
+    for entry in entries:
+        if counts[entry[_SHARED]] == 1:
+            del entry[_SHARED]
+    return config
+
+
+@contextmanager
+def reviving() -> Iterator[None]:
+    """Inside, the layers that `with_shared_layers` gave one number come back as one."""
+    known = _revived.get()
+    with _setting(_revived, {} if known is None else known):
+        yield
+
+
+def copy_from_config(item: Any) -> Any:
+    """A new object like this one. The classes and functions in its config need not be registered."""
+    originals: dict[str, Any] = {}
+    with _setting(_originals, originals), _setting(_numbers, None):
+        config = with_shared_layers(lambda: serialize(item.get_config()))
+    with custom_object_scope(originals), _setting(_revived, {}):
+        return type(item).from_config(config)
+
+
+def serialize_keras_object(obj: Any) -> Any:
+    """A config for `deserialize_keras_object`: for use in your own `get_config`."""
+    config = serialize(obj)
+    return {"class_name": "function", "config": config} if callable(obj) and isinstance(config, str) else config
+
+
+def deserialize_keras_object(
+    config: Any, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True
+) -> Any:
+    """The objects that `config` describes, of whatever kind: for use in your own `from_config`."""
+    with custom_object_scope(custom_objects):
+        if isinstance(config, list | tuple):
+            return [deserialize_keras_object(item) for item in config]
+        if not isinstance(config, dict):
+            return config
+        if "class_name" not in config:
+            return {key: deserialize_keras_object(item) for key, item in config.items()}
+        name = config["config"] if config["class_name"] == "function" else config["class_name"]
+        module = str(config.get("module"))
+        # Some names are both a loss and a metric. The module, then the kind, settles that.
+        best = max(_catalogs, key=lambda c: (name in c._items, c.kind in module, c.kind == "layer", c.kind == "loss"))
+        return best.get(config)
 
 
 @cache
@@ -116,6 +235,7 @@ class Catalog(Generic[T]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self._items: dict[str, Any] = {}
+        _catalogs.append(self)
 
     def add(self, *aliases: str) -> Callable[[Item], Item]:
         """Register a class or function under its own name and the aliases: `catalog.add("mse")(item)`."""
@@ -138,14 +258,21 @@ class Catalog(Generic[T]):
 
     def get(self, identifier: Any) -> T:
         """An object from a name, a config, a class or the object itself."""
-        if isinstance(identifier, dict):
-            name, config = (
-                identifier.get("registered_name") or identifier["class_name"],
-                identifier.get("config"),
-            )
-            if identifier["class_name"] == "function":
-                return self.find(str(config))
-            cls = self.find(name)
-            return cls.from_config(config or {}) if hasattr(cls, "from_config") else cls(**(config or {}))
-        item = self.find(identifier) if isinstance(identifier, str) else identifier
-        return item() if isinstance(item, type) else item
+        if not isinstance(identifier, dict):
+            item = self.find(identifier) if isinstance(identifier, str) else identifier
+            return item() if isinstance(item, type) else item
+        known, number = _revived.get(), identifier.get(_SHARED, identifier.get("mirrored_id"))  # as format 1 had it
+        if known is None or number is None or self.kind != "layer":
+            return self._make(identifier)
+        if number not in known:
+            known[number] = self._make(identifier)
+        return known[number]
+
+    def _make(self, entry: dict[str, Any]) -> Any:
+        config = entry.get("config")
+        if entry["class_name"] == "function":
+            return self.find(str(config))
+        cls = self.find(entry.get("registered_name") or entry["class_name"])
+        if hasattr(cls, "from_config"):
+            return cls.from_config(dict(config or {}))
+        return cls(**(config or {})) if isinstance(cls, type) else cls  # a file never gets to call a function

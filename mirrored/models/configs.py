@@ -1,9 +1,6 @@
 """Functional graphs as configs in Keras 3's dialect, and back."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,45 +8,33 @@ import numpy as np
 from mirrored import naming, tree
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.layers.context import setting
 from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer, catalog
-from mirrored.layers.symbolic import KerasTensor, LayerCall
+from mirrored.layers.operation import Operation
+from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
+from mirrored.models import operations
 from mirrored.models.network import Network
-from mirrored.serialization import serialize
+from mirrored.serialization import reviving, serialize, with_shared_layers
 from mirrored.variables import Variable
 
 Config = dict[str, Any]
 
-_shared: ContextVar[dict[Any, Any] | None] = ContextVar("shared_layers", default=None)
-
-
-@contextmanager
-def sharing() -> Iterator[dict[Any, Any]]:
-    """Inside, layers are numbered, so that one that several nested models use comes back as one."""
-    known = _shared.get()
-    known = {} if known is None else known
-    with setting(_shared, known):
-        yield known
-
 
 def layer_entry(layer: Layer) -> Config:
-    with sharing() as numbers:
-        number = numbers.setdefault(layer, len(numbers))
-        return {**serialize(layer), "mirrored_id": number}
+    entry = serialize(layer)
+    if isinstance(layer, InputLayer):  # without it, Keras builds a Sequential that comes from a `.h5` file
+        entry.pop("module", None)
+    return entry
 
 
 def entry_layer(entry: Config) -> Layer:
-    with sharing() as layers:
-        number = entry.get("mirrored_id", object())
-        if number not in layers:
-            layer = catalog.get({key: entry.get(key) for key in ("class_name", "registered_name", "config")})
-            if not isinstance(layer, Layer):
-                raise ValueError(f"{entry['class_name']!r} is not a layer.")
-            layer.name = entry.get("name", layer.name)
-            naming.reserve(layer.name)
-            layers[number] = layer
-        return layers[number]
+    if "inbound_nodes" in entry and (function := operations.function_of(entry)):
+        layer: Layer = Operation(function)
+    elif not isinstance(layer := catalog.get(entry), Layer):
+        raise ValueError(f"{entry['class_name']!r} is not a layer.")
+    layer.name = entry.get("name", layer.name)
+    naming.reserve(layer.name)
+    return layer
 
 
 def _first_output_index(entry: Config) -> int:
@@ -61,12 +46,12 @@ def network_config(network: Network) -> Config:
     calls: dict[Layer, list[LayerCall]] = defaultdict(list)
     for call in network.calls:
         calls[call.layer].append(call)
-    with sharing():
-        entries = {layer: layer_entry(layer) | {"name": layer.name} for layer in network.layers}
+    entries = with_shared_layers(lambda: [layer_entry(layer) | {"name": layer.name} for layer in network.layers])
+    entry_of = dict(zip(network.layers, entries, strict=True))
 
     def reference(x: KerasTensor, is_output: bool = False) -> list[Any]:
         call = network.producer(x)
-        index = calls[call.layer].index(call) + is_output * _first_output_index(entries[call.layer])
+        index = calls[call.layer].index(call) + is_output * _first_output_index(entry_of[call.layer])
         return [
             call.layer.name,
             index,
@@ -80,16 +65,21 @@ def network_config(network: Network) -> Config:
         if isinstance(value, dict):
             return {key: encode(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = [encode(item) for item in value]
-            return items if isinstance(value, list) else _tagged("tuple", {"value": items})
+            return [encode(item) for item in value]
         return _encode_constant(value)
 
-    for layer, entry in entries.items():
-        entry["inbound_nodes"] = [
-            {"args": encode(list(call.args)), "kwargs": encode(call.kwargs)} for call in calls[layer] if call.inputs
-        ]
+    def node(entry: Config, call: LayerCall) -> Config:
+        args, kwargs = list(call.args), call.kwargs
+        if isinstance(op := call.layer, Operation):
+            options, args, kwargs = operations.split(op.function, call.args, kwargs)
+            entry.update(module=operations.MODULE, class_name=operations.class_name(op.function))
+            entry["config"] = {"name": op.name, **encode(options)}
+        return {"args": encode(args), "kwargs": encode(kwargs)}
+
+    for layer, entry in entry_of.items():
+        entry["inbound_nodes"] = [node(entry, call) for call in calls[layer] if call.inputs]
     return {
-        "layers": list(entries.values()),
+        "layers": entries,
         "input_layers": tree.map_structure(reference, network.inputs),
         "output_layers": tree.map_structure(lambda y: reference(y, is_output=True), network.outputs),
     }
@@ -121,7 +111,7 @@ class _Connector:
         self.entries = {entry["name"]: entry for entry in entries}
         if len(self.entries) < len(entries):
             raise ValueError("Two layers of the model have the same name.")
-        with sharing():
+        with reviving():
             self.layers = {name: entry_layer(entry) for name, entry in self.entries.items()}
         self.outputs: dict[str, list[Any]] = {
             name: [[layer.output]] if isinstance(layer, InputLayer) else [] for name, layer in self.layers.items()
@@ -135,8 +125,7 @@ class _Connector:
             name = ready.popleft()
             try:
                 while nodes[name]:
-                    args, kwargs = self.decode([nodes[name][0]["args"], nodes[name][0]["kwargs"]])
-                    self.outputs[name].append(tree.flatten(self.layers[name](*args, **kwargs)))
+                    self.outputs[name].append(tree.flatten(self.call(name, nodes[name][0])))
                     nodes[name].popleft()
                     ready += waiting.pop(name, [])
             except _NotYet as blocked:
@@ -144,12 +133,27 @@ class _Connector:
         if stuck := [name for name in nodes if nodes[name]]:
             raise ValueError(f"The layers {stuck[:5]} wait for inputs that no layer gives.")
 
+    def call(self, name: str, node: Config) -> Any:
+        entry, (args, kwargs) = self.entries[name], self.decode([node["args"], node.get("kwargs", {})])
+        if function := operations.function_of(entry):
+            options = {key: self.decode(value) for key, value in entry["config"].items() if key != "name"}
+            args, kwargs = operations.join(function, options, args, kwargs)
+        if not symbols((args, kwargs)):  # it would run at once, on sizes that the file chooses
+            raise ValueError(f"Layer {name!r} is called on no tensor of the graph.")
+        return self.layers[name](*args, **kwargs)
+
+    def output(self, name: str, call: int, position: int) -> Any:
+        calls = self.outputs.get(name, [])
+        if not (0 <= call < len(calls) and 0 <= position < len(calls[call])):
+            raise ValueError(f"The graph needs output {position} of call {call} of {name!r}, which does not exist.")
+        return calls[call][position]
+
     def decode(self, value: Any) -> Any:
         match value:
             case {"class_name": "__keras_tensor__", "config": {"keras_history": [name, call, position]}}:
                 if call >= len(self.outputs.get(name, ())):
                     raise _NotYet(name)
-                return self.outputs[name][call][position]
+                return self.output(name, call, position)
             case {"class_name": "__tuple__", "config": {"value": items}}:
                 return tuple(self.decode(items))
             case {"class_name": "__slice__", "config": config}:
@@ -167,10 +171,13 @@ class _Connector:
     def tensors(self, references: Any) -> Any:
         match references:
             case [str(name), call, position]:
-                return self.outputs[name][call - _first_output_index(self.entries[name])][position]
+                first = _first_output_index(self.entries[name]) if name in self.entries else 0
+                return self.output(name, max(call - first, min(call, 0)), position)
             case dict():
                 return {key: self.tensors(item) for key, item in references.items()}
-        return [self.tensors(item) for item in references]
+            case list() | tuple():
+                return [self.tensors(item) for item in references]
+        raise ValueError(f"{references!r} does not refer to a tensor of the graph.")
 
 
 def connect(config: Config) -> tuple[Any, Any]:

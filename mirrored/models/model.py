@@ -1,16 +1,21 @@
 """`Model`, in its subclassed and its functional form."""
 
 import json
-import os
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, Generic, Self, TypeVar, cast
 
+from mirrored import naming
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, symbols
-from mirrored.models import configs, persistence, summary
-from mirrored.models.network import Network
-from mirrored.serialization import custom_object_scope, serialize
+from mirrored.layers.tracking import clock
+from mirrored.models import configs, summary
+from mirrored.models.network import Network, history
+from mirrored.saving import describing, persistence
+from mirrored.saving.persistence import FilePath
+from mirrored.serialization import custom_object_scope
 from mirrored.training.trainer import Trainer
 
 T = TypeVar("T")
@@ -136,9 +141,35 @@ class Model(Trainer):
         """Print a table of the layers. Columns fit their contents, not `line_length` or `positions`."""
         (print_fn or print)(summary.describe(self, expand_nested, show_trainable, layer_range))
 
-    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True, include_optimizer: bool = True) -> None:
-        """Write the architecture, weights and training state to a `.h5` file, atomically."""
-        persistence.save_model(self, filepath, overwrite, include_optimizer)
+    def save(
+        self, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, include_optimizer: bool = True
+    ) -> None:
+        """Write the architecture, weights and training state to a `.keras` or `.h5` file, atomically."""
+        persistence.save_model(self, filepath, overwrite, zipped, include_optimizer)
+
+    def save_weights(self, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None) -> None:
+        """Write the weights and training state to a `.weights.h5` file, atomically."""
+        persistence.save_weights(self, filepath, overwrite, max_shard_size)
+
+    def load_weights(self, filepath: FilePath, skip_mismatch: bool = False, by_name: bool = False) -> None:
+        """Take the weights from a file of any format. If that fails, no weight changes."""
+        persistence.load_weights(self, filepath, skip_mismatch, by_name)
+
+    def _last_symbols(self) -> Any:
+        return self._network and self._network.outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # With the calls first and in order, pickle never has to recurse along the whole graph.
+        names = [layer.name for layer in self._flatten_layers()]
+        return {"_pickled": (history(self._last_symbols()), next(clock), names), **super().__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In another process, layers that are added later must still come later, and get names of their own.
+        _, time, names = state["_pickled"]
+        deque(islice(clock, max(0, time - next(clock))), maxlen=0)
+        for name in names:
+            naming.reserve(name)
+        super().__setstate__({key: value for key, value in state.items() if key != "_pickled"})
 
     def get_config(self) -> dict[str, Any]:
         if self._network is None or not self._was_given_graph:
@@ -156,7 +187,7 @@ class Model(Trainer):
 
     def to_json(self, **kwargs: Any) -> str:
         """The architecture alone. `kwargs` go to `json.dumps`."""
-        return json.dumps(serialize(self), **kwargs)
+        return json.dumps(describing.model_config(self), **kwargs)
 
 
 @catalog.add()

@@ -1,6 +1,7 @@
 """The graph of layer calls between a functional model's inputs and outputs."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from mirrored import ops, tree
@@ -57,7 +58,11 @@ class Network:
         return sorted(dict.fromkeys(call.layer for call in found), key=lambda layer: -depths[layer])
 
     def run(self, inputs: Any, mask: Any = None) -> Any:
-        values = dict(zip(self.sources, conform(self.inputs, inputs, mask), strict=True))
+        return self.replay(conform(self.inputs, inputs, mask), lambda layer, args, kwargs: layer(*args, **kwargs))
+
+    def replay(self, inputs: list[Any], apply: Callable[[Layer, Any, dict[str, Any]], Any]) -> Any:
+        """The outputs, if each call is made by `apply(layer, args, kwargs)`."""
+        values = dict(zip(self.sources, inputs, strict=True))
 
         def value_of(leaf: Any) -> Any:
             return values[leaf] if isinstance(leaf, KerasTensor) else leaf
@@ -65,11 +70,22 @@ class Network:
         for call in self.calls:
             if call.inputs:
                 args, kwargs = tree.map_structure(value_of, (call.args, call.kwargs))
-                results = tree.flatten(call.layer(*args, **kwargs))
+                results = tree.flatten(apply(call.layer, args, kwargs))
                 for symbol, result in zip(tree.flatten(call.outputs), results, strict=True):
                     if isinstance(symbol, KerasTensor):
                         values.setdefault(symbol, result)
         return tree.map_structure(value_of, self.outputs)
+
+
+def history(tensors: Any) -> list[LayerCall]:
+    """Every call that led to these symbolic tensors, earliest first."""
+    found: set[LayerCall] = set()
+    pending = symbols(tensors)
+    while pending:
+        if (call := pending.pop().node) is not None and call not in found:
+            found.add(call)
+            pending += call.inputs
+    return sorted(found, key=lambda call: call.time)
 
 
 def _source(x: KerasTensor) -> LayerCall:

@@ -11,7 +11,7 @@ from mirrored.layers.symbolic import KerasTensor, is_shape, map_shapes
 from mirrored.models import configs
 from mirrored.models.model import Model
 from mirrored.models.network import Network, conform
-from mirrored.serialization import custom_object_scope
+from mirrored.serialization import custom_object_scope, reviving, with_shared_layers
 
 
 @catalog.add()
@@ -99,18 +99,23 @@ class Sequential(Model):
     def _graph(self) -> Network | None:
         return Network(self._symbols[0], self._symbols[-1]) if self._symbols else None
 
+    def _last_symbols(self) -> Any:
+        return self._symbols[-1:]
+
     def get_config(self) -> dict[str, Any]:
         if "layers" not in parameters(type(self).__init__):  # a subclass that makes its own stack
             return super().get_config()
         start = [x.node.layer for x in self._symbols[:1]]
-        with configs.sharing():
-            entries = [configs.layer_entry(layer) for layer in start + self._stack]
+        entries = with_shared_layers(lambda: [configs.layer_entry(layer) for layer in start + self._stack])
         return {"name": self.name, "trainable": self.trainable, "layers": entries}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Self:
         if "layers" not in config:
             return super().from_config(config, custom_objects)
-        with custom_object_scope(custom_objects), configs.sharing():
+        with custom_object_scope(custom_objects), reviving():
             layers = [configs.entry_layer(entry) for entry in config["layers"]]
-        return cls(layers, trainable=config.get("trainable", True), name=config.get("name"))
+        model = cls(layers, trainable=config.get("trainable", True), name=config.get("name"))
+        if not model.built and config.get("build_input_shape"):
+            model.build(map_shapes(tuple, config["build_input_shape"]))
+        return model

@@ -1,33 +1,36 @@
 """What a model file holds, whatever its format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from mirrored.graph.tensor import Array
+FORMAT_VERSION = 2
+KERAS_VERSION = "3.0.0"  # the dialect of the configs
 
-FORMAT_VERSION = 1
+Config = dict[str, Any]
+# Variables on the way out and `hdf5.Dataset`s on the way in, so that files are handled one array at a time.
+Arrays = Sequence[Any]
 
 
-class Stored(Protocol):
-    """An array that is fetched only when asked for, so that files are handled one array at a time."""
-
-    @property
-    def path(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def numpy(self) -> Array: ...
+@dataclass
+class OptimizerState:
+    variables: Arrays
+    loss_scale: Arrays = ()
+    covers: list[int] | None = None  # the positions in `model.weights` that it has slots for, if known
+    from_keras_2: bool = False
 
 
 @dataclass
 class Contents:
-    model_config: dict[str, Any]
-    compile_config: dict[str, Any]  # empty if the model is not compiled
-    layers: dict[str, list[Stored]]  # by name, in order; each one's trainable weights come first
-    own_weights: list[Stored]
-    optimizer: list[Stored]
+    # If `keyed`, each layer's own weights by its path from the model. Otherwise the weights of the model's
+    # layers by name, in order, and within each the trainable ones first.
+    layers: dict[str, Arrays]
+    keyed: bool
+    own_weights: Arrays = ()  # the model's, unless `keyed`
+    model_config: Config | None = None  # None in a file of weights alone
+    compile_config: Config = field(default_factory=dict)  # empty if the model is not compiled
+    optimizers: dict[str, OptimizerState] = field(default_factory=dict)  # by path from the model
     # Keras knows nothing of the rest.
-    loss_scale: list[Stored] = field(default_factory=list)
-    seeds: list[Stored] = field(default_factory=list)
-    structure: dict[str, Any] | None = None  # how each nested layer was built, and what is frozen
+    seeds: Arrays = ()
+    structure: Config | None = None  # how each nested layer was built, and what is frozen
+    positions: dict[str, list[int]] = field(default_factory=dict)  # of a layer's arrays in its `weights`

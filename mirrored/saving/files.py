@@ -1,42 +1,75 @@
-"""Writing and reading a model file in the format that its name asks for."""
+"""Writing a model file in the format that its name asks for, and reading one in whichever it has.
 
+h5py is slow to import, so the formats are imported when they are first used.
+"""
+
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 from mirrored.saving.atomic import replacing
 from mirrored.saving.contents import Contents
-
-# What a damaged file can cause, in h5py, in json or in the constructors that its configs reach.
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, RuntimeError)
+from mirrored.saving.window import Window
 
 
-def _format_of(path: Path) -> ModuleType:
-    """A module with `write(path, contents)` and the context manager `read(path)`."""
-    if path.name.endswith((".keras", ".weights.h5")):
-        raise ValueError(f"{path}: `.keras` and `.weights.h5` are not supported. Use a name like 'model.h5'.")
-    if path.suffix not in (".h5", ".hdf5"):
-        raise ValueError(f"{path}: the name of a model file must end in `.h5` or `.hdf5`.")
-    from mirrored.saving import legacy  # h5py is slow to import
+def is_keyed(path: Path) -> bool:
+    """Whether a file of this name finds weights by their paths, and not by position."""
+    if path.suffix not in (".keras", ".h5", ".hdf5"):
+        raise ValueError(f"Cannot save {path}: the name must end in `.keras`, `.h5`, `.hdf5` or `.weights.h5`.")
+    return path.name.endswith((".keras", ".weights.h5"))
 
-    return legacy
+
+@contextmanager
+def creating(path: Path) -> Iterator[Any]:
+    """An unbuffered file that replaces `path` if the block ends well."""
+    try:
+        with replacing(path) as temporary, temporary.open("r+b", buffering=0) as file:
+            yield file
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error  # and not the temporary name
+
+
+@contextmanager
+def opening(path: Path) -> Iterator[tuple[Any, int]]:
+    """An unbuffered file and its size. Whatever goes wrong, in the block too, is a ValueError that names it."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"Cannot load {path}: it is not a plain file. Folders, such as a SavedModel, are not read.")
+    with path.open("rb", buffering=0) as file:  # a missing or forbidden file gets Python's own error
+        try:
+            yield file, os.fstat(file.fileno()).st_size
+        except Warning:
+            raise
+        except Exception as error:  # damage can surface in h5py, in zipfile or in any constructor
+            cause = str(error) if isinstance(error, ValueError | OSError) else repr(error)
+            raise ValueError(f"Cannot load {path}: {cause}") from error
 
 
 def write(path: Path, contents: Contents) -> None:
-    file_format = _format_of(path)
-    with replacing(path) as temporary:
-        file_format.write(temporary, contents)
+    from mirrored.saving import archive, keyed, legacy
+    from mirrored.saving.writer import writing
+
+    with creating(path) as file:
+        if path.suffix == ".keras":
+            archive.write(file, contents)
+        else:
+            with writing(Window(file)) as writer:
+                (keyed if contents.keyed else legacy).write(writer, contents)
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Contents]:
-    """Whatever goes wrong, in the block too, becomes a ValueError that names the file."""
-    file_format = _format_of(path)
-    path.open("rb").close()  # a missing or forbidden file gets Python's own error
-    try:
-        with file_format.read(path) as contents:
-            yield contents
-    except _DAMAGE as error:
-        cause = str(error) if isinstance(error, ValueError | OSError) else repr(error)
-        raise ValueError(f"Cannot load {path}: {cause}") from error
+    """The arrays can be fetched until the block ends."""
+    from mirrored.saving import archive, extras, hdf5, keyed, legacy
+
+    with opening(path) as (file, size):
+        if file.read(2) == b"PK":
+            with archive.read(file, size) as contents:
+                yield contents
+        else:
+            with hdf5.open_root(Window(file, 0, size)) as root:
+                extras.version(root)
+                yield (legacy if legacy.recognizes(root) else keyed).read(root)

@@ -2,75 +2,149 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
 from mirrored.graph.tensor import Array
+from mirrored.saving import vetting
+from mirrored.saving.heaps import Checked
+from mirrored.saving.window import Window
 
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
+_GREATEST_REUSE = 4  # how many names the file's bytes may have, on average
+_PLAIN_TYPES = (h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING)
+
+
+@dataclass
+class _Source:
+    window: Window
+    claimed: int = 0  # bytes, by all the datasets opened so far
 
 
 class Dataset:
     """A numeric array whose bytes are all in the file."""
 
-    def __init__(self, dataset: Any, file_size: int) -> None:
-        self._dataset, self.path, self.shape = dataset, dataset.name, dataset.shape
+    def __init__(self, dataset: Any, path: str, source: _Source) -> None:
         layout = dataset.id.get_create_plist()
+        if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
+            raise ValueError(f"{path} keeps its data in another file.")
         filters = {layout.get_filter(i)[0] for i in range(layout.get_nfilters())}
-        if dataset.is_virtual or layout.get_external_count():
-            raise ValueError(f"{self.path} keeps its data in another file.")
         if filters - _BUILT_IN_FILTERS:
-            raise ValueError(f"{self.path} needs an HDF5 plug-in filter.")
-        if self.shape is None or dataset.dtype.kind not in "biuf":
-            raise ValueError(f"{self.path} is not an array of numbers.")
-        declared = math.prod(self.shape) * dataset.dtype.itemsize
-        stored = min(dataset.id.get_storage_size(), file_size)
+            raise ValueError(f"{path} needs an HDF5 plug-in filter.")
+        if dataset.shape is None or dataset.dtype.kind not in "biuf":
+            raise ValueError(f"{path} is not an array of numbers.")
+        if dataset.dtype.kind != "b" and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+            raise ValueError(f"{path} has numbers of no standard type.")
+        self.path, self.shape, self.dtype = path, dataset.shape, dataset.dtype
+        self._dataset, self._window = dataset, source.window
+        self._nbytes = math.prod(self.shape) * self.dtype.itemsize
+        declared = max(self._nbytes, math.prod(dataset.chunks or (0,)) * self.dtype.itemsize)
+        stored = min(dataset.id.get_storage_size(), source.window.size)
         if declared > stored * (_GREATEST_COMPRESSION if filters else 1):
-            raise ValueError(f"{self.path} declares {declared} bytes, but the file holds only {stored} for it.")
+            raise ValueError(f"{path} declares {declared} bytes, but the file holds only {stored} for it.")
+        source.claimed += stored
+        if source.claimed > _GREATEST_REUSE * source.window.size:
+            raise ValueError("its arrays declare far more bytes than the file holds.")
+        self._offset = dataset.id.get_offset()  # None unless the bytes lie in one piece
 
     def numpy(self) -> Array:
-        return np.asarray(self._dataset[()])
+        if self._offset is None:
+            return np.asarray(self._dataset[()])
+        array = np.empty(self.shape, self.dtype)
+        self._window.fill(array.reshape(-1).view("uint8"), self._offset)
+        return array
+
+    def check(self) -> None:
+        """Raise whatever reading it would, and keep nothing."""
+        if self._offset is None:
+            self.numpy()
+        else:
+            deque(self._window.pieces(self._offset, self._nbytes), maxlen=0)
 
 
 class Group:
     """A group whose members are reached by hard links only."""
 
-    def __init__(self, group: Any, file_size: int) -> None:
-        self._group, self._file_size = group, file_size
+    def __init__(self, group: Any, path: str, source: _Source) -> None:
+        self._group, self.path, self._source = group, path, source
 
     def __contains__(self, name: str) -> bool:
         return bool(self._group.id.links.exists(name.encode()))
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._group))
+
     def group(self, path: str) -> "Group":
-        return Group(self._open(path, h5py.Group), self._file_size)
+        return Group(self._open(path, h5py.Group), f"{self.path}/{path}", self._source)
 
     def dataset(self, path: str) -> Dataset:
-        return Dataset(self._open(path, h5py.Dataset), self._file_size)
+        return Dataset(self._open(path, h5py.Dataset), f"{self.path}/{path}", self._source)
+
+    def numbered(self, path: str) -> list[Dataset]:
+        """The datasets `0`, `1`... of a group."""
+        group = self.group(path)
+        return [group.dataset(str(index)) for index, _ in enumerate(group)]
+
+    def listed(self, path: str) -> list[Dataset]:
+        """The datasets that a group names in its attribute `weight_names`."""
+        group = self.group(path)
+        return [group.dataset(name) for name in group.names("weight_names")]
+
+    def walk(self) -> Iterator["Group"]:
+        """Itself and every group below it, but for those called `vars`."""
+        pending, seen = [self], set()
+        while pending:
+            group = pending.pop()
+            if group._group.id in seen:
+                raise ValueError(f"{group.path} is linked twice, as in a cycle.")
+            if group.path.count("/") > vetting.GREATEST_DEPTH:
+                raise ValueError(f"its groups are nested more than {vetting.GREATEST_DEPTH} deep.")
+            seen.add(group._group.id)
+            yield group
+            members = {name: group._open(name, h5py.HLObject) for name in group if name != "vars"}
+            pending += [
+                Group(member, f"{group.path}/{name}", self._source)
+                for name, member in members.items()
+                if isinstance(member, h5py.Group)
+            ]
+
+    def has_attribute(self, name: str) -> bool:
+        return name in self._group.attrs
 
     def attribute(self, name: str) -> Any:
         """Its value, with bytes as text, or None."""
-        return _decoded(self._group.attrs.get(name))
+        if not self.has_attribute(name):
+            return None
+        if self._group.attrs.get_id(name).get_type().get_class() not in _PLAIN_TYPES:
+            raise ValueError(f"the attribute {name!r} is neither text nor numbers.")
+        return _decoded(self._group.attrs[name])
+
+    def json(self, name: str) -> Any:
+        return vetting.parse(self.attribute(name) or "null")
 
     def names(self, attribute: str) -> list[str]:
         """A list of names, which Keras may have split over `<attribute>0`, `<attribute>1`..."""
-        attributes = self._group.attrs
-        parts = itertools.takewhile(attributes.__contains__, (f"{attribute}{i}" for i in itertools.count()))
-        keys = [attribute] if attribute in attributes else parts
-        return [str(_decoded(name)) for key in keys for name in attributes[key]]
+        parts = itertools.takewhile(self.has_attribute, (f"{attribute}{i}" for i in itertools.count()))
+        keys = [attribute] if self.has_attribute(attribute) else parts
+        names = [str(_decoded(name)) for key in keys for name in self.attribute(key)]
+        if len(set(names)) < len(names):
+            raise ValueError(f"{self.path or '/'} lists a name twice in {attribute!r}.")
+        return names
 
     def _open(self, path: str, kind: type) -> Any:
         item = self._group
         for part in path.split("/"):
-            if part in ("", ".", ".."):
+            if part in ("", ".", "..") or "\0" in part:
                 raise ValueError(f"{path!r} is not a plain relative name.")
             if not isinstance(item, h5py.Group) or not item.id.links.exists(part.encode()):
-                raise ValueError(f"{path!r} is missing from {self._group.name}.")
+                raise ValueError(f"{path!r} is missing from {self.path or '/'}.")
             if item.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
                 raise ValueError(f"{path!r} is a link, which could lead out of the file.")
             item = item[part]
@@ -84,6 +158,9 @@ def _decoded(value: Any) -> Any:
 
 
 @contextmanager
-def open_root(path: Path) -> Iterator[Group]:
-    with h5py.File(path, "r") as file:
-        yield Group(file, path.stat().st_size)
+def open_root(window: Window) -> Iterator[Group]:
+    """Datasets can be read until the block ends."""
+    with h5py.File(Checked(window), "r") as file:
+        if file.id.get_create_plist().get_sizes() != (8, 8) or file.userblock_size:
+            raise ValueError("it has a user block or short addresses, which Keras never writes.")
+        yield Group(file["/"], "", _Source(window))

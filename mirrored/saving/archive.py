@@ -1,0 +1,114 @@
+"""Keras 3's `.keras` format: a zip of a config, some metadata and a `.weights.h5`. Nothing is ever extracted."""
+
+import json
+import os
+import stat
+import struct
+import tempfile
+import time
+import zipfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from mirrored.saving import extras, hdf5, keyed, vetting
+from mirrored.saving.contents import FORMAT_VERSION, KERAS_VERSION, Contents
+from mirrored.saving.window import Window
+from mirrored.saving.writer import writing
+
+_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+_GREATEST_EXPANSION, _HARMLESS_SIZE = 100, 1 << 24
+_HEADER = struct.Struct("<4s22xHH")  # of a member: the signature, and the lengths of its name and extra field
+
+
+def write(file: Any, contents: Contents) -> None:
+    metadata = {
+        "keras_version": KERAS_VERSION,
+        "date_saved": time.strftime("%Y-%m-%d@%H:%M:%S"),
+        "mirrored_format_version": FORMAT_VERSION,
+    }
+    config = {"module": None, **(contents.model_config or {})}
+    if contents.compile_config:
+        config["compile_config"] = vetting.parse(json.dumps(contents.compile_config))
+        if optimizer := config["compile_config"].get("optimizer"):
+            optimizer.setdefault("module", "keras.optimizers")
+    whole = Window(file)
+    with zipfile.ZipFile(whole, "w") as archive:
+        archive.writestr(_METADATA, json.dumps(metadata))
+        archive.writestr(_CONFIG, json.dumps(config))
+        _write_weights(archive, whole, file, contents)
+    whole.check()
+
+
+def _write_weights(archive: zipfile.ZipFile, whole: Window, file: Any, contents: Contents) -> None:
+    """HDF5 must seek, which `ZipFile.open` cannot offer, so the member is written in place and then entered."""
+    member = zipfile.ZipInfo(_WEIGHTS, archive.getinfo(_CONFIG).date_time)
+    member.header_offset, member.CRC, member.external_attr = archive.start_dir, 0, 0o600 << 16
+    start = member.header_offset + len(member.FileHeader(zip64=True))
+    window = Window(file, start)
+    with writing(window) as writer:
+        keyed.write(writer, contents)
+    with ThreadPoolExecutor(1) as pool:  # the checksum takes about as long as the disk
+        synced = pool.submit(os.fsync, file.fileno())
+        for piece in window.pieces(0, window.size):
+            member.CRC = zlib.crc32(piece, member.CRC)
+        synced.result()
+    member.file_size = member.compress_size = window.size
+    whole.seek(member.header_offset)
+    whole.write(member.FileHeader(zip64=True))
+    archive.filelist.append(member)
+    archive.start_dir = start + window.size
+
+
+@contextmanager
+def read(file: Any, size: int) -> Iterator[Contents]:
+    if not zipfile.is_zipfile(file):
+        raise ValueError("it is cut off: the zip archive has no directory at its end.")
+    with zipfile.ZipFile(file) as archive:
+        _check_members(archive.infolist(), size)
+        with _weights(archive, file, size) as window, hdf5.open_root(window) as root:
+            extras.version(root)
+            contents = keyed.read(root)
+            config = vetting.parse(b"".join(_pieces(archive, _CONFIG)))
+            contents.model_config, contents.compile_config = config, config.pop("compile_config", None) or {}
+            yield contents
+
+
+def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
+    names = [member.orig_filename for member in members]
+    if len(set(names)) < len(names):
+        raise ValueError("two members of the archive have the same name.")
+    if missing := {_CONFIG, _WEIGHTS} - set(names):
+        raise ValueError(f"the archive lacks {' and '.join(sorted(missing))}.")
+    for name, member in zip(names, members, strict=True):
+        if name.startswith("/") or ".." in name.split("/") or any(sign in name for sign in "\\:\0"):
+            raise ValueError(f"the member {name!r} does not have a plain relative name.")
+        if stat.S_ISLNK(member.external_attr >> 16):
+            raise ValueError(f"the member {name!r} is a link, which could lead out of the file.")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+            raise ValueError(f"the member {name!r} is encrypted, or compressed in an unusual way.")
+        if member.file_size > max(_GREATEST_EXPANSION * size, _HARMLESS_SIZE):
+            raise ValueError(f"the member {name!r} declares {member.file_size} bytes, in an archive of {size}.")
+
+
+def _pieces(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    """`zipfile` stops at the declared size, and small reads keep it from inflating more than that."""
+    with archive.open(name) as member:
+        yield from iter(lambda: member.read(1 << 20), b"")
+
+
+@contextmanager
+def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[Window]:
+    member = archive.getinfo(_WEIGHTS)
+    if member.compress_type == zipfile.ZIP_STORED:
+        signature, name, extra = _HEADER.unpack(Window(file, 0, size).at(member.header_offset, _HEADER.size))
+        start = member.header_offset + _HEADER.size + name + extra
+        if signature != b"PK\x03\x04" or start + member.file_size > size:
+            raise ValueError(f"the member {_WEIGHTS!r} is damaged.")
+        yield Window(file, start, member.file_size)
+        return
+    with tempfile.TemporaryFile() as nameless:
+        nameless.writelines(_pieces(archive, _WEIGHTS))
+        yield Window(nameless, 0, nameless.tell())

@@ -1,0 +1,53 @@
+"""An optimizer's state, to a file and back."""
+
+from typing import Any
+
+from mirrored.optimizers.optimizer import Optimizer
+from mirrored.saving import structure
+from mirrored.saving.contents import OptimizerState
+from mirrored.saving.matching import Pairs, fits
+
+
+def collect(model: Any) -> dict[str, OptimizerState]:
+    """Of its own optimizer, and of those that it or its layers hold as attributes."""
+    return {
+        path: OptimizerState(optimizer.variables, optimizer.loss_scale_variables, _covers(model, optimizer))
+        for path, optimizer in structure.optimizers(model).items()
+    }
+
+
+def _covers(model: Any, optimizer: Optimizer) -> list[int] | None:
+    """A GAN's optimizer has only some of the weights, and any may have slots for weights that are frozen now."""
+    positions = {weight: position for position, weight in enumerate(model.weights)}
+    known = all(weight in positions for weight in optimizer._indices)
+    return [positions[weight] for weight in optimizer._indices] if known else None
+
+
+def prepare(model: Any, optimizer: Optimizer, state: OptimizerState) -> None:
+    """Make the slots that `state` has values for."""
+    if state.covers is None:
+        has_slots = len(state.variables) + state.from_keras_2 > len(optimizer.variables)
+        weights = model.trainable_weights if has_slots and not optimizer.built else []
+    else:
+        everything = model.weights
+        distinct = len(set(state.covers)) == len(state.covers)
+        valid = distinct and all(0 <= position < len(everything) for position in state.covers)
+        weights = [everything[i] for i in state.covers] if valid and state.covers != _covers(model, optimizer) else []
+    if weights:
+        optimizer.built = False
+        optimizer.build(weights)
+        optimizer.built = True
+
+
+def match(model: Any, optimizer: Optimizer, state: OptimizerState, pairs: Pairs) -> bool:
+    """Add the state to `pairs`, if it fits."""
+    variables, arrays = optimizer.variables, state.variables
+    if state.from_keras_2:  # it saves no learning rate, and momenta even for an SGD that has no momentum
+        variables = [variable for variable in variables if variable is not optimizer._learning_rate]
+        arrays = arrays[:1] if len(variables) == 1 else arrays
+    if not fits(variables, arrays) or (state.covers and state.covers != _covers(model, optimizer)):
+        return False
+    pairs.add("the optimizer", variables, arrays)
+    scale = optimizer.loss_scale_variables[: len(state.loss_scale)]  # Keras keeps less of it
+    pairs.add("the loss scale", scale, state.loss_scale[: len(scale)])
+    return True

@@ -1,0 +1,99 @@
+"""Everything that training changes in a model, in one file that needs no config: what a backup is made of."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mirrored import random
+from mirrored.graph.tensor import Array
+from mirrored.saving import files, optimizer_states, structure
+from mirrored.saving.contents import Contents
+from mirrored.saving.matching import Pairs, match_weights
+from mirrored.saving.window import Window
+from mirrored.variables import Tally, Variable
+
+_GROUP = "__state__"
+
+
+def write_state(path: Path, model: Any, extra: dict[str, Any], arrays: Mapping[str, Any] | None = None) -> None:
+    """Atomically write the weights, optimizers, loss scales, random state and metric sums, and the caller's own.
+
+    `extra` must be ready for JSON. The file is also a `.weights.h5`, which `load_weights` reads.
+    """
+    from mirrored.saving import keyed
+    from mirrored.saving.writer import writing
+
+    contents = Contents({**structure.own_weights_by_path(model)}, True, optimizers=optimizer_states.collect(model))
+    contents.seeds, contents.structure = structure.seeds(model), structure.describe(model)
+    arrays = arrays or {}
+    with files.creating(path) as file, writing(Window(file)) as writer:
+        keyed.write(writer, contents)
+        group = writer.root.create_group(_GROUP)
+        group.attrs["extra"], group.attrs["names"] = json.dumps(extra), json.dumps(list(arrays))
+        writer.numbered(group, "arrays", list(arrays.values()))
+        writer.numbered(group, "tallies", _tallies(model))
+        writer.numbered(group, "metrics", _metric_variables(model))
+
+
+def read_extra(path: Path) -> dict[str, Any]:
+    """The `extra` of `write_state` alone, by which to decide whether to restore the rest."""
+    with _root(path) as root:
+        return root.group(_GROUP).json("extra")
+
+
+def read_state(path: Path, model: Any, metrics: bool = True) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Restore what `write_state` wrote, and return its `extra` and `arrays`.
+
+    Layers and optimizers are built if need be. If the file is damaged or of another model, this raises a
+    ValueError and changes no value. Compiled metrics get their variables when a step is first traced, so
+    trace one before, or pass `metrics=False` if they are about to be reset anyway.
+    """
+    from mirrored.saving import keyed
+
+    with _root(path) as root:
+        group, contents, pairs = root.group(_GROUP), keyed.read(root), Pairs()
+        structure.restore(model, contents.structure or {}, freeze=False)
+        match_weights(model, contents, pairs)
+        _match_optimizers(model, contents, pairs)
+        pairs.add("the random state", structure.seeds(model), contents.seeds)
+        pairs.add("the state of the layers", _tallies(model), group.numbered("tallies"))
+        if metrics:
+            pairs.add("the state of the metrics", _metric_variables(model), group.numbered("metrics"))
+        arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
+        extra = group.json("extra")
+        pairs.assign()
+    return extra, arrays
+
+
+@contextmanager
+def _root(path: Path) -> Iterator[Any]:
+    from mirrored.saving import extras, hdf5
+
+    with files.opening(path) as (file, size), hdf5.open_root(Window(file, 0, size)) as root:
+        extras.version(root)
+        yield root
+
+
+def _match_optimizers(model: Any, contents: Contents, pairs: Pairs) -> None:
+    optimizers = structure.optimizers(model)
+    if optimizers.keys() != contents.optimizers.keys():
+        raise ValueError(f"the model has the optimizers {list(optimizers)}, the file {list(contents.optimizers)}.")
+    if model.compiled:
+        model._scale_loss_if_needed()  # its layers may have been made only now
+    for path, optimizer in optimizers.items():
+        state = contents.optimizers[path]
+        optimizer_states.prepare(model, optimizer, state)
+        same_scaling = len(state.loss_scale) == len(optimizer.loss_scale_variables)
+        if not same_scaling or not optimizer_states.match(model, optimizer, state, pairs):
+            raise ValueError(f"the state of `{path}` is that of another kind of optimizer, or of other weights.")
+
+
+def _tallies(model: Any) -> list[Variable]:
+    """The generator behind `seed=None`, and whatever layers carry from step to step besides weights."""
+    return [random._global.state, *model._flatten_attributes(Tally)]
+
+
+def _metric_variables(model: Any) -> list[Variable]:
+    return list(dict.fromkeys(variable for metric in model.metrics for variable in metric.variables))

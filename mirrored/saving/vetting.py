@@ -1,0 +1,76 @@
+"""What a config must not ask for: code, or endless work."""
+
+import json
+import math
+from typing import Any
+
+from mirrored.saving.contents import Config
+from mirrored.serialization import objects_in
+
+GREATEST_DEPTH = 100
+GREATEST_CALLS = 100_000
+GREATEST_METRIC_SIZE = 1_000_000
+UNSAVED = "__unsaved__"  # the class name of a stand-in for what a config could not express
+
+_CODE = ("__lambda__", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
+_WAY_OUT = "Build the model in code, and call `load_weights` on this file."
+
+
+def parse(text: str | bytes) -> Any:
+    too_deep = ValueError(f"its config is nested more than {GREATEST_DEPTH} deep.")
+    try:
+        config = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"its config is not valid JSON: {error}.") from error
+    level = [config]
+    for _ in range(GREATEST_DEPTH):
+        nests = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [child for nest in nests for child in nest]):
+            return config
+    raise too_deep
+
+
+def check(config: Any) -> None:
+    for entry in objects_in(config):
+        kind, options = entry["class_name"], entry.get("config")
+        if kind in _CODE or (kind == "Lambda" and _holds_bytecode(options)):
+            name = options.get("name") if isinstance(options, dict) else None
+            raise ValueError(f"the {kind} {name or 'in it'!r} is code, and code in a file is never run. {_WAY_OUT}")
+        if kind == UNSAVED:
+            raise ValueError(f"it was saved without {options}. {_WAY_OUT}")
+        if isinstance(options, dict) and _metric_size(options) > GREATEST_METRIC_SIZE:
+            raise ValueError(f"its {kind} would have more than {GREATEST_METRIC_SIZE:,} thresholds.")
+    _calls(config, {})
+
+
+def _holds_bytecode(options: Config) -> bool:
+    functions = [options.get(key) for key in ("function", "output_shape", "mask")]
+    return any(isinstance(f, dict) and f.get("class_name") == "__lambda__" for f in functions) or "lambda" in (
+        options.get("function_type"),
+        options.get("output_shape_type"),
+    )
+
+
+def _metric_size(options: Config) -> float:
+    sizes = [options.get("num_thresholds", 0), options.get("num_labels")]
+    return math.prod(abs(size) for size in sizes if isinstance(size, int | float))
+
+
+def _calls(value: Any, shared: dict[str, int]) -> int:
+    """How many layers run when this does. Models that each call the next twice make that grow exponentially."""
+    if isinstance(value, list):
+        count = sum(_calls(item, shared) for item in value)
+    elif not isinstance(value, dict):
+        return 0
+    elif "class_name" not in value:
+        count = _calls(list(value.values()), shared)
+    else:
+        count = max(_calls(value.get("config"), shared), "inbound_nodes" in value or "build_config" in value)
+        if (number := value.get("shared_object_id", value.get("mirrored_id"))) is not None:
+            count = shared[str(number)] = max(count, shared.get(str(number), 0))
+        count *= max(len(value.get("inbound_nodes") or ()), 1)
+    if count > GREATEST_CALLS:
+        raise ValueError(f"its model would call layers more than {GREATEST_CALLS:,} times.")
+    return count

@@ -1,0 +1,79 @@
+"""A stretch of an open file, seen as a file of its own: HDF5 inside a zip is read and written in place."""
+
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+_PIECE = 1 << 20
+
+
+class Window(io.RawIOBase):
+    """`size` bytes of the unbuffered `file`, from `start` on.
+
+    HDF5 cannot recover from a failed write: it may crash the process later. So the first failure is kept
+    from it, and `check` raises that.
+    """
+
+    def __init__(self, file: Any, start: int = 0, size: int = 0) -> None:
+        self._file, self._start, self.size = file, start, size
+        self._position = 0
+        self._failure: BaseException | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        count = max(0, min(len(view), self.size - self._position))
+        self.fill(view[:count], self._position)
+        view[count:] = bytes(len(view) - count)
+        self._position += count
+        return count
+
+    def fill(self, buffer: Any, offset: int) -> None:
+        view = memoryview(buffer)
+        if view and not 0 <= offset <= self.size - len(view):
+            raise ValueError("it is cut off, or points beyond its end.")
+        while view:
+            self._file.seek(self._start + offset)
+            if not (count := self._file.readinto(view)):
+                raise ValueError("it is cut off.")
+            view, offset = view[count:], offset + count
+
+    def at(self, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.fill(buffer, offset)
+        return bytes(buffer)
+
+    def pieces(self, offset: int, count: int) -> Iterator[memoryview]:
+        """These bytes, through one small buffer."""
+        buffer = memoryview(bytearray(min(count, _PIECE)))
+        for done in range(0, count, _PIECE):
+            self.fill(piece := buffer[: count - done], offset + done)
+            yield piece
+
+    def write(self, buffer: Any) -> int:
+        rest = view = memoryview(buffer).cast("B")
+        try:
+            self._file.seek(self._start + self._position)
+            while rest and not self._failure:
+                rest = rest[self._file.write(rest) :]
+        except BaseException as failure:
+            self._failure = failure.with_traceback(None)  # its frames hold HDF5's buffer
+        self._position += len(view)
+        self.size = max(self.size, self._position)
+        return len(view)
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        try:
+            self._file.truncate(self._start + self.size)
+        except OSError as failure:
+            self._failure = self._failure or failure
+        return self.size
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
