@@ -54,8 +54,8 @@ def split(function: str, args: tuple[Any, ...], kwargs: Config) -> tuple[Config,
             operands += value
         elif kind is inspect.Parameter.VAR_KEYWORD:
             options.update(value)
-        elif function == "get_item" and name == "key" and isinstance(value, list):
-            operands.append(np.asarray(value, "int32"))  # in a file, a list stands for a tuple
+        elif function == "get_item" and name == "key":
+            operands.append(_index(value, len(operands[0].shape)))
         elif name in _OPERANDS:
             operands.append(value)
         elif symbols(value):
@@ -63,6 +63,16 @@ def split(function: str, args: tuple[Any, ...], kwargs: Config) -> tuple[Config,
         else:
             options[name] = value
     return options, operands, named
+
+
+def _index(key: Any, rank: int) -> Any:
+    """In a file a list stands for a tuple, and Keras cannot read `...` from a `.h5`."""
+    if isinstance(key, list):
+        return np.asarray(key)
+    if not isinstance(key, tuple) or not all(k is ... or isinstance(k, int | slice | None) for k in key):
+        return key
+    whole = [slice(None)] * (rank - sum(k is not None and k is not ... for k in key))
+    return tuple(part for k in key for part in (whole if k is ... else [k]))
 
 
 def join(function: str, options: Config, operands: list[Any], named: Config) -> tuple[list[Any], Config]:

@@ -74,11 +74,13 @@ def cross(saved, reader, make, path):
 def test_predictions_cross_over(make, writer, reader, tmp_path, rng):
     saved, x = make(writer), rng.normal(size=(5, 4, 3)).astype("float32")
     saved.set_weights([rng.uniform(0.1, 1, w.shape) - 0.5 * (w.ndim > 1) for w in saved.get_weights()])
-    expected = np.asarray(saved(x))
+    expected = saved.predict(x, verbose=0)
     # Keras does not build a subclass from a `.h5` file, and does not record how in one.
     for name in ("m.keras", "m.weights.h5", "m.h5")[: 2 if make is subclass else 3]:
         loaded = cross(saved, reader, make, tmp_path / name)
-        np.testing.assert_allclose(loaded(x), expected, atol=5e-3 if make is half else 1e-5, err_msg=name)
+        np.testing.assert_allclose(
+            loaded.predict(x, verbose=0), expected, atol=5e-3 if make is half else 1e-5, err_msg=name
+        )
         assert len(loaded.trainable_weights) == len(saved.trainable_weights)
 
 

@@ -50,7 +50,7 @@ def test_another_model_is_refused_unchanged(tmp_path, rng):
     trained(model := Rivals(), x)
     write_state(path, model, {})
     for other, message in ((Rivals(width=4), "needs arrays"), (Rivals(), "another kind of optimizer")):
-        other.rules[1] = optimizers.Adam()
+        other.rules[1] = optimizers.RMSprop(momentum=0.9)
         before = trained(other, x)[:4]
         with pytest.raises(ValueError, match=rf"backup\.h5.*{message}"):
             read_state(path, other)
