@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mirrored.saving import extras, hdf5, keyed, vetting
-from mirrored.saving.contents import FORMAT_VERSION, KERAS_VERSION, Contents
+from mirrored.saving.contents import FORMAT_VERSION, KERAS_VERSION, Config, Contents
 from mirrored.saving.window import Window
 from mirrored.saving.writer import writing
 
@@ -29,7 +29,7 @@ def write(file: Any, contents: Contents) -> None:
         "date_saved": time.strftime("%Y-%m-%d@%H:%M:%S"),
         "mirrored_format_version": FORMAT_VERSION,
     }
-    config = {"module": None, **(contents.model_config or {})}
+    config: Config = {"module": None, **(contents.model_config or {})}
     if contents.compile_config:
         config["compile_config"] = vetting.parse(json.dumps(contents.compile_config))
         if optimizer := config["compile_config"].get("optimizer"):

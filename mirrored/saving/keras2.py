@@ -33,7 +33,7 @@ def upgraded(value: Any) -> Any:
         return upgraded(value["items"])
     if not isinstance(value.get("class_name"), str) or not isinstance(value.get("config"), dict | list):
         return {key: upgraded(item) for key, item in value.items()}
-    kind, config = _RENAMED.get(value["class_name"], value["class_name"]), value["config"]
+    kind, config = str(_RENAMED.get(value["class_name"], value["class_name"])), value["config"]
     if kind == "Sequential":
         config = _with_input({"layers": config} if isinstance(config, list) else config)
     config = upgraded(config)

@@ -45,7 +45,7 @@ def check(config: Any) -> None:
     _calls(config, {})
 
 
-def _holds_bytecode(options: Config) -> bool:
+def _holds_bytecode(options: Any) -> bool:
     functions = [options.get(key) for key in ("function", "output_shape", "mask")]
     return any(isinstance(f, dict) and f.get("class_name") == "__lambda__" for f in functions) or "lambda" in (
         options.get("function_type"),
