@@ -1,6 +1,6 @@
 """Time and peak memory of saving and loading a large model, against plain h5py on the same arrays.
 
-    python benchmarks/saving.py [--megabytes 1024] [--rounds 3] [--folder .]
+    python benchmarks/saving.py [--megabytes 1024] [--rounds 5] [--folder .]
 
 Both sides sync what they write and replace the file of the round before. Loads come from the page cache.
 Memory is what NumPy and Python allocate during the call, as a share of the weights: a load must keep 1.
@@ -52,7 +52,7 @@ def peak_bytes(action):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path())
     options = parser.parse_args()
     count = max(1, options.megabytes * 2**20 // (4 * WIDTH**2))

@@ -111,4 +111,5 @@ def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[Window]
         return
     with tempfile.TemporaryFile() as nameless:
         nameless.writelines(_pieces(archive, _WEIGHTS))
+        nameless.flush()
         yield Window(nameless, 0, nameless.tell())

@@ -3,9 +3,11 @@
 import io
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _PIECE = 1 << 20
+_READERS = 4
 
 
 class Window(io.RawIOBase):
@@ -36,9 +38,21 @@ class Window(io.RawIOBase):
         view = memoryview(buffer)
         if view and not 0 <= offset <= self.size - len(view):
             raise ValueError("it is cut off, or points beyond its end.")
+        if len(view) < _READERS * _PIECE or not hasattr(os, "preadv"):
+            self._fill(view, offset)
+            return
+        share = -(-len(view) // _READERS)
+        with ThreadPoolExecutor(_READERS) as pool:  # one core cannot fill fresh memory as fast as a disk reads
+            list(pool.map(lambda at: self._fill(view[at : at + share], offset + at), range(0, len(view), share)))
+
+    def _fill(self, view: memoryview, offset: int) -> None:
         while view:
-            self._file.seek(self._start + offset)
-            if not (count := self._file.readinto(view)):
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._file.fileno(), [view], self._start + offset)
+            else:
+                self._file.seek(self._start + offset)
+                count = self._file.readinto(view)
+            if not count:
                 raise ValueError("it is cut off.")
             view, offset = view[count:], offset + count
 

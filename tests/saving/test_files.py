@@ -91,6 +91,11 @@ def test_slots_survive_freezing_between_training_and_saving(path, data):
     np.testing.assert_equal(train(load_model(path), data), train(model, data))
 
 
+def test_a_large_array_of_odd_size(path):
+    (model := Sequential([Input((1031,)), Dense(1033)])).save(path)
+    np.testing.assert_equal(load_model(path).get_weights(), model.get_weights())
+
+
 def test_without_the_optimizer(path):
     small().save(path, include_optimizer=False)
     assert not load_model(path).compiled
