@@ -73,9 +73,8 @@ def main():
                 times[name].append([seconds(action) for action in pair])
                 arrays[:] = [weight.storage.get() for weight in model.weights]
         best = {name: [min(column) for column in zip(*rows, strict=True)] for name, rows in times.items()}
-        print(
-            f"{size / 2**20:.0f} MiB, best of {options.rounds}; h5py takes {best['h5py'][0]:.2f} s and {best['h5py'][1]:.2f} s"
-        )
+        print(f"{size / 2**20:.0f} MiB, best of {options.rounds}")
+        print("h5py takes {:.2f} s to save and {:.2f} s to load".format(*best["h5py"]))
         print(f"{'format':12} {'save time':>10} {'load time':>10} {'save memory':>12} {'load memory':>12}")
         for name, pair in actions.items():
             save, load = (ours / plain for ours, plain in zip(best[name], best["h5py"], strict=True))
