@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import h5py
@@ -185,6 +186,7 @@ def test_data_and_results_larger_than_the_device(backend):
     model = mirrored.Sequential([mirrored.Input((8192,)), layers.Rescaling(2.0), layers.PReLU()])
     model.compile("sgd", "mse")
     with replicas(backend) as strategy:
+        gc.collect()
         mirrored.release_memory()
         mirrored.set_memory_limit(128 << 20 if backend == "gpu" else 64 << 20, strategy.devices)
         try:
