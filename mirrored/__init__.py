@@ -28,11 +28,11 @@ from mirrored.devices.discovery import device, list_devices, set_visible_devices
 from mirrored.devices.memory import set_memory_limit
 from mirrored.distribute import MirroredStrategy
 from mirrored.initializers import Initializer
-from mirrored.layers import Input, Layer
+from mirrored.layers import Input, InputSpec, Layer
 from mirrored.layers.symbolic import KerasTensor
 from mirrored.losses import Loss
 from mirrored.metrics import Metric
-from mirrored.models import Model, Sequential, load_model
+from mirrored.models import Model, Sequential, load_model, multi_gpu_model
 from mirrored.optimizers import Optimizer
 from mirrored.regularizers import Regularizer
 from mirrored.tape import GradientTape
@@ -44,6 +44,7 @@ __all__ = [
     "GradientTape",
     "Initializer",
     "Input",
+    "InputSpec",
     "KerasTensor",
     "Layer",
     "Loss",
@@ -72,6 +73,7 @@ __all__ = [
     "metrics",
     "mixed_precision",
     "models",
+    "multi_gpu_model",
     "ops",
     "optimizers",
     "random",
