@@ -1,7 +1,15 @@
 """Helpers, under the names that they have in Keras."""
 
 from mirrored.seeds import set_random_seed
-from mirrored.serialization import custom_object_scope, register_keras_serializable
+from mirrored.serialization import (
+    custom_object_scope,
+    deserialize_keras_object,
+    get_custom_objects,
+    get_registered_name,
+    get_registered_object,
+    register_keras_serializable,
+    serialize_keras_object,
+)
 from mirrored.training.data import pack_x_y_sample_weight
 from mirrored.training.py_dataset import PyDataset
 from mirrored.training.steps import unpack_x_y_sample_weight
@@ -18,12 +26,17 @@ __all__ = [
     "Sequence",
     "clear_session",
     "custom_object_scope",
+    "deserialize_keras_object",
+    "get_custom_objects",
     "get_file",
+    "get_registered_name",
+    "get_registered_object",
     "image_dataset_from_directory",
     "normalize",
     "pack_x_y_sample_weight",
     "pad_sequences",
     "register_keras_serializable",
+    "serialize_keras_object",
     "set_random_seed",
     "timeseries_dataset_from_array",
     "to_categorical",
@@ -40,9 +53,7 @@ _INSTEAD = {
     "FeatureSpace": "Encode the columns with pandas or scikit-learn, and pass the frame to `fit`.",
     "Progbar": "Use `tqdm`.",
     "Config": "Use a dict or a dataclass.",
-    "CustomObjectScope get_custom_objects": "Use `custom_object_scope` or `register_keras_serializable`.",
-    "get_registered_name get_registered_object": "Use the class itself, or pass it in `custom_objects`.",
-    "serialize_keras_object deserialize_keras_object": "Use the object's `get_config` and its class's `from_config`.",
+    "CustomObjectScope": "Use `custom_object_scope`.",
     "is_keras_tensor": "Use `isinstance(x, mirrored.KerasTensor)`.",
     "get_source_inputs": "Use `model.inputs`.",
     "standardize_dtype": "Use `np.dtype(dtype).name`.",
