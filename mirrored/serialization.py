@@ -272,6 +272,8 @@ class Catalog(Generic[T]):
         config = entry.get("config")
         if entry["class_name"] == "function":
             return self.find(str(config))
+        if self.kind == "metric" and entry.get("module") == "keras.losses":  # a loss may serve as a metric
+            return next(catalog for catalog in _catalogs if catalog.kind == "loss").get(entry)
         cls = self.find(entry.get("registered_name") or entry["class_name"])
         if hasattr(cls, "from_config"):
             return cls.from_config(dict(config or {}))

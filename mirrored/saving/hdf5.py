@@ -13,7 +13,7 @@ import numpy as np
 
 from mirrored.graph.tensor import Array
 from mirrored.saving import vetting
-from mirrored.saving.heaps import Checked
+from mirrored.saving.heaps import Checked, check_strings
 from mirrored.saving.window import Window
 
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
@@ -74,6 +74,7 @@ class Group:
 
     def __init__(self, group: Any, path: str, source: _Source) -> None:
         self._group, self.path, self._source = group, path, source
+        self._strings_checked = False
 
     def __contains__(self, name: str) -> bool:
         return bool(self._group.id.links.exists(name.encode()))
@@ -124,6 +125,9 @@ class Group:
             return None
         if self._group.attrs.get_id(name).get_type().get_class() not in _PLAIN_TYPES:
             raise ValueError(f"the attribute {name!r} is neither text nor numbers.")
+        if not self._strings_checked:
+            check_strings(self._source.window, h5py.h5o.get_info(self._group.id).addr)
+            self._strings_checked = True
         return _decoded(self._group.attrs[name])
 
     def json(self, name: str) -> Any:

@@ -1,13 +1,16 @@
-"""Checks on the two structures whose damage sends the HDF5 library into an endless loop."""
+"""Checks on the structures whose damage sends the HDF5 library into an endless loop or a huge allocation."""
 
 import os
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from mirrored.saving.window import Window
 
 _GLOBAL_HEAP, _LOCAL_HEAP = b"GCOL\x01", b"HEAP\x00"
 _END_OF_LIST = 1
+_ATTRIBUTE, _CONTINUATION = 12, 16  # kinds of message in an object's header
+_VARIABLE_LENGTH = 9  # a class of type
 
 
 class Checked:
@@ -51,3 +54,32 @@ class Checked:
                 raise ValueError("a heap of its names is damaged.")
             seen.add(block)
             block = self._number(data + block)
+
+
+def check_strings(window: Window, header: int) -> None:
+    """HDF5 allocates what the strings of an attribute declare before it looks for them."""
+    for message in _attribute_messages(window, header):
+        version, _, *sizes = struct.unpack_from("<BBHHH", message)
+        name, kind, space = ((size + 7) // 8 * 8 for size in sizes) if version == 1 else sizes
+        start = (9 if version == 3 else 8) + name
+        if message[start] & 0x0F == _VARIABLE_LENGTH:
+            items = range(start + kind + space, len(message) - 15, 16)
+            if (declared := sum(struct.unpack_from("<I", message, item)[0] for item in items)) > window.size:
+                raise ValueError(f"an attribute declares {declared} bytes of text, in a file of {window.size}.")
+
+
+def _attribute_messages(window: Window, header: int) -> Iterator[bytes]:
+    """Those of a version 1 header. Later versions have a checksum, which catches damage."""
+    version, size = struct.unpack("<B7xI", window.at(header, 12))
+    blocks, seen = [(header + 16, size)] if version == 1 else [], set()
+    while blocks:
+        position, size = blocks.pop()
+        end = position + size
+        while position + 8 <= end and position not in seen:
+            seen.add(position)
+            kind, size = struct.unpack("<HH", window.at(position, 4))
+            if kind == _CONTINUATION:
+                blocks.append(struct.unpack("<QQ", window.at(position + 8, 16)))
+            elif kind == _ATTRIBUTE:
+                yield window.at(position + 8, size)
+            position += 8 + size

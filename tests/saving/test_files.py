@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from mirrored import layers, metrics, mixed_precision, ops, optimizers, saving
+from mirrored import layers, losses, mixed_precision, ops, optimizers, saving
 from mirrored.layers import Dense, Input
 from mirrored.models import Model, Sequential, load_model, model_from_json
 from tests.helpers import replicas
@@ -153,7 +153,7 @@ def cubic(y_true, y_pred):
 def test_your_own_objects_and_layers_shared_across_models(path, data):
     shared, x = Dense(3), Input((3,))
     model = Model(x, Sequential([shared, Dense(3)])(Twice(shared)(x))[:, [2, 0, 1]] * 2)
-    model.compile("sgd", cubic, metrics=[metrics.MeanAbsoluteError()])
+    model.compile("sgd", cubic, metrics=[losses.Huber()])
     model.save(path)
     with pytest.raises(ValueError, match=r"'cubic'.*compile=False"):
         load_model(path)

@@ -1,5 +1,6 @@
 import json
 import stat
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -86,6 +87,16 @@ def test_a_heap_that_would_hang_hdf5_is_refused(path):
     data[first_object : first_object + 16] = bytes(16)
     path.write_bytes(data)
     with pytest.raises(ValueError, match="heap"):
+        load_model(path)
+
+
+def test_a_string_that_declares_gigabytes_is_refused(path):
+    with h5py.File(path) as file:
+        length = len(file.attrs["model_config"])
+    data = path.read_bytes()
+    heap = data.index(b"GCOL")
+    path.write_bytes(data.replace(struct.pack("<IQ", length, heap), struct.pack("<IQ", 2**31, heap)))
+    with pytest.raises(ValueError, match="bytes of text"):
         load_model(path)
 
 
