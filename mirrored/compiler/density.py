@@ -10,7 +10,7 @@ _TILED_SIZE = 1 << 14
 
 
 def make_dense(graph: Graph) -> Graph:
-    consumers = graph.consumers()
+    consumers, makers = graph.consumers(), graph.producers()
     strided: set[Tensor] = set()
     turned: set[Tensor] = set()
     exclusive: set[Tensor] = set()  # dense, computed in this step, and used by one node
@@ -21,10 +21,16 @@ def make_dense(graph: Graph) -> Graph:
         nodes.append(graph.new_node("cast", x, x.shape, x.dtype, graph.layouts.get(x), alone=x in turned))
         return nodes[-1].output
 
+    def takes_view(node: Node, view: Node) -> bool:
+        if node.op.startswith("attention"):  # some heads of a dense tensor, as when one product made them all
+            *rows, heads, size = view.attrs.get("ranges", (None,) * 4)
+            return bool(heads) and heads.step == 1 and not any([*rows, size]) and view.inputs[0] not in strided
+        return node.op in _READS_STRIDES or _only_unit_axes(node)
+
     def readable(x: Tensor, node: Node) -> Tensor:
         if node.op == "all_reduce":  # which works in place
             return x if x in exclusive else copy(x)
-        if x in strided and (x in turned or not (node.op in _READS_STRIDES or _only_unit_axes(node))):
+        if x in strided and (x in turned or not takes_view(node, makers[x])):
             if x not in copies:
                 copies[x] = copy(x)
             return copies[x]

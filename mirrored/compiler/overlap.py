@@ -10,12 +10,13 @@ from mirrored.compiler.graph import Graph
 from mirrored.graph.tensor import Node, Tensor
 
 _LIGHT = {"fused", "pad", "concatenate", "all_finite", "all_reduce", "all_gather"}
+_SMALL_ELEMENTS = 1 << 14
 
 
 def overlap(graph: Graph) -> Graph:
     feeding = _feeding_products(graph)
     early = _from_weights_alone(graph)
-    rest = [node for node in graph.nodes if node not in early]
+    rest = _in_clusters([node for node in graph.nodes if node not in early], feeding)
     # Once the chain has ended there is nothing left to run beside, except for the exchange.
     end = max((position for position, node in enumerate(rest) if node in feeding), default=0)
     late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op == "all_reduce")}
@@ -32,6 +33,21 @@ def _feeding_products(graph: Graph) -> set[Node]:
         if node in feeding or node.op not in _LIGHT:
             wanted.update(map(graph.base, node.inputs))
     return feeding
+
+
+def _in_clusters(nodes: list[Node], feeding: set[Node]) -> list[Node]:
+    """Branching off costs the chain more than a small kernel does, so those wait for a large one to go with."""
+    ordered: list[Node] = []
+    held: list[Node] = []
+    for node in nodes:
+        if node in feeding:
+            ordered.append(node)
+            continue
+        held.append(node)
+        if any(x.size > _SMALL_ELEMENTS for x in (*node.inputs, *node.outputs)):
+            ordered += held
+            held = []
+    return ordered + held
 
 
 def _from_weights_alone(graph: Graph) -> dict[Node, None]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mirrored.compiler.buckets import bucket
 from mirrored.compiler.density import make_dense
 from mirrored.compiler.epilogues import fuse_epilogues
+from mirrored.compiler.finiteness import cheapen_checks
 from mirrored.compiler.fuse import fuse
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import even_parts
@@ -27,5 +28,6 @@ def compile_graph(graph: Graph, batch: int, replicas: int, has_kernel: Callable[
     graph = keep_half_copies(simplify(expand(graph, has_kernel)))
     if replicas > 1 and batch > 1:
         graph = partition(graph, batch)
-    graph = bucket(overlap(fuse(make_dense(fuse_epilogues(graph)))))
+    for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse, overlap, bucket):
+        graph = rewrite(graph)
     return add_waits(plan_memory(lower(graph, shard_rows(batch, replicas))))

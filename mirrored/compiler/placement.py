@@ -42,7 +42,8 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
     dense: set[Tensor] = set()
     for node in graph.nodes:
         takes_strides = node.op == "concatenate" or _is_pointwise(node)
-        dense.update(graph.base(x) for x in (*node.inputs, *node.outputs) if x in graph.views or not takes_strides)
+        dense.update(graph.base(x) for x in node.inputs if x in graph.views or not takes_strides)
+        dense.update(node.outputs if not takes_strides and node.op != "attention_grad" else ())
     parts = {}
     for node in graph.nodes:
         if node.op != "concatenate" or node.output in placed:

@@ -14,7 +14,7 @@ from mirrored.graph.products import conv, conv_filter_grad, conv_input_grad, poo
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import pad, reshape, slice_, slice_axis, transpose
 from mirrored.graph.tensor import Node, Tensor
-from mirrored.graph.trace import emit_many
+from mirrored.graph.trace import emit, emit_many
 
 Gradients = Sequence[Tensor | None]
 
@@ -36,6 +36,8 @@ def _unrounded(g: Tensor, dtype: str) -> Tensor:
         return node.inputs[0]
     if node.op == "matmul":
         return products.product(node.inputs[0], node.inputs[1], node.attrs["flip"], dtype)
+    if node.op == "slice":
+        return emit("slice", [_unrounded(node.inputs[0], dtype)], (g.shape, dtype), **node.attrs)
     if node.op == "reshape":
         return reshape(_unrounded(node.inputs[0], dtype), g.shape)
     if node.op == "transpose" and node.inputs[0].node and node.inputs[0].node.op in ("matmul", "reshape"):

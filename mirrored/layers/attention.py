@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from mirrored import ops
 from mirrored.graph.attention import attention, attention_weights, weighted_values
+from mirrored.graph.custom import split
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.dense import Affine
@@ -124,8 +125,11 @@ class MultiHeadAttention(Affine):
                 f"but got shapes {query.shape}, {key.shape} and {value.shape}."
             )
         query.mask = key.mask = value.mask = None  # Keras's models were trained without them downstream
-        q = self.query_dense(rows.fold(query))
-        k, v = self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
+        if query is key is value and self.key_dim == self.value_dim:
+            q, k, v = self._project_together(rows.fold(query))
+        else:
+            q = self.query_dense(rows.fold(query))
+            k, v = self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
         mask = _joint_mask(rows, columns, query_mask, [value_mask, key_mask], attention_mask)
         scale = self.key_dim**-0.5
         if mask is None and not (training and self.dropout) and not return_attention_scores:
@@ -139,6 +143,15 @@ class MultiHeadAttention(Affine):
         if not return_attention_scores:
             return y
         return y, ops.reshape(weights, (*rows.stack, self.num_heads, *rows.steps, *columns.steps))
+
+    def _project_together(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Query, key and value from one wide product, which is quicker than three, and so are its gradients."""
+        projections = self.query_dense, self.key_dense, self.value_dense
+        self.query_dense.input_spec.check(x)
+        y = x @ ops.reshape(ops.concatenate([p.kernel for p in projections], axis=1), (x.shape[-1], -1))
+        if self.use_bias:
+            y = y + ops.reshape(ops.concatenate([p.bias for p in projections]), (-1,))
+        return split(ops.reshape(y, (*x.shape[:-1], -1, self.key_dim)), [self.num_heads] * 3, axis=2)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """That of the query."""

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from mirrored.graph import attention, dtypes, elementwise, evaluate, indexing, normalization, products, shapes
+from mirrored.graph import attention, custom, dtypes, elementwise, evaluate, indexing, normalization, products, shapes
 from mirrored.graph.elementwise import apply, cast
 from mirrored.graph.reductions import all_finite, reduce
 from mirrored.graph.tensor import constant
@@ -167,6 +167,9 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     for dtype in (*FLOATS, "float64") if name == "plain" else FLOATS[:2]:
         specs = ((4, 10, 9, ins), dtype), ((outs, *size, ins // groups), dtype)
         case(f"conv-{name}-{dtype}", with_gradients(conv), *specs)
+
+heads = with_gradients(lambda x: attention.attention(*custom.split(x, [2, 2, 2], 2), scale=0.2))
+case("attention-one-product-float16", heads, ((3, 40, 6, 32), "float16"))
 
 for name, (queries, keys, size, causal) in {
     "plain": (128, 128, 64, False),

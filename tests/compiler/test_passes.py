@@ -10,6 +10,8 @@ from mirrored.backends import backend_for
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.distribute.function import Function
 from mirrored.graph.normalization import normalize
+from mirrored.graph.products import product
+from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.variables import Variable
 from tests.compiler.orders import run_in_random_order
@@ -100,9 +102,21 @@ def test_weight_gradients_run_beside_the_backward_pass(rng):
                 x = ops.tanh(x @ weight)
         return tape.gradient(x, weights)
 
-    instructions = program_of(gradients, np.ones((2048, 4), "float32")).instructions
+    instructions = program_of(gradients, np.ones((8192, 4), "float32")).instructions
     streams = [i.lane.stream for i in instructions if i.op == "matmul" and i.outputs[0].shape == W.shape]
     assert streams == [SIDE_STREAM, SIDE_STREAM, MAIN_STREAM]  # the last has nothing to run beside
+
+
+@pytest.mark.parametrize("bad", [None, np.inf, np.nan])
+def test_overflow_is_found_in_the_operands_of_a_wide_product(backend, bad):
+    def check(a, b):
+        return all_finite([ops.transpose(product(a, b, (True, False), "float32"))])
+
+    a, b = np.full((2, 64), 65504, "float16"), np.full((2, 64), 65504, "float16")
+    b[1] = 0
+    a[1, 5] = bad or 1
+    assert "matmul" not in ops_of(program_of(check, a, b))
+    assert compiled(check, a, b, backend=backend) == bool(check(constant(a), constant(b))) == (bad is None)
 
 
 def test_dead_temporaries_are_reused():

@@ -38,7 +38,7 @@ def library_call(
         return None
     library, card, buffers = _module(_MODULES[instruction.op]), stream.card, (*instruction.inputs, *instruction.outputs)
     tf32 = settings.tf32 and card.device.capability >= (8, 0)
-    operands = [(buffer.shape, buffer.dtype) for buffer in buffers]
+    operands = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in buffers]
     problem = f"{__version__} {library.version()} {instruction.op} {operands} {instruction.attrs} {tf32}"
     addresses = list(map(address, buffers))
     with driver.exclusive, card:
