@@ -48,8 +48,7 @@ def sequences(x):
     y = L.Dense(4)(L.Masking()(L.Reshape((7, -1))(L.Lambda(lambda x: ops.image.extract_patches(x, (1, 4)))(x))))
     y = L.GaussianDropout(0.1)(L.Attention()([y, y], use_causal_mask=True))
     y = L.EinsumDense("abc,cd->abd", (None, 3), bias_axes="d")(L.MultiHeadAttention(2, 2)(y, y))
-    y = y + 1  # the direction of a vector near zero would magnify rounding
-    return ops.top_k(L.Flatten()(L.Dot(1, normalize=True)([y, L.AlphaDropout(0.1)(y)])[:, 0, 1:]), 2)[0]
+    return ops.top_k(L.Flatten()(L.Dot(1)([y, L.AlphaDropout(0.1)(y)])[:, 0, 1:]), 2)[0]
 
 
 def model_of(make, shape=(7, 8, 3)):
