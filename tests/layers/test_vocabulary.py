@@ -48,14 +48,14 @@ def sequences(x):
     y = L.Dense(4)(L.Masking()(L.Reshape((7, -1))(L.Lambda(lambda x: ops.image.extract_patches(x, (1, 4)))(x))))
     y = L.GaussianDropout(0.1)(L.Attention()([y, y], use_causal_mask=True))
     y = L.EinsumDense("abc,cd->abd", (None, 3), bias_axes="d")(L.MultiHeadAttention(2, 2)(y, y))
-    return ops.top_k(L.Flatten()(L.Dot(1)([y, L.AlphaDropout(0.1)(y)])[:, 0, 1:]), 2)[0]
+    return ops.top_k(L.Flatten()(L.Dot(1, normalize=True)([y, L.AlphaDropout(0.1)(y)])[:, 0, 1:]), 2)[0]
 
 
 def model_of(make, shape=(7, 8, 3)):
     seeds.set_random_seed(1)
     x = L.Input(shape)
     model = mirrored.Model(x, make(x))
-    model.compile(mirrored.optimizers.SGD(0.05), "mse")
+    model.compile(mirrored.optimizers.SGD(0.002), "mse")  # larger steps are unstable here, and magnify rounding
     return model
 
 
