@@ -9,7 +9,7 @@ from mirrored.graph.select import select
 from mirrored.graph.tensor import Array
 from mirrored.graph.window import Window
 
-_PATCH_ELEMENTS = 1 << 20  # unfolded at a time: enough for BLAS, little enough to stay in cache
+_PATCH_ELEMENTS = 1 << 17  # unfolded at a time: enough for BLAS, little enough to stay in cache
 
 
 def _padded(x: Array, window: Window, value: float = 0) -> Array:
