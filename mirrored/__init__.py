@@ -1,7 +1,10 @@
 """Keras-style training that gives the same answer on any number of GPUs."""
 
+from typing import TYPE_CHECKING
+
 from mirrored import (
     activations,
+    backend,
     callbacks,
     config,
     constraints,
@@ -16,6 +19,7 @@ from mirrored import (
     models,
     ops,
     optimizers,
+    preprocessing,
     random,
     regularizers,
     saving,
@@ -33,6 +37,7 @@ from mirrored.layers.symbolic import KerasTensor
 from mirrored.losses import Loss
 from mirrored.metrics import Metric
 from mirrored.models import Model, Sequential, load_model, multi_gpu_model
+from mirrored.omitted import explain_omitted
 from mirrored.optimizers import Optimizer
 from mirrored.regularizers import Regularizer
 from mirrored.tape import GradientTape
@@ -57,6 +62,7 @@ __all__ = [
     "Variable",
     "__version__",
     "activations",
+    "backend",
     "callbacks",
     "claim_devices",
     "config",
@@ -76,6 +82,7 @@ __all__ = [
     "multi_gpu_model",
     "ops",
     "optimizers",
+    "preprocessing",
     "random",
     "regularizers",
     "release_memory",
@@ -85,3 +92,18 @@ __all__ = [
     "synchronize",
     "utils",
 ]
+
+_INSTEAD = {
+    "applications": "Save the network from Keras with `model.save`, and open that file with `load_model`.",
+    "distribution": "Use `MirroredStrategy`.",
+    "DTypePolicy FloatDTypePolicy dtype_policies": "Use `mixed_precision.Policy`.",
+    "export quantizers Quantizer distillation wrappers": "Save the model as `.keras`, and do this in Keras.",
+    "Function Operation": "Use a `Model`, or a subclass of `Layer`.",
+    r"\w+Scope name_scope remat": "Call the layers directly: every step is traced and compiled.",
+    "tree": "Use plain lists and dicts, or the `optree` package.",
+    "visualization": "Use matplotlib.",
+    "legacy src": "Use the names in `mirrored` itself.",
+}
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(__name__, _INSTEAD)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-__all__ = ["epsilon", "floatx", "set_autotune", "set_tf32"]
+__all__ = ["backend", "epsilon", "floatx", "image_data_format", "set_autotune", "set_tf32"]
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,13 @@ def floatx() -> str:
 def epsilon() -> float:
     """The small number that keeps divisions and logarithms finite."""
     return 1e-7
+
+
+def image_data_format() -> str:
+    """Where images keep their channels."""
+    return "channels_last"
+
+
+def backend() -> str:
+    """Where Keras gives the name of the library that it runs on."""
+    return "mirrored"

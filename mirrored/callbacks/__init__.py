@@ -7,7 +7,7 @@ from mirrored.callbacks.learning_rates import LearningRateScheduler, ReduceLROnP
 from mirrored.callbacks.progress import ProgressBar
 from mirrored.callbacks.stopping import EarlyStopping, TerminateOnNaN
 from mirrored.callbacks.tensor_board import TensorBoard
-from mirrored.losses.omitted import explain_omitted
+from mirrored.omitted import explain_omitted
 
 __all__ = [
     "CSVLogger",

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mirrored import serialization
-from mirrored.layers.absent import missing as _missing
+from mirrored.layers.absent import ADVICE as _ADVICE
 from mirrored.layers.attention import MultiHeadAttention
 from mirrored.layers.augmentation import (
     RandomBrightness,
@@ -95,6 +95,7 @@ from mirrored.layers.recurrent import (
 from mirrored.layers.resampling import Cropping1D, Cropping2D, UpSampling1D, UpSampling2D, ZeroPadding1D, ZeroPadding2D
 from mirrored.layers.reshaping import Flatten, Permute, RepeatVector, Reshape
 from mirrored.layers.scoring import AdditiveAttention, Attention
+from mirrored.omitted import explain_omitted
 
 __all__ = [
     "ELU", "GRU", "LSTM", "RNN", "Activation", "ActivityRegularization", "Add", "AdditiveAttention", "AlphaDropout",
@@ -143,6 +144,4 @@ def deserialize(config: dict[str, Any], custom_objects: dict[str, Any] | None = 
 
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
-
-    def __getattr__(name: str) -> Any:
-        raise _missing(name)
+    __getattr__ = explain_omitted(__name__, _ADVICE)

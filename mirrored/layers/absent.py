@@ -1,8 +1,6 @@
 """What to do in place of the Keras layers that are left out."""
 
-import re
-
-_ADVICE = {
+ADVICE = {
     r"TextVectorization|StringLookup|IntegerLookup|Hashing|HashedCrossing": (
         "Tensors hold only numbers: map the words or keys to integers before `fit`, pad them with "
         "`utils.pad_sequences`, and start the model with `Embedding`."
@@ -25,11 +23,3 @@ _ADVICE = {
         "Write it as a subclass of `Layer`, with `mirrored.ops`."
     ),
 }
-
-
-def missing(name: str) -> AttributeError:
-    """The error for a name that `mirrored.layers` lacks."""
-    for pattern, advice in _ADVICE.items():
-        if re.fullmatch(pattern, name):
-            return AttributeError(f"mirrored has no {name} layer. {advice}")
-    return AttributeError(f"module 'mirrored.layers' has no attribute {name!r}")

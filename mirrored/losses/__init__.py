@@ -23,7 +23,6 @@ from mirrored.losses.imbalance import (
     tversky,
 )
 from mirrored.losses.loss import Loss, catalog
-from mirrored.losses.omitted import explain_omitted
 from mirrored.losses.regression import (
     CosineSimilarity,
     Huber,
@@ -44,6 +43,7 @@ from mirrored.losses.regression import (
     mean_squared_logarithmic_error,
     poisson,
 )
+from mirrored.omitted import explain_omitted
 from mirrored.serialization import custom_object_scope, serialize
 
 __all__ = [

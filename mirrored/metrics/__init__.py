@@ -21,7 +21,6 @@ from mirrored.losses import (
     sparse_categorical_crossentropy,
     squared_hinge,
 )
-from mirrored.losses.omitted import explain_omitted
 from mirrored.metrics.accuracy import (
     Accuracy,
     BinaryAccuracy,
@@ -55,6 +54,7 @@ from mirrored.metrics.errors import (
 from mirrored.metrics.metric import Mean, MeanMetricWrapper, Metric, Sum, catalog
 from mirrored.metrics.overlap import BinaryIoU, F1Score, FBetaScore, IoU, MeanIoU, OneHotIoU, OneHotMeanIoU
 from mirrored.metrics.regression import CosineSimilarity, R2Score, RootMeanSquaredError
+from mirrored.omitted import explain_omitted
 from mirrored.serialization import custom_object_scope, serialize
 
 __all__ = [

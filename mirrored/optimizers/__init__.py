@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirrored import serialization
-from mirrored.losses.omitted import explain_omitted
+from mirrored.omitted import explain_omitted
 from mirrored.optimizers import schedules
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.more_rules import Adadelta, Adagrad, Adamax, Lion, Nadam

@@ -1,5 +1,6 @@
 """Helpers, under the names that they have in Keras."""
 
+from mirrored.omitted import explain_omitted
 from mirrored.seeds import set_random_seed
 from mirrored.serialization import (
     custom_object_scope,
@@ -64,7 +65,4 @@ _INSTEAD = {
     "legacy": "Use the names in `mirrored.utils` itself.",
 }
 
-
-def __getattr__(name: str) -> object:
-    instead = next((f" {advice}" for names, advice in _INSTEAD.items() if name in names.split()), "")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}.{instead}")
+__getattr__ = explain_omitted(__name__, _INSTEAD)

@@ -211,7 +211,7 @@ def test_arguments_come_in_the_same_order(name):
 
 def test_every_layer_that_is_left_out_has_advice():
     for name in {name for name in dir(keras.layers) if name[0].isupper()} - set(layers.__all__):
-        with pytest.raises(AttributeError, match=f"no {name} layer"):
+        with pytest.raises(AttributeError, match=f"{name} is not supported"):
             getattr(layers, name)
 
 

@@ -1,0 +1,24 @@
+"""What scripts still take from `keras.backend`. The code that runs programs is in `mirrored.backends`."""
+
+from mirrored import ops
+from mirrored.config import backend, epsilon, floatx, image_data_format
+from mirrored.omitted import explain_omitted
+from mirrored.utils import clear_session
+
+__all__ = ["backend", "clear_session", "epsilon", "floatx", "image_data_format"]
+
+__getattr__ = explain_omitted(
+    __name__,
+    {
+        " ".join(ops.__all__): "Use the function of that name in `mirrored.ops`.",
+        r"random_\w+": "Use `mirrored.random`.",
+        "int_shape": "Use `x.shape`.",
+        "get_value set_value eval": "Use a variable's `numpy` and `assign`.",
+        "set_floatx": "Use `mixed_precision.set_global_policy`.",
+        "set_epsilon": "Pass `epsilon` to the layer or optimizer that needs another.",
+        "set_image_data_format": "Channels come last: transpose the images with `layers.Permute`.",
+        "is_keras_tensor": "Use `isinstance(x, mirrored.KerasTensor)`.",
+        "is_float_dtype is_int_dtype result_type standardize_dtype": "Use NumPy's functions on dtypes.",
+        "get_uid": "Leave `name` out, and a layer gets a unique one.",
+    },
+)
