@@ -100,7 +100,6 @@ _INSTEAD = {
     "export quantizers Quantizer distillation wrappers": "Save the model as `.keras`, and do this in Keras.",
     "Function Operation": "Use a `Model`, or a subclass of `Layer`.",
     r"\w+Scope name_scope remat": "Call the layers directly: every step is traced and compiled.",
-    "tree": "Use plain lists and dicts, or the `optree` package.",
     "visualization": "Use matplotlib.",
     "legacy src": "Use the names in `mirrored` itself.",
 }

@@ -5,9 +5,5 @@ from mirrored.omitted import explain_omitted
 
 __all__ = ["cifar10", "fashion_mnist", "mnist"]
 
-__getattr__ = explain_omitted(
-    __name__,
-    {
-        "boston_housing california_housing cifar100 imdb reuters": f"There are {', '.join(__all__)}. Fetch other data with `utils.get_file`, and pass them as arrays.",
-    },
-)
+_INSTEAD = f"There are {', '.join(__all__)}. Fetch other data with `utils.get_file`, and pass them as arrays."
+__getattr__ = explain_omitted(__name__, {"boston_housing california_housing cifar100 imdb reuters": _INSTEAD})
