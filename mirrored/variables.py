@@ -132,7 +132,8 @@ def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> 
             initializer = initializer(tuple(shape), dtype=dtype)
         if dtype is None and isinstance(initializer, Tensor | Variable):
             dtype = initializer.dtype
-        value = constant(initializer, dtype)
+        is_ready = isinstance(initializer, Tensor) and initializer.dtype == dtype and initializer.data is not None
+        value = initializer if is_ready and initializer.data.flags.owndata else constant(initializer, dtype)
     if shape is not None and value.shape != tuple(shape):
         raise ValueError(f"A variable of shape {tuple(shape)} got an initial value of shape {value.shape}.")
     assert value.data is not None

@@ -83,7 +83,8 @@ class Builder(Tracker):
             initializer = "glorot_uniform" if dtypes.is_float(dtype) else "zeros"
         path = f"{self.name}/{name}"
         sizes = _checked_shape(path, () if shape is None else shape)
-        make = initializers.get(initializer)
+        # While a file loads, its values are about to replace these, and untouched zeros cost nothing.
+        make = initializers.get(initializer if weight_limit.get() is None else "zeros")
         variable = Variable(make, sizes, dtype, trainable and self.trainable, autocast, name)
         variable.path = path
         variable.regularizer, variable.constraint = regularizers.get(regularizer), constraints.get(constraint)
