@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from mirrored import GradientTape, ops, tree
-from mirrored.backends import backend_for
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.distribute.function import Function
 from mirrored.graph.normalization import normalize
@@ -157,7 +156,7 @@ def test_the_waits_are_enough_for_any_order(rng):
     def matches(seed):
         for block in step.blocks.values():
             if block.nbytes > 64:
-                backend_for(devices).write(0, block, np.full(block.nbytes, 255, "uint8"))
+                step.backend.write(0, block, np.full(block.nbytes, 255, "uint8"))
         step.write_inputs([x])
         run_in_random_order(step, seed)
         return all(map(np.array_equal, step.results(), wanted))
