@@ -5,8 +5,9 @@ import pytest
 
 import mirrored
 from tests.helpers import replicas
+from tests.keras.quick import keras_on_numpy
 
-keras = pytest.importorskip("keras")
+keras = keras_on_numpy()
 
 SIZES = {"MobileNetV2": 32, "ResNet50": 32, "Xception": 71}
 

@@ -42,6 +42,27 @@ def test_weights_and_optimizer_options(optimizer, options):
             assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error:.*(Skipping|afresh|not the state)")
+@pytest.mark.parametrize(("writer", "reader"), [(mirrored, keras), (keras, mirrored)], ids=["to", "from"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_training_crosses_over(scaled, writer, reader, tmp_path, rng):
+    x, y = rng.normal(size=(6, 4, 3)).astype("float32"), rng.normal(size=(6, 4, 2)).astype("float32")
+    saved = writer.Sequential([writer.Input((4, 3)), writer.layers.Dense(4, "relu"), writer.layers.Dense(2)])
+    optimizer = writer.optimizers.Adam(writer.optimizers.schedules.CosineDecay(0.1, 5))
+    optimizer = writer.optimizers.LossScaleOptimizer(optimizer, dynamic_growth_steps=2) if scaled else optimizer
+    saved.compile(optimizer, writer.losses.Huber(0.5), metrics=["mae", writer.metrics.MeanSquaredError()])
+    saved.fit(x, y, epochs=3, verbose=0)
+    saved.save(path := str(tmp_path / "m.keras"))
+    loaded = reader.models.load_model(path)
+    logs = [model.fit(x, y, verbose=0).history for model in (loaded, saved)]
+    assert logs[0].keys() == logs[1].keys()
+    for got, expected in zip(loaded.get_weights(), saved.get_weights(), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    if scaled:
+        ours, theirs = (saved, loaded) if writer is mirrored else (loaded, saved)
+        assert float(ours.optimizer.loss_scale_variables[1]) == float(theirs.optimizer.dynamic_scale.numpy()) == 2**17
+
+
 def drive(k, callback):
     """Runs made-up epochs. Gives their logs, and the "weights" at the end: the number of an epoch."""
     model = SimpleNamespace(optimizer=k.optimizers.SGD(0.5), stop_training=False, epoch=None)

@@ -13,17 +13,6 @@ keras = pytest.importorskip("keras")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture(autouse=True)
-def _quick_keras(monkeypatch):
-    """JAX would spend most of the time compiling, above all to draw weights that the tests replace."""
-    jax = pytest.importorskip("jax")
-    monkeypatch.setattr(keras.initializers.VarianceScaling, "__call__", lambda _, shape, dtype: np.ones(shape, dtype))
-    previous = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", previous)
-
-
 def convolutions_1d(K, L, x):
     return [
         L.DepthwiseConv1D(3, 2, "same", 2, activation="tanh", depthwise_regularizer="l2")(x),

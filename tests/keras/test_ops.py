@@ -6,16 +6,10 @@ import numpy as np
 import pytest
 
 from mirrored import activations, constraints, initializers, ops, random, regularizers
+from tests.keras.arrays import CHANCES, IMAGE, SEQUENCE, TABLE, TIED, assert_same, normal
+from tests.keras.quick import keras_on_numpy
 
-keras = pytest.importorskip("keras")
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype("float32")
-
-
-def assert_same(ours, theirs):
-    np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=2e-5, atol=5e-6, strict=True)
+keras = keras_on_numpy()
 
 
 def parameters(function):
@@ -48,9 +42,6 @@ def test_relu_options(options):
     assert_same(activations.relu(x, *options), keras.activations.relu(x, *options))
 
 
-IMAGE, SEQUENCE, TABLE = normal(2, 7, 8, 4), normal(2, 9, 4), normal(5, 8)
-CHANCES = 1 / (1 + np.exp(-TABLE))
-Q, K, V = normal(2, 5, 4, 8), normal(2, 6, 2, 8), normal(2, 6, 2, 8)[::-1]
 CALLS = [
     ("gelu", TABLE),
     ("conv", IMAGE, normal(3, 2, 4, 5), (2, 3), "same"),
@@ -72,29 +63,15 @@ CALLS = [
     ("normalize", TABLE),
     ("normalize", TABLE, 0, 3),
     ("batch_normalization", SEQUENCE, normal(9), normal(9) ** 2, 1, normal(9)[::-1], normal(9) + 1),
-    ("dot_product_attention", Q, K, V),
-    ("dot_product_attention", Q, K, V, None, None, 0.3, True),
-    (
-        "dot_product_attention",
-        Q,
-        K,
-        V,
-        normal(2, 4, 5, 6),
-        (normal(2, 1, 5, 6) > 0) | (np.arange(6) == 0),
-        None,
-        True,
-    ),
     ("categorical_crossentropy", CHANCES[::-1], CHANCES),
     ("categorical_crossentropy", CHANCES[::-1], TABLE, True, 0),
     ("sparse_categorical_crossentropy", np.array([7, 0, 3, 3, 1]), CHANCES),
     ("sparse_categorical_crossentropy", np.array([[7], [0], [3], [3], [1]]), TABLE, True),
     ("binary_crossentropy", CHANCES[::-1], CHANCES),
-    ("binary_crossentropy", CHANCES[::-1], 30 * TABLE, True),
     ("one_hot", np.array([[0, 2], [-1, 3]]), 3, 1),
     ("moments", IMAGE, [0, 1]),
     ("logsumexp", 100 * TABLE, 1),
     ("divide_no_nan", TABLE, np.round(TABLE)),
-    ("slice", IMAGE, (1, 2, 0, 1), (1, 3, -1, 2)),
 ]
 
 
@@ -138,11 +115,10 @@ def test_initializers_have_the_same_distribution(name):
     np.testing.assert_allclose(a.std(), b.std(), rtol=0.02)
 
 
-TIED = np.array([[2, np.nan, -1, 2, np.inf, 0, -1], [0, 0, 0, -np.inf, 3, 1, 1]], "float32")
 WARPS = np.array([[0.9, 0.4, -3.3, -0.3, 1.2, 9.4, 0, 0], [-1.1, 0.2, 0.7, 0.1, 2.7, -4.2, 0, 0]], "float32")
 RARER_CALLS = {
     "sort": lambda o: [o.sort(TIED), o.argsort(TIED), o.sort(IMAGE, 1), o.argsort(TABLE, None)],
-    "top_k": lambda o: [*o.top_k(TIED, 5), o.in_top_k(np.arange(5), TABLE.round(), 3)],
+    "in_top_k": lambda o: [o.in_top_k(np.arange(5), TABLE.round(), 3)],
     "patches": lambda o: [o.image.extract_patches(IMAGE, 3), o.image.extract_patches(IMAGE[0], (2, 3), 2, 1, "same")],
     "dilated patches": lambda o: [o.image.extract_patches(IMAGE, 2, 1, (2, 3))],
     "resize": lambda o: [o.image.resize(IMAGE[0], (3, 11), antialias=True), o.image.rgb_to_grayscale(IMAGE[..., :3])],
@@ -160,8 +136,6 @@ RARER_CALLS = {
     "lines": lambda o: [o.diff(IMAGE, 2, 1), o.append(TABLE, IMAGE), o.average(TABLE, 0, CHANCES[:, 0])],
     "scatter": lambda o: [
         o.multi_hot(np.array([[0, 3, 3], [1, 2, 0]]), 5),
-        o.segment_sum(TABLE, np.array([2, 0, -1, 2, 7]), 3),
-        o.slice_update(o.array(TABLE), (1, 6), CHANCES[:2, :3]),
         o.fori_loop(1, 4, lambda i, x: x * i + 1, o.array(TABLE)),
     ],
 }

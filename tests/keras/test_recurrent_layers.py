@@ -15,14 +15,6 @@ jax = pytest.importorskip("jax")
 OURS = SimpleNamespace(**vars(mirrored.layers) | {name: getattr(recurrent, name) for name in recurrent.__all__})
 
 
-@pytest.fixture(autouse=True)
-def _quick_compilation():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def minimal_cell(L):
     k = mirrored if L is OURS else keras
 

@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose
 
 from mirrored import losses, metrics, optimizers
 from mirrored.variables import Variable
+from tests.keras.quick import keras_on_numpy
 
-keras = pytest.importorskip("keras")
+keras = keras_on_numpy()
 
 
 def batch(rng, name):
@@ -48,6 +49,7 @@ def batch(rng, name):
         ("Tversky", {"alpha": 0.3, "beta": 0.8, "axis": -1}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning:keras")
 def test_losses(rng, name, options):
     ours, theirs = getattr(losses, name)(**options), getattr(keras.losses, name)(**options)
     assert ours.get_config().items() >= theirs.get_config().items()
