@@ -15,7 +15,7 @@ from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
 
 
 class Network:
-    """`calls` is in the order in which they were made, and `layers` in Keras's order."""
+    """`calls` and `layers` are in Keras's order, which a config keeps."""
 
     def __init__(self, inputs: Any, outputs: Any) -> None:
         for role, nest in (("inputs", inputs), ("outputs", outputs)):
@@ -27,8 +27,7 @@ class Network:
         if len(self.sources) < len(symbols(inputs)):
             raise ValueError(f"A model's `inputs` must all differ, but got {inputs!r}.")
         found = self._search()
-        self.calls = sorted(found, key=lambda call: call.time if call.inputs else -1)
-        self.layers = self._by_depth(found)
+        self.calls, self.layers = self._by_depth(found)
         check_names(self.layers)
 
     def producer(self, x: KerasTensor) -> LayerCall:
@@ -47,15 +46,16 @@ class Network:
                 pending += reversed(call.inputs)
         return list(found)
 
-    def _by_depth(self, found: list[LayerCall]) -> list[Layer]:
-        """Farthest from the outputs first. Files match weights by position, so this must be Keras's order."""
+    def _by_depth(self, found: list[LayerCall]) -> tuple[list[LayerCall], list[Layer]]:
+        """Farthest from the outputs first, as in Keras: files match weights by position, and attention ends masks."""
         call_depths: Counter[LayerCall] = Counter()
         depths: Counter[Layer] = Counter()
-        for call in reversed(self.calls):
-            depth = depths[call.layer] = max(call_depths[call], depths[call.layer])
+        for call in sorted(found, key=lambda call: -call.time if call.inputs else 1):
+            depth = call_depths[call] = depths[call.layer] = max(call_depths[call], depths[call.layer])
             for parent in map(self.producer, call.inputs):
                 call_depths[parent] = max(call_depths[parent], depth + 1)
-        return sorted(dict.fromkeys(call.layer for call in found), key=lambda layer: -depths[layer])
+        layers = sorted(dict.fromkeys(call.layer for call in found), key=lambda layer: -depths[layer])
+        return sorted(found, key=lambda call: (bool(call.inputs), -call_depths[call])), layers
 
     def run(self, inputs: Any, mask: Any = None) -> Any:
         return self.replay(conform(self.inputs, inputs, mask), lambda layer, args, kwargs: layer(*args, **kwargs))

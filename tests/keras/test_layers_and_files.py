@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from mirrored import layers, models
+from tests.keras.quick import keras_on_numpy
 
-keras = pytest.importorskip("keras")
+keras = keras_on_numpy()
 
 
 def images(L, M):
@@ -25,6 +26,13 @@ def tokens(L, M):
     z, _ = L.MultiHeadAttention(2, 3, 4)(q, q, use_causal_mask=True, return_attention_scores=True)
     z = L.BatchNormalization()(L.Maximum()([L.Multiply()([y, z]), y]))
     return M.Model(x, L.GlobalAveragePooling1D()(L.Dense(3, "gelu")(z)))
+
+
+def ended_masks(L, M):
+    """Attention strips the mask off `y`, so what the first pool sees depends on the order of the calls."""
+    x = L.Input((5,), dtype="int32")
+    y, pool = L.Embedding(4, 6, mask_zero=True)(x), L.GlobalAveragePooling1D
+    return M.Model(x, L.Concatenate()([pool()(y), pool()(L.MultiHeadAttention(1, 2)(y, y))]))
 
 
 def nested(L, M):
@@ -48,7 +56,7 @@ def randomized(model, rng):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("writer", ["mirrored", "keras"])
-@pytest.mark.parametrize("make", [images, tokens, nested, stack])
+@pytest.mark.parametrize("make", [images, tokens, ended_masks, nested, stack])
 def test_files_cross_over(make, writer, tmp_path, rng):
     ours, theirs = (layers, models), (keras.layers, keras.models)
     writing, reading = (ours, theirs) if writer == "mirrored" else (theirs, ours)
@@ -56,7 +64,11 @@ def test_files_cross_over(make, writer, tmp_path, rng):
     saved.save(str(tmp_path / "m.h5"))
     loaded = reading[1].load_model(str(tmp_path / "m.h5"))
     shape = (6, *saved.input_shape[1:])
-    x = rng.integers(0, 4, shape, dtype="int32") if make is tokens else rng.normal(size=shape).astype("float32")
+    x = (
+        rng.integers(0, 4, shape, dtype="int32")
+        if make in (tokens, ended_masks)
+        else rng.normal(size=shape).astype("float32")
+    )
     x[:, 0] = 1  # Keras gives NaN for a sequence that is all padding
     assert [layer.name for layer in loaded.layers] == [layer.name for layer in saved.layers]
     for training in (False, True):
