@@ -14,9 +14,9 @@ __getattr__ = explain_omitted(
         r"random_\w+": "Use `mirrored.random`.",
         "int_shape": "Use `x.shape`.",
         "get_value set_value eval": "Use a variable's `numpy` and `assign`.",
-        "set_floatx": "Use `mixed_precision.set_global_policy`.",
-        "set_epsilon": "Pass `epsilon` to the layer or optimizer that needs another.",
-        "set_image_data_format": "Channels come last: transpose the images with `layers.Permute`.",
+        "set_floatx set_epsilon set_image_data_format": (
+            "For half precision, use `config.set_dtype_policy`. Pass `epsilon` to each layer, and put channels last."
+        ),
         "is_keras_tensor": "Use `isinstance(x, mirrored.KerasTensor)`.",
         "is_float_dtype is_int_dtype result_type standardize_dtype": "Use NumPy's functions on dtypes.",
         "get_uid": "Leave `name` out, and a layer gets a unique one.",

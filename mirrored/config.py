@@ -1,8 +1,21 @@
 """Process-wide switches. A change applies from the next `fit`, `evaluate` or `predict`."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-__all__ = ["backend", "epsilon", "floatx", "image_data_format", "set_autotune", "set_tf32"]
+from mirrored.mixed_precision import dtype_policy, set_dtype_policy
+from mirrored.omitted import explain_omitted
+
+__all__ = [
+    "backend",
+    "dtype_policy",
+    "epsilon",
+    "floatx",
+    "image_data_format",
+    "set_autotune",
+    "set_dtype_policy",
+    "set_tf32",
+]
 
 
 @dataclass(frozen=True)
@@ -50,3 +63,16 @@ def image_data_format() -> str:
 def backend() -> str:
     """Where Keras gives the name of the library that it runs on."""
     return "mirrored"
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(
+        __name__,
+        {
+            "enable_unsafe_deserialization": "Loading never runs code from a file: pass it in `custom_objects`.",
+            "set_floatx": "Use `set_dtype_policy`.",
+            "set_epsilon": "Pass `epsilon` to the layer or optimizer that needs another.",
+            "set_image_data_format": "Channels come last: transpose the images with `layers.Permute`.",
+            r"set_backend \w+_(flash_attention|interactive_logging|traceback_filtering)\w*": "Leave the call out.",
+        },
+    )

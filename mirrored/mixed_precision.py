@@ -1,9 +1,11 @@
 """Which floating-point types layers compute in."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Policy", "global_policy", "set_global_policy"]
+from mirrored.omitted import explain_omitted
+
+__all__ = ["DTypePolicy", "Policy", "dtype_policy", "global_policy", "set_dtype_policy", "set_global_policy"]
 
 _NAMES = ("float32", "mixed_float16", "mixed_bfloat16", "float64")
 
@@ -48,3 +50,15 @@ def set_global_policy(policy: str | Policy | None) -> None:
 
 def global_policy() -> Policy:
     return _global
+
+
+# Their newer names in Keras.
+DTypePolicy, dtype_policy, set_dtype_policy = Policy, global_policy, set_global_policy
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(
+        __name__,
+        {
+            "LossScaleOptimizer": "`compile` adds loss scaling. To tune it, use `optimizers.LossScaleOptimizer`.",
+        },
+    )

@@ -7,7 +7,7 @@ same numbers every time; or None, for a global generator that `utils.set_random_
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from mirrored import ops, seeds
 from mirrored.graph import dtypes, elementwise, indexing
 from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Tensor, constant
+from mirrored.omitted import explain_omitted
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.serialization import Configurable
 from mirrored.variables import Tally
@@ -125,3 +126,13 @@ def dropout(inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = N
     wide = widen(x)
     gain = ops.divide_no_nan(1, ops.cast(1 - rate, wide.dtype))
     return rounded_like(ops.where(draws >= rate, wide * gain, 0), x)
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(
+        __name__,
+        {
+            "binomial": "Compare `uniform` with the probability, and sum over the trials.",
+            "beta gamma": "Draw them with NumPy, in a `utils.PyDataset`, and pass them as an input.",
+        },
+    )

@@ -32,6 +32,12 @@ class KerasTensor(Operators):
     def ndim(self) -> int:
         return len(self.shape)
 
+    def reshape(self, newshape: Sequence[int]) -> KerasTensor:
+        return self._operate("reshape", self, newshape)
+
+    def squeeze(self, axis: int | None = None) -> KerasTensor:
+        return self._operate("squeeze", self, axis)
+
     def __symbolic_call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         from mirrored.layers.operation import Operation  # it imports this module
 

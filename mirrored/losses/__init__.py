@@ -115,6 +115,7 @@ __getattr__ = explain_omitted(
         "SparseCategoricalFocalCrossentropy sparse_categorical_focal_crossentropy": (
             "Use CategoricalFocalCrossentropy, with one-hot targets."
         ),
+        "(?i)mse|mae|mape|msle|kld": "Pass that name as a string, or use the full one, as in `mean_squared_error`.",
         "Reduction": 'Pass a string: "sum_over_batch_size", "sum" or "none".',
     },
 )

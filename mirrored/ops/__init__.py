@@ -3,6 +3,9 @@
 An op takes tensors, variables, arrays and numbers. Inside a step it is traced; elsewhere it runs at once.
 """
 
+from typing import TYPE_CHECKING
+
+from mirrored.omitted import explain_omitted
 from mirrored.ops import image, nn
 from mirrored.ops.activations import (
     celu,
@@ -217,3 +220,22 @@ __all__ = [
     "trace", "transpose", "tri", "tril", "triu", "true_divide", "trunc", "unstack", "var", "where", "zeros",
     "zeros_like",
 ]  # fmt: skip
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(
+        __name__,
+        {
+            "while_loop": "The number of rounds must be known while tracing: use `fori_loop` or `scan`, with `where`.",
+            "map vectorized_map vectorize associative_scan": "Write it for whole arrays, or use `scan`.",
+            "switch select": "Use `where` or `cond`.",
+            "grad jvp": "Use `GradientTape`, in a `train_step`.",
+            "nonzero unique": "Shapes cannot depend on values: keep a mask, and use `where`.",
+            r"linalg cholesky\w* \w*det eigh? p?inv lstsq lu_factor matrix_\w+ qr solve\w* svd": (
+                "Use `numpy.linalg`, outside the model."
+            ),
+            r"i?r?fft2? i?stft": "Use `numpy.fft` or `scipy.signal`, outside the model.",
+            r"ctc_\w+": "Align the labels with the steps, and use `sparse_categorical_crossentropy`.",
+            "[a-z].*": "If Keras has it, compose it from the ops in `dir(mirrored.ops)`.",
+        },
+    )

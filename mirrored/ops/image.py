@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, slice_axis
 from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.graph.window import Pair, Window
+from mirrored.omitted import explain_omitted
 from mirrored.ops import arithmetic
 from mirrored.ops.arithmetic import clip, floor, minimum, sign, where
 from mirrored.ops.core import cast, rounded_like, to_ints, to_tensor
@@ -219,3 +220,13 @@ def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
     if x.shape[-1] not in (1, 3):
         raise ValueError(f"rgb_to_grayscale needs 3 channels, but got shape {x.shape}.")
     return x if x.shape[-1] == 1 else cast(total(widen(x) * [0.2989, 0.587, 0.114], -1, keepdims=True), x.dtype)
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = explain_omitted(
+        __name__,
+        {
+            "crop_images pad_images": "Use slicing, or `ops.pad`.",
+            "[a-z].*": "If Keras has it, compose it from `ops`, or apply it before `fit`.",
+        },
+    )

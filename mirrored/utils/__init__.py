@@ -1,5 +1,6 @@
 """Helpers, under the names that they have in Keras."""
 
+from mirrored.models import multi_gpu_model
 from mirrored.omitted import explain_omitted
 from mirrored.seeds import set_random_seed
 from mirrored.serialization import (
@@ -33,6 +34,7 @@ __all__ = [
     "get_registered_name",
     "get_registered_object",
     "image_dataset_from_directory",
+    "multi_gpu_model",
     "normalize",
     "pack_x_y_sample_weight",
     "pad_sequences",

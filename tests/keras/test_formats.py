@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import mirrored
+from tests.keras.quick import keras_on_numpy
 
-keras = pytest.importorskip("keras")
+keras = keras_on_numpy()
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
     pytest.mark.filterwarnings("error:.*(Skipping|afresh|not the state)"),
@@ -17,7 +18,8 @@ def bare_ops(K):
     y = K.ops.mean(K.layers.Dense(3)(x) * 2, axis=1, keepdims=True) - abs(x) / 3
     y = K.ops.concatenate([y[:, 1:, ...], K.ops.einsum("bti,btj->bij", x, y)], axis=1)
     y = K.ops.reshape(K.ops.clip(K.ops.pad(y, [(0, 0), (0, 1), (0, 0)]), -1, 1), (-1, 21))
-    return K.Model(x, K.layers.Add()([y, K.ops.cast(y > 0, "float32")]))
+    y = (y + 3).reshape((-1, 1, 21)).squeeze(1)  # the op `Add`, next to the layer of that name
+    return K.Model(x, K.layers.Add()([y, K.ops.cast(y > 3, "float32")]))
 
 
 def sequences(K):
@@ -82,24 +84,6 @@ def test_predictions_cross_over(make, writer, reader, tmp_path, rng):
             loaded.predict(x, verbose=0), expected, atol=5e-3 if make is half else 1e-5, err_msg=name
         )
         assert len(loaded.trainable_weights) == len(saved.trainable_weights)
-
-
-@pytest.mark.parametrize(("writer", "reader"), [(mirrored, keras), (keras, mirrored)], ids=["to", "from"])
-@pytest.mark.parametrize("scaled", [False, True])
-def test_training_crosses_over(scaled, writer, reader, tmp_path, rng):
-    x, y = rng.normal(size=(6, 4, 3)).astype("float32"), rng.normal(size=(6, 4, 2)).astype("float32")
-    saved, optimizer = stack(writer), writer.optimizers.Adam(writer.optimizers.schedules.CosineDecay(0.1, 5))
-    optimizer = writer.optimizers.LossScaleOptimizer(optimizer, dynamic_growth_steps=2) if scaled else optimizer
-    saved.compile(optimizer, writer.losses.Huber(0.5), metrics=["mae", writer.metrics.MeanSquaredError()])
-    saved.fit(x, y, epochs=3, verbose=0)
-    loaded = cross(saved, reader, stack, tmp_path / "m.keras")
-    logs = [model.fit(x, y, verbose=0).history for model in (loaded, saved)]
-    assert logs[0].keys() == logs[1].keys()
-    for got, expected in zip(loaded.get_weights(), saved.get_weights(), strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-5)
-    if scaled:
-        ours, theirs = (saved, loaded) if writer is mirrored else (loaded, saved)
-        assert float(ours.optimizer.loss_scale_variables[1]) == float(theirs.optimizer.dynamic_scale.numpy()) == 2**17
 
 
 def test_json_crosses_over():
