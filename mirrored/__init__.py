@@ -27,8 +27,10 @@ from mirrored import (
 )
 from mirrored.backends import release_memory
 from mirrored.devices.claims import claim_devices
+from mirrored.devices.copying import copy
 from mirrored.devices.device import Device
 from mirrored.devices.discovery import device, list_devices, set_visible_devices, synchronize
+from mirrored.devices.links import enable_peer_access, topology
 from mirrored.devices.memory import set_memory_limit
 from mirrored.distribute import MirroredStrategy
 from mirrored.initializers import Initializer
@@ -67,9 +69,11 @@ __all__ = [
     "claim_devices",
     "config",
     "constraints",
+    "copy",
     "datasets",
     "device",
     "distribute",
+    "enable_peer_access",
     "experiments",
     "initializers",
     "layers",
@@ -90,6 +94,7 @@ __all__ = [
     "set_memory_limit",
     "set_visible_devices",
     "synchronize",
+    "topology",
     "utils",
 ]
 

@@ -49,6 +49,7 @@ class GradientTape:
         for y, g in zip(targets, given, strict=True):
             seed = full(y.shape, 1, y.dtype) if g is None else cast(g, y.dtype)
             seeds[y] = seeds[y] + seed if y in seeds else seed
+        self._trace.differentiated.update(leaf.storage for leaf in tree.flatten(sources) if isinstance(leaf, Variable))
         nodes = [node for span in self._spans for node in self._trace.nodes[span]]
         found = differentiate(nodes, seeds, [v for leaf in tree.flatten(sources) for v in self._values(leaf)])
 

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mirrored import backends
-from mirrored.devices import cards, discovery, memory, nvml
+from mirrored.devices import cards, discovery, links, memory, nvml
 
 PROCESSORS = 132
 _checked_calls = set()
@@ -54,6 +54,18 @@ class Machine:
         self.programs = {}  # card: the pids of other programs that compute on it
         self.nvlinks = set()  # pairs of cards
         self.corrupting = set()  # (source, target) pairs of cards whose copies deliver zeros
+        self.hanging = set()  # likewise, whose copies never end
+        self.islands = [range(count)]  # groups of cards that can be peers
+        self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
+        self.most_peers = count
+        self.captured_copies = Counter()  # by (source, target), where None is the host
+
+    def can_reach(self, card, peer):
+        assert card != peer
+        return any(card in island and peer in island for island in self.islands)
+
+    def level(self, *pair):
+        return self.levels.get(tuple(sorted(pair)), 30)
 
     def bytes_on(self, card):
         return sum(data.nbytes for at, data in list(self.buffers.values()) if at == card)
@@ -78,6 +90,7 @@ class Libcuda:
         self.cuDeviceGetCount = answering(lambda: len(machine.visible))
         self.cuDeviceGet = answering(lambda index: machine.visible[index])
         self.cuDeviceGetAttribute = answering(lambda attribute, card: machine.capability[attribute - 75])
+        self.cuDeviceCanAccessPeer = answering(machine.can_reach)
         self.cuDeviceTotalMem_v2 = answering(lambda card: machine.memory_total)
         self.cuDeviceGetName = lambda name, size, card: setattr(name, "value", machine.model.encode())
         self.cuDeviceGetUuid_v2 = lambda out, card: setattr(out, "raw", uuid.UUID(uuid_of(card)[4:]).bytes)
@@ -97,6 +110,8 @@ class Nvml:
         self.nvmlDeviceGetHandleByUUID = {uuid_of(card): card for card in range(machine.count)}.__getitem__
         self.nvmlDeviceGetMemoryInfo = lambda card: SimpleNamespace(free=free(card))
         self.nvmlDeviceGetComputeRunningProcesses = lambda card: [SimpleNamespace(pid=p) for p in programs(card)]
+        self.nvmlDeviceOnSameBoard = lambda a, b: machine.level(a, b) == 0
+        self.nvmlDeviceGetTopologyCommonAncestor = machine.level
         self.nvmlDeviceGetP2PStatus = lambda a, b, kind: int(kind == 2 and not {(a, b), (b, a)} & machine.nvlinks)
 
 
@@ -121,6 +136,8 @@ class Bindings:
                 answer = getattr(self._driver, name)(*arguments)
             except MemoryError:
                 return results.CUDA_ERROR_OUT_OF_MEMORY, None
+            if isinstance(answer, results):
+                return (answer,)
             return results.CUDA_SUCCESS, *(answer if isinstance(answer, tuple) else (answer,))
 
         setattr(self, name, call)
@@ -136,6 +153,7 @@ class Driver:
     def __init__(self, real, machine):
         self.real, self.machine = real, machine
         self.owners = {}  # handle: Context
+        self.stuck = set()  # streams
         self.numbers, self.thread = itertools.count(16), threading.local()
 
     @property
@@ -207,12 +225,18 @@ class Driver:
     def cuCtxSynchronize(self):
         self.machine.synchronized.append(self.current.card)
 
-    def cuDeviceCanAccessPeer(self, device, peer):
-        assert int(device) != int(peer)
-        return 1
+    def cuStreamQuery(self, stream):
+        return self.real.CUresult.CUDA_ERROR_NOT_READY if int(stream) in self.stuck else None
 
     def cuCtxEnablePeerAccess(self, peer, flags):
-        self.machine.peers.add((self.current.card, self.owners[int(peer)].card))
+        pair, peers = (self.current.card, self.owners[int(peer)].card), self.machine.peers
+        assert self.machine.can_reach(*pair)
+        if pair in peers:
+            return self.real.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+        for card in pair:
+            if len({other for each in (*peers, pair) if card in each for other in each}) > self.machine.most_peers + 1:
+                return self.real.CUresult.CUDA_ERROR_TOO_MANY_PEERS
+        return peers.add(pair)
 
     def cuDeviceGetDevResource(self, device, kind):
         resource = self.real.CUdevResource()
@@ -256,7 +280,12 @@ class Driver:
         (to, out), (start, data) = self.machine.locate(target), self.machine.locate(source)
         assert self.current.card in (to, start), f"{self.current} copies from card {start} to card {to}"
         assert nbytes <= min(len(out), len(data))
-        if self.captured is None:
+        if (start, to) in self.machine.hanging:
+            self.stuck.add(int(stream))
+        if self.captured is not None:
+            assert None in (start, to) or start == to or (to, start) in self.machine.peers, "no peer access"
+            self.machine.captured_copies[start, to] += 1
+        else:
             out[:nbytes] = 0 if (start, to) in self.machine.corrupting else data[:nbytes]
 
     def cuMemsetD8Async(self, address, value, nbytes, stream):
@@ -330,7 +359,7 @@ def install(count=2, patch=setattr, **traits):
     """Put a machine of `count` cards in place: for good, or with pytest's `monkeypatch.setattr` for one test."""
     from cuda.bindings import driver as real
 
-    from mirrored.backends.cuda import driver, libraries, nvrtc, runtime, support
+    from mirrored.backends.cuda import driver, libraries, nvrtc, probe, runtime, support
 
     machine = Machine(count, **traits)
     machine.driver, libcuda, management = Driver(real, machine), Libcuda(machine), Nvml(machine)
@@ -345,9 +374,11 @@ def install(count=2, patch=setattr, **traits):
         discovery: {"_chosen": None, "narrowings": []},
         driver: {"api": Bindings(real, machine.driver), "_cards": {}},
         libraries: {"_module": machine.driver.library, "_plans": type(libraries._plans)()},
+        links: {"_works": {}},
         memory: {"_accounts": {}},
         nvml: {"_library": lambda: management},
         nvrtc: {"compile_all": lambda sources, capability: dict.fromkeys(sources, b"binary")},
+        probe: {"_stuck": [], "_BYTES": 4096},
         runtime: {"_cupy": lambda: None},
         support: {"_cudnn_version": lambda: 91900},
     }.items():

@@ -19,7 +19,7 @@ def test_devices_lists_cards_links_and_holders(machine, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert f"gpu:0 Test Card 9.0 1.0/1.0 {uuid_of(0)} free" in lines
     assert f"gpu:1 Test Card 9.0 1.0/1.0 {uuid_of(1)} in use by process 4000001" in lines
-    assert "gpu:0 - PCIe NVLink" in lines
+    assert "gpu:0 - host bridge NVLink" in lines
     assert not record.contexts
 
 
@@ -32,13 +32,14 @@ def test_doctor_finds_all_well(backend, capsys, monkeypatch):
 
 
 def test_doctor_finds_a_corrupting_link_and_clashing_packages(machine, capsys, monkeypatch):
-    machine(2).corrupting.add((0, 1))
+    machine(3).corrupting.add((1, 0))
     monkeypatch.setattr(doctor, "_versions", lambda: {"cupy-cuda12x": "14", "cupy-cuda13x": "14"})
-    assert main(["doctor"]) == 1
+    with pytest.warns(UserWarning, match="gpu:0 and gpu:1"):
+        assert main(["doctor"]) == 1
     out = capsys.readouterr().out
     assert "Installation: FAILED. cupy-cuda12x and cupy-cuda13x" in out
-    assert "Copy from gpu:0 to gpu:1: FAILED" in out
-    assert "Copy from gpu:1 to gpu:0: random bytes arrived intact" in out
+    assert "Copies between gpu:0 and gpu:1: FAILED" in out
+    assert "Copies between gpu:1 and gpu:2: random bytes arrived intact" in out
     assert "gpu:0 against the CPU: FAILED" in out  # make-believe cards compute nothing
 
 

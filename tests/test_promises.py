@@ -153,7 +153,7 @@ def test_it_does_not_matter_where_a_model_is_built_compiled_or_loaded(backend, r
             model = mirrored.load_model(tmp_path / "m.h5")
         with strategy:
             model.fit(x, y, BATCH, verbose=0)
-        assert model._programs.devices == strategy.devices
+        assert model._programs.placement.devices == strategy.devices
         results.append(model.get_weights())
     for result in results[1:]:
         assert_close(result, results[0], tolerance=0)
@@ -164,7 +164,7 @@ def test_the_innermost_scope_runs_a_model_and_is_remembered(backend, rng):
 
     def devices_used(model):
         model.predict(x, verbose=0)
-        return model._programs.devices
+        return model._programs.placement.devices
 
     homeless, x = dense(rng)
     assert devices_used(homeless) == (mirrored.list_devices()[0],)

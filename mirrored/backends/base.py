@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mirrored.compiler.program import Program, Slot
+from mirrored.compiler.program import HOST, Program, Slot
 from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.graph import dtypes
@@ -36,7 +36,8 @@ class Workspace:
         """A block of at least `nbytes`. Programs that were bound to a smaller one keep theirs."""
         block = self._blocks.get((replica, slot))
         if block is None or block.nbytes < nbytes:
-            block = self._blocks[replica, slot] = self.backend.allocate_for_program(replica, nbytes)
+            allocate = self.backend.allocate_on_host if slot == HOST else self.backend.allocate_for_program
+            block = self._blocks[replica, slot] = allocate(replica, nbytes)
         return block
 
     def copy(self) -> "Workspace":
@@ -74,6 +75,14 @@ class Backend(ABC):
     def allocate_for_program(self, replica: int, nbytes: int) -> Block:
         """The same, for variables and programs, which count towards the memory limit even on the CPU."""
         return self.allocate(replica, nbytes)
+
+    @abstractmethod
+    def allocate_on_host(self, replica: int, nbytes: int) -> Block:
+        """Memory that a program can copy to and from on every replica."""
+
+    @abstractmethod
+    def view(self, replica: int, block: Block, shape: Shape, dtype: str) -> Any:
+        """The block as a NumPy or CuPy array, which keeps it alive."""
 
     @abstractmethod
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:

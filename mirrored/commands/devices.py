@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from functools import partial
 
-from mirrored.devices import claims, discovery, nvml
+from mirrored.devices import claims, discovery, links
 from mirrored.devices.device import Device
 
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
@@ -20,9 +20,7 @@ def show() -> int:
     if not gpus:
         print("No GPU is visible.")
     elif len(gpus) > 1:
-        print()
-        links = [(a.name, *("-" if a.whole == b.whole else nvml.link(a, b) for b in gpus)) for a in gpus]
-        _print_table([("peer links", *(gpu.name for gpu in gpus)), *links])
+        print(f"\n{links.topology(gpus)}")
     return 0
 
 

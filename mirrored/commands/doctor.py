@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import metadata
-from itertools import permutations
+from itertools import combinations
 
 import numpy as np
 
 from mirrored import config, layers, seeds
-from mirrored.devices import cards, discovery
+from mirrored.devices import cards, discovery, links
 from mirrored.devices.device import CPU, Device
+from mirrored.devices.runtime import runtime_of
 from mirrored.distribute import MirroredStrategy
 from mirrored.graph.tensor import Array
 from mirrored.models import Sequential
@@ -38,8 +39,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "Installation", _installation
     yield "Driver", _driver
     gpus = discovery.list_devices("gpu")
-    for source, target in permutations(gpus, 2):
-        yield f"Copy from {source.name} to {target.name}", partial(_copy, source, target)
+    for source, target in combinations(gpus, 2):
+        yield f"Copies between {source.name} and {target.name}", partial(_copy, source, target)
     for gpu in gpus:
         yield f"Training on {gpu.name} against the CPU", partial(_agreement, [gpu], [CPU])
     several = gpus if len(gpus) > 1 else (gpus or [CPU]) * 2
@@ -74,14 +75,14 @@ def _driver() -> str:
 
 
 def _copy(source: Device, target: Device) -> str:
-    from mirrored.backends.cuda.probe import copy_is_faithful
-
-    if not copy_is_faithful(source, target):
+    if links.topology([source, target]).links[0][1] == links.NO_ACCESS:
+        return "no peer access, so data go through host memory"
+    if failure := runtime_of(source).connect(source, target):
         raise RuntimeError(
-            "Other bytes arrived than were sent, so do not train on these two together. "
+            f"Peer copies do not work ({failure}), so training sends these two cards' data through host memory. "
             "The usual cause is the IOMMU or PCIe ACS, which can be turned off in the machine's firmware."
         )
-    return "random bytes arrived intact"
+    return "random bytes arrived intact both ways"
 
 
 def _agreement(devices: Sequence[Device], reference: Sequence[Device]) -> str:

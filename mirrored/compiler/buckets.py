@@ -9,7 +9,8 @@ from mirrored.graph.tensor import Node, Tensor
 _FULL_BYTES = 1 << 24
 
 # The dtype, the reduction, and whether it can wait: batch statistics must never queue behind a gradient.
-_Key = tuple[str, str, bool]
+# Last, the narrower dtype that it travels in, if any.
+_Key = tuple[str, str, bool, str | None]
 
 
 def bucket(graph: Graph) -> Graph:
@@ -22,7 +23,9 @@ def bucket(graph: Graph) -> Graph:
     def start(key: _Key) -> None:
         members = filling.pop(key)
         inputs, outputs = tuple(m.inputs[0] for m in members), tuple(m.output for m in members)
-        nodes.append(Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": key[2]}))
+        nodes.append(
+            Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": key[2], "sent_as": key[3]})
+        )
         for output in outputs:
             del pending[output]
 
@@ -34,7 +37,9 @@ def bucket(graph: Graph) -> Graph:
                 start(pending[base])
         nodes.append(node)
         for member in (reduces[x] for x in node.outputs if x in reduces):
-            key = (member.output.dtype, member.attrs["reduction"], member in graph.aside)
+            can_wait = member in graph.aside
+            sent_as = member.attrs.get("sent_as") if can_wait else None
+            key = (member.output.dtype, member.attrs["reduction"], can_wait, sent_as)
             filling[key].append(member)
             pending[member.output] = key
             if sum(m.output.nbytes for m in filling[key]) >= _FULL_BYTES:

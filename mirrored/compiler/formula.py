@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from mirrored.compiler.program import Buffer, Instruction, Lane
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Lane
+from mirrored.graph import dtypes
 
 
 class Term(NamedTuple):
@@ -37,17 +38,25 @@ def fill(output: Buffer, value: float) -> Instruction:
     return _instruction([Term("literal", (0,), output.dtype)], Lane(output.replica), [], output, value)
 
 
-def assign(output: Buffer, source: Buffer) -> Instruction:
-    """A copy between any two views on one replica."""
-    return fold("", Lane(output.replica), [source], output)
+def assign(output: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> Instruction:
+    """A copy between any two views on one replica, of any dtypes."""
+    return fold("", Lane(output.replica, stream), [source], output)
 
 
 def fold(op: str, lane: Lane, inputs: list[Buffer], output: Buffer) -> Instruction:
-    """Join the inputs with a binary primitive, strictly from left to right."""
-    terms = [Term("operand", (0,), output.dtype)]
-    for index in range(1, len(inputs)):
-        terms += [
-            Term("operand", (index,), output.dtype),
-            Term(op, (len(terms) - 1, len(terms)), output.dtype),
-        ]
+    """Join the inputs with a binary primitive, strictly from left to right. Halves are rounded only at the end."""
+    terms: list[Term] = []
+    dtype = dtypes.widened(output.dtype) if len(inputs) > 1 else output.dtype
+
+    def cast_last(to: str) -> None:
+        if terms[-1].dtype != to:
+            terms.append(Term("cast", (len(terms) - 1,), to))
+
+    for index, operand in enumerate(inputs):
+        so_far = len(terms) - 1
+        terms.append(Term("operand", (index,), operand.dtype))
+        cast_last(dtype)
+        if index:
+            terms.append(Term(op, (so_far, len(terms) - 1), dtype))
+    cast_last(output.dtype)
     return _instruction(terms, lane, inputs, output)

@@ -17,20 +17,22 @@ from mirrored.compiler.program import (
     Slot,
     dense_strides,
 )
+from mirrored.devices.links import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
 
 
-def lower(graph: Graph, shards: tuple[range, ...]) -> Program:
-    return _Lowering(graph, shards).run()
+def lower(graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> Program:
+    return _Lowering(graph, shards, topology, algorithm).run()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, shards: tuple[range, ...]) -> None:
+    def __init__(self, graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> None:
         self.graph, self.shards, self.replicas = graph, shards, range(len(shards))
         self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in graph.sources.items()}
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
+        self.collectives = exchange.Collectives(topology, algorithm, self.new_slot)
         direct = placement.direct_stores(graph)
         self.homes.update({x: (slot, 0) for x, slot in direct.items()})
         for node in graph.nodes:
@@ -48,7 +50,7 @@ class _Lowering:
             instructions += map(formula.assign, bound[stores[x]], self.buffers(x))
         split = {slot for x, slot in stores.items() if self.is_split(x)}
         useful = [i for i in instructions if any(output.size for output in i.outputs)]
-        return Program(useful, self.shards, self.constants, bound, split)
+        return Program(useful, self.shards, self.constants, bound, split, self.collectives.host_bytes)
 
     def new_slot(self, kind: str) -> Slot:
         return Slot(kind, next(self.numbers))
@@ -57,7 +59,7 @@ class _Lowering:
         if node.op == "all_reduce":
             yield from self.all_reduce(node)
         elif node.op == "all_gather":
-            yield from exchange.all_gather(self.buffers(node.inputs[0]), self.buffers(node.output), self.new_slot)
+            yield from self.collectives.all_gather(self.buffers(node.inputs[0]), self.buffers(node.output))
         else:
             for replica in self.replicas:
                 for instruction in self.local(node, replica):
@@ -69,7 +71,7 @@ class _Lowering:
         slot, shape = self.homes[self.graph.base(node.inputs[0])][0], (offsets[-1] // dtypes.ITEMSIZE[dtype],)
         buckets = [Buffer.dense(replica, slot, shape, dtype) for replica in self.replicas]
         op, background = node.attrs["reduction"], node.attrs["background"]
-        instructions, result = exchange.all_reduce(buckets, op, background, self.new_slot)
+        instructions, result = self.collectives.all_reduce(buckets, op, background, node.attrs["sent_as"])
         self.homes.update({y: (result, offset) for y, offset in zip(node.outputs, offsets, strict=False)})
         return instructions
 

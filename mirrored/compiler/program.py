@@ -25,6 +25,7 @@ class Slot(NamedTuple):
 
 
 ARENA = Slot("arena")
+HOST = Slot("host")  # pinned memory, where a replica leaves data for those that have no link to it
 
 
 def aligned(nbytes: int) -> int:
@@ -115,6 +116,7 @@ class Program:
     constants: dict[Slot, Array]
     bound: dict[Slot, tuple[Buffer, ...]]  # each input, output and state slot, on each replica
     split_outputs: set[Slot]  # outputs of which each replica has only its rows
+    host_bytes: list[int]
     arena_bytes: list[int] = field(default_factory=list)
     offsets: dict[tuple[int, Slot], int] = field(default_factory=dict)  # by replica, for what lies in the arena
 
@@ -122,6 +124,11 @@ class Program:
         """The bound slot or the arena that holds the buffer's slot, and where in it that starts."""
         offset = self.offsets.get((buffer.replica, buffer.slot))
         return (buffer.slot, 0) if offset is None else (ARENA, offset)
+
+    def bytes_held(self, replica: int) -> int:
+        """What the program and its variables take on a replica's device."""
+        constants = sum(value.nbytes for value in self.constants.values())
+        return self.arena_bytes[replica] + constants + sum(buffers[replica].nbytes for buffers in self.bound.values())
 
     def __str__(self) -> str:
         def show(buffers: tuple[Buffer, ...]) -> str:

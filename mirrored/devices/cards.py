@@ -51,6 +51,11 @@ def has_context(gpu: Device) -> bool:
     return bool(has_failed or active.value)  # only a context can be what has failed
 
 
+def can_access_peer(gpu: Device, peer: Device) -> bool:
+    driver = _load_driver()
+    return bool(_ask(driver.cuDeviceCanAccessPeer, *(_ask(driver.cuDeviceGet, each.index) for each in (gpu, peer))))
+
+
 def driver_version() -> int | None:
     """The newest CUDA that the driver supports, such as 12040 for 12.4."""
     driver = _load_driver()

@@ -5,12 +5,21 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mirrored.devices.runtime import runtime_of
 
+
+class Placement(NamedTuple):
+    """Where a model runs, and how its replicas exchange."""
+
+    devices: tuple["Device", ...]
+    all_reduce: str = "auto"
+    gradient_dtype: str | None = None
+
+
 # The scopes that this thread is inside, innermost last, each with what its end must undo.
-_scopes: ContextVar[tuple[tuple[tuple["Device", ...], ExitStack], ...]] = ContextVar("scopes", default=())
+_scopes: ContextVar[tuple[tuple[Placement, ExitStack], ...]] = ContextVar("scopes", default=())
 
 
 class Scope:
@@ -20,13 +29,17 @@ class Scope:
     def devices(self) -> tuple["Device", ...]:
         raise NotImplementedError
 
+    @property
+    def _placement(self) -> Placement:
+        return Placement(self.devices)
+
     def _activated(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def __enter__(self) -> Self:
         undo = ExitStack()
         undo.enter_context(self._activated())
-        _scopes.set((*_scopes.get(), (self.devices, undo)))
+        _scopes.set((*_scopes.get(), (self._placement, undo)))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -35,8 +48,8 @@ class Scope:
         undo.close()
 
 
-def devices_in_force() -> tuple["Device", ...] | None:
-    """Those of the innermost scope, if there is one."""
+def placement_in_force() -> Placement | None:
+    """That of the innermost scope, if there is one."""
     scopes = _scopes.get()
     return scopes[-1][0] if scopes else None
 

@@ -8,6 +8,15 @@ from mirrored.devices.device import Device
 
 LINKS = ("none", "PCIe", "NVLink")  # worst first
 _READ, _NVLINK = 0, 2  # nvmlGpuP2PCapsIndex_t
+# By nvmlGpuTopologyLevel_t: one board, one or several switches, one or several host bridges, the whole system.
+_PATHS = {
+    0: "same board",
+    10: "PCIe switch",
+    20: "PCIe switch",
+    30: "host bridge",
+    40: "host bridge",
+    50: "across sockets",
+}
 
 
 @cache
@@ -49,3 +58,11 @@ def link(first: Device, second: Device) -> str:
         return _ask(lambda library, a, b: library.nvmlDeviceGetP2PStatus(a, b, capability), first, second) == 0
 
     return "NVLink" if has(_NVLINK) else "PCIe" if has(_READ) else "none"
+
+
+def pcie_path(first: Device, second: Device) -> str:
+    """What lies between two cards on the bus, or just "PCIe" if that is not known."""
+    if _ask(lambda library, a, b: library.nvmlDeviceOnSameBoard(a, b), first, second):
+        return "same board"
+    level = _ask(lambda library, a, b: library.nvmlDeviceGetTopologyCommonAncestor(a, b), first, second)
+    return _PATHS.get(level, "PCIe")

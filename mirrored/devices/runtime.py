@@ -16,6 +16,12 @@ class Runtime(Protocol):
 
     def put(self, device: "Device", array: Any) -> Any: ...
 
+    def copy(self, destination: Any, source: Any) -> None:
+        """Between two like arrays, of which one at least is on a device of this kind."""
+
+    def connect(self, first: "Device", second: "Device") -> str | None:
+        """Turn on and try the peer path between two devices. Returns what is wrong with it, if anything."""
+
     def prepare_slices(self, device: "Device", count: int) -> None:
         """Raises if the device cannot be split that way."""
 

@@ -40,10 +40,8 @@ def room(backend: Backend) -> Counter[Device]:
 def _footprint(backend: Backend, program: Program) -> Counter[Device]:
     """The bytes that a program and its variables take on each card."""
     total: Counter[Device] = Counter()
-    constants = sum(value.nbytes for value in program.constants.values())
     for replica, device in enumerate(backend.devices):
-        bound = sum(buffers[replica].nbytes for buffers in program.bound.values())
-        total[device.whole] += program.arena_bytes[replica] + constants + bound
+        total[device.whole] += program.bytes_held(replica)
     return total
 
 

@@ -13,7 +13,8 @@ from mirrored.backends.base import Workspace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import compile_graph
 from mirrored.compiler.program import Program, Slot
-from mirrored.devices.device import Device
+from mirrored.devices import links
+from mirrored.devices.device import Device, Placement
 from mirrored.devices.memory import OutOfMemoryError
 from mirrored.distribute import capacity
 from mirrored.distribute.faults import Faults
@@ -34,16 +35,20 @@ class _Plan(NamedTuple):
 
 
 class Function:
-    """`body(data)` for the whole batch, run on one replica for each of `devices`.
+    """`body(data)` for the whole batch, run on one replica for each device of `where`.
 
     `data` is a nest of arrays, with the batch as axis 0. Functions that share a workspace must take turns.
     """
 
-    def __init__(self, body: Callable[[Any], Any], devices: tuple[Device, ...], workspace: Workspace | None = None):
+    def __init__(
+        self, body: Callable[[Any], Any], where: Placement | tuple[Device, ...], workspace: Workspace | None = None
+    ):
         self._body = body
-        self.workspace = workspace or Workspace(backend_for(devices))
+        self.placement = where if isinstance(where, Placement) else Placement(where)
+        self.workspace = workspace or Workspace(backend_for(self.placement.devices))
         self.backend = self.workspace.backend
         self.faults = Faults()
+        self.latest_specs: Any = None
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
 
     def __call__(self, data: Any) -> Any:
@@ -63,7 +68,12 @@ class Function:
                 self._steps.popitem(last=False)
             self._steps[key] = self._compile(specs)
         self._steps.move_to_end(key)
+        self.latest_specs = specs
         return self._steps[key]
+
+    def program_for(self, specs: Any, topology: links.Topology) -> Program:
+        """The step's program, for these devices or for others. It takes none of their memory."""
+        return self._plan(specs, topology).program
 
     def _compile(self, specs: Any) -> Step:
         plan = self._plan(specs)
@@ -86,7 +96,7 @@ class Function:
         step = self._load(self._plan(resized), self.workspace.copy())
         return step.program, capacity.room(self.backend)
 
-    def _plan(self, specs: Any) -> _Plan:
+    def _plan(self, specs: Any, topology: links.Topology | None = None) -> _Plan:
         trace = Trace()
         inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
         with tracing(trace):
@@ -95,7 +105,9 @@ class Function:
             self.faults.guard(trace)
             graph = _graph(trace, inputs, [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)])
         batch = inputs[0].shape[0] if inputs and inputs[0].shape else 1
-        program = compile_graph(graph, batch, len(self.backend.devices), self.backend.has_kernel)
+        weights = {number for number, cell in enumerate(trace.versions) if cell in trace.differentiated}
+        topology = topology or links.usable(self.placement)
+        program = compile_graph(graph, batch, topology, self.placement, self.backend.has_kernel, weights)
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, returned)
         return _Plan(program, list(trace.versions), bare, batch)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mirrored import tree
 from mirrored.backends.base import Block, Workspace
-from mirrored.compiler.program import ARENA, Program, Slot
+from mirrored.compiler.program import ARENA, HOST, Program, Slot
 from mirrored.config import Settings
 from mirrored.distribute.storage import Lease, Storage
 from mirrored.graph import dtypes
@@ -54,6 +54,8 @@ class Step:
     def _bind_the_rest(self, workspace: Workspace) -> None:
         for replica, nbytes in enumerate(self.program.arena_bytes):
             self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
+            if staged := self.program.host_bytes[replica]:
+                self.blocks[replica, HOST] = workspace.reserve(replica, HOST, staged)
             for slot, buffers in self.program.bound.items():
                 if slot.kind == "input":
                     self.blocks[replica, slot] = workspace.reserve(replica, slot, buffers[replica].nbytes)

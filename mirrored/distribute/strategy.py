@@ -1,10 +1,14 @@
 """Choosing the devices that a model is mirrored on."""
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 from mirrored.devices import claims, discovery
-from mirrored.devices.device import CPU, Device, Scope
+from mirrored.devices.device import CPU, Device, Placement, Scope
+from mirrored.distribute import collectives
+from mirrored.graph import dtypes
+
+_ALGORITHMS = ("auto", "direct", "ring", "tree", "host")
 
 
 class MirroredStrategy(Scope):
@@ -12,9 +16,24 @@ class MirroredStrategy(Scope):
 
     `devices` holds `Device`s, GPU numbers or names. A device that is listed several times gets several
     replicas. The default is every visible GPU, or the CPU if there is none.
+
+    `all_reduce` is "direct" (all to all), "ring", "tree", "host" (no peer copies), or "auto" to choose for each
+    bucket from its size and the links. A `gradient_dtype` of "float16" or "bfloat16" halves the bytes that
+    gradients take on the way; they are still added in float32.
     """
 
-    def __init__(self, devices: Iterable[Device | int | str] | None = None) -> None:
+    def __init__(
+        self,
+        devices: Iterable[Device | int | str] | None = None,
+        *,
+        all_reduce: str = "auto",
+        gradient_dtype: str | None = None,
+    ) -> None:
+        if all_reduce not in _ALGORITHMS:
+            raise ValueError(f"`all_reduce` must be one of {list(_ALGORITHMS)}, but got {all_reduce!r}.")
+        if gradient_dtype not in (None, *dtypes.HALVES):
+            raise ValueError(f"`gradient_dtype` must be 'float16', 'bfloat16' or None, but got {gradient_dtype!r}.")
+        self._all_reduce, self._gradient_dtype = all_reduce, gradient_dtype and dtypes.standardize(gradient_dtype)
         self._devices = discovery.resolve((discovery.list_devices("gpu") or [CPU]) if devices is None else devices)
         if not self._devices:
             raise ValueError("devices is empty. Leave it out to use every GPU, or the CPU if there is none.")
@@ -34,5 +53,22 @@ class MirroredStrategy(Scope):
         """The strategy itself, for scripts that were written for TensorFlow."""
         return self
 
+    def all_reduce(self, arrays: Sequence[Any]) -> list[Any]:
+        """The sum of one array for each replica, once for each replica, with the same bits.
+
+        NumPy arrays give NumPy arrays. CuPy arrays give CuPy arrays, each on its replica's card.
+        """
+        return collectives.all_reduce(self._placement, arrays)
+
+    def broadcast(self, array: Any) -> list[Any]:
+        """A copy of a NumPy or CuPy array for each replica, as `all_reduce` would return it."""
+        return collectives.broadcast(self._placement, array)
+
+    @property
+    def _placement(self) -> Placement:
+        return Placement(self._devices, self._all_reduce, self._gradient_dtype)
+
     def __repr__(self) -> str:
-        return f"MirroredStrategy({[device.name for device in self._devices]})"
+        chosen = self._placement._asdict()
+        options = (f", {k}={chosen[k]!r}" for k, usual in Placement._field_defaults.items() if chosen[k] != usual)
+        return f"MirroredStrategy({[device.name for device in self._devices]}{''.join(options)})"

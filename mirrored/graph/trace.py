@@ -30,6 +30,8 @@ class Trace:
     uncommitted: dict[Cell, Tensor] = field(default_factory=dict)
     # From `require`: the worst offending value (-inf if there is none) and the message for it.
     checks: list[tuple[Tensor, str]] = field(default_factory=list)
+    # The cells whose gradients have been taken.
+    differentiated: set[Cell] = field(default_factory=set)
     # Facts that higher layers remember for the length of one trace.
     notes: dict[Any, Any] = field(default_factory=dict)
     token: object = field(default_factory=object)

@@ -8,7 +8,7 @@ from mirrored import tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.compiler.program import ARENA
-from mirrored.devices.device import Device
+from mirrored.devices.device import Placement
 from mirrored.distribute.function import Function
 from mirrored.distribute.step import Step
 from mirrored.graph.trace import current_trace
@@ -21,7 +21,7 @@ from mirrored.training.steps import Trainable
 class StepFunction(Function):
     """A model's "train", "test" or "predict" step, with the checks that every such step gets."""
 
-    def __init__(self, model: Trainable, mode: str, devices: tuple[Device, ...], workspace: Workspace) -> None:
+    def __init__(self, model: Trainable, mode: str, placement: Placement, workspace: Workspace) -> None:
         health = self.health = Health()
 
         def body(data: Any) -> Any:
@@ -37,7 +37,7 @@ class StepFunction(Function):
                 health.add_to(trace, returned, inputs, weights)
             return returned
 
-        super().__init__(body, devices, workspace)
+        super().__init__(body, placement, workspace)
 
     def _compile(self, specs: Any) -> Step:
         """Steps keep the arenas that the workspace has outgrown. Drop them once those outweigh the present one."""
@@ -54,9 +54,9 @@ class StepFunction(Function):
 class Compiled:
     """Training, testing and predicting take turns, so they share one workspace."""
 
-    def __init__(self, model: Trainable, devices: tuple[Device, ...]) -> None:
-        self.devices = devices
-        self.workspace = Workspace(backend_for(devices))
+    def __init__(self, model: Trainable, placement: Placement) -> None:
+        self.placement = placement
+        self.workspace = Workspace(backend_for(placement.devices))
         self.model: Any = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
         self._functions: dict[str, tuple[Hashable, StepFunction]] = {}
 
@@ -64,8 +64,12 @@ class Compiled:
         """For "train", "test" or "predict". It is traced anew after whatever changes what a trace would see."""
         known, state = self._functions.get(mode), self._state()
         if known is None or known[0] != state:
-            known = self._functions[mode] = state, StepFunction(self.model, mode, self.devices, self.workspace)
+            known = self._functions[mode] = state, StepFunction(self.model, mode, self.placement, self.workspace)
         return known[1]
+
+    def training_specs(self) -> Any:
+        """The shapes and dtypes of the last batch that was trained on, if there was one."""
+        return self._functions["train"][1].latest_specs if "train" in self._functions else None
 
     def _state(self) -> Hashable:
         model = self.model

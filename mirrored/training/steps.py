@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mirrored import losses, metrics, ops, optimizers
-from mirrored.devices.device import Device, devices_in_force
+from mirrored.devices.device import Placement, placement_in_force
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer
 from mirrored.losses.alignment import as_float
@@ -56,11 +56,11 @@ class Trainable(Layer):
     loss: Any = None
     _compilation: _Compilation | None = None
     _compile_token: object = None
-    _devices: tuple[Device, ...] | None = None
+    _placement: Placement | None = None
 
     def _remember_scope(self) -> None:
         """Outside any scope, a model runs where it was last built, compiled, loaded or run."""
-        self._devices = devices_in_force() or self._devices
+        self._placement = placement_in_force() or self._placement
 
     def compile(
         self,

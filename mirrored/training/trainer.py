@@ -9,13 +9,15 @@ from mirrored import seeds, tree
 from mirrored.callbacks import TerminateOnNaN
 from mirrored.callbacks.callback import History
 from mirrored.callbacks.callback_list import CallbackList
-from mirrored.devices.device import devices_in_force
+from mirrored.devices import links
+from mirrored.devices.device import Placement, check_count, placement_in_force
 from mirrored.devices.discovery import default_device
 from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
 from mirrored.training.data import Data
 from mirrored.training.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
 from mirrored.training.feed import Feed
+from mirrored.training.planning import Plan, batch_specs, summarize
 from mirrored.training.steps import Trainable
 from mirrored.training.watch import Watch
 
@@ -33,7 +35,7 @@ class Trainer(Trainable):
         self._remember_scope()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_turn", "_programs", "_devices")}
+        return {name: value for name, value in vars(self).items() if name not in ("_turn", "_programs", "_placement")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turn=threading.RLock())
@@ -143,6 +145,18 @@ class Trainer(Trainable):
             feed = feed_for(data, programs.workspace.backend, len(data))
             return predict(Watch(programs, "predict", feed), 1, CallbackList())
 
+    def plan(self, batch_size: int, machine: str | None = None) -> Plan:
+        """Compile a training step without running it, and report its memory, traffic and launches.
+
+        It is for the devices that `fit` would use, or for a `machine` such as "2xpcie3", "4xpcie4" or "8xnvlink".
+        """
+        check_count("batch_size", batch_size)
+        self._require_compiled("plan")
+        with self._turn:
+            placement, specs = self._next_placement(), batch_specs(self, int(batch_size))
+            topology = links.usable(placement, machine)
+            return summarize(Compiled(self, placement).function("train").program_for(specs, topology), topology)
+
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")
         with self._running() as programs:
@@ -155,12 +169,15 @@ class Trainer(Trainable):
         if not self.compiled:
             raise ValueError(f"Call `compile(optimizer, loss)` on model {self.name!r} before `{method}`.")
 
+    def _next_placement(self) -> Placement:
+        return placement_in_force() or self._placement or Placement((default_device(),))
+
     @contextmanager
     def _running(self) -> Iterator[Compiled]:
         with self._turn:
-            devices = self._devices = devices_in_force() or self._devices or (default_device(),)
-            if self._programs is None or self._programs.devices != devices:
-                self._programs = Compiled(self, devices)
+            placement = self._placement = self._next_placement()
+            if self._programs is None or self._programs.placement != placement:
+                self._programs = Compiled(self, placement)
             programs = self._programs
             try:
                 yield programs

@@ -97,7 +97,7 @@ def test_two_threads_each_keep_to_their_own_device(machine):
             assert record.driver.current == Context(number)
             model = fitted(epochs=3)
         assert not record.driver.stack
-        return {device.index for device in model._devices}
+        return {device.index for device in model._placement.devices}
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, [1, 2])) == [{1}, {2}]

@@ -265,7 +265,7 @@ def test_jobs_can_share_a_slice_of_a_card(machine, tmp_path_factory):
     def job():
         theirs = stand_in.install(2)
         meet()
-        return fitted()._devices[0].name, theirs.contexts
+        return fitted()._placement.devices[0].name, theirs.contexts
 
     with Pool(mirrored.device(1).split(4)[2:3], jobs_per_device=2) as pool:
         jobs = [pool.submit(job) for _ in range(2)]

@@ -63,6 +63,6 @@ def test_multi_gpu_model_binds_the_model_itself(rng):
     model = stack()
     assert multi_gpu_model(model, ["cpu"] * 3) is model
     model.predict(rng.normal(size=(4, 3)), verbose=0)
-    assert len(model._programs.devices) == 3
+    assert len(model._programs.placement.devices) == 3
     with pytest.raises(ValueError, match="number of visible GPUs"):
         multi_gpu_model(model, len(list_devices("gpu")) + 1)

@@ -5,12 +5,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
-from mirrored.backends.cuda import driver, handwritten, libraries, support
+from mirrored.backends.cuda import driver, handwritten, libraries, runtime, support
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, load_sources
 from mirrored.backends.cuda.staging import PIECE_BYTES, Staging
@@ -20,7 +20,7 @@ from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.devices.memory import account_of
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Array, Node
+from mirrored.graph.tensor import Array, Node, Shape
 
 _CHUNKS_FED, _CHUNK_BYTES = 6, 4 << 20  # training and validation each have three chunks of batches under way
 _Places = Sequence[tuple[Stream, int]]  # where to copy to: a stream to do it on, and an address
@@ -35,8 +35,6 @@ class CudaBackend(Backend):
             support.check_card(device)
         self._queues = [driver.stream_of(d) if d.user_stream else Stream(driver.card_of(d)) for d in devices]
         self._uploads = {card: Stream(card) for card in dict.fromkeys(queue.card for queue in self._queues)}
-        for card, peer in permutations(dict.fromkeys(card.whole for card in self._uploads), 2):
-            card.reach(peer)
         for card in self._uploads:
             load_sources(card, [handwritten.batch_source()])
         self._batch_kernels = [queue.card.kernel(handwritten.batch_source(), "gather_batch") for queue in self._queues]
@@ -55,6 +53,12 @@ class CudaBackend(Backend):
 
     def allocate(self, replica: int, nbytes: int) -> Block:
         return driver.Memory(self._queues[replica].card, nbytes)
+
+    def allocate_on_host(self, replica: int, nbytes: int) -> Block:
+        return driver.PinnedMemory(self._queues[replica].card, nbytes)
+
+    def view(self, replica: int, block: Block, shape: Shape, dtype: str) -> Any:
+        return runtime.view(block, shape, dtypes.to_numpy(dtype))
 
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         return Executable(program, blocks, workspace, settings, self._queues).run

@@ -122,10 +122,11 @@ class Card:
         raise ValueError(f"The {total} processors of {self.device.name} cannot make {count} slices. Ask for fewer.")
 
     def reach(self, peer: "Card") -> None:
-        """Let copies from `peer` go directly, if the machine allows. If not, the driver stages them."""
-        if self.call(api.cuDeviceCanAccessPeer, self._handle, peer._handle):
-            with self:
-                api.cuCtxEnablePeerAccess(peer._context, 0)  # already on, or too many peers: both are fine
+        """Let copies from `peer` go directly. Raises if the driver refuses, as it does a ninth peer."""
+        with self:
+            result = api.cuCtxEnablePeerAccess(peer._context, 0)
+        if result[0] not in (api.CUresult.CUDA_SUCCESS, api.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
+            raise CudaError(result[0].name)
 
     def has_module(self, source: str) -> bool:
         return source in self._modules
@@ -214,6 +215,7 @@ class PinnedMemory:
     """Host memory that every card can copy to and from while the host goes on."""
 
     def __init__(self, card: Card, nbytes: int) -> None:
+        self.nbytes = nbytes
         self.address = int(card.whole.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
         self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.address))
         card.release_with(self, api.cuMemFreeHost, self.address)
@@ -259,6 +261,14 @@ class Stream:
 
     def synchronize(self) -> None:
         self.card.whole.call(api.cuStreamSynchronize, self.handle)
+
+    def is_idle(self) -> bool:
+        with self.card.whole:
+            result = api.cuStreamQuery(self.handle)
+        if result[0] == api.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        _checked(result, self.card.device)
+        return True
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Between any two addresses, on cards or pinned."""

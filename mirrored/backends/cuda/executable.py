@@ -8,7 +8,7 @@ from mirrored.backends.cuda import driver, libraries, nvrtc, support
 from mirrored.backends.cuda.driver import Card, Event, Stream
 from mirrored.backends.cuda.launches import COUNTER_BYTES, Launch
 from mirrored.backends.cuda.planning import Call, Copy, LibraryCall, Record, Wait, plan_calls
-from mirrored.compiler.program import Buffer, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, Slot
 from mirrored.config import Settings
 
 
@@ -48,6 +48,8 @@ class Executable:
 
     def _address(self, buffer: Buffer) -> int:
         home, offset = self._program.locate(buffer)
+        if home == HOST:
+            return self._blocks[buffer.replica, home].address + buffer.offset
         card = self._queues[buffer.replica].card
         return driver.address_on(card, self._blocks[buffer.replica, home]) + offset + buffer.offset
 

@@ -1,25 +1,53 @@
-"""Trying a link between two cards, since some report success and deliver other bytes."""
+"""Trying a link between two cards, since some report success and deliver other bytes, or never finish."""
+
+import time
 
 import numpy as np
 
 from mirrored.backends.cuda import driver
 from mirrored.devices.device import Device
 
-_BYTES = 8 << 20
+_BYTES = 2 << 20
+_PATIENCE_SECONDS = 20.0
+
+_stuck: list[object] = []  # what a copy that never ends is using: to free it would wait for that copy
+
+
+def connect(first: Device, second: Device) -> str | None:
+    """Turn on and try the peer path between two cards, both ways. Returns what is wrong with it, if anything."""
+    try:
+        _reach_each_other(first, second)
+    except driver.CudaError as error:
+        return f"the driver refused with {error}"
+    if not (copy_is_faithful(first, second) and copy_is_faithful(second, first)):
+        return "other bytes arrived than were sent"
+    return None
 
 
 def copy_is_faithful(source: Device, target: Device) -> bool:
     """Whether fresh random bytes survive the copy that a training step makes, which the target issues."""
     sender, receiver = driver.Stream(driver.card_of(source)), driver.Stream(driver.card_of(target))
-    if source.whole != target.whole:
-        sender.card.whole.reach(receiver.card.whole)
-        receiver.card.whole.reach(sender.card.whole)
     here, there = driver.Memory(sender.card, _BYTES), driver.Memory(receiver.card, _BYTES)
     sent, received = driver.PinnedMemory(sender.card, _BYTES), driver.PinnedMemory(receiver.card, _BYTES)
-    sent.bytes[:] = np.random.default_rng().integers(0, 256, _BYTES, np.uint8)
+    sent.bytes[:] = np.frombuffer(np.random.default_rng().bytes(_BYTES), np.uint8)
     sender.copy(here.address, sent.address, _BYTES)
-    receiver.wait(sender.record())
+    sender.synchronize()
     receiver.copy(there.address, here.address, _BYTES)
     receiver.copy(received.address, there.address, _BYTES)
-    receiver.synchronize()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not receiver.is_idle():
+        if time.monotonic() > deadline:
+            _stuck.append((sender, receiver, here, there, sent, received))
+            raise TimeoutError(
+                f"A copy from {source.name} to {target.name} has not ended after {_PATIENCE_SECONDS:g} s. The usual "
+                "cause is the IOMMU or PCIe ACS. Turn that off in the machine's firmware, or start again with "
+                "MirroredStrategy(all_reduce='host'), which makes no peer copies."
+            )
+        time.sleep(0.0005)
     return np.array_equal(sent.bytes, received.bytes)
+
+
+def _reach_each_other(first: Device, second: Device) -> None:
+    one, other = driver.card_of(first), driver.card_of(second)
+    one.reach(other)
+    other.reach(one)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.backends.cuda import driver
+from mirrored.backends.cuda import driver, probe, transfers
 from mirrored.devices import cards, nvml
 from mirrored.devices.device import Device
+
+copy, connect = transfers.copy, probe.connect
 
 
 @cache
@@ -62,6 +64,13 @@ def put(device: Device, array: Any) -> Any:
         copy = cupy.array(array if isinstance(array, cupy.ndarray) else np.asarray(array))
         driver.stream_of(device).synchronize()
     return copy
+
+
+def view(memory: driver.Memory, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    cupy = _required_cupy("An array on a GPU")
+    with memory.card.whole:
+        borrowed = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, memory, memory.card.device.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(borrowed, 0))
 
 
 def prepare_slices(device: Device, count: int) -> None:

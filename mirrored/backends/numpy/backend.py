@@ -33,6 +33,12 @@ class NumpyBackend(Backend):
     def allocate_for_program(self, replica: int, nbytes: int) -> Block:
         return account_of(self.devices[replica]).allocate(nbytes, partial(self.allocate, replica, nbytes))
 
+    def allocate_on_host(self, replica: int, nbytes: int) -> Block:
+        return self.allocate(replica, nbytes)
+
+    def view(self, replica: int, block: Block, shape: Shape, dtype: str) -> Array:
+        return _dense(block, shape, dtype)
+
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         calls = [bind(instruction, program, blocks) for instruction in program.instructions]
 

@@ -24,6 +24,14 @@ def put(device: Device, array: Any) -> Any:
     return np.asarray(array).copy()
 
 
+def copy(destination: Any, source: Any) -> None:
+    np.copyto(destination, source)
+
+
+def connect(first: Device, second: Device) -> None:
+    """Replicas on the CPU share its memory."""
+
+
 def prepare_slices(device: Device, count: int) -> None:
     """Any number of replicas can share the CPU."""
 

@@ -1,0 +1,62 @@
+"""Copies of users' arrays. CuPy's own would turn on peer access without trying it."""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored.backends.cuda import driver
+from mirrored.backends.cuda.staging import PIECE_BYTES
+from mirrored.devices import links
+from mirrored.devices.copying import device_of
+from mirrored.graph.tensor import Array
+
+
+class _OnCard:
+    def __init__(self, array: Any, argument: str) -> None:
+        if not array.flags.c_contiguous:
+            raise ValueError(f"`{argument}` is on a GPU, so it must be contiguous. See `cupy.ascontiguousarray`.")
+        self.device, self.address = device_of(array), array.__cuda_array_interface__["data"][0]
+        self.stream = driver.stream_of(self.device)
+        self.stream.card.synchronize()  # whichever stream is using the array
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self.stream.copy(target, source, nbytes)
+        self.stream.synchronize()
+
+
+def copy(destination: Any, source: Any) -> None:
+    """The arrays are alike, and at least one is on a card."""
+    if not source.nbytes:
+        return
+    if isinstance(destination, np.ndarray):
+        dense = destination if destination.flags.c_contiguous else np.empty(destination.shape, destination.dtype)
+        _through_host(_bytes(dense), _OnCard(source, "source"), source.nbytes)
+        if dense is not destination:
+            destination[...] = dense
+    elif isinstance(source, np.ndarray):
+        _through_host(_OnCard(destination, "destination"), _bytes(np.ascontiguousarray(source)), source.nbytes)
+    else:
+        target, origin = _OnCard(destination, "destination"), _OnCard(source, "source")
+        if links.verified([target.device, origin.device]).links[0][1] == links.NO_ACCESS:
+            _through_host(target, origin, source.nbytes)
+        else:
+            target.copy(target.address, origin.address, source.nbytes)
+
+
+def _through_host(target: _OnCard | Array, source: _OnCard | Array, nbytes: int) -> None:
+    card = next(end.stream.card for end in (target, source) if isinstance(end, _OnCard))
+    pinned = driver.PinnedMemory(card, min(nbytes, PIECE_BYTES))
+    for start in range(0, nbytes, PIECE_BYTES):
+        size = min(PIECE_BYTES, nbytes - start)
+        if isinstance(source, _OnCard):
+            source.copy(pinned.address, source.address + start, size)
+        else:
+            pinned.bytes[:size] = source[start : start + size]
+        if isinstance(target, _OnCard):
+            target.copy(target.address + start, pinned.address, size)
+        else:
+            target[start : start + size] = pinned.bytes[:size]
+
+
+def _bytes(dense: Array) -> Array:
+    return dense.reshape(-1).view(np.uint8)

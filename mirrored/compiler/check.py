@@ -1,0 +1,110 @@
+"""Proving that a program is safe on a machine. It shares no logic with the passes that it judges."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from mirrored.compiler.program import ARENA, HOST, Instruction, Lane, Program, Slot
+from mirrored.devices.links import NO_ACCESS, Topology
+
+
+class UnsafeProgramError(Exception):
+    pass
+
+
+class _Use(NamedTuple):
+    """Bytes of one block of memory."""
+
+    start: int
+    stop: int
+    position: int
+    writes: bool
+    slot: Slot
+
+
+def check(program: Program, topology: Topology) -> None:
+    """Raises unless every order that the lanes and waits allow is possible there, and gives one result."""
+    for position, instruction in enumerate(program.instructions):
+        _check_devices(position, instruction, topology)
+    earlier = _ancestors(program)
+    for (replica, home), uses in _uses(program).items():
+        _check_order(uses, earlier)
+        if home in (ARENA, HOST):
+            size = (program.arena_bytes if home == ARENA else program.host_bytes)[replica]
+            _check_contents(uses, size)
+            _check_reuse(uses)
+
+
+def _check_devices(position: int, instruction: Instruction, topology: Topology) -> None:
+    own, buffers = instruction.lane.replica, [buffer for buffer, _ in instruction.accesses()]
+    foreign = [buffer for buffer in buffers if buffer.replica != own or buffer.slot == HOST]
+    if len(foreign) > (instruction.op == "copy"):
+        raise UnsafeProgramError(f"Instruction {position} is on the wrong device: replica {own} lacks its buffers.")
+    for buffer in foreign:
+        if buffer.slot != HOST and topology.links[own][buffer.replica] == NO_ACCESS:
+            pair = f"{topology.names[own]} and {topology.names[buffer.replica]}"
+            raise UnsafeProgramError(f"Instruction {position} copies between {pair}, which have no link.")
+
+
+def _ancestors(program: Program) -> list[int]:
+    """For each instruction, a bit for each one that is sure to have finished before it starts."""
+    earlier: list[int] = []
+    last: dict[Lane, int] = {}
+    for position, instruction in enumerate(program.instructions):
+        bits = 0
+        for other in (*instruction.waits, *([last[instruction.lane]] if instruction.lane in last else [])):
+            if not 0 <= other < position:  # which also rules out every cycle
+                raise UnsafeProgramError(f"Instruction {position} waits for {other}, which is not issued before it.")
+            bits |= earlier[other] | 1 << other
+        earlier.append(bits)
+        last[instruction.lane] = position
+    return earlier
+
+
+def _uses(program: Program) -> dict[tuple[int, Slot], list[_Use]]:
+    uses = defaultdict(list)
+    for position, instruction in enumerate(program.instructions):
+        for buffer, writes in instruction.accesses():
+            (home, offset), (start, stop) = program.locate(buffer), buffer.span()
+            uses[buffer.replica, home].append(_Use(offset + start, offset + stop, position, writes, buffer.slot))
+    return uses
+
+
+def _overlapping(uses: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
+    """Each pair that shares a byte, the earlier instruction first."""
+    reaching: list[_Use] = []
+    for use in sorted(uses):
+        reaching = [other for other in reaching if other.stop > use.start]
+        yield from ((other, use) if other.position < use.position else (use, other) for other in reaching)
+        reaching.append(use)
+
+
+def _check_order(uses: list[_Use], earlier: list[int]) -> None:
+    for first, second in _overlapping(uses):
+        conflict = (first.writes or second.writes) and first.position != second.position
+        if conflict and not earlier[second.position] >> first.position & 1:
+            raise UnsafeProgramError(f"Instruction {second.position} does not wait for {first.position}: a race.")
+
+
+def _check_contents(uses: list[_Use], size: int) -> None:
+    """This memory means nothing when a step starts."""
+    fed = {b for a, b in _overlapping(uses) if a.writes and a.slot == b.slot and a.position < b.position}
+    for use in uses:
+        if use.start < 0 or use.stop > size:
+            raise UnsafeProgramError(f"Instruction {use.position} reaches outside its memory.")
+        if not use.writes and use not in fed:
+            raise UnsafeProgramError(f"Instruction {use.position} reads what nothing has written.")
+
+
+def _check_reuse(uses: list[_Use]) -> None:
+    by_slot = defaultdict(list)
+    for use in uses:
+        by_slot[use.slot].append(use)
+    extents = [
+        (own[0].position, own[-1].position, min(use.start for use in own), max(use.stop for use in own))
+        for own in by_slot.values()
+    ]
+    for (_, last, start, stop), (first, _, other_start, other_stop) in combinations(extents, 2):
+        if first <= last and start < other_stop and other_start < stop:
+            raise UnsafeProgramError(f"Instruction {first} reuses memory that is needed until {last}.")

@@ -1,0 +1,31 @@
+"""Copying users' arrays between devices."""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored.devices import cards
+from mirrored.devices.device import CPU, Device
+from mirrored.devices.runtime import runtime_of
+
+
+def copy(destination: Any, source: Any) -> None:
+    """Fill one NumPy or CuPy array from another of its shape and dtype, by the best path that has been verified.
+
+    It waits for the work that is queued on their cards, and has finished when it returns.
+    """
+    target, origin = device_of(destination, "destination"), device_of(source, "source")
+    if (destination.shape, destination.dtype) != (source.shape, source.dtype):
+        raise ValueError(
+            f"`destination` is {destination.dtype}{list(destination.shape)} and `source` is "
+            f"{source.dtype}{list(source.shape)}, but they must be alike. Reshape or convert `source` first."
+        )
+    runtime_of(origin if target == CPU else target).copy(destination, source)
+
+
+def device_of(array: Any, argument: str = "array") -> Device:
+    if isinstance(array, np.ndarray):
+        return CPU
+    if not (hasattr(array, "__cuda_array_interface__") and hasattr(getattr(array, "device", None), "id")):
+        raise TypeError(f"`{argument}` must be a NumPy or CuPy array, but got a {type(array).__name__}.")
+    return cards.usable_gpus()[array.device.id]

@@ -1,0 +1,118 @@
+"""How devices can reach each other's memory, and which of those paths have been seen to work."""
+
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from mirrored.devices import cards, discovery, nvml
+from mirrored.devices.device import Device, Placement
+from mirrored.devices.runtime import runtime_of
+
+NO_ACCESS, SAME_DEVICE = "no access", "same device"
+# Worst first. "PCIe" is a peer of which NVML says no more.
+LINKS = (NO_ACCESS, "across sockets", "PCIe", "host bridge", "PCIe switch", "same board", "NVLink", SAME_DEVICE)
+_MOST_NAMED_CARDS = 16
+
+_lock = threading.Lock()
+_works: dict[frozenset[Device], bool] = {}  # for each pair of cards that has been tried
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    """`links[i][j]` says how the devices `names[i]` and `names[j]` are joined. It prints as a table."""
+
+    names: tuple[str, ...]
+    links: tuple[tuple[str, ...], ...]
+
+    def __repr__(self) -> str:
+        rows = [("peer links", *self.names)]
+        for number, (name, links) in enumerate(zip(self.names, self.links, strict=True)):
+            rows.append((name, *links[:number], "-", *links[number + 1 :]))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def topology(devices: Iterable[discovery.Name] | None = None) -> Topology:
+    """The links between `devices`, by default the visible GPUs. This creates no context, and tries no link.
+
+    A pair that has failed `enable_peer_access` has "no access".
+    """
+    return _described(_chosen(devices))
+
+
+def enable_peer_access(devices: Iterable[discovery.Name] | None = None) -> Topology:
+    """Turn on every possible peer path between `devices`, try each with random bytes, and return the links.
+
+    A pair that fails gets one warning, and from then on goes through pinned host memory.
+    """
+    return verified(_chosen(devices))
+
+
+def verified(devices: Sequence[Device]) -> Topology:
+    failures = []
+    try:
+        with _lock:
+            for a, b in combinations(dict.fromkeys(device.whole for device in devices), 2):
+                if frozenset((a, b)) not in _works and _link(a, b) != NO_ACCESS:
+                    failure = runtime_of(a).connect(a, b)
+                    _works[frozenset((a, b))] = failure is None
+                    failures += [f"{a.name} and {b.name} ({failure})"] if failure else []
+    finally:
+        if failures:
+            warnings.warn(
+                f"Peer copies do not work between {', '.join(failures)}. "
+                "Their data go through host memory instead, which is slower.",
+                stacklevel=3,
+            )
+    return _described(devices)
+
+
+def usable(placement: Placement, machine: str | None = None) -> Topology:
+    """The links that programs may copy over, there or on a named machine. "host" has none, so it tries none."""
+    described = None if machine is None else _named(machine)
+    if placement.all_reduce == "host":
+        return uniform(described.names if described else [device.name for device in placement.devices], NO_ACCESS)
+    return described or verified(placement.devices)
+
+
+def uniform(names: Sequence[str], link: str) -> Topology:
+    return _tabulated(names, lambda i, j: link)
+
+
+def _named(machine: str) -> Topology:
+    """A machine of like cards, such as "4xpcie4"."""
+    found = re.fullmatch(r"([1-9]\d?)x(pcie[345]|nvlink)", machine.lower()) if isinstance(machine, str) else None
+    if not found or int(found[1]) > _MOST_NAMED_CARDS:
+        raise ValueError(
+            f"`machine` must be a number of cards up to {_MOST_NAMED_CARDS}, an 'x', and one of pcie3, pcie4, pcie5 "
+            f"and nvlink, such as '4xpcie4', but got {machine!r}."
+        )
+    return uniform([f"gpu:{n}" for n in range(int(found[1]))], "NVLink" if found[2] == "nvlink" else "PCIe")
+
+
+def _chosen(devices: Iterable[discovery.Name] | None) -> Sequence[Device]:
+    return discovery.list_devices("gpu") if devices is None else discovery.resolve(devices)
+
+
+def _described(devices: Sequence[Device]) -> Topology:
+    return _tabulated([device.name for device in devices], lambda i, j: _link(devices[i].whole, devices[j].whole))
+
+
+def _tabulated(names: Sequence[str], link: Callable[[int, int], str]) -> Topology:
+    links = [[SAME_DEVICE] * len(names) for _ in names]
+    for i, j in combinations(range(len(names)), 2):
+        links[i][j] = links[j][i] = link(i, j)
+    return Topology(tuple(names), tuple(map(tuple, links)))
+
+
+def _link(a: Device, b: Device) -> str:
+    if a == b:
+        return SAME_DEVICE
+    if "cpu" in (a.kind, b.kind) or not _works.get(frozenset((a, b)), True):
+        return NO_ACCESS
+    if not (cards.can_access_peer(a, b) and cards.can_access_peer(b, a)):
+        return NO_ACCESS
+    return "NVLink" if nvml.link(a, b) == "NVLink" else nvml.pcie_path(a, b)

@@ -1,0 +1,87 @@
+"""What a training step would take, found by compiling it and no more."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mirrored import tree
+from mirrored.compiler.program import HOST, Program
+from mirrored.devices.links import Topology
+from mirrored.graph.tensor import Tensor
+from mirrored.training.objectives import Outputs, map_spec
+
+
+class _Row(NamedTuple):
+    device: str
+    rows: int
+    bytes_held: int
+    bytes_sent: int
+    launches: int
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Each figure is that of the replica for which it is largest. It prints as a table of them all."""
+
+    _rows: tuple[_Row, ...]
+
+    @property
+    def bytes_sent(self) -> int:
+        """In one step, to peers or to host memory."""
+        return max(row.bytes_sent for row in self._rows)
+
+    @property
+    def bytes_per_device(self) -> int:
+        """Weights, optimizer state, the batch and temporaries, but not the libraries' scratch memory."""
+        return max(row.bytes_held for row in self._rows)
+
+    @property
+    def launches(self) -> int:
+        """Kernels and copies in one step, before a GPU's back end merges like kernels."""
+        return max(row.launches for row in self._rows)
+
+    def __repr__(self) -> str:
+        table = [[name.replace("_", " ") for name in _Row._fields]]
+        table += [[device, *(f"{figure:,}" for figure in figures)] for device, *figures in self._rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in table)
+
+
+def summarize(program: Program, topology: Topology) -> Plan:
+    sources = [i.inputs[0] for i in program.instructions if i.op == "copy" and i.inputs[0].slot != HOST]
+    rows = (
+        _Row(
+            name,
+            len(program.shards[replica]),
+            program.bytes_held(replica),
+            sum(source.nbytes for source in sources if source.replica == replica),
+            sum(instruction.lane.replica == replica for instruction in program.instructions),
+        )
+        for replica, name in enumerate(topology.names)
+    )
+    return Plan(tuple(rows))
+
+
+def batch_specs(model: Any, rows: int) -> Any:
+    """Like the last batch that the model trained on, or else as its inputs, outputs and losses suggest."""
+    specs = (model._programs and model._programs.training_specs()) or _declared_specs(model)
+    return tree.map_structure(lambda x: Tensor((rows, *x.shape[1:]), x.dtype), specs)
+
+
+def _declared_specs(model: Any) -> Any:
+    inputs, outputs = getattr(model, "inputs", []), getattr(model, "outputs", [])
+    if not inputs or any(None in x.shape[1:] for x in (*inputs, *outputs)):
+        raise ValueError(
+            f"`plan` needs the shapes of a batch, which model {model.name!r} does not declare. "
+            "Start it with an `Input` of fixed shape, or call `train_on_batch` once first."
+        )
+    structure = model.output if len(outputs) > 1 else outputs[0]
+    losses = Outputs(structure, model._names()).spread("loss", map_spec(_loss_name, model.loss))
+    targets = [
+        Tensor(y.shape[:-1], "int32") if "sparse" in str(loss).lower() else Tensor(y.shape, "float32")
+        for y, loss in zip(tree.flatten(structure), losses, strict=True)
+    ]
+    return model.input if len(inputs) > 1 else inputs[0], tree.pack_like(structure, targets)
+
+
+def _loss_name(loss: Any) -> str:
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
