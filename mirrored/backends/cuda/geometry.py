@@ -9,7 +9,7 @@ from mirrored.graph.tensor import Shape
 _VECTOR_BYTES = 16
 _WIDEST = 8
 _WIDEST_COLUMN = 4  # every element of a column has totals and operands in registers
-_SMALL_STATE = 1 << 16
+_SMALL = 1 << 16
 
 
 class Dim(NamedTuple):
@@ -65,13 +65,14 @@ def geometry_of(instruction: Instruction) -> Geometry:
 
 def _vector(instruction: Instruction, geometry: Geometry) -> int:
     buffers, shape = (*instruction.inputs, *instruction.outputs), instruction.attrs["shape"]
-    if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL_STATE:
+    if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL:
         return 1  # so that small weights of all shapes are updated by one launch
     largest = max(buffer.size for buffer in buffers)
     itemsize = max(buffer.itemsize for buffer in buffers if buffer.size == largest)
     widest = _WIDEST_COLUMN if geometry.has_lanes(instruction) and not geometry.along_rows else _WIDEST
-    # The first axis is left out so that another batch size needs no other kernel.
-    return math.gcd(widest, _VECTOR_BYTES // itemsize, geometry.fastest.size, math.prod(shape[1:]))
+    # The first axis is left out so that another batch size needs no other kernel, unless it is a long vector.
+    row = shape[0] if len(shape) == 1 and shape[0] >= _SMALL else math.prod(shape[1:])
+    return math.gcd(widest, _VECTOR_BYTES // itemsize, geometry.fastest.size, row)
 
 
 def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:
