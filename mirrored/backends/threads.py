@@ -10,12 +10,17 @@ from mirrored.compiler.layouts import even_parts
 _MOST_THREADS = 8
 
 
+def thread_count() -> int:
+    """One for each core that this process may use, unless OMP_NUM_THREADS gives it another share."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(_MOST_THREADS, int(share) if share.isdigit() else cores))
+
+
 @cache
 def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
     """One for each process, because a forked child has none of its parent's threads."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    count = max(1, min(_MOST_THREADS, int(share) if share.isdigit() else cores))
+    count = thread_count()
     return ThreadPoolExecutor(count, thread_name_prefix="mirrored"), count
 
 

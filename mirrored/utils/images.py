@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mirrored import ops
-from mirrored.backends.host_rows import THREADS
+from mirrored.backends.threads import thread_count
 from mirrored.graph.tensor import Array
 from mirrored.utils.samples import Samples, check_choice
 
@@ -68,7 +68,7 @@ def image_dataset_from_directory(
             images = np.stack([read(paths[number]) for number in chosen[rows]])
             return images if targets is None else (images, targets[chosen[rows]])
 
-        samples = Samples(load, len(chosen), batch_size, shuffle, seed, THREADS)
+        samples = Samples(load, len(chosen), batch_size, shuffle, seed, thread_count())
         vars(samples).update(class_names=names, file_paths=[paths[number] for number in chosen])
         return samples
 
