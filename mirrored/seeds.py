@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,16 @@ def set_random_seed(seed: int) -> None:
 def on_reset(listener: Callable[[int], object]) -> None:
     """Have `set_random_seed` pass its seed on, to a generator that is defined above this module."""
     _listeners.append(listener)
+
+
+def get_state() -> Any:
+    """Where the sequence of `next_seed` stands, ready for JSON."""
+    return _source.getstate()
+
+
+def set_state(state: Any) -> None:
+    version, words, spare = state
+    _source.setstate((version, tuple(words), spare))
 
 
 def next_seed() -> int:

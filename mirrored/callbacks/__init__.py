@@ -1,7 +1,9 @@
 """Callbacks: code that runs on the host between the steps and epochs of `fit`, `evaluate` and `predict`."""
 
+from mirrored.callbacks.backup import BackupAndRestore
 from mirrored.callbacks.callback import Callback, History, LambdaCallback
 from mirrored.callbacks.callback_list import CallbackList
+from mirrored.callbacks.checkpoint import ModelCheckpoint
 from mirrored.callbacks.csv_logger import CSVLogger
 from mirrored.callbacks.learning_rates import LearningRateScheduler, ReduceLROnPlateau
 from mirrored.callbacks.progress import ProgressBar
@@ -10,6 +12,7 @@ from mirrored.callbacks.tensor_board import TensorBoard
 from mirrored.omitted import explain_omitted
 
 __all__ = [
+    "BackupAndRestore",
     "CSVLogger",
     "Callback",
     "CallbackList",
@@ -17,6 +20,7 @@ __all__ = [
     "History",
     "LambdaCallback",
     "LearningRateScheduler",
+    "ModelCheckpoint",
     "ProgressBar",
     "ReduceLROnPlateau",
     "TensorBoard",
@@ -30,6 +34,6 @@ __getattr__ = explain_omitted(
         "ProgbarLogger": "Use ProgressBar, or the `verbose` argument.",
         "RemoteMonitor": "Send the logs from a LambdaCallback.",
         "SwapEMAWeights": "`fit` ends with the averages in place. For that sooner, set `ema_overwrite_frequency`.",
-        "OrbaxCheckpoint": "Call `model.save` from a callback.",
+        "OrbaxCheckpoint": "Use ModelCheckpoint, or BackupAndRestore to resume.",
     },
 )

@@ -1,6 +1,7 @@
 """The hooks through which `fit`, `evaluate` and `predict` report."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,18 @@ class Callback:
 
     @property
     def model(self) -> Any:
-        return self._model
+        """After a run it is held weakly, so that deleting the model frees its memory. Then this is None."""
+        return self._model() if isinstance(self._model, weakref.ref) else self._model
 
     def set_model(self, model: Any) -> None:
         self._model = model
+
+    def _release(self, model: Any) -> None:
+        if self._model is model:
+            self._model = weakref.ref(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None} if isinstance(self._model, weakref.ref) else vars(self)
 
     def set_params(self, params: dict[str, Any]) -> None:
         self.params = params

@@ -64,6 +64,15 @@ class CallbackList(Callback):
         for callback in self.callbacks:
             callback.set_params(params)
 
+    def _members(self) -> list[Callback]:
+        """With those of the lists in it."""
+        return [each for c in self.callbacks for each in (c._members() if isinstance(c, CallbackList) else [c])]
+
+    def _release(self, model: Any) -> None:
+        super()._release(model)
+        for callback in self.callbacks:
+            callback._release(model)
+
     def batch_hooks(self, mode: str) -> tuple[list[Hook], list[Hook]]:
         """The hooks that do something before and after a batch of "train", "test" or "predict".
 
@@ -91,12 +100,8 @@ class CallbackList(Callback):
                 callback.erase()  # so that what the others print starts on a clean line
         self._call("on_epoch_end", epoch, logs=logs)
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if finish := getattr(self.model, "_finish_training", None):
-            finish()  # first, so that callbacks see the final weights, and have the last word on them
-        self._call("on_train_end", logs=logs)
-
     on_train_begin = _relay("on_train_begin")
+    on_train_end = _relay("on_train_end")
     on_test_begin = _relay("on_test_begin")
     on_test_end = _relay("on_test_end")
     on_predict_begin = _relay("on_predict_begin")

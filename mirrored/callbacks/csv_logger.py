@@ -2,11 +2,13 @@
 
 import csv
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mirrored.callbacks.callback import Callback
+from mirrored.saving.atomic import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -47,13 +49,17 @@ class CSVLogger(Callback):
             os.truncate(self.filename, 0)
 
     def _get_state(self) -> dict[str, Any]:
-        return {"keys": self.keys, "position": 0 if self._outdated else os.path.getsize(self.filename)}
+        """The whole table, since an earlier `fit` of a script that is run again may write over it."""
+        path = Path(self.filename)
+        text = path.read_bytes().decode("latin-1") if path.is_file() and not self._outdated else ""
+        return {"keys": self.keys, "text": text}
 
     def _set_state(self, state: dict[str, Any]) -> None:
-        """Drop the rows that were written after the state was taken: their epochs will run again."""
+        """This drops the rows that were written after the state was taken: their epochs will run again."""
         self.keys, self._outdated = state["keys"], False
-        if os.path.getsize(self.filename) > state["position"]:
-            os.truncate(self.filename, state["position"])
+        if (path := Path(self.filename)).is_file():
+            with replacing(path) as temporary:
+                temporary.write_bytes(state["text"].encode("latin-1"))
 
 
 def _cell(value: Any) -> Any:

@@ -24,7 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot save {path}: the folder {path.parent} does not exist.")
     if path.exists() and not path.is_file():
         raise FileExistsError(f"Cannot save {path}: it exists, and is not a plain file.")
-    _sweep(path.parent)
+    sweep(path.parent)
     temporary, file = _claim(path)
     try:
         with suppress(OSError):  # a private file's successor is never open to others
@@ -53,7 +53,7 @@ def _claim(path: Path) -> tuple[Path, BinaryIO]:
         file.close()  # another save's sweep came between making and locking
 
 
-def _sweep(folder: Path) -> None:
+def sweep(folder: Path) -> None:
     """Remove what killed saves left behind, under any name. Locks may not reach across machines."""
     for leftover in folder.glob(f".*{_SUFFIX}"):
         with suppress(OSError):

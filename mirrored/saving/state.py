@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def write_state(path: Path, model: Any, extra: dict[str, Any], arrays: Mapping[s
         keyed.write(writer, contents)
         group = writer.root.create_group(_GROUP)
         group.attrs["extra"], group.attrs["names"] = json.dumps(extra), json.dumps(list(arrays))
+        group.attrs["kinds"] = json.dumps(_kinds(model))
         writer.numbered(group, "arrays", list(arrays.values()))
         writer.numbered(group, "tallies", _tallies(model))
         writer.numbered(group, "metrics", _metric_variables(model))
@@ -57,6 +59,9 @@ def read_state(path: Path, model: Any, metrics: bool = True) -> tuple[dict[str, 
         structure.restore(model, contents.structure or {}, freeze=False)
         match_weights(model, contents, pairs)
         _match_optimizers(model, contents, pairs)
+        for own, saved in zip_longest(_kinds(model), group.json("kinds"), fillvalue="nothing"):
+            if own != saved:
+                raise ValueError(f"it is of another model, with {saved} where this one has {own}.")
         pairs.add("the random state", structure.seeds(model), contents.seeds)
         pairs.add("the state of the layers", _tallies(model), group.numbered("tallies"))
         if metrics:
@@ -88,6 +93,21 @@ def _match_optimizers(model: Any, contents: Contents, pairs: Pairs) -> None:
         same_scaling = len(state.loss_scale) == len(optimizer.loss_scale_variables)
         if not same_scaling or not optimizer_states.match(model, optimizer, state, pairs):
             raise ValueError(f"the state of `{path}` is that of another kind of optimizer, or of other weights.")
+
+
+def _kinds(model: Any) -> list[str]:
+    """What tells models apart though their weights have the same shapes. Names change from run to run."""
+
+    def kind(part: Any) -> str:
+        activation = getattr(getattr(part, "activation", None), "__name__", None)
+        return f"{type(part).__name__}({activation})" if activation else type(part).__name__
+
+    return [kind(part) for path, part in structure.parts(model).items() if path]
+
+
+def counters(model: Any) -> list[Variable]:
+    """What even a step that does not train may move, besides metrics."""
+    return [*structure.seeds(model), *_tallies(model)]
 
 
 def _tallies(model: Any) -> list[Variable]:

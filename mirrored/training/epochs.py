@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Container, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from mirrored.callbacks.callback_list import CallbackList
 from mirrored.callbacks.progress import ProgressBar
+from mirrored.distribute.step import Step
 from mirrored.training.feed import Batch, Feed
-from mirrored.training.loop import read_logs, run_batches
+from mirrored.training.loop import Collect, read_logs, run_batches
 from mirrored.training.predictions import Predictions
 from mirrored.training.watch import Watch
 
@@ -34,6 +35,39 @@ class Position:
     step: int = 0
 
 
+class Course:
+    """Where a fit starts, and the moments at which it could be backed up or restored. This one never is."""
+
+    is_resumed = False
+
+    def __init__(self, start: Position) -> None:
+        self.start = start
+        self.logs: dict[str, Any] = {}  # the latest, of the epoch or of its steps so far
+
+    def begin(self) -> None:
+        """After `on_train_begin`."""
+
+    def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """After `on_epoch_begin` of an epoch that is taken up halfway. Returns the batches."""
+        return batches
+
+    def after_step(self, step: Step, rows: int) -> None:
+        """After `on_train_batch_end`."""
+
+    def after_test_step(self, step: Step, rows: int) -> None:
+        """After `on_test_batch_end`."""
+
+    def before_validation(self, logs: dict[str, Any]) -> None:
+        """With the logs of the epoch's training."""
+
+    def after_epoch(self, logs: dict[str, Any]) -> None:
+        """After `on_epoch_end`."""
+        self.logs = logs
+
+    def end(self) -> None:
+        """Before anything that finishes the weights."""
+
+
 @contextmanager
 def reporting(
     model: Any, callbacks: Any, verbose: int | str, feed: Feed, steps: int | None, epochs: int = 1
@@ -47,65 +81,73 @@ def reporting(
         "samples": samples,
         "batch_size": feed.batch_size,
     }
+    hooks = CallbackList([callbacks or [], [bar] if verbose else []], model, **params)
     try:
-        yield CallbackList([callbacks or [], [bar] if verbose else []], model, **params)
+        yield hooks
     finally:
         bar.close()
+        hooks._release(model)
 
 
 def train(
     watch: Watch,
-    start: Position,
+    course: Course,
     epochs: int,
     steps_per_epoch: int | None,
     validation: Validation | None,
     hooks: CallbackList,
-) -> dict[str, Any]:
-    """Returns the last epoch's logs."""
-    model, feed, logs = watch.programs.model, watch.feed, dict[str, Any]()
+) -> None:
+    model, feed, start = watch.programs.model, watch.feed, course.start
     with closing(feed.endless(start.seed, start.epoch * (steps_per_epoch or 0) + start.step)) as endless:
         for epoch in range(start.epoch, epochs):
+            if model.stop_training or watch.ended:
+                break
             first = start.step if epoch == start.epoch else 0
             hooks.on_epoch_begin(epoch)
-            if steps_per_epoch:
-                found = run_epoch(watch, islice(endless, steps_per_epoch - first), hooks, first)
-            else:
-                with closing(feed.batches(start.seed, epoch, first)) as batches:
-                    found = run_epoch(watch, batches, hooks, first)
-            if found is None and epoch == start.epoch:
+            with (
+                nullcontext(islice(endless, steps_per_epoch - first))
+                if steps_per_epoch
+                else closing(feed.batches(start.seed, epoch, first))
+            ) as batches:
+                logs = run_epoch(watch, course.rejoin(batches) if first else batches, hooks, first, course.after_step)
+            if logs is None and first:  # it was backed up after its last step
+                logs = course.logs
+            if logs is None and epoch == start.epoch and not course.is_resumed:
                 raise _no_batches("x")
-            if found is None or (steps_per_epoch and feed.is_spent):
+            if logs is None or (steps_per_epoch and feed.is_spent):
                 warnings.warn(
                     f"`x` ran out of batches in epoch {epoch + 1} of {epochs}, so training stops. A generator can be "
                     "read only once: make it loop and set `steps_per_epoch`, or use a `utils.PyDataset`.",
                     stacklevel=3,
                 )
                 model.stop_training = True
-            if found is None:
+            if logs is None:
                 break
-            logs = found
             if validation and validation.is_due(epoch + 1) and not watch.ended:
-                found = evaluate(validation.watch, validation.steps, hooks, "validation_data")
+                course.before_validation(logs)
+                found = evaluate(validation.watch, validation.steps, hooks, "validation_data", course.after_test_step)
                 logs.update({f"val_{name}": value for name, value in found.items()})
             hooks.on_epoch_end(epoch, logs)
-            if model.stop_training or watch.ended:
-                break
-    return logs
+            course.after_epoch(logs)
 
 
-def run_epoch(watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first: int = 0) -> dict[str, Any] | None:
+def run_epoch(
+    watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first: int = 0, after_step: Collect | None = None
+) -> dict[str, Any] | None:
     """The logs, or None if there was no batch. An epoch that is taken up halfway keeps its metrics."""
     if not first:
         watch.programs.model.reset_metrics()
-    last = run_batches(watch, batches, hooks, first)
+    last = run_batches(watch, batches, hooks, first, after_step)
     return None if last is None else read_logs(watch, last)
 
 
-def evaluate(watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x") -> dict[str, Any]:
+def evaluate(
+    watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x", after_step: Collect | None = None
+) -> dict[str, Any]:
     watch.programs.model.stop_evaluating = False
     hooks.on_test_begin()
     with closing(watch.feed.batches()) as batches:
-        logs = run_epoch(watch, islice(batches, steps), hooks)
+        logs = run_epoch(watch, islice(batches, steps), hooks, after_step=after_step)
     if logs is None:
         raise _no_batches(name)
     hooks.on_test_end(logs)

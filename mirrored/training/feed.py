@@ -48,6 +48,7 @@ class Feed(ABC):
     batch_size: int | None = None
     specs: Any = None  # of a full batch
     is_spent = False  # whether `endless` has come to an end after all
+    source: Any = None  # of ready-made batches
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -70,6 +71,9 @@ class Feed(ABC):
                 self.is_spent = True
                 return
             start = 0
+
+    def catch_up(self, passes: int, batches: int, endless: bool) -> None:  # noqa: B027
+        """Bring a source that has a state of its own to where so many whole `passes`, and `batches` in all, left it."""
 
     def deliver(self, batch: Batch, step: Step) -> None:
         for replica, share in enumerate(batch.shares):

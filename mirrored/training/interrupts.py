@@ -1,5 +1,6 @@
-"""Letting Ctrl-C through only between steps, so that the weights are always those of a whole step."""
+"""Letting signals through only between steps, so that the weights are always those of a whole step."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -38,3 +39,36 @@ class InterruptGuard:
             self._pending = True
         else:
             self._handler(number, frame)
+
+
+class Notice:
+    """Inside its `with` block, SIGTERM and SIGUSR1 are only noted in `received`, until `obey` is called."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._process = os.getpid()
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+            self._previous = {number: signal.signal(number, self._note) or signal.SIG_DFL for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, handler)
+
+    def obey(self) -> None:
+        """If a signal came, run the script's own handler for it, and exit with the status that a shell would show."""
+        if self.received:
+            if callable(handler := self._previous[self.received]):
+                handler(self.received, None)
+            raise SystemExit(128 + self.received)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = number
+        if os.getpid() != self._process:  # a data loader's forked worker must still be able to end
+            self.__exit__()
+            signal.raise_signal(number)

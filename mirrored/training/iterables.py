@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from mirrored.backends.base import Backend
@@ -30,7 +30,8 @@ class IterableFeed(Feed):
         self, source: Any, name: str, convert: Callable[..., Data], backend: Backend, steps_per_epoch: int | None
     ) -> None:
         super().__init__(backend)
-        self._source, self._name, self._convert = source, name, convert
+        self.source, self._name, self._convert = source, name, convert
+        self._behind = 0  # batches that the next pass must first read and drop
         self._is_endless = isinstance(source, PyDataset) and source.num_batches is None
         if self._is_endless and not steps_per_epoch:
             raise ValueError(
@@ -41,7 +42,7 @@ class IterableFeed(Feed):
 
     def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
         """Only a PyDataset is shuffled, and by whole batches."""
-        is_dataset = isinstance(self._source, PyDataset)
+        is_dataset = isinstance(self.source, PyDataset)
         with contextlib.closing(self._dataset_pass(seed, number, start) if is_dataset else self._pass(start)) as items:
             for index, item in items:
                 data = self._data(index, item)
@@ -56,11 +57,31 @@ class IterableFeed(Feed):
 
     def _pass(self, start: int) -> Generator[tuple[int, Any], None, None]:
         """An iterator goes on from wherever it is, and is left open for its owner."""
-        start = 0 if isinstance(self._source, Iterator) else start
-        yield from zip(count(start), islice(self._source, start, None))
+        start = 0 if isinstance(self.source, Iterator) else start
+        yield from zip(count(start), islice(self._caught_up() if self._behind else self.source, start, None))
+
+    def catch_up(self, passes: int, batches: int, endless: bool) -> None:
+        if isinstance(self.source, PyDataset):
+            for _ in range(passes):  # this is where such data sets shuffle themselves
+                self.source.on_epoch_begin()
+                self.source.on_epoch_end()
+        elif isinstance(self.source, Iterator) or (endless and not self.steps):
+            self._behind = batches
+
+    def _caught_up(self) -> Iterator[Any]:
+        """The rest of the pass that holds the first batch not yet taken."""
+        behind, self._behind = self._behind, 0
+        while True:
+            items, before = iter(self.source), behind
+            for item in items:
+                if not behind:
+                    return chain([item], items)
+                behind -= 1
+            if behind == before:
+                return iter(())
 
     def _dataset_pass(self, seed: int | None, number: int, start: int) -> Generator[tuple[int, Any], None, None]:
-        dataset = self._source
+        dataset = self.source
         dataset.on_epoch_begin()
         steps = self.steps or 0
         order = range(number * steps, (number + 1) * steps) if self._is_endless else dataset._start_pass(seed, number)

@@ -18,19 +18,21 @@ from mirrored.training.watch import Watch
 _STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
+Collect = Callable[[Step, int], None]
+
 
 def run_batches(
     watch: Watch,
     batches: Iterable[Batch],
     callbacks: CallbackList,
     first: int = 0,
-    collect: Callable[[Step, int], None] | None = None,
+    collect: Collect | None = None,
 ) -> Step | None:
     """Start a step for each batch, numbered from `first`, and return the last step.
 
     `collect` gets each step and its number of rows, before the next one overwrites its results.
     """
-    watch.start()
+    watch.start(first)
     function, feed, model, flag = watch.function, watch.feed, watch.programs.model, _STOP_FLAGS[watch.mode]
     before, after = callbacks.batch_hooks(watch.mode)
     # Compiled before the feed takes any memory, so that it sees what is really left.

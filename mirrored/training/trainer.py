@@ -18,6 +18,7 @@ from mirrored.training.data import Data
 from mirrored.training.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
 from mirrored.training.feed import Feed
 from mirrored.training.planning import Plan, batch_specs, summarize
+from mirrored.training.resuming import course_of
 from mirrored.training.steps import Trainable
 from mirrored.training.watch import Watch
 
@@ -80,11 +81,18 @@ class Trainer(Trainable):
                 test_feed = feed_for(held_out, backend, validation_batch_size or batch_size, validation_steps, reused)
                 validation = Validation(Watch(programs, "test", test_feed), validation_steps, validation_freq)
             history, seed, steps = History(), seeds.next_seed(), steps_per_epoch or feed.steps
-            with reporting(self, [callbacks or [], history], verbose, feed, steps, epochs) as hooks:
+            start = Position(seed if shuffle else None, initial_epoch)
+            with (
+                reporting(self, [callbacks or [], history], verbose, feed, steps, epochs) as hooks,
+                course_of(watch, start, steps_per_epoch, validation, hooks) as course,
+            ):
                 self.stop_training = False
                 hooks.on_train_begin()
-                start = Position(seed if shuffle else None, initial_epoch)
-                hooks.on_train_end(train(watch, start, epochs, steps_per_epoch, validation, hooks))
+                course.begin()
+                train(watch, course, epochs, steps_per_epoch, validation, hooks)
+                course.end()
+                self._finish_training()  # first, so that callbacks see the final weights, and have the last word
+                hooks.on_train_end(course.logs)
         self.history = history
         return history
 

@@ -33,8 +33,9 @@ class Watch:
         self._lenient, self._has_warned = lenient, False
         self._recent: list[Batch] = []  # since the last look
 
-    def start(self) -> None:
-        """Begin an epoch, or whatever else resets the metrics."""
+    def start(self, first: int = 0) -> None:
+        """Begin an epoch at its step `first`, or whatever else resets the metrics."""
+        self._first = first
         self.function = self.programs.function(self.mode)
         self.function.health.reset()
         self._recent.clear()
@@ -88,7 +89,8 @@ class Watch:
         if fault != NOT_FINITE:
             raise ValueError(f"{fault} {rows}".strip())
         advice = f"{rows} {_MEND_DATA}" if rows else _MEND_MODEL
-        message = f"{fault} Training stopped at step {number} of the epoch, with the weights from before it. {advice}"
+        step = self._first + number
+        message = f"{fault} Training stopped at step {step} of the epoch, with the weights from before it. {advice}"
         if not self._lenient:
             raise ValueError(message)
         self.ended = True

@@ -1,0 +1,222 @@
+"""When a fit is backed up, and how it goes on from there."""
+
+import signal
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import timedelta
+from itertools import chain, islice
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from mirrored import seeds
+from mirrored.callbacks import BackupAndRestore, Callback, CallbackList, CSVLogger, History, ModelCheckpoint
+from mirrored.distribute.step import Step
+from mirrored.saving.state import counters
+from mirrored.training.backups import Backup, States
+from mirrored.training.epochs import Course, Position, Validation
+from mirrored.training.feed import Batch
+from mirrored.training.interrupts import Notice
+from mirrored.training.loop import read_logs
+from mirrored.training.watch import Watch
+
+# The sources of batches that unfinished fits of this process have read from. They have no catching up to do.
+_under_way: dict[Path, list[Any]] = {}
+
+
+@contextmanager
+def course_of(
+    watch: Watch, start: Position, steps_per_epoch: int | None, validation: Validation | None, hooks: CallbackList
+) -> Iterator[Course]:
+    options = [callback for callback in hooks._members() if isinstance(callback, BackupAndRestore)]
+    if len(options) > 1:
+        raise ValueError(f"`callbacks` can hold one BackupAndRestore, but holds {len(options)}.")
+    if not options:
+        yield Course(start)
+        return
+    course = _BackedUpCourse(options[0], watch, start, steps_per_epoch, validation, hooks)
+    with course.notice:
+        yield course
+    course.notice.obey()  # before the backup goes: the script has not yet saved its result
+    course.backup.finish()
+    _under_way.pop(course.backup.path, None)
+
+
+class _BackedUpCourse(Course):
+    def __init__(
+        self,
+        options: BackupAndRestore,
+        watch: Watch,
+        start: Position,
+        steps_per_epoch: int | None,
+        validation: Validation | None,
+        hooks: CallbackList,
+    ) -> None:
+        super().__init__(start)
+        self.backup, self.notice = Backup(options), Notice()
+        self._options, self._watch, self._validation, self._hooks = options, watch, validation, hooks
+        self._model, self._callbacks = hooks.model, _by_name(hooks._members())
+        self._plan = {
+            "the number of rows": watch.feed.rows,
+            "`batch_size`": watch.feed.batch_size,
+            "the number of batches": watch.feed.steps,
+            "`steps_per_epoch`": steps_per_epoch and int(steps_per_epoch),
+            "`shuffle`": start.seed is not None,
+        }
+        self._first_epoch, self._steps = int(start.epoch), 0  # of the whole fit
+        self._record = self.backup.read_record()
+        if self._record and self._record["steps"]:
+            self._take_up(self._record)
+        self._position = self._saved = replace(self.start, epoch=int(self.start.epoch))
+        self._saved_at = monotonic()
+        self._counters: list[tuple[Any, Any]] = []
+
+    # Restoring
+
+    def _take_up(self, record: dict[str, Any]) -> None:
+        for name, value in self._plan.items():
+            if (saved := record["plan"].get(name)) != value:
+                raise self.backup.refusal(f"There {name} is {saved}, but here it is {value}.")
+        position = Position(**record["position"])
+        if position.epoch < self.start.epoch:
+            raise self.backup.refusal(f"It is of epoch {position.epoch}, but `initial_epoch` is {self.start.epoch}.")
+        self.start, self.is_resumed = position, True
+        self._first_epoch, self._steps = record["first_epoch"], record["steps"]
+
+    def begin(self) -> None:
+        self._spare_later_checkpoints()
+        if self.is_resumed:
+            if not self.start.step or self.start.epoch >= self._hooks.params["epochs"]:
+                self._restore(metrics=False)
+            self._catch_up()
+            if self._hooks.params["verbose"]:
+                print(f"Resuming from {self.backup.path}, after {self.start.epoch} epochs and {self.start.step} steps.")
+        elif appending := {n: c for n, c in self._callbacks.items() if isinstance(c, CSVLogger) and c.append}:
+            # Without a backup of the start, rows written before the first real one would be there twice.
+            for name, logger in appending.items():
+                if self._record and self._record["plan"] == self._plan and name in self._record["states"]:
+                    logger._set_state(self._record["states"][name])
+            self._back_up()
+        watches = [self._watch, *([self._validation.watch] if self._validation else [])]
+        _under_way[self.backup.path] = [watch.feed.source for watch in watches]
+
+    def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Restoring only now undoes what `on_epoch_begin` has done for a second time, such as lowering the rate."""
+        specs = self._watch.feed.specs
+        ahead = list(islice(batches, 1 if specs is None else 0))
+        specs = ahead[0].specs if ahead else specs
+        if specs is not None:  # metrics get their variables from the first trace
+            self._watch.programs.function("train").step_for(specs)
+        self._restore(metrics=specs is not None)
+        return chain(ahead, batches)
+
+    def _restore(self, metrics: bool) -> None:
+        assert self._record is not None
+        states, latest = self.backup.restore(self._model, metrics), History()
+        seeds.set_state(self._record["seeds"])
+        self._model.stop_training = self._record["stopped"]
+        for name, callback in (self._callbacks | {"logs": latest}).items():
+            if name in states:
+                callback._set_state(states[name])
+        self.logs = {name: values[0] for name, values in latest.history.items()}
+        self._saved_at = monotonic()
+
+    def _catch_up(self) -> None:
+        def is_new(watch: Watch) -> bool:
+            return all(watch.feed.source is not source for source in _under_way.get(self.backup.path, ()))
+
+        feed, epochs = self._watch.feed, range(self._first_epoch, self.start.epoch)
+        if is_new(self._watch):
+            endless = bool(self._plan["`steps_per_epoch`"])
+            feed.catch_up(self._steps // feed.steps if endless and feed.steps else len(epochs), self._steps, endless)
+        if (validation := self._validation) and is_new(validation.watch):
+            feed, runs = validation.watch.feed, sum(validation.is_due(epoch + 1) for epoch in epochs)
+            is_whole = not validation.steps or validation.steps >= (feed.steps or 0)
+            feed.catch_up(runs if is_whole else 0, runs * (validation.steps or 0), endless=False)
+
+    def _spare_later_checkpoints(self) -> None:
+        """A fit that is run again must not replace the files of a later one, which will not write them again."""
+        records = list(self.backup.later_records())
+        if records and not self.is_resumed:
+            warnings.warn(
+                f"{self.backup.path.parent} holds the backup of a later call to `fit`, which will resume in its turn. "
+                "This call starts afresh. With `delete_checkpoint=False`, finished calls are not trained again.",
+                stacklevel=4,
+            )
+        written = {path for r in records for state in r["states"].values() for path in state.get("_written", ())}
+        for callback in self._callbacks.values():
+            if isinstance(callback, ModelCheckpoint):
+                callback._spared = {path for path in written if Path(path).exists()}
+
+    # Backing up
+
+    def after_step(self, step: Step, rows: int) -> None:
+        self._steps += 1
+        self._position = Position(self.start.seed, self._position.epoch, self._position.step + 1)
+        every = self._options.save_freq
+        is_due = self._is_urgent() or (not isinstance(every, str | timedelta) and self._steps % every == 0)
+        if is_due and not self._model.stop_training:  # if it stops, the epoch's end is next
+            self.logs = read_logs(self._watch, step)  # this raises any fault that is still on the device
+            self._back_up()
+
+    def before_validation(self, logs: dict[str, Any]) -> None:
+        self.logs = logs
+        self._counters = [(variable, variable.numpy()) for variable in counters(self._model)]
+
+    def after_test_step(self, step: Step, rows: int) -> None:
+        """Validation may take longer than the notice that a job gets, so it is dropped, and later run again."""
+        if self.notice.received and not self._model.stop_training:
+            for variable, value in self._counters:
+                variable.assign(value)
+            self._back_up()
+
+    def after_epoch(self, logs: dict[str, Any]) -> None:
+        self.logs, self._position = logs, Position(self.start.seed, self._position.epoch + 1)
+        if self._options.save_freq == "epoch" or self._is_urgent():
+            self._back_up()
+
+    def end(self) -> None:
+        if self._position != self._saved and (self.notice.received or not self._options.delete_checkpoint):
+            self._back_up()
+
+    def _is_urgent(self) -> bool:
+        every = self._options.save_freq
+        is_old = isinstance(every, timedelta) and monotonic() - self._saved_at >= every.total_seconds()
+        return is_old or bool(self.notice.received)
+
+    def _back_up(self) -> None:
+        """And exit, if a signal asks for that."""
+        if self._watch.ended:  # the steps since the fault were void, so the position is past the weights
+            return
+        record = {
+            "plan": self._plan,
+            "position": asdict(self._position),
+            "first_epoch": self._first_epoch,
+            "steps": self._steps,
+            "stopped": bool(self._model.stop_training),
+            "seeds": seeds.get_state(),
+        }
+        self.backup.write(self._model, record, self._states())
+        self._saved, self._saved_at = self._position, monotonic()
+        if self.notice.received:
+            print(f"\n{signal.Signals(self.notice.received).name}: backed up to {self.backup.path}", file=sys.stderr)
+            self.notice.obey()
+
+    def _states(self) -> States:
+        latest = History()  # it knows how to store logs of any kind
+        latest.on_epoch_end(0, self.logs)
+        return {name: callback._get_state() for name, callback in (self._callbacks | {"logs": latest}).items()}
+
+
+def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
+    """By class and order, so that a script may gain or lose a callback of another class between runs."""
+    counts, named = Counter[str](), {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        named[f"{kind} {counts[kind]}"] = callback
+        counts[kind] += 1
+    return named
