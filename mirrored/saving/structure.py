@@ -20,15 +20,14 @@ def parts(model: Layer) -> dict[str, Any]:
     """Each layer and optimizer, under the first path by which Keras's walk over attributes reaches it."""
     found: dict[str, Any] = {}
     seen: set[int] = set()
-
-    def visit(path: str, part: Any) -> None:
+    pending: list[tuple[str, Any]] = [("", model)]  # a recursive closure would be a cycle that keeps the model alive
+    while pending:
+        path, part = pending.pop()
         if id(part) not in seen:
             seen.add(id(part))
             found[path] = part
-            for name, child in _children(part) if isinstance(part, Layer) else ():
-                visit(f"{path}/{name}" if path else name, child)
-
-    visit("", model)
+            children = list(_children(part)) if isinstance(part, Layer) else []
+            pending += [(f"{path}/{name}" if path else name, child) for name, child in reversed(children)]
     return found
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +51,7 @@ def run(folder, *more, model=None, rows=50, **options):
 
 def announce(*_):
     print("step", flush=True)
-    time.sleep(0.002)
+    sys.stdin.readline()  # so that a slow test does not find the run over
 
 
 if __name__ == "__main__":
