@@ -1,6 +1,6 @@
 """From one graph of the whole batch to instructions on each replica's own buffers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
 from mirrored.compiler import exchange, formula, placement
@@ -81,8 +81,9 @@ class _Lowering:
             copies = exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
             yield from (i for i in copies if not i.inputs[0].is_at(i.outputs[0]))
         elif node.op == "pad":
-            yield formula.fill(outputs[0], node.attrs["value"])
-            yield formula.assign(_sliced(outputs[0], [p and p[0] for p in node.attrs["places"]]), inputs[0])
+            ranges = [place and place[0] for place in node.attrs["places"]]
+            yield from (formula.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
+            yield formula.assign(_sliced(outputs[0], ranges), inputs[0])
         elif self.has_nothing_to_read(node, replica):
             for y, output in zip(node.outputs, outputs, strict=True):
                 layout = self.graph.layouts.get(y)
@@ -156,3 +157,16 @@ def _sliced(buffer: Buffer, ranges: Iterable[range | None]) -> Buffer:
     for axis, picked in enumerate(ranges):
         buffer = buffer if picked is None else buffer.along(axis, picked)
     return buffer
+
+
+def _margins(buffer: Buffer, ranges: Sequence[range | None]) -> Iterator[Buffer]:
+    """Views that cover all that lies outside the ranges."""
+    for axis, picked in enumerate(ranges):
+        if picked is not None and picked.step != 1:
+            yield buffer
+            return
+        if picked is not None:
+            yield from (
+                buffer.along(axis, end) for end in (range(picked.start), range(picked.stop, buffer.shape[axis]))
+            )
+            buffer = buffer.along(axis, picked)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from mirrored.compiler.graph import Graph
-from mirrored.graph import attention, dtypes, unfolding
+from mirrored.graph import attention, dtypes, even_padding, unfolding
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import Trace, tracing
 
@@ -16,6 +16,8 @@ def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
             nodes += _pieces(node, attention.EXPANSIONS[node.op])
         elif node.op in unfolding.EXPANSIONS and unfolding.is_thin(node):
             nodes += _pieces(node, unfolding.EXPANSIONS[node.op])
+        elif node.op in even_padding.EXPANSIONS and even_padding.is_uneven(node):
+            nodes += _pieces(node, even_padding.EXPANSIONS[node.op])
         else:
             nodes.append(node)
     return graph.with_nodes(nodes)

@@ -156,6 +156,7 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     "plain": (16, 32, (3, 3), (1, 1), "same", (1, 1), 1),
     "thin": (1, 5, (3, 3), (1, 1), "valid", (1, 1), 1),
     "uneven": (8, 16, (3, 2), (2, 2), "same", (1, 1), 1),
+    "one-sided": (4, 4, (1, 2), (1, 1), "causal", (1, 1), 1),
     "point": (8, 8, (1, 1), (2, 2), "same", (1, 1), 1),
     "dilated": (3, 4, (2, 3), (1, 1), "causal", (3, 2), 1),
     "narrow": (3, 8, (3, 2), (2, 1), "same", (1, 1), 1),

@@ -9,9 +9,10 @@ from mirrored import GradientTape, ops, tree
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.distribute.function import Function
 from mirrored.graph.normalization import normalize
-from mirrored.graph.products import product
+from mirrored.graph.products import conv, conv_filter_grad, conv_input_grad, product
 from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.window import Window
 from mirrored.variables import Variable
 from tests.compiler.orders import run_in_random_order
 from tests.helpers import compiled, program_of, replicas
@@ -116,6 +117,23 @@ def test_overflow_is_found_in_the_operands_of_a_wide_product(backend, bad):
     a[1, 5] = bad or 1
     assert "matmul" not in ops_of(program_of(check, a, b))
     assert compiled(check, a, b, backend=backend) == bool(check(constant(a), constant(b))) == (bad is None)
+
+
+@pytest.mark.parametrize(("padding", "strides"), [("causal", (1, 1)), ("same", (2, 1)), ("same", (1, 2))])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_no_library_is_given_uneven_padding(backend, padding, strides, rows, rng):
+    window = Window.over((6, 5), (3, 2), strides, padding)
+    x, dy = (rng.normal(size=(rows, *size, 4)).astype("float32") for size in (window.image, window.result))
+    filters = constant(rng.normal(size=(4, 3, 2, 4)))
+
+    def all_three(x, dy):
+        return conv(x, filters, window), conv_input_grad(dy, filters, window), conv_filter_grad(x, dy, window)
+
+    windows = [i.attrs["window"] for i in program_of(all_three, x, dy).instructions if "window" in i.attrs]
+    assert [w.before == w.after for w in (window, *windows)] == [False, True, True, True]
+    got = compiled(all_three, x, dy, backend=backend, count=2)
+    for a, b in zip(got, all_three(constant(x), constant(dy)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
 
 
 def test_dead_temporaries_are_reused():

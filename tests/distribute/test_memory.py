@@ -43,7 +43,7 @@ def test_deleted_models_do_not_pile_up_between_collections(device):
     try:
         for _ in range(3):
             with device:
-                small_model(1 << 16).fit(*small_data(8), verbose=0)
+                small_model(1 << 18).fit(*small_data(8), verbose=0)  # weights that are worth a collection
             held.append(account_of(device).used)
     finally:
         gc.enable()

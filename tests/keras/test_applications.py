@@ -47,9 +47,10 @@ def test_application(name, suffix, kind, tmp_path, rng, monkeypatch):
     with replicas(kind, 2 if kind == "gpu" else 1):
         model = mirrored.load_model(path)
         np.testing.assert_allclose(model.predict(x, verbose=0), expected, atol=1e-4 * abs(expected).max())
-        # The whole net on a GPU; on the CPU its last blocks, which is what there is time for.
-        for layer in model.layers[: 0 if kind == "gpu" else -20]:
-            layer.trainable = False
-        model.compile(mirrored.optimizers.Adam(1e-4), mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
-        losses = model.fit(x, y, epochs=6, verbose=0).history["loss"]
-    assert losses[-1] < losses[0]
+        # As is usual in fine-tuning, the statistics stay: those of four rows would make the loss jump about.
+        for layer in model.layers:
+            layer.trainable = not isinstance(layer, mirrored.layers.BatchNormalization)
+        optimizer = mirrored.optimizers.SGD(2e-3, global_clipnorm=1)
+        model.compile(optimizer, mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
+        losses = model.fit(x, y, epochs=4, verbose=0).history["loss"]
+    assert (np.diff(losses) < 0).all()
