@@ -65,6 +65,9 @@ class Step:
                 self.blocks[replica, slot] = self.backend.allocate_for_program(replica, value.nbytes)
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
+    def writes(self, storage: Storage) -> bool:
+        return any(lent is storage and written for lent, _, _, written in self._loans)
+
     def input_block(self, replica: int, number: int) -> Block:
         return self.blocks[replica, Slot("input", number)]
 

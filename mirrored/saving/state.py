@@ -1,7 +1,7 @@
 """Everything that training changes in a model, in one file that needs no config: what a backup is made of."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
@@ -18,8 +18,14 @@ from mirrored.variables import Tally, Variable
 _GROUP = "__state__"
 
 
-def write_state(path: Path, model: Any, extra: dict[str, Any], arrays: Mapping[str, Any] | None = None) -> None:
-    """Atomically write the weights, optimizers, loss scales, random state and metric sums, and the caller's own.
+def write_state(
+    path: Path,
+    model: Any,
+    extra: dict[str, Any],
+    arrays: Mapping[str, Any] | None = None,
+    sums: Sequence[Variable] = (),
+) -> None:
+    """Atomically write the weights, optimizers, loss scales, random state, metrics' `sums`, and the caller's own.
 
     `extra` must be ready for JSON. The file is also a `.weights.h5`, which `load_weights` reads.
     """
@@ -36,7 +42,7 @@ def write_state(path: Path, model: Any, extra: dict[str, Any], arrays: Mapping[s
         group.attrs["kinds"] = json.dumps(_kinds(model))
         writer.numbered(group, "arrays", list(arrays.values()))
         writer.numbered(group, "tallies", _tallies(model))
-        writer.numbered(group, "metrics", _metric_variables(model))
+        writer.numbered(group, "metrics", list(sums))
 
 
 def read_extra(path: Path) -> dict[str, Any]:
@@ -45,12 +51,11 @@ def read_extra(path: Path) -> dict[str, Any]:
         return root.group(_GROUP).json("extra")
 
 
-def read_state(path: Path, model: Any, metrics: bool = True) -> tuple[dict[str, Any], dict[str, Array]]:
+def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[dict[str, Any], dict[str, Array]]:
     """Restore what `write_state` wrote, and return its `extra` and `arrays`.
 
     Layers and optimizers are built if need be. If the file is damaged or of another model, this raises a
-    ValueError and changes no value. Compiled metrics get their variables when a step is first traced, so
-    trace one before, or pass `metrics=False` if they are about to be reset anyway.
+    ValueError and changes no value. Leave out `sums` if the metrics are about to be reset anyway.
     """
     from mirrored.saving import keyed
 
@@ -64,8 +69,8 @@ def read_state(path: Path, model: Any, metrics: bool = True) -> tuple[dict[str, 
                 raise ValueError(f"it is of another model, with {saved} where this one has {own}.")
         pairs.add("the random state", structure.seeds(model), contents.seeds)
         pairs.add("the state of the layers", _tallies(model), group.numbered("tallies"))
-        if metrics:
-            pairs.add("the state of the metrics", _metric_variables(model), group.numbered("metrics"))
+        if sums:
+            pairs.add("the state of the metrics", list(sums), group.numbered("metrics"))
         arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
         extra = group.json("extra")
         pairs.assign()
@@ -115,5 +120,5 @@ def _tallies(model: Any) -> list[Variable]:
     return [random._global.state, *model._flatten_attributes(Tally)]
 
 
-def _metric_variables(model: Any) -> list[Variable]:
+def metric_variables(model: Any) -> list[Variable]:
     return list(dict.fromkeys(variable for metric in model.metrics for variable in metric.variables))

@@ -13,6 +13,7 @@ import numpy as np
 from mirrored.callbacks import BackupAndRestore
 from mirrored.saving.atomic import sweep
 from mirrored.saving.state import read_extra, read_state, write_state
+from mirrored.variables import Variable
 
 FORMAT_VERSION = 1
 States = Mapping[str, dict[str, Any]]  # what callbacks remember; each value is ready for JSON, or is a list of arrays
@@ -62,9 +63,9 @@ class Backup:
             raise ValueError(f"{path} has backup format {found}, but only {FORMAT_VERSION} is known. Upgrade mirrored.")
         return record
 
-    def restore(self, model: Any, metrics: bool) -> States:
+    def restore(self, model: Any, sums: list[Variable]) -> States:
         try:
-            record, arrays = read_state(self._sound, model, metrics)
+            record, arrays = read_state(self._sound, model, sums)
         except ValueError as error:
             raise self.refusal(error) from error
         states: States = record["states"]
@@ -72,7 +73,7 @@ class Backup:
             states[owner][name] = [arrays[f"{owner}/{name}/{index}"] for index in range(count)]
         return states
 
-    def write(self, model: Any, record: dict[str, Any], states: States) -> None:
+    def write(self, model: Any, record: dict[str, Any], states: States, sums: list[Variable]) -> None:
         plain, lists, arrays = {owner: dict(state) for owner, state in states.items()}, [], {}
         for owner, state in states.items():
             for name, value in state.items():
@@ -82,7 +83,8 @@ class Backup:
         self._folder.mkdir(parents=True, exist_ok=True)
         if self._options.double_checkpoint and self._sound.exists():
             self._sound.replace(self._spare)
-        write_state(self.path, model, {"version": FORMAT_VERSION, **record, "states": plain, "lists": lists}, arrays)
+        extra = {"version": FORMAT_VERSION, **record, "states": plain, "lists": lists}
+        write_state(self.path, model, extra, arrays, sums)
         self._sound = self.path
 
     def finish(self) -> None:

@@ -16,13 +16,14 @@ from typing import Any
 from mirrored import seeds
 from mirrored.callbacks import BackupAndRestore, Callback, CallbackList, CSVLogger, History, ModelCheckpoint
 from mirrored.distribute.step import Step
-from mirrored.saving.state import counters
+from mirrored.saving.state import counters, metric_variables
 from mirrored.training.backups import Backup, States
 from mirrored.training.epochs import Course, Position, Validation
 from mirrored.training.feed import Batch
 from mirrored.training.interrupts import Notice
 from mirrored.training.loop import read_logs
 from mirrored.training.watch import Watch
+from mirrored.variables import Variable
 
 # The sources of batches that unfinished fits of this process have read from. They have no catching up to do.
 _under_way: dict[Path, list[Any]] = {}
@@ -74,6 +75,7 @@ class _BackedUpCourse(Course):
         self._position = self._saved = replace(self.start, epoch=int(self.start.epoch))
         self._saved_at = monotonic()
         self._counters: list[tuple[Any, Any]] = []
+        self._step: Step | None = None  # the latest training step
 
     # Restoring
 
@@ -91,7 +93,7 @@ class _BackedUpCourse(Course):
         self._spare_later_checkpoints()
         if self.is_resumed:
             if not self.start.step or self.start.epoch >= self._hooks.params["epochs"]:
-                self._restore(metrics=False)
+                self._restore()
             self._catch_up()
             if self._hooks.params["verbose"]:
                 print(f"Resuming from {self.backup.path}, after {self.start.epoch} epochs and {self.start.step} steps.")
@@ -110,13 +112,17 @@ class _BackedUpCourse(Course):
         ahead = list(islice(batches, 1 if specs is None else 0))
         specs = ahead[0].specs if ahead else specs
         if specs is not None:  # metrics get their variables from the first trace
-            self._watch.programs.function("train").step_for(specs)
-        self._restore(metrics=specs is not None)
+            self._step = self._watch.programs.function("train").step_for(specs)
+        self._restore()
         return chain(ahead, batches)
 
-    def _restore(self, metrics: bool) -> None:
+    def _running_sums(self) -> list[Variable]:
+        """Of the metrics that training moves. Those that only validation uses may not be built in a new process."""
+        return [v for v in metric_variables(self._model) if self._step and self._step.writes(v.storage)]
+
+    def _restore(self) -> None:
         assert self._record is not None
-        states, latest = self.backup.restore(self._model, metrics), History()
+        states, latest = self.backup.restore(self._model, self._running_sums()), History()
         seeds.set_state(self._record["seeds"])
         self._model.stop_training = self._record["stopped"]
         for name, callback in (self._callbacks | {"logs": latest}).items():
@@ -155,7 +161,7 @@ class _BackedUpCourse(Course):
     # Backing up
 
     def after_step(self, step: Step, rows: int) -> None:
-        self._steps += 1
+        self._steps, self._step = self._steps + 1, step
         self._position = Position(self.start.seed, self._position.epoch, self._position.step + 1)
         every = self._options.save_freq
         is_due = self._is_urgent() or (not isinstance(every, str | timedelta) and self._steps % every == 0)
@@ -200,7 +206,7 @@ class _BackedUpCourse(Course):
             "stopped": bool(self._model.stop_training),
             "seeds": seeds.get_state(),
         }
-        self.backup.write(self._model, record, self._states())
+        self.backup.write(self._model, record, self._states(), self._running_sums())
         self._saved, self._saved_at = self._position, monotonic()
         if self.notice.received:
             print(f"\n{signal.Signals(self.notice.received).name}: backed up to {self.backup.path}", file=sys.stderr)

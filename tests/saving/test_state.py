@@ -36,9 +36,9 @@ def test_a_new_model_goes_on_bit_for_bit(tmp_path, rng, backend):
     x, path = rng.normal(size=(8, 3)).astype("float32"), tmp_path / "backup.h5"
     with replicas(backend, 2):
         trained(model := Rivals(), x)
-        write_state(path, model, {"epoch": 1, "best": float("inf")}, {"best/0": x})
+        write_state(path, model, {"epoch": 1, "best": float("inf")}, {"best/0": x}, model.error.variables)
         error, expected = float(model.error.result()), trained(model, x)
-        extra, arrays = read_state(path, fresh := Rivals())
+        extra, arrays = read_state(path, fresh := Rivals(), fresh.error.variables)
         assert float(fresh.error.result()) == error
         np.testing.assert_equal(trained(fresh, x), expected)
     assert extra == read_extra(path) == {"epoch": 1, "best": float("inf")}

@@ -83,6 +83,32 @@ def test_another_device_count_agrees_to_rounding(tmp_path):
         assert_allclose(found, wanted, atol=1e-5)
 
 
+class Unmeasured(mirrored.Sequential):
+    """Its compiled metrics are built only by validation."""
+
+    def train_step(self, data):
+        with mirrored.GradientTape() as tape:
+            loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize(("kind", "policy"), [(Unmeasured, "float32"), (mirrored.Sequential, "mixed_float16")])
+def test_own_steps_and_loss_scales_resume(tmp_path, rng, kind, policy):
+    mirrored.mixed_precision.set_global_policy(policy)
+    x, y = rng.normal(size=(2, 37, 3))
+
+    def weights(*callbacks):
+        mirrored.utils.set_random_seed(0)
+        model = kind([mirrored.Input((3,)), layers.Dense(3)])
+        model.compile(optimizers.LossScaleOptimizer(optimizers.Adam(), 2.0**19, 3), "mse", metrics=["mae"])
+        model.fit(x, y, 8, 4, 0, list(callbacks), validation_split=0.2)
+        return model.get_weights(), [variable.numpy() for variable in model.optimizer.loss_scale_variables]
+
+    crash(weights, BackupAndRestore(tmp_path, 3), Crash(10))
+    assert_equal(weights(BackupAndRestore(tmp_path, 3)), weights())
+
+
 def test_format_1_still_resumes(tmp_path):
     whole = run(tmp_path)
     shutil.copy(Path(__file__).parents[1] / "saving/files/backup_1.weights.h5", tmp_path / LATEST)
