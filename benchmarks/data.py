@@ -1,6 +1,6 @@
 """What feeding and checking cost. Each figure is a ratio of timings from one run.
 
-python data.py checks    a yardstick step with and without the checks for bad data (GPU)
+python data.py checks    a workload's step with and without the checks for bad data (GPU)
 python data.py stream    resnet18 streamed from a memory map, against data on the device (GPU)
 python data.py hdf5      a compressed HDF5 file read shuffled, against in order
 python data.py rows      ten times the rows, streamed: time and memory

@@ -52,6 +52,7 @@ class Machine:
         self.peers = set()
         self.buffers = {}  # address: its card, or None if pinned, and its bytes
         self.programs = {}  # card: the pids of other programs that compute on it
+        self.displays = {}  # card: the pids of those that only draw on it
         self.nvlinks = set()  # pairs of cards
         self.corrupting = set()  # (source, target) pairs of cards whose copies deliver zeros
         self.hanging = set()  # likewise, whose copies never end
@@ -110,6 +111,9 @@ class Nvml:
         self.nvmlDeviceGetHandleByUUID = {uuid_of(card): card for card in range(machine.count)}.__getitem__
         self.nvmlDeviceGetMemoryInfo = lambda card: SimpleNamespace(free=free(card))
         self.nvmlDeviceGetComputeRunningProcesses = lambda card: [SimpleNamespace(pid=p) for p in programs(card)]
+        self.nvmlDeviceGetGraphicsRunningProcesses = lambda card: [
+            SimpleNamespace(pid=pid) for pid in machine.displays.get(card, ())
+        ]
         self.nvmlDeviceOnSameBoard = lambda a, b: machine.level(a, b) == 0
         self.nvmlDeviceGetTopologyCommonAncestor = machine.level
         self.nvmlDeviceGetP2PStatus = lambda a, b, kind: int(kind == 2 and not {(a, b), (b, a)} & machine.nvlinks)

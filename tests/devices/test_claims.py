@@ -91,6 +91,13 @@ def test_a_card_that_another_program_computes_on_is_not_free(machine, monkeypatc
         assert indices(claim) == [1]
 
 
+def test_a_card_that_only_drives_a_display_is_free(machine):
+    record = machine(2)
+    record.programs[0], record.displays[1] = [4_000_001], [4_000_002]
+    with claim_devices(timeout=0) as claim:
+        assert indices(claim) == [1]
+
+
 def test_linked_cards_are_preferred(machine):
     machine(4).nvlinks.add((1, 3))
     with claim_devices(2) as claim:
