@@ -15,6 +15,7 @@ def test_cards_are_found_by_any_of_their_names(machine):
     assert mirrored.MirroredStrategy().devices == (first, second)
     names = [1, "gpu:1", "/GPU:1", "/device:GPU:1", second.uuid, "GPU-a1a1", second]
     assert mirrored.MirroredStrategy(names).devices == (second,) * len(names)
+    assert mirrored.MirroredStrategy(names).num_replicas_in_sync == len(names)
     with pytest.raises(ValueError, match=r"no device 2.*gpu:0, gpu:1, cpu"):
         mirrored.MirroredStrategy([0, 2])
     with pytest.raises(ValueError, match="all GPUs or all 'cpu'"):
