@@ -1,5 +1,6 @@
 """Ending the whole job. A worker that merely exits leaves the others waiting for it."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 _FORWARDING_SECONDS = 0.2  # a launcher drops the output that it has not yet passed on when a job aborts
+_LONGEST_SECONDS, _STANDARD_ERROR = 1e8, 2
 
 
 def abort(message: str = "", status: int = 1) -> NoReturn:
@@ -40,6 +42,11 @@ def described(error: BaseException) -> str:
 
 def overdue(seconds: float, what: str) -> str:
     return f"Timed out after {seconds:g} s of waiting {what}, so the job ends. If that is no fault, raise `timeout`."
+
+
+def exit_after(seconds: float) -> None:
+    """Print the stacks and exit after `seconds`, for where no Python thread can run to keep a `deadline`."""
+    faulthandler.dump_traceback_later(min(seconds, _LONGEST_SECONDS), exit=True, file=_STANDARD_ERROR)
 
 
 @contextmanager

@@ -6,12 +6,11 @@ import warnings
 from typing import Any
 
 from mirrored.cluster import launchers
+from mirrored.cluster.ending import exit_after
 from mirrored.cluster.launchers import Launch
 from mirrored.cluster.mpi_team import MpiTeam
 from mirrored.cluster.team import ALONE, Team
 from mirrored.cluster.transport import Transport
-
-_LONGEST_SECONDS, _STANDARD_ERROR = 1e8, 2
 
 _team: Team = ALONE
 
@@ -64,7 +63,7 @@ def _load(timeout: float) -> Any:
 
 def _wait_for_all_workers_to_start(mpi: Any, timeout: float) -> None:
     """No Python thread can run meanwhile. So a timeout prints only the stack, with this function's name in it."""
-    faulthandler.dump_traceback_later(min(timeout, _LONGEST_SECONDS), exit=True, file=_STANDARD_ERROR)
+    exit_after(timeout)
     try:
         mpi.Init_thread()
     finally:

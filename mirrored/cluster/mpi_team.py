@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mirrored.cluster.ending import abort, described
+from mirrored.cluster.ending import abort, described, exit_after
 from mirrored.cluster.exits import Exit, Exits
 from mirrored.cluster.reports import EXITING, FAILING, Report, astray, digest, discord
 from mirrored.cluster.team import Team
@@ -23,6 +23,9 @@ from mirrored.cluster.transport import Transport
 from mirrored.cluster.turns import Turns
 
 _REPORT_SECONDS = 2
+_CHIEF_TIMEOUTS = (
+    10  # how many times `timeout` the chief may work on alone, to save or evaluate, when the rest are done
+)
 
 
 class MpiTeam(Team):
@@ -55,11 +58,11 @@ class MpiTeam(Team):
                 _known_to_all(error)
             raise
 
-    def _reports(self, own: Report, idle: Callable[[], None]) -> list[Report]:
+    def _reports(self, own: Report, idle: Callable[[], None], limit: float | None = None) -> list[Report]:
         """Everyone's, or none if all agree and have no news."""
         word = digest(own.doing, own.facts)
         words = np.array([word, -word, bool(own.news)], np.int64)
-        self.transport.wait(self.transport.start_maximum(words), own.doing, endless=own.doing == EXITING, idle=idle)
+        self.transport.wait(self.transport.start_maximum(words), own.doing, limit=limit, idle=idle)
         self._turns.after_meeting()
         if words[0] == -words[1] and not words[2]:
             return []
@@ -70,7 +73,7 @@ class MpiTeam(Team):
         return reports
 
     def _leave(self) -> None:
-        """The chief may well have work left when the others are done. So only a failure has a limit to its wait."""
+        """Wait for the other workers to end their scripts. A failure ends the job after `timeout`, with its status."""
         if os.getpid() != self._process or sys.modules["mpi4py.MPI"].Is_finalized():
             return
         own, due = self._exits.latest, time.monotonic() + self.transport.timeout
@@ -80,7 +83,9 @@ class MpiTeam(Team):
                 _abort_for(self.rank, own)
             self._turns.idle()
 
-        self._reports(Report(EXITING, {}, own), idle)
+        short, long = self.transport.timeout, _CHIEF_TIMEOUTS * self.transport.timeout
+        self._reports(Report(EXITING, {}, own), idle, short if self.is_chief and not own.status else long)
+        exit_after(long)  # other exit handlers are still to run, and MPI waits for them
 
     def _end_early(self, reports: list[Report]) -> NoReturn:
         if not self.is_chief:

@@ -46,22 +46,27 @@ class Transport:
             abort(f"Worker {self.rank} failed during an exchange:\n{described(error)}", status_of(error))
 
     def wait(
-        self, is_done: Callable[[], bool], where: str, *, endless: bool = False, idle: Callable[[], None] | None = None
+        self,
+        is_done: Callable[[], bool],
+        where: str,
+        *,
+        limit: float | None = None,
+        idle: Callable[[], None] | None = None,
     ) -> None:
-        """`idle` is called between the polls of a long wait."""
+        """The job ends after `limit` seconds, or else `timeout`. `idle` is called between the polls of a long wait."""
         if is_done():
             return
-        started = time.monotonic()
+        started, limit = time.monotonic(), limit or self.timeout
         with self.committed():
             while not is_done():
                 if (waited := time.monotonic() - started) < _EAGER_SECONDS:
                     os.sched_yield()  # the worker that is awaited may need this very core
                     continue
-                if (waited > self.timeout and not endless) or self._world.Iprobe(tag=_PRESENT):
-                    self._give_up(where)
+                if waited > limit or self._world.Iprobe(tag=_PRESENT):
+                    self._give_up(where, limit)
                 (idle or os.sched_yield)()
 
-    def _give_up(self, where: str) -> None:
+    def _give_up(self, where: str, limit: float) -> None:
         """Every worker that is waiting answers this roll call, so those that do not are the cause."""
         requests = [self._world.Isend(b"", rank, _PRESENT) for rank in self._others]
         time.sleep(_ROLL_CALL_SECONDS / 2)
@@ -72,7 +77,7 @@ class Transport:
             nap()
         if any(rank < self.rank and rank not in missing for rank in self._others):
             time.sleep(4 * _ROLL_CALL_SECONDS)  # one report is enough
-        abort(overdue(self.timeout, f"for {named(missing) if missing else 'the network'} {where}"))
+        abort(overdue(limit, f"for {named(missing) if missing else 'the network'} {where}"))
 
     def start_maximum(self, values: Array) -> Callable[[], bool]:
         """Like the other `start_` calls, it works in place, and returns a function that tells when it is done."""

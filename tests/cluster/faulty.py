@@ -1,5 +1,6 @@
 """Scripts in which something befalls one worker."""
 
+import atexit
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import mirrored
 from mirrored import callbacks
+from mirrored.cluster import joining
 from tests.cluster.jobs import rank
 from tests.cluster.scripts import classifier, data
 
@@ -74,3 +76,14 @@ def finish_alone(status):
     if not strategy.is_chief:
         sys.exit(int(status))
     time.sleep(1000 if int(status) else 3)
+
+
+def stall_at_the_end(worker, moment):
+    stalls = rank() == int(worker)
+    if stalls and moment == "atexit":
+        atexit.register(befall, "stall")  # before the strategy's own handler, so it runs after that
+    mirrored.MultiWorkerMirroredStrategy(timeout=100).broadcast(0)
+    if stalls == (moment == "atexit"):  # only the worker that is to notice is impatient, so a slow machine does no harm
+        joining.join(timeout=0.2)
+    if stalls and moment == "script":
+        befall("stall")

@@ -42,6 +42,21 @@ def test_the_chief_may_work_on_after_the_others(tmp_path):
     assert launch(2, faulty.finish_alone, 0, folder=tmp_path).status == 0
 
 
+@pytest.mark.parametrize(
+    ("worker", "moment", "words"),
+    [
+        (1, "script", "after 0.2 s of waiting for worker 1 at the end of the script"),
+        (0, "script", "after 2 s of waiting for worker 0 at the end of the script"),
+        (1, "atexit", "in befall"),
+    ],
+)
+def test_a_worker_that_stalls_at_the_very_end_ends_the_job(worker, moment, words, tmp_path):
+    job = launch(2, faulty.stall_at_the_end, worker, moment, folder=tmp_path)
+    assert job.status != 0
+    assert "Time" in job.output
+    assert words in job.output
+
+
 @pytest.mark.parametrize("script", [(faulty.train, "fail", "between"), (faulty.finish_alone, 3)])
 def test_an_exit_that_is_a_failure_gives_the_job_its_status(script, tmp_path):
     job = launch(2, *script, folder=tmp_path)
