@@ -45,7 +45,7 @@ from mirrored.regularizers import Regularizer
 from mirrored.speedup import scaling
 from mirrored.tape import GradientTape
 from mirrored.variables import Variable
-from mirrored.version import __version__
+from mirrored.version import __version__, version
 
 __all__ = [
     "Device",
@@ -99,6 +99,7 @@ __all__ = [
     "synchronize",
     "topology",
     "utils",
+    "version",
 ]
 
 _INSTEAD = {

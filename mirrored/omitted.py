@@ -1,8 +1,10 @@
 """Errors that say what to use in place of the names that Keras has and we leave out."""
 
+import dis
 import re
 import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -15,16 +17,23 @@ _advice_by_module: dict[str, Mapping[str, str]] = {}
 def explain_omitted(module: str, advice: Mapping[str, str]) -> Callable[[str], Any]:
     """A module's `__getattr__`. Each key of `advice` holds names or regular expressions, separated by spaces.
 
-    Importing one of those names gives the advice too.
+    `from module import name` gives the advice too. `import module.name` needs a file that calls `refuse_import`.
     """
     _advice_by_module[module] = advice
 
     def refuse(name: str) -> Any:
-        if name == "__path__":  # `from module import name` turns to the finders only if it has one
-            return []
-        raise AttributeError(_explanation(module, name) or f"module {module!r} has no attribute {name!r}")
+        explanation = _explanation(module, name)
+        if explanation and _is_importing(sys._getframe().f_back):
+            raise ModuleNotFoundError(explanation)
+        raise AttributeError(explanation or f"module {module!r} has no attribute {name!r}")
 
     return refuse
+
+
+def refuse_import(module: str) -> NoReturn:
+    """Fail the import of `module`, with the advice that its package has for that name."""
+    package, _, name = module.rpartition(".")
+    raise ModuleNotFoundError(_explanation(package, name))  # with its `name` set, Python would discard the message
 
 
 def _explanation(module: str, name: str) -> str | None:
@@ -34,17 +43,9 @@ def _explanation(module: str, name: str) -> str | None:
     return None
 
 
-class _LastFinder:
-    """`import` discards the message of an AttributeError, but then looks for a submodule, and asks this last."""
-
-    @staticmethod
-    def find_spec(fullname: str, path: Any = None, target: Any = None) -> None:
-        module, _, name = fullname.rpartition(".")
-        if explanation := _explanation(module, name):
-            raise ModuleNotFoundError(explanation)  # with its `name` set, this would be discarded too
-
-
-sys.meta_path.append(_LastFinder)
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether `frame` is at a `from ... import`, which discards an AttributeError's message. `hasattr` needs one."""
+    return frame is not None and frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
 
 
 def omits(advice: Mapping[str, str]) -> Callable[[Class], Class]:

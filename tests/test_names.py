@@ -1,5 +1,7 @@
 """Scripts find Keras's names in their usual places, or learn what to use instead."""
 
+import subprocess
+import sys
 from operator import attrgetter
 
 import pytest
@@ -68,6 +70,8 @@ def test_what_is_left_out(name, advice):
     ("statement", "advice"),
     [
         ("import mirrored.applications", "load_model"),
+        ("from mirrored import applications", "load_model"),
+        ("from mirrored.datasets import mnist, reuters", "get_file"),
         ("from mirrored import distribution", "MirroredStrategy"),
         ("from mirrored.applications.resnet import ResNet50", "load_model"),
         ("from mirrored.layers import Dense, TextVectorization", "pad_sequences"),
@@ -80,6 +84,28 @@ def test_what_is_left_out(name, advice):
 def test_importing_what_is_left_out(statement, advice):
     with pytest.raises(ImportError, match=advice):
         exec(statement, {})
+
+
+def test_what_is_left_out_can_be_tested_for():
+    assert not hasattr(keras, "applications")
+    assert getattr(keras.backend, "mean", None) is None
+
+
+def test_importing_adds_no_import_hook():
+    script = """
+import sys, numpy
+before = list(sys.meta_path), list(sys.path_hooks)
+import mirrored
+assert (sys.meta_path, sys.path_hooks) == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_version_by_each_of_its_names():
+    import mirrored.version
+    from mirrored.version import __version__
+
+    assert keras.version() == keras.__version__ == mirrored.version.__version__ == __version__
 
 
 def test_a_layer_may_use_a_name_that_is_left_out():
