@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,7 @@ class TensorBoard(Callback):
         self._scalars("train", "epoch_{}", train, epoch)
         self._scalars("validation", "epoch_{}", validation, epoch)
         if self.histogram_freq and epoch % self.histogram_freq == 0:
-            weights = self.model.weights
-            self._write("train", epoch, [{"tag": f"{w.path}/histogram", "histo": _histogram(w)} for w in weights])
+            self._write("train", epoch, list(_histograms(self.model.weights)))
         for writer in self._writers.values():
             writer.flush()
 
@@ -124,6 +124,15 @@ def _writer_class() -> Any:
             "The TensorBoard callback needs the `tensorboard` package, but not TensorFlow: pip install tensorboard"
         ) from error
     return EventFileWriter
+
+
+def _histograms(weights: list[Any]) -> Iterator[dict[str, Any]]:
+    """Layers of different nested models may share a name, and their weights must not share a tag."""
+    seen: Counter[str] = Counter()
+    for weight in weights:
+        seen[weight.path] += 1
+        suffix = f" ({seen[weight.path]})" if seen[weight.path] > 1 else ""
+        yield {"tag": f"{weight.path}{suffix}/histogram", "histo": _histogram(weight)}
 
 
 def _histogram(weight: Any) -> dict[str, Any]:

@@ -180,6 +180,16 @@ def test_tensorboard_reads_what_we_write(tmp_path):
     assert (histogram.max, sum(histogram.bucket)) == (kernel.numpy().max(), 6)
 
 
+def test_tensorboard_keeps_weights_of_one_name_apart(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    parts = [mirrored.Sequential([layers.Dense(units, use_bias=False, name="d")]) for units in (4, 2)]
+    model = mirrored.Sequential([mirrored.Input((3,)), *parts])
+    model.compile("sgd", "mse")
+    fit(model, [callbacks.TensorBoard(tmp_path, histogram_freq=1)], 1)
+    events = reader.EventAccumulator(str(tmp_path / "train")).Reload()
+    assert [events.Histograms(tag)[0].histogram_value.num for tag in events.Tags()["histograms"]] == [12, 8]
+
+
 def test_plot_puts_validation_at_its_epochs(tmp_path):
     pytest.importorskip("matplotlib").use("agg")
     history = fit(build(), [logging(**{r"$\odd$": SCORES})], 4, validation_data=(X, Y), validation_freq=2)
