@@ -1,6 +1,8 @@
 """Single images, between files, Pillow and arrays."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +26,39 @@ def pillow() -> Any:
     return Image
 
 
+@contextmanager
+def opened(path: File) -> Iterator[Any]:
+    """A file's first image, turned as its EXIF tag tells viewers to. Whatever fails inside names the file."""
+    library = pillow()
+    from PIL import ImageOps
+
+    # Given a name in place of an open file, Pillow scrambles an uncompressed TIFF that it has to turn.
+    with open(path, "rb") if isinstance(path, str | bytes | os.PathLike) else nullcontext(path) as file:
+        try:
+            image = library.open(file)
+            image.load()
+            with suppress(Exception):  # damaged tags are common, and leave the pixels good
+                ImageOps.exif_transpose(image, in_place=True)
+            yield image
+        except library.UnidentifiedImageError as error:
+            raise type(error)(f"Cannot read the image {path}: it is damaged, or of an unknown format.") from error
+        except Exception as error:  # Pillow's decoders raise many types, SyntaxError among them
+            raise OSError(f"Cannot read the image {path}: {str(error).rstrip('.')}. Replace or remove it.") from error
+
+
+def converted(image: Any, color_mode: str) -> Any:
+    """The image with 8 bits a channel. Pillow's own `convert` would clip deeper pixels to white."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        low, high = image.getextrema()
+        if low < 0 or high > 255 or (image.mode == "F" and 0 < high <= 1):
+            raise ValueError(f"its 32-bit pixels span {low:g} to {high:g}, and only a scale of 0 to 255 is read")
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")  # any other way, Pillow warns
+    return image.convert(COLOR_MODES[color_mode])
+
+
 def load_img(
     path: File,
     color_mode: str = "rgb",
@@ -34,9 +69,9 @@ def load_img(
     """A Pillow image, resized to `target_size` as (height, width). `keep_aspect_ratio` crops it to fit first."""
     one_of("color_mode", color_mode, COLOR_MODES)
     one_of("interpolation", interpolation, _INTERPOLATIONS)
-    with pillow().open(path) as file:
+    with opened(path) as file:
         is_deep_gray = color_mode == "grayscale" and file.mode in ("I", "I;16")
-        image = file.copy() if is_deep_gray else file.convert(COLOR_MODES[color_mode])
+        image = file.copy() if is_deep_gray else converted(file, color_mode)
     if target_size is None:
         return image
     size = target_size[1], target_size[0]
