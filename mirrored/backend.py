@@ -4,8 +4,19 @@ from mirrored import ops
 from mirrored.config import backend, epsilon, floatx, image_data_format
 from mirrored.omitted import explain_omitted
 from mirrored.utils import clear_session
+from mirrored.utils.tensors import is_float_dtype, is_int_dtype, is_keras_tensor, standardize_dtype
 
-__all__ = ["backend", "clear_session", "epsilon", "floatx", "image_data_format"]
+__all__ = [
+    "backend",
+    "clear_session",
+    "epsilon",
+    "floatx",
+    "image_data_format",
+    "is_float_dtype",
+    "is_int_dtype",
+    "is_keras_tensor",
+    "standardize_dtype",
+]
 
 __getattr__ = explain_omitted(
     __name__,
@@ -17,8 +28,7 @@ __getattr__ = explain_omitted(
         "set_floatx set_epsilon set_image_data_format": (
             "For half precision, use `config.set_dtype_policy`. Pass `epsilon` to each layer, and put channels last."
         ),
-        "is_keras_tensor": "Use `isinstance(x, mirrored.KerasTensor)`.",
-        "is_float_dtype is_int_dtype result_type standardize_dtype": "Use NumPy's functions on dtypes.",
+        "result_type": "Use `np.result_type`.",
         "get_uid": "Leave `name` out, and a layer gets a unique one.",
     },
 )

@@ -1,20 +1,16 @@
 """The progress bar."""
 
 import math
-import os
 import sys
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any, TextIO
-
-import numpy as np
+from typing import Any
 
 from mirrored.callbacks.callback import Callback
+from mirrored.callbacks.console import LOG_FILE_INTERVAL, format_logs, format_time, live_width, write
 
-# Seconds between reports. Each one reads the logs, and so waits for the device.
+# Seconds between redraws. Each one reads the logs, and so waits for the device.
 _LIVE_INTERVAL = 0.25
-_LOG_FILE_INTERVAL = 30.0
-_NOTEBOOK_WIDTH = 120
 _BAR_WIDTHS = 6, 24
 
 
@@ -82,13 +78,13 @@ class ProgressBar(Callback):
     def erase(self) -> None:
         """Take the bar off the screen, until it is next drawn."""
         if self._drawn:
-            _write(f"\r{' ' * self._drawn}\r")
+            write(f"\r{' ' * self._drawn}\r")
             self._drawn = 0
 
     def close(self) -> None:
         """End an unfinished line, so that a traceback does not start in the middle of it."""
         if self._drawn:
-            _write("\n")
+            write("\n")
         self._drawn, self._due, self._fitting = 0, math.inf, False
 
     def _begin(self, title: str) -> None:
@@ -96,13 +92,13 @@ class ProgressBar(Callback):
         self._started = monotonic()
         if self.verbose != 1:
             return
-        if _live_width(sys.stdout) and self._due == math.inf:
+        if live_width(sys.stdout) and self._due == math.inf:
             self._report(None)  # the first step is compiled, so show that something has started
         else:
             self._schedule()
 
     def _schedule(self) -> None:
-        self._due = monotonic() + (_LIVE_INTERVAL if _live_width(sys.stdout) else _LOG_FILE_INTERVAL)
+        self._due = monotonic() + (_LIVE_INTERVAL if live_width(sys.stdout) else LOG_FILE_INTERVAL)
 
     def _progress(self) -> tuple[int, int | None, str]:
         """How many are done, of how many, and of what. The size of a generator's batches is not known."""
@@ -116,9 +112,9 @@ class ProgressBar(Callback):
     def _report(self, logs: Mapping[str, Any] | None) -> None:
         from tqdm import tqdm
 
-        values = _format_logs(logs)  # first, so that the wait for the device counts as elapsed
+        values = format_logs(logs)  # first, so that the wait for the device counts as elapsed
         done, total, unit = self._progress()
-        width = _live_width(sys.stdout)
+        width = live_width(sys.stdout)
 
         def meter(layout: str) -> str:
             ascii_only = "utf" not in (getattr(sys.stdout, "encoding", None) or "").lower()
@@ -138,51 +134,19 @@ class ProgressBar(Callback):
         if width:
             while len(line) > width and " - " in line:  # a line that wrapped could not be redrawn
                 line = line.rpartition(" - ")[0]
-            _write("\r" + line.ljust(self._drawn)[:width])
+            write("\r" + line.ljust(self._drawn)[:width])
             self._drawn = min(max(len(line), self._drawn), width)
         else:
-            _write(line + "\n")
+            write(line + "\n")
         self._schedule()
 
     def _finish(self, logs: Mapping[str, Any] | None) -> None:
         if not self.verbose:
             return
-        values = _format_logs(logs)
+        values = format_logs(logs)
         done, _, unit = self._progress()
         now = monotonic()
         rate = done / max((self._validation_started or now) - self._started, 1e-9)
         speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
         self.erase()
-        _write(f"{self._title} - {done} {unit} in {_format_time(now - self._started)} ({speed}){values}\n")
-
-
-def _live_width(stream: TextIO) -> int:
-    """How long a line can be redrawn in place: 0 in a log file or a pipe."""
-    if any(cls.__module__.startswith("ipykernel") for cls in type(stream).__mro__):
-        return _NOTEBOOK_WIDTH
-    try:
-        return (os.get_terminal_size(stream.fileno()).columns or 80) - 1 if stream.isatty() else 0
-    except (AttributeError, OSError, ValueError):
-        return 0
-
-
-def _write(text: str) -> None:
-    print(text, end="", flush=True)
-
-
-def _format_time(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f}ms"
-    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
-
-
-def _format_logs(logs: Mapping[str, Any] | None) -> str:
-    return "" if logs is None else "".join(f" - {name}: {_format_value(logs[name])}" for name in logs)
-
-
-def _format_value(value: Any) -> str:
-    array = np.asarray(value)
-    if array.dtype.kind != "f" or not array.size:
-        return str(value)
-    number = float(array.mean())
-    return f"{number:.4f}" if number == 0 or 1e-3 <= abs(number) < 1e6 else f"{number:.4e}"
+        write(f"{self._title} - {done} {unit} in {format_time(now - self._started)} ({speed}){values}\n")

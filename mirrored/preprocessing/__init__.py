@@ -2,14 +2,19 @@
 
 from mirrored.omitted import explain_omitted
 from mirrored.preprocessing import image, sequence
-from mirrored.utils import image_dataset_from_directory, timeseries_dataset_from_array
+from mirrored.utils import image_dataset_from_directory, text_dataset_from_directory, timeseries_dataset_from_array
 
-__all__ = ["image", "image_dataset_from_directory", "sequence", "timeseries_dataset_from_array"]
+__all__ = [
+    "image",
+    "image_dataset_from_directory",
+    "sequence",
+    "text_dataset_from_directory",
+    "timeseries_dataset_from_array",
+]
 
 __getattr__ = explain_omitted(
     __name__,
     {
         "text": "Map the words to integers before `fit`, and pad them with `utils.pad_sequences`.",
-        "text_dataset_from_directory": "Read the files in a subclass of `utils.PyDataset`.",
     },
 )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from mirrored.training.py_dataset import PyDataset
 
 @omits(
     {
-        "batch unbatch padded_batch rebatch": "Pass `batch_size` to the function that makes the data set.",
+        "unbatch padded_batch rebatch": "Pass `batch_size` to the function that makes the data set.",
         "element_spec": "Look at the arrays of a batch, such as `dataset[0]`.",
         "repeat": "Pass `steps_per_epoch` to `fit`, which repeats the data as needed.",
         "concatenate enumerate filter flat_map interleave reduce shard window zip": (
@@ -26,6 +26,8 @@ from mirrored.training.py_dataset import PyDataset
 )
 class Batches(PyDataset):
     """Batches of NumPy arrays, with those methods of a `tf.data.Dataset` that scripts chain onto one."""
+
+    _is_batched = True  # otherwise each item is a single sample
 
     def __init__(self, workers: int = 1) -> None:
         super().__init__(workers)
@@ -50,6 +52,13 @@ class Batches(PyDataset):
     ) -> "Batches":
         """`map_func(*batch)` in place of each batch. It runs on the host and in order, so random layers repeat."""
         return _Mapped(self, map_func)
+
+    def batch(self, batch_size: int, drop_remainder: bool = False) -> "Batches":
+        """Stack single samples, as `split_dataset` and `batch_size=None` give them, into batches."""
+        check_counts(1, batch_size=batch_size)
+        if self._is_batched:
+            raise ValueError("This data set is in batches already. Pass `batch_size` to the function that makes it.")
+        return _Batched(self, batch_size, drop_remainder)
 
     def take(self, count: int) -> "Batches":
         """The first `count` batches of each pass, or with -1 all."""
@@ -91,6 +100,7 @@ class Samples(Batches):
         super().__init__(workers)
         check_counts(1, batch_size=batch_size)
         self._load, self._size, self._batch_size = load, size, batch_size
+        self._is_batched = batch_size is not None
         self._seed = None if not shuffle else seeds.next_seed() if seed is None else seed
         self._start_pass(None, 0)
 
@@ -102,6 +112,13 @@ class Samples(Batches):
         batch = self._load(self._order[start : start + (self._batch_size or 1)])
         return batch if self._batch_size else tree.map_structure(lambda array: array[0], batch)
 
+    def _part(self, positions: Array) -> "Samples":
+        """A data set like this one, of the samples at these positions of its present order."""
+        numbers, load, shuffle = self._order[positions], self._load, self._seed is not None
+        return Samples(
+            lambda rows: load(numbers[rows]), len(numbers), self._batch_size, shuffle, self._seed, self.workers
+        )
+
     def _start_pass(self, seed: int | None, number: int) -> Sequence[int]:
         """The batches stay in order: whether to shuffle was said when the data set was made."""
         self._order = np.arange(self._size)
@@ -110,12 +127,21 @@ class Samples(Batches):
         return range(len(self))
 
 
+def stacked(samples: list[Any]) -> Any:
+    """One batch of these samples, which may be nests. Text goes into arrays of objects, which pad nothing."""
+
+    def stack(*leaves: Any) -> Array:
+        return np.array(leaves, object) if isinstance(leaves[0], str) else np.stack(leaves)
+
+    return tree.map_structure(stack, *samples)
+
+
 class _Derived(Batches):
     """Its batch `i` comes from the source's batch `_chosen[i]`. It has a source of its own to reorder."""
 
     def __init__(self, source: Batches) -> None:
         super().__init__()
-        self._source = copy.copy(source)
+        self._source, self._is_batched = copy.copy(source), source._is_batched
         self._chosen = self._choose(self._source._start_pass(None, 0), None, 0)
 
     def __copy__(self) -> Self:
@@ -152,6 +178,24 @@ class _Mapped(_Derived):
         result = self._function(*batch) if isinstance(batch, tuple) else self._function(batch)
         arrays = tree.map_structure(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, result)
         return tuple(arrays) if isinstance(arrays, list) else arrays
+
+
+class _Batched(_Derived):
+    def __init__(self, source: Batches, size: int, drop_remainder: bool) -> None:
+        super().__init__(source)
+        self._size, self._drop_remainder, self._is_batched = size, drop_remainder, True
+
+    def __len__(self) -> int:
+        whole, remainder = divmod(len(self._chosen), self._size)
+        return whole + bool(remainder and not self._drop_remainder)
+
+    def __getitem__(self, index: int) -> Any:
+        return next(self._fetch([range(len(self))[index]]))
+
+    def _fetch(self, indices: Iterable[int]) -> Generator[Any, None, None]:
+        groups = [self._chosen[index * self._size : (index + 1) * self._size] for index in indices]
+        samples = self._source._fetch(chain.from_iterable(groups))
+        return (stacked(list(islice(samples, len(group)))) for group in groups)
 
 
 class _Sliced(_Derived):

@@ -10,7 +10,8 @@ keras = pytest.importorskip("keras")
 
 
 def parameters(function):
-    return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
+    found = inspect.signature(function).parameters.values()
+    return [(p.name, p.default) for p in found if p.kind != p.VAR_KEYWORD and p.name != "encoding"]
 
 
 def test_signatures():
@@ -24,6 +25,12 @@ def test_signatures():
         "to_categorical",
         "clear_session",
         "pack_x_y_sample_weight",
+        "plot_model",
+        "model_to_dot",
+        "text_dataset_from_directory",
+        "split_dataset",
+        "Progbar",
+        "get_source_inputs",
     ]:
         assert parameters(getattr(utils, name)) == parameters(getattr(keras.utils, name))
     for name in ("fit", "train_on_batch", "test_on_batch", "predict_on_batch"):
@@ -33,6 +40,25 @@ def test_signatures():
 def test_every_utility_is_there_or_names_its_alternative():
     advised = " ".join(utils._INSTEAD).split()
     assert {name for name in dir(keras.utils) if not name.startswith("_")} <= {*utils.__all__, *advised}
+
+
+@pytest.mark.parametrize("dtype", [None, float, int, bool, str, "bfloat16", np.uint8, np.dtype("float64")])
+def test_dtypes(dtype):
+    for name in "standardize_dtype", "is_float_dtype", "is_int_dtype":
+        assert getattr(mirrored.backend, name)(dtype) == getattr(keras.backend, name)(dtype)
+
+
+def test_files_are_split_as_in_keras(tmp_path):
+    from keras.src.utils import dataset_utils
+
+    for number in range(20):
+        path = tmp_path / "ba"[number % 2] / ["", "sub", "sub-2/x"][number % 3] / f"{number}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    paths, labels, names = dataset_utils.index_directory(tmp_path, "inferred", (".txt",), seed=3)
+    paths, labels = dataset_utils.get_training_or_validation_split(paths, labels, 0.3, "validation")
+    _, ours = utils.text_dataset_from_directory(tmp_path, seed=3, validation_split=0.3, subset="both")
+    assert (ours.file_paths, ours[0][1].tolist(), ours.class_names) == (paths, labels.tolist(), names)
 
 
 def test_arrays(rng):

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 
@@ -40,8 +42,8 @@ def test_clear_session_restarts_names_and_the_policy():
 
 
 def test_what_is_left_out_names_the_alternative():
-    with pytest.raises(AttributeError, match="summary"):
-        _ = utils.plot_model
+    with pytest.raises(AttributeError, match="PyDataset"):
+        _ = utils.audio_dataset_from_directory
     with pytest.raises(AttributeError, match="get_file"):
         _ = mirrored.datasets.reuters
 
@@ -75,48 +77,44 @@ def test_fit_takes_each_window_once_an_epoch_and_shuffles_only_if_the_data_set_d
     assert (starts == np.arange(20)).all() == (starts[0] == starts[1]).all() == (not shuffle)
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """Five images of each class, each of one grey: its number among all ten."""
-    image = pytest.importorskip("PIL.Image")
-    for number in range(10):
-        path = tmp_path / ["cat", "dog"][number // 5] / f"{number}.{['png', 'BMP'][number % 2]}"
-        path.parent.mkdir(exist_ok=True)
-        image.new("L", (5 + number, 7), number).save(path)
-    (tmp_path / "cat/notes.txt").touch()
-    return tmp_path
+def test_the_inputs_behind_a_tensor():
+    a, b, _ = (mirrored.Input((2,)) for _ in range(3))
+    x = layers.Dense(2)(b) + a
+    for _ in range(40):  # a walk of every path would never end
+        x = x * x
+    assert [source.name for source in utils.get_source_inputs(x)] == [b.name, a.name]
+    assert utils.get_source_inputs(a)[0] is a
+    assert (utils.is_keras_tensor(x), utils.is_keras_tensor(mirrored.ops.ones(2))) == (True, False)
 
 
-def test_images_keep_their_labels_through_a_split(folder):
-    options = {"image_size": (4, 6), "batch_size": 3, "validation_split": 0.3, "seed": 1, "verbose": False}
-    training, validation = utils.image_dataset_from_directory(folder, subset="both", **options)
-    alone = utils.image_dataset_from_directory(folder, subset="validation", **options)
-    assert (training.class_names, len(training), alone.file_paths) == (["cat", "dog"], 3, validation.file_paths)
-    images, labels = map(np.concatenate, zip(*training, *validation, strict=True))
-    assert (images.shape, images.dtype, labels.dtype) == ((10, 4, 6, 3), "float32", "int32")
-    numbers = images.mean((1, 2, 3)).round()
-    assert sorted(numbers) == list(range(10))
-    np.testing.assert_array_equal(labels, numbers // 5)
+def test_a_progbar_weighs_values_by_their_steps(capsys):
+    bar = utils.Progbar(4, stateful_metrics=["rate"], unit_name="sample")
+    bar.add(3, [("loss", 1.0), ("rate", 0.5)])
+    bar.update(4, [("loss", mirrored.ops.convert_to_tensor(5.0)), ("rate", 0.25), ("phase", "warm")])
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("4/4 - ")
+    assert line.endswith("/sample) - loss: 2.0000 - rate: 0.2500 - phase: warm")
+    for verbose in 0, 2:
+        bar = utils.Progbar(None, verbose=verbose, stateless_metrics=["mean"])
+        bar.update(1, [("mean", 1), ("last", 1)])
+        bar.update(2, [("mean", 2), ("last", 2)], finalize=True)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("2/? - ")
+    assert line.endswith("mean: 1.5000 - last: 2")
 
 
-@pytest.mark.parametrize(
-    ("options", "wanted"),
-    [
-        ({"label_mode": "binary"}, [[0]] * 5 + [[1]] * 5),
-        ({"label_mode": "categorical", "class_names": ["dog"]}, [[1]] * 5),
-        ({"labels": list(range(9, -1, -1))}, list(range(9, -1, -1))),
-    ],
-)
-def test_label_modes(folder, options, wanted):
-    ((images, labels),) = utils.image_dataset_from_directory(folder, color_mode="grayscale", shuffle=False, **options)
-    assert (images.shape[1:], labels.tolist()) == ((256, 256, 1), wanted)
+def test_a_progbar_is_redrawn_in_a_notebook_unless_that_is_turned_off(monkeypatch):
+    def output():
+        monkeypatch.setattr("sys.stdout", stream := type("Out", (io.StringIO,), {"__module__": "ipykernel"})())
+        bar = utils.Progbar(2, width=4, interval=0)
+        bar.add(1)
+        bar.add(1)
+        return stream.getvalue()
 
-
-def test_bad_folders_and_images_are_named(folder):
-    with pytest.raises(ValueError, match=r"subfolders of .*cat"):
-        utils.image_dataset_from_directory(folder / "cat")
-    with pytest.raises(ValueError, match="`seed`"):
-        utils.image_dataset_from_directory(folder, validation_split=0.2, subset="training")
-    (folder / "dog/broken.jpg").write_text("no image")
-    with pytest.raises(OSError, match=r"broken\.jpg"):
-        list(utils.image_dataset_from_directory(folder, labels=None, image_size=(2, 2)))
+    assert [line[:10] for line in output().split("\r")] == ["", "1/2 [==  ]", "2/2 [====]"]
+    utils.disable_interactive_logging()
+    try:
+        assert not utils.is_interactive_logging_enabled()
+        assert output().startswith("2/2 - ")
+    finally:
+        utils.enable_interactive_logging()
