@@ -1,9 +1,14 @@
 """Nests: lists, tuples and dicts, to any depth, with anything else as a leaf."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mirrored.omitted import explain_omitted
+
+T = TypeVar("T")
+
+_CONTAINERS = (list, tuple, dict)
+_LARGE = 256  # items in a container
 
 
 def flatten(nest: Any) -> list[Any]:
@@ -45,6 +50,55 @@ def form(nest: Any) -> Hashable:
     if isinstance(nest, list | tuple):
         return list, tuple(form(item) for item in nest)
     return None
+
+
+class Finder:
+    """Searches the attributes of one object again and again, without reading large tables of data each time.
+
+    It remembers the types in a large container until its length, or the caller's `stamp`, changes.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, Hashable, set[type]]] = {}  # by the id of the container
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Finder, ()
+
+    def find(self, attributes: dict[str, Any], cls: type[T], stamp: Hashable = None) -> list[tuple[str, T]]:
+        """The instances of `cls` at any depth, each with the name of its attribute. Dicts keep their own order."""
+        known, self._known = self._known, {}
+        return [
+            (name, item)
+            for name, value in attributes.items()
+            if isinstance(value, (cls, *_CONTAINERS))
+            for item in self._search(value, cls, known, stamp)
+        ]
+
+    def _search(self, value: Any, cls: type[T], known: dict[int, Any], stamp: Hashable) -> Iterator[T]:
+        if isinstance(value, cls):
+            yield value
+        elif isinstance(value, _CONTAINERS) and (len(value) <= _LARGE or self._holds(value, cls, known, stamp)):
+            for item in _items(value):
+                yield from self._search(item, cls, known, stamp)
+
+    def _holds(self, container: Any, cls: type, known: dict[int, Any], stamp: Hashable) -> bool:
+        entry, version = known.get(id(container)), (len(container), stamp)
+        if entry is None or entry[1] != version:
+            entry = container, version, _leaf_types(container)
+        self._known[id(container)] = entry
+        return any(issubclass(found, cls) for found in entry[2])
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _leaf_types(container: Any) -> set[type]:
+    types = set(map(type, _items(container)))
+    if not any(issubclass(found, _CONTAINERS) for found in types):
+        return types
+    inner = [leaf for item in _items(container) if isinstance(item, _CONTAINERS) for leaf in _items(item)]
+    return types | _leaf_types(inner)
 
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists

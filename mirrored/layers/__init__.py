@@ -70,6 +70,7 @@ from mirrored.layers.normalization import (
     RMSNormalization,
     UnitNormalization,
 )
+from mirrored.layers.operation import Operation as _Operation
 from mirrored.layers.pooling import (
     AveragePooling1D,
     AveragePooling2D,
@@ -96,6 +97,7 @@ from mirrored.layers.recurrent import (
 from mirrored.layers.resampling import Cropping1D, Cropping2D, UpSampling1D, UpSampling2D, ZeroPadding1D, ZeroPadding2D
 from mirrored.layers.reshaping import Flatten, Permute, RepeatVector, Reshape
 from mirrored.layers.scoring import AdditiveAttention, Attention
+from mirrored.layers.symbolic import KerasTensor as _KerasTensor
 from mirrored.omitted import explain_omitted
 
 __all__ = [
@@ -116,6 +118,8 @@ __all__ = [
     "TimeDistributed", "UnitNormalization", "UpSampling1D", "UpSampling2D", "ZeroPadding1D", "ZeroPadding2D", "add",
     "average", "concatenate", "deserialize", "dot", "maximum", "minimum", "multiply", "serialize", "subtract",
 ]  # fmt: skip
+
+_KerasTensor._as_layer = _Operation
 
 AvgPool1D = AveragePooling1D
 AvgPool2D = AveragePooling2D

@@ -11,6 +11,7 @@ from mirrored.graph.trace import tracing
 from mirrored.layers.arguments import Arguments, parameters
 from mirrored.layers.context import weight_limit
 from mirrored.layers.probing import declared_shape
+from mirrored.layers.reads import recording_reads
 from mirrored.layers.symbolic import map_shapes
 from mirrored.layers.tracking import Tracker
 from mirrored.mixed_precision import Policy
@@ -27,7 +28,7 @@ def _once(build: Callable[..., None]) -> Callable[..., None]:
         elif not self.built:
             self._building = True
             try:
-                with tracing(None), autocast(None):
+                with tracing(None), autocast(None), recording_reads(None):
                     build(self, *args, **kwargs)
             finally:
                 self._building = False

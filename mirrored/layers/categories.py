@@ -102,7 +102,6 @@ class Discretization(Categorical):
         if boundaries is not None and (np.ndim(boundaries) != 1 or not np.all(np.diff(boundaries) >= 0)):
             raise ValueError(f"`bin_boundaries` must be a list of numbers in rising order, but got {boundaries!r}.")
         self.bin_boundaries = None if boundaries is None else np.asarray(boundaries, float).tolist()
-        self._revision += 1
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
         """Choose `num_bins` bins that each hold an equal share of the data."""
@@ -200,7 +199,6 @@ class IntegerLookup(Categorical):
         if self.max_tokens and len(special) + len(tokens) > self.max_tokens:
             raise ValueError(f"`max_tokens` is {self.max_tokens}, but there are {len(special) + len(tokens)} tokens.")
         self._tokens, self._awaited_size = tokens, None
-        self._revision += 1
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
         """Take the integers in the data as the vocabulary: the commonest first, and of equals the greatest."""

@@ -1,11 +1,11 @@
 """Convolutions, with the channels last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from mirrored import activations, ops
+from mirrored import ops
 from mirrored.graph.tensor import Tensor
-from mirrored.layers.dense import Affine
+from mirrored.layers.dense import ActivationAttribute, Affine
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape
@@ -19,7 +19,7 @@ class Sliding(Layer):
     """`activation(convolution + bias)`, with a window that slides over `rank` axes."""
 
     rank: ClassVar[int]
-    activation: Callable[..., Any]
+    activation = ActivationAttribute()
     bias: Variable | None
     _paddings: ClassVar[tuple[str, ...]] = ("valid", "same")
 
@@ -70,7 +70,7 @@ class Conv(Sliding, Affine):
         super().__init__(*args, **kwargs)
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.filters, self.groups = positive("filters", filters), positive("groups", groups)
-        self.activation = activations.get(activation)
+        self.activation = activation
         if self.filters % self.groups:
             raise ValueError(f"`groups` must divide `filters`, but got {groups} and {filters}.")
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
@@ -123,7 +123,7 @@ class ConvTranspose(Sliding, Affine):
         super().__init__(*args, **kwargs)
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.filters, self.output_padding = positive("filters", filters), output_padding
-        self.activation = activations.get(activation)
+        self.activation = activation
 
     def build(self, input_shape: PartialShape) -> None:
         self._add_kernel_and_bias((*self.kernel_size, self.filters, self._fix_channels(input_shape)), (self.filters,))

@@ -18,6 +18,18 @@ _ADAPTERS = {"lora_rank": (None, 0), "lora_alpha": (None,), "quantization_config
 _ELEMENTWISE = (activations.relu, activations.gelu, activations.silu, activations.tanh)
 
 
+class ActivationAttribute:
+    """A layer's `activation`, which may be set to whatever the constructor takes: a function, a name or None."""
+
+    def __get__(self, layer: Any, cls: type | None = None) -> Any:
+        if layer is not None and "activation" not in vars(layer):
+            raise AttributeError(f"{type(layer).__name__} has no `activation` yet.")
+        return self if layer is None else vars(layer)["activation"]
+
+    def __set__(self, layer: Any, activation: Any) -> None:
+        vars(layer)["activation"] = activations.get(activation)
+
+
 class Affine(Layer):
     """The options of every layer that has a kernel and a bias."""
 
@@ -57,6 +69,7 @@ class Affine(Layer):
 class Dense(Affine):
     """`activation(inputs @ kernel + bias)` over the last axis."""
 
+    activation = ActivationAttribute()
     supports_masking = True
     _unsupported: ClassVar = _ADAPTERS
 
@@ -64,7 +77,7 @@ class Dense(Affine):
         """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
         super().__init__(*args, **kwargs)
         self.units = positive("units", units)
-        self.activation = activations.get(activation)
+        self.activation = activation
         self.input_spec = InputSpec(min_ndim=2)
 
     def build(self, input_shape: PartialShape) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from mirrored import activations, ops
+from mirrored import ops
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.convolution import Sizes, Sliding
 from mirrored.layers.layer import catalog
@@ -37,7 +37,7 @@ class DepthwiseConv(Sliding):
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.depth_multiplier = positive("depth_multiplier", depth_multiplier)
-        self.activation, self.use_bias = activations.get(activation), use_bias
+        self.activation, self.use_bias = activation, use_bias
         self._configure("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
         self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
 
@@ -96,7 +96,7 @@ class SeparableConv(Sliding):
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.filters = positive("filters", filters)
         self.depth_multiplier = positive("depth_multiplier", depth_multiplier)
-        self.activation, self.use_bias = activations.get(activation), use_bias
+        self.activation, self.use_bias = activation, use_bias
         self._configure("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
         self._configure("pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint)
         self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)

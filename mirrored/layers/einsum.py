@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from mirrored import activations, initializers, ops
+from mirrored import initializers, ops
 from mirrored.graph.tensor import Tensor
-from mirrored.layers.dense import Affine, Dense
+from mirrored.layers.dense import ActivationAttribute, Affine, Dense
 from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import catalog
 from mirrored.layers.symbolic import PartialShape
@@ -22,6 +22,7 @@ class EinsumDense(Affine):
     `output_shape` leaves out the batch and the axes of an ellipsis, and may have None where the input decides.
     """
 
+    activation = ActivationAttribute()
     _unsupported: ClassVar = Dense._unsupported
     _not_in_config = ("use_bias",)
 
@@ -45,7 +46,7 @@ class EinsumDense(Affine):
         self._terms = match.groups()
         if not set(bias_axes or "") <= set(match[3].strip(".")):
             raise ValueError(f"`bias_axes` must be letters of the output {match[3]!r}, but got {bias_axes!r}.")
-        self.equation, self.bias_axes, self.activation = equation, bias_axes, activations.get(activation)
+        self.equation, self.bias_axes, self.activation = equation, bias_axes, activation
         self.output_shape = tuple(output_shape) if isinstance(output_shape, Sequence) else (output_shape,)
         self._configure("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
         self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)

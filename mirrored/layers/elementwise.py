@@ -8,6 +8,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
+from mirrored.layers.dense import ActivationAttribute
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
@@ -19,11 +20,12 @@ from mirrored.ops.checks import non_negative
 class Activation(Layer):
     """Applies a function, or the one of that name in `mirrored.activations`."""
 
+    activation = ActivationAttribute()
     supports_masking = True
 
     def __init__(self, activation: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.activation = activations.get(activation)
+        self.activation = activation
 
     def call(self, inputs: Tensor) -> Tensor:
         return self.activation(inputs)

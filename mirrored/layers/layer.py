@@ -48,7 +48,6 @@ class Layer(Builder):
     # Options of Keras's layer that this one lacks, each with the values that switch it off.
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     _input_dtype: str | None = None  # for the Input that a Sequential makes for it, where float32 would round
-    _revision = 0  # goes up when a table that `call` holds as a constant changes, so that steps are traced anew
 
     def __init__(
         self,

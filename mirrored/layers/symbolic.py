@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from mirrored import tree
 from mirrored.graph import dtypes
@@ -20,6 +20,8 @@ class KerasTensor(Operators):
 
     __array_priority__ = 200
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
+    # Wraps an op in a layer. Layers are defined in terms of this class, so the package sets it once they exist.
+    _as_layer: ClassVar[Callable[[Callable[..., Any]], Any]]
 
     def __init__(self, shape: Sequence[int | None], dtype: Any = "float32", name: str | None = None) -> None:
         self.shape: PartialShape = tuple(shape)
@@ -43,9 +45,7 @@ class KerasTensor(Operators):
         return self._operate("squeeze", self, axis)
 
     def __symbolic_call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        from mirrored.layers.operation import Operation  # it imports this module
-
-        return Operation(function)(*args, **kwargs)
+        return KerasTensor._as_layer(function)(*args, **kwargs)
 
     def _operate(self, op: str, *operands: Any) -> Any:
         return self.__symbolic_call__(OPERATIONS[op], operands, {})

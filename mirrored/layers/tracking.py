@@ -1,30 +1,25 @@
 """Finding the weights and sub-layers that a layer holds, in Keras's order."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from mirrored import tree
 from mirrored.graph.tensor import Array
+from mirrored.layers.reads import Observed
 from mirrored.serialization import Configurable
 from mirrored.variables import Tally, Variable
 
 T = TypeVar("T")
 
 clock = itertools.count()
+_newest = 0  # when the latest layer was made, which may since have replaced an item of a large container
 _BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_nodes"})
 
 
-def _held(value: Any, cls: type[T]) -> Iterator[T]:
-    if isinstance(value, cls):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _held(item, cls)
-
-
-class Tracker(Configurable):
+class Tracker(Observed, Configurable):
     """The part of a layer that owns things. Attributes are searched on demand, so lists may change freely."""
 
     name: str
@@ -32,10 +27,13 @@ class Tracker(Configurable):
     _created_at: int
     _assigned_at: dict[str, int]
     _declared: dict[Variable, bool]  # own weights, and whether each was made trainable
+    _finder: tree.Finder
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls, *args, **kwargs)
-        vars(instance).update(_created_at=next(clock), _assigned_at={}, _declared={})
+        global _newest
+        _newest = next(clock)
+        vars(instance).update(_created_at=_newest, _assigned_at={}, _declared={}, _finder=tree.Finder())
         return instance
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -44,11 +42,10 @@ class Tracker(Configurable):
 
     def _attributes(self, cls: type[T]) -> list[T]:
         """What its attributes hold, in the order of arrival: a layer appended to a list arrives when made."""
+        attributes = {name: value for name, value in vars(self).items() if name not in _BOOKKEEPING}
         arrivals = [
             (max(self._assigned_at.get(name, 0), item._created_at if isinstance(item, Tracker) else 0), item)
-            for name, value in vars(self).items()
-            if name not in _BOOKKEEPING
-            for item in _held(value, cls)
+            for name, item in self._finder.find(attributes, cls, _newest)
         ]
         return list({id(item): item for _, item in sorted(arrivals, key=lambda pair: pair[0])}.values())
 

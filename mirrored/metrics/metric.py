@@ -1,12 +1,14 @@
 """The base of all metrics, and the running sums that most are made of."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from mirrored import initializers, ops, tree
 from mirrored.graph.tensor import Shape, Tensor, as_tensor
+from mirrored.graph.trace import current_trace
 from mirrored.losses import loss
 from mirrored.losses.alignment import (
     as_float,
@@ -19,10 +21,29 @@ from mirrored.losses.alignment import (
 from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.serialization import Catalog, Configurable, serialize
-from mirrored.variables import Tally
+from mirrored.variables import Tally, Variable
 
 catalog: Catalog[Any] = Catalog("metric")
 functions: Catalog[Any] = Catalog("metric function")
+
+T = TypeVar("T")
+
+
+def _noting_updates(update_state: Callable[..., Any]) -> Callable[..., Any]:
+    """Note which plain variables `update_state` assigns. Those are state, unlike a threshold or a model's weight."""
+
+    @wraps(update_state)
+    def wrapper(self: "Metric", *args: Any, **kwargs: Any) -> Any:
+        before = {variable: variable.value for variable in self._plain_variables()}
+        result = update_state(self, *args, **kwargs)
+        self._updated.update(variable for variable, old in before.items() if _differs(old, variable.value))
+        return result
+
+    return wrapper
+
+
+def _differs(old: Tensor, new: Tensor) -> bool:
+    return old is not new if current_trace() else not np.array_equal(old, new)
 
 
 @omits({"stateless_update_state stateless_result stateless_reset_state": EAGER_LOOPS})
@@ -33,6 +54,18 @@ class Metric(Configurable):
     """
 
     _direction: str | None = None  # "up" or "down": which way is better, for the callbacks that watch it
+    _finder: tree.Finder
+    _updated: set[Variable]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        metric = super().__new__(cls, *args, **kwargs)
+        metric._finder, metric._updated = tree.Finder(), set()
+        return metric
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not cls.__module__.startswith("mirrored."):
+            cls.update_state = _noting_updates(cls.update_state)  # type: ignore[method-assign]
 
     def __init__(self, dtype: Any = None, name: str | None = None) -> None:
         self.name = name or snake_case(type(self).__name__)
@@ -62,11 +95,18 @@ class Metric(Configurable):
         return self.add_weight(shape, dtype="float64", name=name)  # float32 would stall at 2^24
 
     @property
-    def variables(self) -> list[Tally]:
-        """Its own, then those of the metrics that it holds."""
-        held = (value.values() if isinstance(value, dict) else [value] for value in vars(self).values())
-        parts = [leaf for values in held for leaf in tree.flatten(list(values)) if isinstance(leaf, Metric)]
-        return list(dict.fromkeys(self._variables + [v for part in parts for v in part.variables]))
+    def variables(self) -> list[Variable]:
+        """Its own, whether from `add_variable` or held as attributes, then those of the metrics that it holds."""
+        nested = [variable for part in self._held(Metric) for variable in part.variables]
+        return list(dict.fromkeys([*self._variables, *self._plain_variables(), *nested]))
+
+    def _held(self, cls: type[T]) -> list[T]:
+        attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}
+        return [item for _, item in self._finder.find(attributes, cls)]
+
+    def _plain_variables(self) -> list[Variable]:
+        made = set(self._variables)
+        return [variable for variable in self._held(Variable) if variable not in made]
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define `update_state`.")
@@ -75,8 +115,11 @@ class Metric(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must define `result`.")
 
     def reset_state(self) -> None:
-        for variable in self.variables:
+        """Zero its state, and reset the metrics that it holds. A variable that it only reads keeps its value."""
+        for variable in (*self._variables, *self._updated):
             variable.assign(np.zeros(variable.shape))
+        for part in self._held(Metric):
+            part.reset_state()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.update_state(*args, **kwargs)

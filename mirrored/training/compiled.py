@@ -12,6 +12,7 @@ from mirrored.devices.device import Placement
 from mirrored.distribute.function import Function
 from mirrored.distribute.step import Step
 from mirrored.graph.trace import current_trace
+from mirrored.training.assumptions import Assumptions
 from mirrored.training.data import with_nones
 from mirrored.training.health import Health
 from mirrored.training.limits import check_sizes
@@ -21,15 +22,15 @@ from mirrored.training.steps import Trainable
 class StepFunction(Function):
     """A model's "train", "test" or "predict" step, with the checks that every such step gets."""
 
-    def __init__(self, model: Trainable, mode: str, placement: Placement, workspace: Workspace) -> None:
+    def __init__(
+        self, model: Trainable, mode: str, placement: Placement, workspace: Workspace, assumptions: Assumptions
+    ) -> None:
         health = self.health = Health()
 
         def body(data: Any) -> Any:
-            returned, trace, inputs = (
-                getattr(model, f"{mode}_step")(with_nones(data)),
-                current_trace(),
-                tree.flatten(data),
-            )
+            with assumptions.recording():
+                returned = getattr(model, f"{mode}_step")(with_nones(data))
+            trace, inputs = current_trace(), tree.flatten(data)
             assert trace is not None
             check_sizes(trace, inputs)
             if mode != "predict":
@@ -59,12 +60,14 @@ class Compiled:
         self.workspace = Workspace(backend_for(placement.devices, placement.team))
         self.model: Any = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
         self._functions: dict[str, tuple[Hashable, StepFunction]] = {}
+        self._assumptions = Assumptions()
 
     def function(self, mode: str) -> StepFunction:
         """For "train", "test" or "predict". It is traced anew after whatever changes what a trace would see."""
         known, state = self._functions.get(mode), self._state()
         if known is None or known[0] != state:
-            known = self._functions[mode] = state, StepFunction(self.model, mode, self.placement, self.workspace)
+            function = StepFunction(self.model, mode, self.placement, self.workspace, self._assumptions)
+            known = self._functions[mode] = state, function
         return known[1]
 
     def training_specs(self) -> Any:
@@ -73,9 +76,9 @@ class Compiled:
 
     def _state(self) -> Hashable:
         model = self.model
-        layers = tuple((id(x), x.trainable, x.dtype_policy, x._revision) for x in model._flatten_layers())
-        frozen = tuple(id(weight) for weight in model.weights if not weight.trainable)
-        return model._compile_token, id(model.optimizer), layers, frozen
+        layers = model._flatten_layers()
+        weights = tuple((id(weight), weight.trainable) for layer in layers for weight in layer._own_weights())
+        return model._compile_token, tuple(map(id, layers)), weights, self._assumptions.version()
 
     def clear_faults(self) -> None:
         for _, function in self._functions.values():

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from mirrored import losses, metrics, ops, optimizers
+from mirrored import losses, metrics, ops, optimizers, tree
 from mirrored.devices.device import Placement, placement_in_force
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer
@@ -132,8 +132,7 @@ class Trainable(Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # A subclass's `compile` may keep optimizers of its own, after it has called ours.
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        if self.compiled and any(isinstance(item, Optimizer) for item in items):
+        if self.compiled and tree.Finder().find({name: value}, Optimizer):
             self._scale_loss_if_needed()
 
     def _scale_loss_if_needed(self) -> None:
