@@ -93,6 +93,10 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Se
     """Integers from `minval` up to, but not including, `maxval`."""
     if dtypes.is_float(dtypes.standardize(dtype)):
         raise ValueError(f"randint needs an integer dtype, not {dtype}. For floats, use `uniform`.")
+    least, most = np.iinfo(dtypes.standardize(dtype)).min, np.iinfo(dtypes.standardize(dtype)).max
+    bounds = ((minval, 0), (maxval, 1))
+    if any(isinstance(x, int | np.integer) and not least <= int(x) - excess <= most for x, excess in bounds):
+        raise ValueError(f"randint cannot give integers from {minval} to {maxval} as {dtype}. Pass a wider `dtype`.")
     high, low = (ops.cast(part, "float64") for part in _draw(shape, seed, 2))  # each has 24 random bits
     start, stop = ops.cast(minval, "int64"), ops.cast(maxval, "int64")
     return ops.cast(start + ops.cast((high + low * 2.0**-24) * (stop - start), "int64"), dtype)

@@ -30,11 +30,15 @@ def map_structure(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
         mapped = {key: map_structure(function, nest[key]) for key in sorted(nest)}
         return {key: mapped[key] for key in nest}
     if isinstance(nest, list | tuple):
-        items = [map_structure(function, item) for item in nest]
-        if isinstance(nest, list):
-            return items
-        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+        return rebuild(nest, [map_structure(function, item) for item in nest])
     return function(nest)
+
+
+def rebuild(like: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
+    """A list, a tuple or a named tuple of `items`, whichever `like` is."""
+    if isinstance(like, list):
+        return list(items)
+    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
 
 
 def pack_like(nest: Any, leaves: Iterable[Any]) -> Any:
@@ -50,6 +54,13 @@ def form(nest: Any) -> Hashable:
     if isinstance(nest, list | tuple):
         return list, tuple(form(item) for item in nest)
     return None
+
+
+def unsorted_keys(nest: Any) -> list[Any]:
+    """The keys of a dict in the nest that `flatten` reads in another order than it was written in, if there is one."""
+    if isinstance(nest, dict) and list(nest) != sorted(nest):
+        return list(nest)
+    return next(filter(None, map(unsorted_keys, _items(nest))), []) if isinstance(nest, _CONTAINERS) else []
 
 
 class Finder:

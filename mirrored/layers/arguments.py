@@ -45,13 +45,22 @@ class Arguments:
         """The layer's inputs."""
         return self.args[0] if self.args else self[next(iter(self.defaults), "")]
 
-    def convert(self, dtype: str, autocast: bool) -> None:
-        """Turn arrays into tensors and, with `autocast`, floats into `dtype`."""
+    def convert(self, keeps_float64: Callable[[], bool]) -> None:
+        """Turn arrays into tensors. float64 becomes float32, unless `keeps_float64()`."""
         if isinstance(self.first, list) and self.args and _all_numbers(self.first):
-            self.args[0] = constant(self.first)
-        self.args, self.kwargs = tree.map_structure(
-            lambda leaf: _converted(leaf, dtype, autocast), (self.args, self.kwargs)
-        )
+            numbers = np.asarray(self.first)
+            self.args[0] = numbers if numbers.dtype == "float64" else constant(self.first)
+        self._map(lambda leaf: _converted(leaf, keeps_float64))
+
+    def float_dtypes(self) -> set[str]:
+        return {leaf.dtype for leaf in tree.flatten((self.args, self.kwargs)) if _is_float(leaf)}
+
+    def cast(self, sources: set[str], dtype: str) -> None:
+        """Give `dtype` to the tensors that have one of the dtypes `sources`."""
+        self._map(lambda leaf: recast(leaf, dtype) if _is_float(leaf) and leaf.dtype in sources else leaf)
+
+    def _map(self, function: Callable[[Any], Any]) -> None:
+        self.args, self.kwargs = tree.map_structure(function, (self.args, self.kwargs))
 
     def shapes_for(self, build: Callable[..., Any], shape_of: Callable[[Any], Any]) -> dict[str, Any]:
         """The arguments of `build`: `<name>_shape` is the shape of the argument `<name>`."""
@@ -69,14 +78,18 @@ def _all_numbers(nest: Any) -> bool:
     return bool(leaves) and all(isinstance(leaf, int | float | np.number) for leaf in leaves)
 
 
-def _converted(leaf: Any, dtype: str, autocast: bool) -> Any:
+def _converted(leaf: Any, keeps_float64: Callable[[], bool]) -> Any:
     is_array = any(hasattr(leaf, name) for name in ("__array__", "__cuda_array_interface__"))
-    if not is_array or isinstance(leaf, np.generic):
+    if not is_array or isinstance(leaf, Tensor | np.generic):
         return leaf
-    if dtype == "float64" and getattr(leaf, "dtype", None) == "float64":
-        return cast(leaf, dtype)
-    tensor = as_tensor(leaf)
-    return recast(tensor, dtype) if autocast and dtypes.is_float(tensor.dtype) else tensor
+    dtypes_of_columns = leaf.dtypes if hasattr(leaf, "iloc") and leaf.ndim == 2 else [getattr(leaf, "dtype", None)]
+    if any(dtype == "float64" for dtype in dtypes_of_columns) and keeps_float64():
+        return cast(leaf, "float64")
+    return as_tensor(leaf)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and dtypes.is_float(leaf.dtype)
 
 
 def recast(x: Tensor, dtype: str) -> Tensor:

@@ -12,7 +12,7 @@ from mirrored.layers.arguments import Arguments, parameters
 from mirrored.layers.context import weight_limit
 from mirrored.layers.probing import declared_shape
 from mirrored.layers.reads import recording_reads
-from mirrored.layers.symbolic import map_shapes
+from mirrored.layers.symbolic import is_shape, map_shapes
 from mirrored.layers.tracking import Tracker
 from mirrored.mixed_precision import Policy
 from mirrored.variables import Variable, autocast
@@ -112,7 +112,7 @@ class Builder(Tracker):
 
 
 def _checked_shape(path: str, shape: Any) -> tuple[int, ...]:
-    if not isinstance(shape, list | tuple) or not all(hasattr(s, "__index__") and s >= 0 for s in shape):
+    if not is_shape(shape) or any(size is None or size < 0 for size in shape):
         raise ValueError(f"Weight {path!r} needs a shape that is a tuple of known sizes, but got {shape!r}.")
     sizes, limit = tuple(map(int, shape)), weight_limit.get()
     if limit is not None and math.prod(sizes) > limit:

@@ -11,6 +11,7 @@ from mirrored.graph.indexing import take
 from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.layers.adapting import pieces
+from mirrored.layers.ids import require_exact
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.probing import is_probing
 from mirrored.mixed_precision import policy_name
@@ -174,6 +175,10 @@ class IntegerLookup(Categorical):
             self.set_vocabulary(vocabulary)
 
     @property
+    def _largest_id(self) -> float:  # type: ignore[override]
+        return max(-int(self._tokens.min(initial=0)), int(self._tokens.max(initial=0)))
+
+    @property
     def _special_tokens(self) -> list[int]:
         """What stands before the vocabulary. Only "int" has a place for the mask."""
         masks = [self.mask_token] if self.mask_token is not None and self.output_mode == "int" else []
@@ -216,6 +221,7 @@ class IntegerLookup(Categorical):
         has_shape = self.output_mode == "int" or self.pad_to_max_tokens or self._awaited_size
         if not self._tokens.size and not (has_shape and is_probing()):
             raise ValueError("it has no vocabulary yet. Pass `vocabulary`, or call its `adapt` first.")
+        require_exact(ops.convert_to_tensor(inputs), self)
         x = ops.cast(inputs, "int64")
         if self.invert:
             table = constant([*self.get_vocabulary(), self.oov_token], "int64")

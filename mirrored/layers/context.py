@@ -1,6 +1,6 @@
 """What calls to layers share: the `training` flag, added losses, and the wording of their errors."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from mirrored import tree
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace
+from mirrored.layers.ids import EXACT_UP_TO
 
 T = TypeVar("T")
 
@@ -19,6 +20,11 @@ class Call:
     """A layer's call that is in progress."""
 
     training: bool | None
+    largest_id: Callable[[], float]  # that any layer under the outermost call looks up
+
+    def has_ids_beyond(self, dtype: str) -> bool:
+        """Whether a cast to this float dtype could turn an id into another."""
+        return self.largest_id() > EXACT_UP_TO[dtype]
 
 
 enclosing_call: ContextVar[Call | None] = ContextVar("enclosing_call", default=None)

@@ -7,6 +7,7 @@ from mirrored import activations, constraints, initializers, ops, regularizers
 from mirrored.graph.indexing import take
 from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor
+from mirrored.layers.ids import require_exact
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape
@@ -123,12 +124,17 @@ class Embedding(Layer):
             self.build()
             self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
 
+    @property
+    def _largest_id(self) -> float:  # type: ignore[override]
+        return self.input_dim - 1
+
     def build(self, input_shape: PartialShape | None = None) -> None:
         self.embeddings = self._add_configured("embeddings", (self.input_dim, self.output_dim))
 
     def call(self, inputs: Tensor) -> Tensor:
         # Rounding the table first would cost a pass over all of it, and sum its gradient in half precision.
         table = self.embeddings.value
+        require_exact(inputs, self)
         message = f"Layer {self.name!r} got token {{value}}, outside its range of 0 to {self.input_dim - 1}."
         require((inputs >= 0) & (inputs < self.input_dim), inputs, f"{message} Raise `input_dim`.")
         return ops.cast(take(table, inputs, checked=True), self.compute_dtype)

@@ -47,6 +47,9 @@ class Lambda(Layer):
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return self.mask(inputs, mask) if callable(self.mask) else self.mask
 
+    def _declares_shape(self) -> bool:
+        return self.output_shape is not None
+
     def compute_output_shape(self, input_shape: Any, *other_shapes: Any) -> Any:
         if self.output_shape is None:
             return super().compute_output_shape(input_shape)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from mirrored.layers.layer import Layer, catalog
-from mirrored.layers.symbolic import KerasTensor, LayerCall, is_shape
+from mirrored.layers.symbolic import KerasTensor, LayerCall, as_shape, is_shape
 
 
 @catalog.add()
@@ -37,7 +37,7 @@ class InputLayer(Layer):
         if given is None or not is_shape(given) or any(size is not None and size < 0 for size in given):
             raise ValueError(f"An Input's shape must be a tuple of sizes or None, like (8,), but got {given!r}.")
         sizes = given if shape is None else (batch_size, *given)
-        self.batch_shape = tuple(None if size is None else int(size) for size in sizes)
+        self.batch_shape = as_shape(sizes)
         self._nodes.append(LayerCall(self, (), {}, KerasTensor(self.batch_shape, dtype or "float32")))
 
     @property

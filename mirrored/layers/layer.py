@@ -1,6 +1,7 @@
 """The base class of layers and models."""
 
 import inspect
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 from mirrored import regularizers, tree
@@ -12,6 +13,7 @@ from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
 from mirrored.layers.building import Builder
 from mirrored.layers.context import Call, added_losses, blaming, enclosing_call, setting
+from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.probing import probe
 from mirrored.layers.symbolic import KerasTensor, LayerCall, map_shapes, symbols
 from mirrored.mixed_precision import as_policy
@@ -48,6 +50,7 @@ class Layer(Builder):
     # Options of Keras's layer that this one lacks, each with the values that switch it off.
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     _input_dtype: str | None = None  # for the Input that a Sequential makes for it, where float32 would round
+    _largest_id: float = 0  # the largest integer that it looks up, which must reach it unrounded
 
     def __init__(
         self,
@@ -119,10 +122,13 @@ class Layer(Builder):
         if outer is None and (ledger := added_losses()):
             for layer in self._flatten_layers():
                 ledger.pop(layer, None)
-        arguments.convert(self.compute_dtype, self.autocast)
-        inputs, training = arguments.first, _pass_training(arguments, outer)
+        call = Call(_pass_training(arguments, outer), outer.largest_id if outer else cache(partial(largest_id, self)))
+        arguments.convert(lambda: self.compute_dtype == "float64" or call.has_ids_beyond("float32"))
+        if self.autocast:
+            self._cast_inputs(arguments, call)
+        inputs = arguments.first
         weights_dtype = None if self.compute_dtype == self.variable_dtype else self.compute_dtype
-        with blaming(self, inputs), setting(enclosing_call, Call(training)), autocast_to(weights_dtype):
+        with blaming(self, inputs), setting(enclosing_call, call), autocast_to(weights_dtype):
             self._prepare(arguments)
             mask = masks.pass_masks(arguments)
             outputs = self.call(*arguments.args, **arguments.kwargs)
@@ -131,6 +137,22 @@ class Layer(Builder):
             if self.supports_masking and not self._has_own_masks(outputs, inputs):
                 outputs = masks.with_masks(outputs, self.compute_mask(inputs, mask))
         return outputs
+
+    def _cast_inputs(self, arguments: Arguments, call: Call) -> None:
+        """Give floats the compute dtype, except where that could round ids on their way to a lookup."""
+        given, dtype = arguments.float_dtypes(), self.compute_dtype
+        sources = given - {dtype}
+        wider = {source for source in sources if EXACT_UP_TO[source] > EXACT_UP_TO[dtype]}
+        if wider and call.has_ids_beyond(dtype):
+            has_lookup = largest_id(self) > EXACT_UP_TO[dtype]
+            if has_lookup or (dtype not in given and self._is_stateless()):
+                sources -= wider
+        if sources:
+            arguments.cast(sources, dtype)
+
+    def _is_stateless(self) -> bool:
+        """Whether it has no weights, now or later, and so may merely rearrange its inputs."""
+        return type(self).build is Layer.build and not self._declared and not self._sublayers()
 
     @staticmethod
     def _has_own_masks(outputs: Any, inputs: Any) -> bool:
@@ -154,20 +176,32 @@ class Layer(Builder):
         with blaming(self, arguments.first):
             self._prepare(arguments)
         try:
-            return probe(self._run, args, kwargs)
+            return self._probe(args, kwargs)
         except ValueError:
-            # No sample size suits it. A layer that knows its own shape can still join a graph.
-            shapes = tree.map_structure(lambda x: getattr(x, "shape", None), arguments.first)
+            # No sample size suits it. A layer that knows its own outputs can still join a graph.
             all_known = all(None not in x.shape[1:] for x in symbols(args))
-            if all_known or type(self).compute_output_shape is Layer.compute_output_shape:
+            if all_known or (outputs := self._declared_outputs(arguments.first)) is None:
                 raise
-            return map_shapes(lambda s: KerasTensor(s, self.compute_dtype), self.compute_output_shape(shapes))
+            return outputs
+
+    def _probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return probe(self._run, args, kwargs, list(self._arguments.values()), thorough=not self._declares_shape())
+
+    def _declares_shape(self) -> bool:
+        return type(self).compute_output_shape is not Layer.compute_output_shape
+
+    def _declared_outputs(self, inputs: Any) -> Any:
+        """Its symbolic outputs, if it knows them without tracing."""
+        if not self._declares_shape():
+            return None
+        shapes = self.compute_output_shape(tree.map_structure(lambda x: getattr(x, "shape", None), inputs))
+        return map_shapes(lambda shape: KerasTensor(shape, self.compute_dtype), shapes)
 
     def compute_output_shape(self, input_shape: Any, *other_shapes: Any) -> Any:
         """The shape of the outputs for inputs of this shape. It builds the layer if need be."""
         args = tuple(map_shapes(KerasTensor, shape) for shape in (input_shape, *other_shapes))
         self._prepare(Arguments(type(self).call, args, {}))
-        return tree.map_structure(lambda y: y.shape, probe(self._run, args, {}))
+        return tree.map_structure(lambda y: y.shape, self._probe(args, {}))
 
     @property
     def input(self) -> Any:

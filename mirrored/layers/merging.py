@@ -6,10 +6,14 @@ from functools import reduce
 from typing import Any
 
 from mirrored import ops
+from mirrored.graph.elementwise import promote
+from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import axis_of
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
+from mirrored.ops.core import rounded_like
+from mirrored.ops.integers import widen_integers
 
 
 def _listed(inputs: Any) -> list[Tensor]:
@@ -39,7 +43,7 @@ class Add(Merge):
     """The sum of a list of tensors."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
-        return reduce(ops.add, inputs)
+        return reduce(ops.add, map(widen_integers, inputs))
 
 
 @catalog.add()
@@ -49,7 +53,7 @@ class Subtract(Merge):
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
         if len(inputs) != 2:
             raise ValueError(f"expected 2 tensors, but got {len(inputs)}.")
-        return inputs[0] - inputs[1]
+        return widen_integers(inputs[0]) - widen_integers(inputs[1])
 
 
 @catalog.add()
@@ -57,7 +61,8 @@ class Average(Merge):
     """The mean of a list of tensors."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
-        return reduce(ops.add, inputs) / len(inputs)
+        mean = reduce(ops.add, map(widen, inputs)) / len(inputs)  # the sum alone may overflow
+        return rounded_like(mean, promote(*inputs)[0])
 
 
 @catalog.add()
@@ -65,6 +70,7 @@ class Multiply(Merge):
     """The product of a list of tensors. Masked steps are left out, and give 0 if all are masked."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
+        inputs = [widen_integers(x) for x in inputs]
         factors = (x if mask is None else ops.where(mask, x, 1) for x, mask in zip(inputs, masks, strict=True))
         product, kept = reduce(ops.multiply, factors), self.compute_mask(inputs, masks)
         return product if kept is None else ops.where(kept, product, 0)

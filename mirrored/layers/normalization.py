@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from mirrored import constraints, initializers, ops, regularizers
+from mirrored.graph import dtypes
 from mirrored.graph.apart import keeps_apart, normalize_apart
 from mirrored.graph.normalization import moments, normalize, widen
 from mirrored.graph.shapes import axes_of
@@ -14,6 +15,11 @@ from mirrored.layers.masks import aligned
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
 from mirrored.variables import Variable
+
+
+def _unrounded(x: Tensor, layer: Layer) -> Tensor:
+    """Only the result is rounded to half precision, since the inputs may be too large for it, or too close together."""
+    return x if x.dtype == layer.compute_dtype else ops.cast(x, dtypes.widened(layer.compute_dtype))
 
 
 class Normalizer(Layer):
@@ -36,6 +42,7 @@ class Normalizer(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.autocast = False
         self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
         self.beta_initializer = initializers.get(beta_initializer)
         self.gamma_initializer = initializers.get(gamma_initializer)
@@ -58,7 +65,8 @@ class Normalizer(Layer):
         return constant(default) if weight is None else ops.reshape(weight, self._spread_shape)
 
     def _normalize(self, x: Tensor, axes: int | Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        return normalize(x, axes, self._spread(self.gamma, 1.0), self._spread(self.beta), self.epsilon)
+        y, mean, variance = normalize(x, axes, self._spread(self.gamma, 1.0), self._spread(self.beta), self.epsilon)
+        return ops.cast(y, self.compute_dtype), mean, variance
 
 
 @catalog.add()
@@ -68,7 +76,7 @@ class LayerNormalization(Normalizer):
     _unsupported: ClassVar = {"rms_scaling": (False,)}
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._normalize(ops.cast(inputs, self.compute_dtype), self.axis)[0]
+        return self._normalize(_unrounded(inputs, self), self.axis)[0]
 
 
 @catalog.add()
@@ -94,7 +102,7 @@ class GroupNormalization(Normalizer):
 
     def call(self, inputs: Tensor) -> Tensor:
         shape = inputs.shape[: self._axis] + self._spread_shape[:2] + inputs.shape[self._axis + 1 :]
-        grouped = ops.reshape(ops.cast(inputs, self.compute_dtype), shape)
+        grouped = ops.reshape(_unrounded(inputs, self), shape)
         y = self._normalize(grouped, [axis for axis in range(1, grouped.ndim) if axis != self._axis])[0]
         return ops.reshape(y, inputs.shape)
 
@@ -137,7 +145,7 @@ class BatchNormalization(Normalizer):
         )
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
-        x = ops.cast(inputs, self.compute_dtype)
+        x = _unrounded(inputs, self)
         if not (training and self.trainable):
             return self._apply(x, self._spread(self.moving_mean), self._spread(self.moving_variance))
         axes = [axis for axis in range(x.ndim) if axis not in axes_of(self.axis, x.ndim)]
@@ -152,11 +160,11 @@ class BatchNormalization(Normalizer):
             y = self._apply(x, mean, variance)
         for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving * self.momentum + ops.reshape(batch, moving.shape) * (1 - self.momentum))
-        return y
+        return ops.cast(y, self.compute_dtype)
 
     def _apply(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         gain = ops.rsqrt(variance + self.epsilon) * self._spread(self.gamma, 1.0)
-        return ops.cast((widen(x) - mean) * gain + self._spread(self.beta), x.dtype)
+        return ops.cast((widen(x) - mean) * gain + self._spread(self.beta), self.compute_dtype)
 
 
 def _masked_moments(x: Tensor, kept: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -174,6 +182,7 @@ class RMSNormalization(Layer):
 
     def __init__(self, axis: int | Sequence[int] = -1, epsilon: float = 1e-6, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.autocast = False
         self.axis, self.epsilon = axis, epsilon
 
     def build(self, input_shape: PartialShape) -> None:
@@ -181,7 +190,8 @@ class RMSNormalization(Layer):
         self.scale = self.add_weight(shape, "ones", autocast=False, name="scale")
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.rms_normalization(inputs, self.scale, self.axis, self.epsilon)
+        y = ops.rms_normalization(_unrounded(inputs, self), self.scale, self.axis, self.epsilon)
+        return ops.cast(y, self.compute_dtype)
 
 
 @catalog.add()
@@ -192,7 +202,8 @@ class UnitNormalization(Layer):
 
     def __init__(self, axis: int | Sequence[int] = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.autocast = False
         self.axis = axis
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.normalize(inputs, self.axis, epsilon=1e-12)
+        return ops.cast(ops.normalize(_unrounded(inputs, self), self.axis, epsilon=1e-12), self.compute_dtype)

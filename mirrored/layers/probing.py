@@ -1,8 +1,10 @@
-"""Output shapes, from tracing a call twice with other sizes in place of None. What differs is None."""
+"""Output shapes, from tracing a call with several sample sizes in place of None. What differs is None."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mirrored import tree
@@ -11,83 +13,170 @@ from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.layers.context import enclosing_call, setting
 from mirrored.layers.symbolic import KerasTensor, PartialShape, symbols
 
-_BATCHES = (13, 17)
-# Long axes survive many strides and divide evenly. Short ones are for layers that have a greatest length.
-_LENGTHS = ((480, 960), (16, 32), (2, 4))
-_MISFITS = (ValueError, IndexError)
+_BATCH, _OTHER_BATCH = 13, 17
+_LENGTH = 480  # it survives many strides, and divides evenly
+_SHORT_LENGTHS = (16, 2)  # for layers that have a greatest length
+_LEAST_LENGTHS = tuple(2**power for power in range(9))
+# For wide windows and margins. Some also divide by 7, 9, 11, 13 or 1000.
+_LONG_LENGTHS = sorted([_LENGTH * 2**power for power in range(2, 14)] + [6000, 20_160, 720_720, 1_008_000])
+_RATIOS = (2, 1 / 2, 4, 1 / 4)  # between the lengths of two inputs, such as a skip connection and what joins it
+_PATIENCE_SECONDS = 0.1
+_MISFITS = (ValueError, IndexError, AssertionError)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Sizes:
     """What stands for None on the first axis and on the others, unless `fixed` has that axis."""
 
-    batch: int
-    length: int
-    fixed: dict[int, int]
+    batch: int = _BATCH
+    length: int = _LENGTH
+    fixed: dict[int, int] = field(default_factory=dict)
+    ratio: float = 1  # of the length in later inputs to that in the first
+    sampled: set[tuple[int, int]] = field(default_factory=set, init=False)  # axes that got a sample, with its size
 
-    def fill(self, shape: PartialShape) -> tuple[int, ...]:
-        return tuple(
-            self.fixed.get(axis, self.length if axis else self.batch) if size is None else size
-            for axis, size in enumerate(shape)
-        )
+    def fill(self, shape: PartialShape, is_first: bool) -> tuple[int, ...]:
+        length = self.length if is_first else math.ceil(self.length * self.ratio)
+        samples = {a: length if a else self.batch for a, size in enumerate(shape) if size is None}
+        self.sampled |= {(axis, size) for axis, size in samples.items() if axis not in self.fixed}
+        return tuple(self.fixed.get(a, samples[a]) if size is None else size for a, size in enumerate(shape))
+
+    def other(self) -> "_Sizes":
+        return replace(self, batch=_OTHER_BATCH if self.batch == _BATCH else 2 * self.batch, length=2 * self.length)
 
 
-def probe(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `run(*args, **kwargs)` gives, as symbolic tensors. No variable changes."""
-    shapes = [x.shape for x in symbols((args, kwargs))]
-    unknown = {axis for shape in shapes for axis, size in enumerate(shape) if size is None}
-    if not unknown:
-        outputs = _trace(run, (args, kwargs), _Sizes(0, 0, {}))
-        return _merge(outputs, outputs)
+def probe(
+    run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Any = (), thorough: bool = True
+) -> Any:
+    """What `run(*args, **kwargs)` gives, as symbolic tensors. No variable changes.
 
-    def attempt(lengths: tuple[int, int], fixed: dict[int, int]) -> Any:
-        sizes = (_Sizes(batch, length, fixed) for batch, length in zip(_BATCHES, lengths, strict=True))
-        return _merge(*(_trace(run, (args, kwargs), each) for each in sizes))
+    The integers among the arguments and `options` suggest what a size may have to be a multiple of. Unless it is
+    `thorough`, it tries only a few sizes.
+    """
+    return _Prober(run, (args, kwargs), options, thorough).outputs()
 
-    try:
-        return attempt(_LENGTHS[0], {})
-    except _MISFITS as error:
-        retries: list[tuple[tuple[int, int], dict[int, int]]] = []
-        if unknown != {0}:
-            retries += [(lengths, {}) for lengths in _LENGTHS[1:]]
+
+class _Prober:
+    def __init__(self, run: Callable[..., Any], arguments: Any, options: Any, thorough: bool) -> None:
+        self._run, self._arguments, self._options, self._thorough = run, arguments, options, thorough
+        self._shapes = [x.shape for x in symbols(arguments)]
+        self._unknown = {axis for shape in self._shapes for axis, size in enumerate(shape) if size is None}
+
+    def outputs(self) -> Any:
+        try:
+            return self._attempt(_Sizes())
+        except _MISFITS as error:
+            if not self._unknown:
+                raise
+            for sizes in self._alternatives():
+                with suppress(*_MISFITS):
+                    return self._attempt(sizes)
+            error.add_note(f"Sizes that are None in {', '.join(map(str, self._shapes))} were tried with sample values.")
+            raise
+
+    def _attempt(self, sizes: _Sizes) -> Any:
+        first = self._trace(sizes)
+        if not sizes.sampled:
+            return _merge(first, first)
+        outputs = _merge(first, self._trace(sizes.other()))
+        return self._without_coincidences(outputs, sizes) if self._thorough else outputs
+
+    def _alternatives(self) -> Iterator[_Sizes]:
+        has_lengths = self._unknown != {0}
+        if has_lengths:
+            yield from (_Sizes(length=length) for length in _SHORT_LENGTHS)
         # An unknown size may have to equal the size that another input has on that axis.
-        if fixed := {a: size for shape in shapes for a, size in enumerate(shape) if size and a in unknown}:
-            retries.append((_LENGTHS[0], fixed))
-        for retry in retries:
-            with suppress(*_MISFITS):
-                return attempt(*retry)
-        error.add_note(f"Sizes that are None in {', '.join(map(str, shapes))} were tried with sample values.")
-        raise
+        if fixed := {a: size for shape in self._shapes for a, size in enumerate(shape) if size and a in self._unknown}:
+            yield _Sizes(fixed=fixed)
+        if has_lengths and len(self._shapes) > 1:
+            yield from (_Sizes(ratio=ratio) for ratio in _RATIOS)
+        if not self._thorough:
+            return
+        multiple = _common_multiple([self._arguments, self._options])
+        if 0 in self._unknown:
+            yield from (_Sizes(batch=batch) for batch in (_LENGTH, *multiple))
+        if has_lengths:
+            yield from (_Sizes(length=length) for length in _while_quick(sorted([*multiple, *_LONG_LENGTHS])))
+
+    def _without_coincidences(self, outputs: Any, sizes: _Sizes) -> Any:
+        """Two samples agree on a size that levels off, as in `x[:, :5]`, or that has not begun to grow."""
+        if 0 in self._unknown and any(y.shape[:1] != (None,) for y in symbols(outputs)):
+            outputs = self._merged(outputs, [replace(sizes, batch=1)])
+        if self._unknown <= {0}:
+            return outputs
+        outputs = self._merged(outputs, [replace(sizes, length=length) for length in _LEAST_LENGTHS])
+        for length in _while_quick(_LONG_LENGTHS):
+            if not any(map(self._has_shrunk, symbols(outputs))):
+                break
+            outputs = self._merged(outputs, [replace(sizes, length=length)])
+        return outputs
+
+    def _has_shrunk(self, y: KerasTensor) -> bool:
+        """Whether an unknown length may have become 0 or 1 only because the sample was short."""
+        alike = (zip(x[1:], y.shape[1:], strict=True) for x in self._shapes if len(x) == y.ndim)
+        return 0 in y.shape or any((None, 1) in pairs for pairs in alike)
+
+    def _merged(self, outputs: Any, choices: list[_Sizes]) -> Any:
+        """With the outputs for the first of these sizes at which the call works, if there are any."""
+        for sizes in choices:
+            with suppress(Exception):
+                return _merge(outputs, self._trace(sizes))
+        return outputs
+
+    def _trace(self, sizes: _Sizes) -> Any:
+        trace, inputs = Trace(notes={probe: sizes}), symbols(self._arguments)
+
+        def placeholder(x: KerasTensor, is_first: bool) -> Any:
+            tensor = trace.placeholder(sizes.fill(x.shape, is_first), x.dtype)
+            tensor.mask = None if x.mask is None else placeholder(x.mask, is_first)
+            return tensor
+
+        args, kwargs = tree.map_structure(
+            lambda x: placeholder(x, x is inputs[0]) if isinstance(x, KerasTensor) else x, self._arguments
+        )
+        with tracing(trace), setting(enclosing_call, None):
+            return self._run(*args, **kwargs)
+
+
+def _common_multiple(nest: Any) -> list[int]:
+    """A sample size that all the integers in `nest` divide, if there is one that is not too large."""
+    multiple = math.lcm(*{leaf for leaf in tree.flatten(nest) if isinstance(leaf, int) and leaf > 1})
+    return [multiple * math.ceil(_LENGTH / multiple)] if 1 < multiple <= _LONG_LENGTHS[-1] else []
+
+
+def _while_quick(lengths: Iterable[int]) -> Iterator[int]:
+    """Stops once the caller's time grows with the length, as it does for a Python loop or a NumPy table."""
+    limit = math.inf
+    for length in lengths:
+        for _ in range(2):  # one slow turn may have been the garbage collector's
+            start = time.thread_time()
+            yield length
+            seconds = time.thread_time() - start
+            limit = min(limit, _PATIENCE_SECONDS + 2 * seconds)
+            if seconds <= limit:
+                break
+        else:
+            return
+
+
+def _sizes_in_force() -> _Sizes | None:
+    trace = current_trace()
+    return None if trace is None else trace.notes.get(probe)
 
 
 def is_probing() -> bool:
     """Whether the call in progress is only for the shapes of its outputs."""
-    trace = current_trace()
-    return trace is not None and probe in trace.notes
+    return _sizes_in_force() is not None
 
 
 def declared_shape(x: Any) -> PartialShape | None:
-    """The shape that `build` is told: inside a probe, a sample batch size is None again."""
+    """The shape that `build` is told: inside a probe, a sample size is None again.
+
+    The features on the last axis are left alone, since their number may equal a sample by chance.
+    """
     if not isinstance(x, Tensor | KerasTensor):
         return None
-    trace = current_trace()
-    sampled = trace is not None and x.shape[:1] == (trace.notes.get(probe),)
-    return (None, *x.shape[1:]) if sampled else x.shape
-
-
-def _trace(run: Callable[..., Any], arguments: Any, sizes: _Sizes) -> Any:
-    trace = Trace(notes={probe: sizes.batch})
-
-    def stand_in(leaf: Any) -> Any:
-        if not isinstance(leaf, KerasTensor):
-            return leaf
-        tensor = trace.placeholder(sizes.fill(leaf.shape), leaf.dtype)
-        tensor.mask = stand_in(leaf.mask)
-        return tensor
-
-    args, kwargs = tree.map_structure(stand_in, arguments)
-    with tracing(trace), setting(enclosing_call, None):
-        return run(*args, **kwargs)
+    sampled = sizes.sampled if (sizes := _sizes_in_force()) else ()
+    return tuple(None if (a, size) in sampled and a < max(x.ndim - 1, 1) else size for a, size in enumerate(x.shape))
 
 
 def _merge(first: Any, second: Any) -> Any:
@@ -95,7 +184,7 @@ def _merge(first: Any, second: Any) -> Any:
         raise ValueError("The number of outputs depends on a size that is None. Give that size to `Input`.")
 
     def symbol(a: Any, b: Any) -> Any:
-        if not isinstance(a, Tensor):
+        if not isinstance(a, Tensor | KerasTensor):
             return a
         result = KerasTensor([m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)], a.dtype)
         result.mask = symbol(a.mask, b.mask)

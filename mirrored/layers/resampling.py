@@ -15,15 +15,20 @@ from mirrored.ops.image import INTERPOLATIONS
 Margin = tuple[int, int]  # before and after
 
 
+def _pair(value: Any) -> Sequence[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
 def _margin(name: str, value: Any) -> Margin:
-    ends = value if isinstance(value, list | tuple) else (value, value)
+    ends = _pair(value)
     if len(ends) != 2 or not all(isinstance(end, int | np.integer) and end >= 0 for end in ends):
         raise ValueError(f"`{name}` needs one or two integers of 0 or more for an axis, but got {value!r}.")
     return int(ends[0]), int(ends[1])
 
 
 def _margins(name: str, value: Any) -> tuple[Margin, Margin]:
-    axes = value if isinstance(value, list | tuple) else (value, value)
+    axes = _pair(value)
     if len(axes) != 2:
         raise ValueError(f"`{name}` must be n, (rows, columns) or ((top, bottom), (left, right)), but got {value!r}.")
     return _margin(name, axes[0]), _margin(name, axes[1])

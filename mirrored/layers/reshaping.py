@@ -33,7 +33,7 @@ class Reshape(Layer):
         super().__init__(**kwargs)
         if not is_shape(target_shape) or None in target_shape or list(target_shape).count(-1) > 1:
             raise ValueError(f"`target_shape` must be a tuple of sizes, one -1 at most, but got {target_shape!r}.")
-        self.target_shape = tuple(target_shape)
+        self.target_shape = tuple(map(int, target_shape))
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.reshape(inputs, (len(inputs), *self.target_shape))
@@ -52,7 +52,7 @@ class Permute(Layer):
         super().__init__(**kwargs)
         if not is_shape(dims) or set(dims) != set(range(1, len(dims) + 1)):
             raise ValueError(f"`dims` must hold each axis once, counting from 1, like (2, 1), but got {dims!r}.")
-        self.dims = tuple(dims)
+        self.dims = tuple(map(int, dims))
         self.input_spec = InputSpec(ndim=len(dims) + 1)
 
     def call(self, inputs: Tensor) -> Tensor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
+
+import numpy as np
 
 from mirrored import tree
 from mirrored.graph import dtypes
@@ -24,7 +26,7 @@ class KerasTensor(Operators):
     _as_layer: ClassVar[Callable[[Callable[..., Any]], Any]]
 
     def __init__(self, shape: Sequence[int | None], dtype: Any = "float32", name: str | None = None) -> None:
-        self.shape: PartialShape = tuple(shape)
+        self.shape: PartialShape = as_shape(shape)
         self.dtype = dtypes.standardize(dtype)
         self.name = name or "keras_tensor"
         self.node: LayerCall | None = None
@@ -93,13 +95,20 @@ def symbols(nest: Any) -> list[KerasTensor]:
 
 
 def is_shape(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and is_shape(value.tolist())
     return isinstance(value, list | tuple) and all(s is None or hasattr(s, "__index__") for s in value)
+
+
+def as_shape(sizes: Iterable[Any]) -> PartialShape:
+    """With Python's integers in place of NumPy's."""
+    return tuple(None if size is None else int(size) for size in sizes)
 
 
 def map_shapes(function: Callable[[PartialShape], Any], nest: Any) -> Any:
     """`tree.map_structure` for a nest whose leaves are shapes."""
     if is_shape(nest):
-        return function(tuple(nest))
+        return function(as_shape(nest))
     if isinstance(nest, dict):
         return {key: map_shapes(function, item) for key, item in nest.items()}
     return [map_shapes(function, item) for item in nest] if isinstance(nest, list | tuple) else nest

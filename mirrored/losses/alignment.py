@@ -39,13 +39,14 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
     return result
 
 
-def match_ranks(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+def match_ranks(y_true: Tensor, y_pred: Tensor, weights: Any = None) -> tuple[Tensor, Tensor]:
     """If just one of the two has a last axis of size 1, give it to both or to neither."""
     short, long = sorted((y_true, y_pred), key=lambda y: y.ndim)
     if long.ndim != short.ndim + 1 or long.shape[-1] != 1:
         return y_true, y_pred
-    # Losses average over the last axis, which must not be the one of samples or of masked steps.
-    if short.ndim == 1 or (y_pred.mask is not None and y_pred.mask.ndim == short.ndim):
+    # Losses average over the last axis, which must not be the one of samples, or of masked or weighted steps.
+    is_masked = y_pred.mask is not None and y_pred.mask.ndim == short.ndim
+    if short.ndim == 1 or is_masked or getattr(weights, "shape", None) == short.shape:
         short = _reshaped(short, (*short.shape, 1))
     else:
         long = _reshaped(long, long.shape[:-1])

@@ -47,15 +47,15 @@ class Loss(Configurable):
             if not (isinstance(y_true, Tensor) and is_built_in(self)):
                 y_true = _as_floats(y_true, self.dtype)
             y_pred = _as_floats(y_pred, self.dtype)
-            values = as_float(self._call_aligned(y_true, y_pred), self.dtype)
+            values = as_float(self._call_aligned(y_true, y_pred, sample_weight), self.dtype)
             return _reduce(values, sample_weight, joint_mask(y_pred, values), self.reduction)
 
-    def _call_aligned(self, y_true: Any, y_pred: Any) -> Any:
+    def _call_aligned(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
         if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor):
             return self.call(y_true, y_pred)
         trace = current_trace()
         start = len(trace.nodes) if trace else 0
-        values = self.call(*match_ranks(y_true, y_pred))
+        values = self.call(*match_ranks(y_true, y_pred, sample_weight))
         if trace and {y_true.ndim, y_pred.ndim} == {1, 2}:
             # A `call` that lines up (n,) and (n, 1) by itself must get them as they came.
             n = len(y_pred)
@@ -95,10 +95,10 @@ class LossFunctionWrapper(Loss):
         vars(self).update(kwargs)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
-        return self.fn(y_true, y_pred, **self._fn_kwargs)
+        return self.fn(y_true, y_pred, **current_options(self))
 
     def get_config(self) -> dict[str, Any]:
-        options = self._fn_kwargs if type(self) is LossFunctionWrapper else {}
+        options = current_options(self) if type(self) is LossFunctionWrapper else {}
         return super().get_config() | serialize(options)
 
     @classmethod
@@ -106,6 +106,11 @@ class LossFunctionWrapper(Loss):
         if cls is not LossFunctionWrapper:  # Keras 2 also names the function of a built-in loss
             config = {key: value for key, value in config.items() if key != "fn"}
         return super().from_config(config)
+
+
+def current_options(wrapper: Any) -> dict[str, Any]:
+    """The keyword arguments of a wrapped function. Each is also an attribute, which may have been set since."""
+    return {name: getattr(wrapper, name) for name in wrapper._fn_kwargs}
 
 
 def _as_floats(y: Any, dtype: str) -> Any:

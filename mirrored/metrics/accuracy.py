@@ -4,15 +4,22 @@ import math
 from typing import Any
 
 from mirrored import ops
-from mirrored.graph.tensor import Tensor
-from mirrored.losses.alignment import one_hot_pair, paired, sparse_pair
+from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.losses.alignment import as_float, one_hot_pair, paired, sparse_pair
 from mirrored.losses.regression import last_axis_mean
 from mirrored.metrics.metric import MeanMetricWrapper, catalog, functions
+from mirrored.ops.integers import LONG_INTEGERS
+
+
+def _exact(y: Any) -> Tensor:
+    """As floats that tell large ids apart."""
+    tensor = as_tensor(y)
+    return as_float(tensor, "float64" if tensor.dtype in LONG_INTEGERS else "float32")
 
 
 @functions.add()
 def accuracy(y_true: Any, y_pred: Any) -> Tensor:
-    y_true, y_pred = paired("Accuracy", y_true, y_pred)
+    y_true, y_pred = paired("Accuracy", *map(_exact, (y_true, y_pred)))
     return ops.cast(y_true == y_pred, "float32")
 
 
@@ -51,7 +58,7 @@ def top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5) -> Tensor:
 @functions.add()
 def sparse_top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5, from_sorted_ids: bool = False) -> Tensor:
     """`SparseTopKCategoricalAccuracy` for each sample: 1 or 0."""
-    labels, y_pred = sparse_pair("accuracy", y_true, y_pred)
+    labels, y_pred = sparse_pair("accuracy", y_true, _exact(y_pred) if from_sorted_ids else y_pred)
     labels = ops.expand_dims(labels, -1)
     if from_sorted_ids:
         return ops.cast(ops.any(y_pred[..., :k] == labels, axis=-1), "float32")

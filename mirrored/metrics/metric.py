@@ -20,6 +20,7 @@ from mirrored.losses.alignment import (
 )
 from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
+from mirrored.ops.integers import LONG_INTEGERS
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import Tally, Variable
 
@@ -186,15 +187,16 @@ class MeanMetricWrapper(Mean):
             self._direction = "up"
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
-        y_pred = as_float(y_pred, self.dtype)
+        has_ids = is_built_in(self) and str(getattr(y_pred, "dtype", None)) in LONG_INTEGERS
+        y_pred = as_float(y_pred, "float64" if has_ids else self.dtype)
         if y_true is not None:
             y_true = as_tensor(y_true) if is_built_in(self) else as_float(y_true, self.dtype)
-        pair = (y_true, y_pred) if y_true is None else match_ranks(y_true, y_pred)
-        values = as_float(self.fn(*pair, **self._fn_kwargs), self.dtype)
+        pair = (y_true, y_pred) if y_true is None else match_ranks(y_true, y_pred, sample_weight)
+        values = as_float(self.fn(*pair, **loss.current_options(self)), self.dtype)
         self._accumulate(values, joint_weights(values, sample_weight, joint_mask(y_pred, values)))
 
     def get_config(self) -> dict[str, Any]:
-        options = self._fn_kwargs if type(self) is MeanMetricWrapper else {}
+        options = loss.current_options(self) if type(self) is MeanMetricWrapper else {}
         return super().get_config() | serialize(options)
 
 

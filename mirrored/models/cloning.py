@@ -8,6 +8,7 @@ from mirrored.layers.inputs import Input
 from mirrored.layers.layer import Layer
 from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, symbols
+from mirrored.models.matching import matched
 from mirrored.models.model import Model
 from mirrored.models.sequential import Sequential
 from mirrored.serialization import copy_from_config
@@ -67,7 +68,7 @@ class _Cloner:
         inputs = tree.map_structure(_like, network.inputs) if inputs is None else inputs
         if len(symbols(inputs)) != len(network.sources):
             raise ValueError(f"`input_tensors` must hold {len(network.sources)} tensor(s), but got {inputs!r}.")
-        outputs = network.replay(symbols(inputs), self._apply)
+        outputs = network.replay(matched(network.inputs, inputs), self._apply)
         return Model(inputs, outputs, name=model.name, trainable=model.trainable)
 
     def _apply(self, layer: Layer, args: Any, kwargs: dict[str, Any]) -> Any:

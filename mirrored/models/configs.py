@@ -65,7 +65,7 @@ def network_config(network: Network) -> Config:
         if isinstance(value, dict):
             return {key: encode(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [encode(item) for item in value]
+            return tree.rebuild(value, map(encode, value))
         return _encode_constant(value)
 
     def node(entry: Config, call: LayerCall) -> Config:
@@ -165,7 +165,7 @@ class _Connector:
             case dict():
                 return {key: self.decode(item) for key, item in value.items()}
             case list() | tuple():
-                return [self.decode(item) for item in value]
+                return tree.rebuild(value, map(self.decode, value))
         return value
 
     def tensors(self, references: Any) -> Any:
@@ -176,7 +176,7 @@ class _Connector:
             case dict():
                 return {key: self.tensors(item) for key, item in references.items()}
             case list() | tuple():
-                return [self.tensors(item) for item in references]
+                return tree.rebuild(references, map(self.tensors, references))
         raise ValueError(f"{references!r} does not refer to a tensor of the graph.")
 
 

@@ -1,18 +1,20 @@
 """`Model`, in its subclassed and its functional form."""
 
+import copy
 import json
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, Generic, Self, TypeVar, cast
 
-from mirrored import naming
+from mirrored import naming, tree
 from mirrored.cluster.joining import joined
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, symbols
 from mirrored.layers.tracking import clock
 from mirrored.models import configs, summary
+from mirrored.models.matching import matched
 from mirrored.models.network import Network, history
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.saving import describing, persistence
@@ -83,6 +85,13 @@ class Model(Trainer):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         return super().call() if self._network is None else self._network.run(inputs, mask)
+
+    def _declared_outputs(self, inputs: Any) -> Any:
+        network = self._graph()
+        if network is None or [x.shape[1:] for x in symbols(inputs)] != [x.shape[1:] for x in symbols(network.inputs)]:
+            return super()._declared_outputs(inputs)
+        matched(network.inputs, inputs)  # raises if their names do not fit
+        return tree.map_structure(copy.copy, network.outputs)
 
     def _sublayers(self) -> list[Any]:
         in_graph = [] if self._network is None else self._network.layers

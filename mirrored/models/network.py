@@ -4,14 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from mirrored import ops, tree
-from mirrored.graph import dtypes
-from mirrored.graph.tensor import Tensor, as_tensor
-from mirrored.layers.arguments import recast
+from mirrored import tree
 from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer
-from mirrored.layers.masks import with_masks
 from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
+from mirrored.models.matching import conform
 
 
 class Network:
@@ -99,39 +96,3 @@ def check_names(layers: list[Layer]) -> None:
     for name, count in Counter(layer.name for layer in dict.fromkeys(layers)).items():
         if count > 1:
             raise ValueError(f"The layers of a model need names of their own, but {count} are called {name!r}.")
-
-
-def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Tensor]:
-    """A tensor of the right shape and dtype for each of the `declared` inputs."""
-    wanted = symbols(declared)
-    given = _matched(declared, inputs)
-    if len(given) != len(wanted):
-        names = ", ".join(repr(x.name) for x in wanted)
-        raise ValueError(f"expected {len(wanted)} input(s) ({names}), but got {len(given)}.")
-    tensors = [_fitted(symbol, as_tensor(x)) for symbol, x in zip(wanted, given, strict=True)]
-    return tensors if mask is None else with_masks(tensors, _matched(declared, mask))
-
-
-def _matched(declared: Any, inputs: Any) -> list[Any]:
-    """The leaves of `inputs` in the order of the declared ones. A dict is matched by key or input name."""
-    if not isinstance(inputs, dict):
-        return tree.flatten(inputs)
-    keys = sorted(declared) if isinstance(declared, dict) else [x.name for x in symbols(declared)]
-    if missing := [key for key in keys if key not in inputs]:
-        raise ValueError(f"the inputs {missing} are missing from a dict with the keys {list(inputs)}.")
-    return tree.flatten([inputs[key] for key in keys])
-
-
-def _fitted(symbol: KerasTensor, x: Tensor) -> Tensor:
-    shape = x.shape
-    if x.ndim == symbol.ndim + 1 and shape[-1] == 1:
-        shape = shape[:-1]
-    elif x.ndim == symbol.ndim - 1 and symbol.shape[-1] == 1:
-        shape = (*shape, 1)
-    sizes = zip(symbol.shape[1:], shape[1:], strict=False)
-    if len(shape) != symbol.ndim or any(wanted not in (None, size) for wanted, size in sizes):
-        hint = " One sample needs a batch axis too: `x[None]`." if x.shape == symbol.shape[1:] else ""
-        raise ValueError(f"input {symbol.name!r} must have shape {symbol.shape}, but got {x.shape}.{hint}")
-    x = x if shape == x.shape else ops.reshape(x, shape)
-    # Layers round to half precision by themselves, unless the numbers are tokens or labels.
-    return x if x.dtype == symbol.dtype else recast(x, dtypes.widened(symbol.dtype))

@@ -7,10 +7,12 @@ from mirrored.layers.arguments import Arguments, parameters
 from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import with_masks
+from mirrored.layers.probing import declared_shape
 from mirrored.layers.symbolic import KerasTensor, is_shape, map_shapes
 from mirrored.models import configs
+from mirrored.models.matching import conform
 from mirrored.models.model import Model
-from mirrored.models.network import Network, conform
+from mirrored.models.network import Network
 from mirrored.serialization import custom_object_scope, reviving, with_shared_layers
 
 
@@ -75,11 +77,11 @@ class Sequential(Model):
 
     def _build_for(self, arguments: Arguments) -> None:
         x = arguments.first
-        if hasattr(x, "shape") and x.mask is None:
+        if (shape := declared_shape(x)) is not None and x.mask is None:
             try:  # floats may come later, even if these are integers
-                self._connect(InputLayer(x.shape[1:], dtype=self._input_dtype).output)
+                self._connect(InputLayer(shape[1:], dtype=self._input_dtype).output)
             except TypeError:  # the layers index with them
-                self._connect(InputLayer(x.shape[1:], dtype=x.dtype).output)
+                self._connect(InputLayer(shape[1:], dtype=x.dtype).output)
         self.built = True
 
     def _connect(self, x: KerasTensor) -> None:

@@ -12,6 +12,7 @@ from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import rounded_like, to_tensor
 from mirrored.ops.dispatch import operation
+from mirrored.ops.integers import LONG_INTEGERS, widen_exactly, widen_integers
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
@@ -44,8 +45,6 @@ arctan2 = _binary("arctan2")
 abs = absolute = _unary("abs")
 negative = _unary("negative")
 sign = _unary("sign")
-floor = _unary("floor")
-ceil = _unary("ceil")
 sqrt = _unary("sqrt")
 rsqrt = _unary("rsqrt")
 exp = _unary("exp")
@@ -67,6 +66,20 @@ logical_and = _binary("logical_and")
 logical_or = _binary("logical_or")
 logical_not = _unary("logical_not")
 isfinite = _unary("isfinite")
+
+
+@operation
+def floor(x: Any) -> Tensor:
+    """Rounds down. Integers of 32 bits or more stay integers."""
+    x = to_tensor(x)
+    return x if x.dtype in LONG_INTEGERS else apply("floor", x)
+
+
+@operation
+def ceil(x: Any) -> Tensor:
+    """Rounds up. Integers of 32 bits or more stay integers."""
+    x = to_tensor(x)
+    return x if x.dtype in LONG_INTEGERS else apply("ceil", x)
 
 
 @operation
@@ -97,13 +110,22 @@ def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
 def round(x: Any, decimals: int = 0) -> Tensor:
     """Ties go to the even neighbour."""
     x = to_tensor(x)
-    if decimals >= 0 and not dtypes.is_float(x.dtype):
-        return x
+    if not dtypes.is_float(x.dtype):
+        return x if decimals >= 0 else _round_integers(x, 10**-decimals)
     if decimals == 0:
         return apply("round", x)
     wide, unit = widen(x), 10.0 ** math.fabs(decimals)
     result = apply("round", wide * unit) / unit if decimals > 0 else apply("round", wide / unit) * unit
     return elementwise.cast(result, x.dtype)
+
+
+def _round_integers(x: Tensor, unit: int) -> Tensor:
+    if unit >= 2**63:
+        return where(True, elementwise.cast(0, x.dtype), x)
+    wide = elementwise.cast(x, "int64")
+    units, rest = wide // unit, wide % unit
+    rounds_up = (rest > unit // 2) | ((rest == unit // 2) & (units % 2 == 1))
+    return elementwise.cast(where(rounds_up, units + 1, units) * unit, widen_integers(x).dtype)
 
 
 @operation
@@ -186,7 +208,7 @@ def isinf(x: Any) -> Tensor:
 
 @operation
 def isclose(x1: Any, x2: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    a, b = map(widen, promote(x1, x2))
+    a, b = map(widen_exactly, promote(x1, x2))
     close = (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

@@ -27,6 +27,7 @@ def positive(name: str, value: Any) -> int:
 
 def positives(name: str, value: Any, count: int) -> tuple[int, ...]:
     """One size for each of `count` axes. A single integer stands for all."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     values = value if isinstance(value, list | tuple) else [value] * count
     if len(values) != count:
         raise ValueError(f"`{name}` must be an integer or {count} of them, but got {value!r}.")

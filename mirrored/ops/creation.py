@@ -50,7 +50,8 @@ def ones_like(x: Any, dtype: Any = None) -> Tensor:
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
     bounds = (0, start) if stop is None else (start, stop)
     values = np.arange(*[np.asarray(number).item() for number in (*bounds, 1 if step is None else step)])
-    return cast(values, dtype or ("float32" if values.dtype.kind == "f" else "int32"))
+    integers = "int32" if np.all(np.abs(values) < 2**31) else "int64"
+    return cast(values, dtype or ("float32" if values.dtype.kind == "f" else integers))
 
 
 def linspace(

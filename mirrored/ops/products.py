@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mirrored.graph import dtypes, products
-from mirrored.graph.elementwise import cast, promote, where
+from mirrored.graph.elementwise import promote, where
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import axis_of, reshape, transpose
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import to_ints, to_tensor
 from mirrored.ops.creation import positions
 from mirrored.ops.dispatch import operation
-from mirrored.ops.shapes import diagonal
+from mirrored.ops.integers import widen_integers
+from mirrored.ops.shapes import diagonal, swapaxes
 
 Label = str | int  # a letter, or the place of an axis within an ellipsis, counted from its end
 
@@ -51,13 +52,14 @@ def matmul(x1: Any, x2: Any) -> Tensor:
 
 @operation
 def dot(x1: Any, x2: Any) -> Tensor:
-    a, b = promote(x1, x2)
+    a, b = map(widen_integers, promote(x1, x2))
     return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
 
 
 @operation
 def outer(x1: Any, x2: Any) -> Tensor:
-    return reshape(to_tensor(x1), (-1, 1)) * reshape(to_tensor(x2), (1, -1))
+    a, b = map(widen_integers, promote(to_tensor(x1), to_tensor(x2)))
+    return reshape(a, (-1, 1)) * reshape(b, (1, -1))
 
 
 @operation
@@ -67,7 +69,7 @@ def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 @operation
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
-    a, b = promote(x1, x2, at_least="int32")
+    a, b = map(widen_integers, promote(x1, x2, at_least="int32"))
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(to_ints, axes)
     ours, theirs = [axis_of(axis, a.ndim) for axis in first], [axis_of(axis, b.ndim) for axis in second]
     if [a.shape[axis] for axis in ours] != [b.shape[axis] for axis in theirs]:
@@ -82,6 +84,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 def einsum(subscripts: str, *operands: Any) -> Tensor:
     """As `numpy.einsum`. Operands are multiplied from left to right."""
     tensors = promote(*map(to_tensor, operands), at_least="int32")
+    tensors = [widen_integers(x) for x in tensors] if len(tensors) > 1 else tensors
     inputs, output = _parse(subscripts, tensors)
     sizes: dict[Label, int] = {}
     for tensor, labels in zip(tensors, inputs, strict=True):
@@ -146,6 +149,12 @@ def _contract(a: _Term, b: _Term, needed: list[Label]) -> _Term:
     flip = a.labels[-1] in rows, b.labels[-1] in inner
     left = a.matrices(stack, inner, rows) if flip[0] else a.matrices(stack, rows, inner)
     right = b.matrices(stack, columns, inner) if flip[1] else b.matrices(stack, inner, columns)
-    dtype = left.dtype if dtypes.is_float(left.dtype) else "float64"  # GPU libraries multiply only floats
-    result = cast(products.product(cast(left, dtype), cast(right, dtype), flip), left.dtype)
+    left, right = promote(left, right)  # a sum may have widened one of them
+    result = products.product(left, right, flip) if dtypes.is_float(left.dtype) else _integer_product(left, right, flip)
     return _Term(reshape(result, a.sizes(stack + rows) + b.sizes(columns)), stack + rows + columns)
+
+
+def _integer_product(left: Tensor, right: Tensor, flip: tuple[bool, bool]) -> Tensor:
+    """The primitive takes only floats, but `matmul` knows how to multiply integers."""
+    left, right = (swapaxes(x, -1, -2) if flipped else x for x, flipped in zip((left, right), flip, strict=True))
+    return products.matmul(left, right)

@@ -14,6 +14,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import cast, rounded_like, to_tensor
 from mirrored.ops.creation import positions
 from mirrored.ops.dispatch import operation
+from mirrored.ops.integers import widen_exactly
 from mirrored.ops.shapes import squeeze
 
 
@@ -86,12 +87,16 @@ def _finished(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. They are of the global batch, whatever `synchronized` says."""
     x = to_tensor(x)
-    average, variance = normalization.moments(x, axes)
+    exact = x if dtypes.is_float(x.dtype) else widen_exactly(x)
+    average, variance = (cast(y, widen(x).dtype) for y in normalization.moments(exact, axes))
+    if x.dtype == "float16":  # as in Keras, so that normalizing by it stays finite
+        variance = apply("minimum", variance, float(np.finfo(np.float16).max))
     return _finished(average, x, axes, keepdims), _finished(variance, x, axes, keepdims)
 
 
 def _variance(x: Tensor, axis: Axes) -> Tensor:
-    return mean((widen(x) - mean(widen(x), axis, keepdims=True)) ** 2, axis, keepdims=True)
+    wide = widen_exactly(x)
+    return cast(mean((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims=True), widen(x).dtype)
 
 
 @operation

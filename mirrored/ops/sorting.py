@@ -75,5 +75,5 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
 def in_top_k(targets: Any, predictions: Any, k: int) -> Tensor:
     """Whether fewer than `k` classes score higher than the target does."""
     scores = to_tensor(predictions)
-    own = take_along_axis(scores, expand_dims(cast(targets, "int32"), -1), -1)
+    own = take_along_axis(scores, expand_dims(cast(targets, "int64"), -1), -1)
     return (reduce("sum", scores > own, -1) < k) & (own == own)[..., 0]

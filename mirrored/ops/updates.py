@@ -11,18 +11,19 @@ from mirrored.ops.arithmetic import clip
 from mirrored.ops.core import cast, to_tensor
 from mirrored.ops.creation import arange
 from mirrored.ops.dispatch import operation
+from mirrored.ops.integers import widen_integers
 
 
 @operation
 def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
     """For each segment, the sum of the rows that name it. Rows whose id is out of range are left out."""
-    x, ids = to_tensor(data), cast(segment_ids, "int32")
+    x, ids = widen_integers(to_tensor(data)), cast(segment_ids, "int64")
     if ids.shape != x.shape[:1] or num_segments is None:
         raise ValueError(
             f"segment_sum needs `num_segments` and an id for each row of {x.shape}, "
             f"but got {num_segments} and ids of shape {ids.shape}."
         )
-    ids = where((ids >= 0) & (ids < num_segments), ids, num_segments)
+    ids = cast(where((ids >= 0) & (ids < num_segments), ids, num_segments), "int32")
     rows = reshape(x, (1, len(x), math.prod(x.shape[1:])))
     sums = indexing.scatter_add(rows, reshape(ids, (1, len(x))), num_segments + 1)
     return reshape(sums[:, :num_segments], (num_segments, *x.shape[1:]))

@@ -1,13 +1,18 @@
 """From the arguments of `fit`, `evaluate` and `predict` to feeds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mirrored.backends.base import Backend
+from mirrored.layers.ids import EXACT_UP_TO, largest_id
+from mirrored.layers.symbolic import symbols
+from mirrored.ops.integers import LONG_INTEGERS
 from mirrored.training.array_feed import ArrayFeed
+from mirrored.training.class_weights import ClassWeights
+from mirrored.training.conversion import column_names
 from mirrored.training.data import NAMES, Data
 from mirrored.training.feed import Feed
 from mirrored.training.iterables import IterableFeed, is_iterable_of_batches
@@ -30,16 +35,27 @@ class Reader:
 
     floats: str
     counts: tuple[int, int]  # of the model's inputs and outputs, or 0 where it has not declared them
-    class_weight: Mapping[int, float] | None = None
+    input_names: tuple[Any, ...]
+    largest_id: float  # that the inputs may hold, and that must arrive unrounded
+    class_weight: ClassWeights | None = None
 
     @staticmethod
     def of(model: Trainable, class_weight: Mapping[int, float] | None = None) -> "Reader":
-        counts = len(getattr(model, "inputs", ())), len(getattr(model, "outputs", ()))
-        return Reader("float64" if model.compute_dtype == "float64" else "float32", counts, class_weight)
+        inputs, outputs = getattr(model, "inputs", ()), getattr(model, "outputs", ())
+        largest = max(largest_id(model), 2**31 if any(x.dtype in LONG_INTEGERS for x in symbols(inputs)) else 0)
+        floats = "float64" if model.compute_dtype == "float64" else "float32"
+        declared = getattr(model, "input", None) if inputs else None
+        names = tuple(declared) if isinstance(declared, dict) else tuple(x.name for x in symbols(inputs))
+        return Reader(floats, (len(inputs), len(outputs)), names, largest, ClassWeights.of(class_weight, model))
 
     def arrays(self, x: Any, y: Any = None, sample_weight: Any = None, names: tuple[str, ...] = NAMES) -> Data:
-        x, y = map(_stack_rows, (x, y), self.counts)
-        return Data.of(x, y, sample_weight, self.floats, names).with_class_weight(self.class_weight)
+        x, y = map(_stack_rows, (_by_column(x, self.input_names), y), self.counts)
+        data = Data.of(x, y, sample_weight, self.floats, names)
+        if self.largest_id <= EXACT_UP_TO["float64"]:  # a vocabulary of larger ids has wrapped in the same way
+            data.refuse_wrapping()
+        if self.largest_id > EXACT_UP_TO["float32"]:
+            data = data.with_exact_ids()
+        return self.class_weight.add_to(data) if self.class_weight else data
 
     def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> "Data | Stream":
         if not is_iterable_of_batches(x) or (isinstance(x, list) and y is not None):
@@ -55,7 +71,7 @@ class Reader:
         self, data: "Data | Stream", given: Any, split: float
     ) -> tuple["Data | Stream", "Data | Stream | None"]:
         """The data to train on and those to validate on. Class weights are not for the latter."""
-        plain = Reader(self.floats, self.counts)
+        plain = replace(self, class_weight=None)
         if given is None and not split:
             return data, None
         if given is None:
@@ -93,6 +109,11 @@ def feed_for(
     )
     agree_on_data(feed, steps)
     return feed
+
+
+def _by_column(x: Any, names: tuple[Any, ...]) -> Any:
+    """A data frame feeds several inputs if it has a column named after each."""
+    return {name: x[name] for name in names} if len(names) > 1 and set(names) <= set(column_names(x)) else x
 
 
 def _stack_rows(value: Any, count: int) -> Any:

@@ -12,6 +12,7 @@ from mirrored.backends.base import Rows
 from mirrored.backends.host_rows import copy_rows
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
+from mirrored.layers.ids import EXACT_UP_TO
 from mirrored.training.conversion import column_names, to_rows
 from mirrored.training.stored import Stored
 
@@ -100,30 +101,34 @@ class Data:
         nest = tree.map_structure(lambda field: replace(field, values=field.values[rows]), self.nest)
         return Data(nest, self.first_row + rows.start)
 
-    def with_class_weight(self, class_weight: Mapping[int, float] | None) -> "Data":
-        """Classes that are not listed weigh 1."""
-        if class_weight is not None and not isinstance(class_weight, Mapping):
-            raise TypeError(f"`class_weight` must be a dict from class to weight, but got {class_weight!r}.")
-        if not class_weight:
-            return self
-        if len(self.nest) != 2 or len(tree.flatten(self.nest[1])) != 1:
-            raise ValueError(
-                "`class_weight` needs one array as `y`, and no `sample_weight`. Use `sample_weight` alone."
-            )
-        y = tree.flatten(self.nest[1])[0].values
-        y = y.read(range(len(y))) if isinstance(y, Stored) else y
-        labels = y if y.ndim == 1 else y[..., 0] if y.shape[-1] == 1 else y.argmax(-1)
-        classes, weights = np.round(labels.astype(np.float64)), np.ones(labels.shape, np.float32)
-        for label, weight in class_weight.items():
-            weights[classes == int(label)] = weight
-        return replace(self, nest=(*self.nest, Field("class_weight", weights, "float32")))
+    def refuse_wrapping(self) -> None:
+        """uint64 travels as int64, in which its upper half would be negative."""
+        for field in self.fields:
+            values = field.values
+            if isinstance(values, np.ndarray) and values.dtype.name == "uint64" and values.max(initial=0) >= 2**63:
+                raise ValueError(f"`{field.name}` has {values.max()}, but the widest integers here are int64.")
+
+    def with_exact_ids(self) -> "Data":
+        """Inputs in float64 stay so if they hold numbers that float32 would round to another integer."""
+
+        def exact(field: Field) -> Field:
+            return replace(field, dtype="float64") if _has_large_floats(field.values) else field
+
+        return replace(self, nest=(tree.map_structure(exact, self.nest[0]), *self.nest[1:]))
+
+
+def _has_large_floats(values: Array | Stored) -> bool:
+    if values.dtype.name != "float64" or isinstance(values, Stored):  # a file is not worth reading twice
+        return values.dtype.name == "float64"
+    greatest, least = np.fmax.reduce(values, None, initial=0), np.fmin.reduce(values, None, initial=0)
+    return max(greatest, -least) >= EXACT_UP_TO["float32"]
 
 
 def with_nones(nest: Any) -> Any:
     """What a step is given. Until here None is an empty tuple, which has a form but no leaves."""
     if isinstance(nest, dict):
         return {key: with_nones(item) for key, item in nest.items()}
-    return (type(nest)(map(with_nones, nest)) or None) if isinstance(nest, list | tuple) else nest
+    return (tree.rebuild(nest, map(with_nones, nest)) or None) if isinstance(nest, list | tuple) else nest
 
 
 def is_plain(value: Any) -> bool:
@@ -139,8 +144,7 @@ def _fields(name: str, value: Any, floats: str) -> Any:
     if isinstance(value, Mapping):
         return {key: _fields(f"{name}[{key!r}]", item, floats) for key, item in value.items()}
     if isinstance(value, list | tuple) and not is_plain(value):
-        items = [_fields(f"{name}[{index}]", item, floats) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else tuple(items)
+        return tree.rebuild(value, (_fields(f"{name}[{index}]", item, floats) for index, item in enumerate(value)))
     values = to_rows(name, value)
     own = values.dtype.name
     dtype = {"float64": floats, "uint64": "int64"}.get(own, own if own in dtypes.ITEMSIZE else floats)

@@ -8,6 +8,7 @@ from mirrored.graph.tensor import Tensor, as_tensor
 from mirrored.losses.alignment import is_built_in
 from mirrored.losses.loss import Loss, LossFunctionWrapper
 from mirrored.metrics.metric import Mean, MeanMetricWrapper, Metric
+from mirrored.serialization import serialize
 
 # Short names that stand for the binary, sparse or categorical variant, whichever the shapes call for.
 _BY_SHAPE = {"accuracy": "accuracy", "acc": "accuracy", "crossentropy": "crossentropy", "ce": "crossentropy"}
@@ -29,7 +30,8 @@ class Outputs:
 
     def __init__(self, y_pred: Any, layer_names: Sequence[str] | None) -> None:
         self.values = tree.flatten(y_pred)
-        self._form = tree.form(y_pred)
+        self._form, self._unsorted_keys = tree.form(y_pred), tree.unsorted_keys(y_pred)
+        self._fields = getattr(y_pred, "_fields", ())
         self._layer_names = list(layer_names or ())
         keyed = isinstance(y_pred, dict) and len(y_pred) == len(self.values)
         self.names: list[str] = sorted(y_pred) if keyed else self._layer_names
@@ -39,11 +41,14 @@ class Outputs:
 
     def spread(self, what: str, given: Any) -> list[Any]:
         """One item for each output, from a list, a dict by name, or a single item that serves all."""
+        given = self._by_field(given)
         if tree.form(given) == self._form:
             return tree.flatten(given)
         if isinstance(given, dict):
             for names in (self.names, self._layer_names):
                 if given.keys() <= set(names):
+                    if what == "y" and (repeated := [name for name in given if names.count(name) > 1]):
+                        raise ValueError(f"Several outputs are named {repeated[0]!r}, so `y` must be a list.")
                     return [given.get(name) for name in names or [""] * len(self)]
             if len(given) == len(self) == 1 and not self.names:
                 return list(given.values())
@@ -56,7 +61,31 @@ class Outputs:
                 f"`{what}` has {len(given)} entries, but the model has {len(self)} outputs. "
                 "Give one entry for each output, or a dict by output name."
             )
+        if self._unsorted_keys and not _all_alike(given):
+            raise ValueError(
+                f"The model's outputs are a dict with the keys {self._unsorted_keys}, so a list as `{what}` is "
+                "ambiguous: it could be in that order, or in the order of the sorted keys. Give a dict."
+            )
         return list(given)
+
+    def _by_field(self, given: Any) -> Any:
+        """A named tuple goes by its names, if they are those of the outputs."""
+        fields = set(getattr(given, "_fields", ()))
+        if fields and fields == set(self._fields):
+            return [getattr(given, name) for name in self._fields]
+        return given._asdict() if fields and fields == set(self.names) else given
+
+
+def _all_alike(entries: Sequence[Any]) -> bool:
+    """Whether the order of these losses, metrics, weights or targets makes no difference."""
+
+    def essence(item: Any) -> Any:
+        if isinstance(item, Loss | Metric):
+            return type(item), getattr(item, "fn", None), serialize(item.get_config())
+        return item if isinstance(item, str | int | float) else id(item)
+
+    first, *others = ([essence(item) for item in tree.flatten(entry)] for entry in entries)
+    return all(other == first for other in others)
 
 
 class CompiledLoss:

@@ -1,0 +1,91 @@
+"""Matching what a model is given to the inputs that it declares."""
+
+from typing import Any
+
+import numpy as np
+
+from mirrored import ops, tree
+from mirrored.graph import dtypes
+from mirrored.graph.reductions import require
+from mirrored.graph.tensor import Shape, Tensor, as_tensor
+from mirrored.layers.arguments import recast
+from mirrored.layers.context import enclosing_call
+from mirrored.layers.masks import with_masks
+from mirrored.layers.symbolic import KerasTensor, symbols
+
+
+def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Any]:
+    """A tensor of the right shape and dtype for each of the `declared` inputs."""
+    wanted = symbols(declared)
+    given = matched(declared, inputs)
+    if len(given) != len(wanted):
+        names = ", ".join(repr(x.name) for x in wanted)
+        raise ValueError(f"expected {len(wanted)} input(s) ({names}), but got {len(given)}.")
+    tensors = [_fitted(symbol, x) for symbol, x in zip(wanted, given, strict=True)]
+    return tensors if mask is None else with_masks(tensors, matched(declared, mask))
+
+
+def matched(declared: Any, given: Any) -> list[Any]:
+    """The leaves of `given` in the order of the declared ones. Whatever has names is matched by name."""
+    parts = declared if isinstance(declared, dict) else {x.name: x for x in symbols(declared)}
+    names = getattr(declared, "_fields", list(parts))
+    if set(getattr(given, "_fields", [None])) == set(names):  # a named tuple
+        given, parts = given._asdict(), declared._asdict() if hasattr(declared, "_fields") else parts
+    if isinstance(given, dict):
+        if missing := [key for key in parts if key not in given]:
+            raise ValueError(f"the inputs {missing} are missing from a dict with the keys {list(given)}.")
+        keys = sorted(parts) if isinstance(declared, dict) else parts
+        return [leaf for key in keys for leaf in matched(parts[key], given[key])]
+    if isinstance(declared, list | tuple) and isinstance(given, list | tuple) and len(declared) == len(given):
+        return [leaf for pair in zip(declared, given, strict=True) for leaf in matched(*pair)]
+    if isinstance(given, list | tuple) and len(given) == 1:
+        return matched(declared, given[0])
+    leaves = tree.flatten(given)
+    if len(leaves) > 1 and (keys := tree.unsorted_keys(declared)):
+        raise ValueError(
+            f"the inputs are a dict with the keys {keys}, so a list is ambiguous: it could be in that order, "
+            "or in the order of the sorted keys. Pass a dict."
+        )
+    return leaves
+
+
+def _fitted(symbol: KerasTensor, given: Any) -> Any:
+    x = as_tensor(given)
+    shape = _fitted_shape(symbol, x.shape)
+    return _fitted_dtype(symbol, x if shape == x.shape else ops.reshape(x, shape))
+
+
+def _fitted_shape(symbol: KerasTensor, given: Shape) -> Shape:
+    """A last axis of size 1 may be added or dropped."""
+    shape = given
+    if len(given) == symbol.ndim + 1 and given[-1] == 1:
+        shape = given[:-1]
+    elif len(given) == symbol.ndim - 1 and symbol.shape[-1] == 1:
+        shape = (*given, 1)
+    sizes = zip(symbol.shape[1:], shape[1:], strict=False)
+    if len(shape) != symbol.ndim or any(wanted not in (None, size) for wanted, size in sizes):
+        hint = " One sample needs a batch axis too: `x[None]`." if given == symbol.shape[1:] else ""
+        raise ValueError(f"input {symbol.name!r} must have shape {symbol.shape}, but got {given}.{hint}")
+    return shape
+
+
+def _fitted_dtype(symbol: KerasTensor, x: Tensor) -> Tensor:
+    if x.dtype == symbol.dtype:
+        return x
+    # Layers round to half precision by themselves, unless the numbers are tokens or labels.
+    dtype, call = dtypes.widened(symbol.dtype), enclosing_call.get()
+    if not dtypes.is_float(dtype):
+        _require_range(symbol, x)
+    elif call and x.dtype in ("int32", "uint32", "int64", "float64") and call.has_ids_beyond(dtype):
+        dtype = x.dtype if call.has_ids_beyond("float64") else "float64"
+    return recast(x, dtype)
+
+
+def _require_range(symbol: KerasTensor, x: Tensor) -> None:
+    """A cast would wrap integers that do not fit."""
+    if symbol.dtype == "bool" or (not dtypes.is_float(x.dtype) and np.can_cast(x.dtype, symbol.dtype)):
+        return
+    least, most = int(np.iinfo(symbol.dtype).min), int(np.iinfo(symbol.dtype).max)
+    message = f"Input {symbol.name!r} has the dtype {symbol.dtype}, which cannot hold {{value}}."
+    wide = ops.cast(x, "float64" if dtypes.is_float(x.dtype) else "int64")
+    require((wide >= least) & (wide <= most), x, message)
