@@ -1,8 +1,8 @@
 """The base of all metrics, and the running sums that most are made of."""
 
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, Self, TypeVar
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -55,13 +55,6 @@ class Metric(Configurable):
     """
 
     _direction: str | None = None  # "up" or "down": which way is better, for the callbacks that watch it
-    _finder: tree.Finder
-    _updated: set[Variable]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        metric = super().__new__(cls, *args, **kwargs)
-        metric._finder, metric._updated = tree.Finder(), set()
-        return metric
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -100,6 +93,15 @@ class Metric(Configurable):
         """Its own, whether from `add_variable` or held as attributes, then those of the metrics that it holds."""
         nested = [variable for part in self._held(Metric) for variable in part.variables]
         return list(dict.fromkeys([*self._variables, *self._plain_variables(), *nested]))
+
+    @cached_property
+    def _finder(self) -> tree.Finder:
+        return tree.Finder()
+
+    @cached_property
+    def _updated(self) -> set[Variable]:
+        """The plain variables that `update_state` has assigned."""
+        return set()
 
     def _held(self, cls: type[T]) -> list[T]:
         attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}

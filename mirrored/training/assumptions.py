@@ -21,7 +21,7 @@ from mirrored.variables import Variable
 # Larger values count as unchanged while they are the same object of the same size, so that a check stays quick.
 _MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes"})
+_BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
 _MISSING = object()
 
 

@@ -255,6 +255,7 @@ class Trainable(Layer):
                 stacklevel=2,
             )
             return
+        config = {key: _by_output(value, getattr(self, "output", None)) for key, value in config.items()}
         self.compile(
             config.get("optimizer"),
             _revive(losses.get, config.get("loss")),
@@ -263,6 +264,14 @@ class Trainable(Layer):
             _revive(metrics.get, config.get("weighted_metrics")),
             auto_scale_loss=config.get("auto_scale_loss", True),
         )
+
+
+def _by_output(spec: Any, outputs: Any) -> Any:
+    """A list in a file is not ambiguous: for a dict of outputs, it is in the order of the sorted keys."""
+    is_unsorted = isinstance(outputs, dict) and list(outputs) != sorted(outputs)
+    if is_unsorted and isinstance(spec, list) and len(spec) == len(outputs) == len(tree.flatten(outputs)):
+        return dict(zip(sorted(outputs), spec, strict=True))
+    return spec
 
 
 def _revive(get: Any, spec: Any) -> Any:
