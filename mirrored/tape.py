@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from mirrored import tree
 from mirrored.graph.autodiff import differentiate
+from mirrored.graph.custom import STOP_GRADIENT
 from mirrored.graph.elementwise import cast, full
 from mirrored.graph.tensor import Tensor, as_tensor
 from mirrored.graph.trace import current_trace
@@ -38,17 +39,17 @@ class GradientTape:
         for leaf in tree.flatten(tensor):
             if isinstance(leaf, Tensor) and leaf.data is not None:
                 # A known tensor is folded into whatever uses it, so turn it into a traced one.
-                node = self._trace.record("stop_gradient", [Tensor(leaf.shape, leaf.dtype, leaf.data)], [])
+                node = self._trace.record(STOP_GRADIENT, [Tensor(leaf.shape, leaf.dtype, leaf.data)])
                 node.outputs, leaf.data, leaf.origin = (leaf,), None, self._trace.token
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target` for each of `sources`, or None where there is no path."""
         targets = [as_tensor(leaf) for leaf in tree.flatten(target)]
         given = [None] * len(targets) if output_gradients is None else tree.flatten(output_gradients)
-        seeds: dict[Tensor, Tensor] = {}
-        for y, g in zip(targets, given, strict=True):
-            seed = full(y.shape, 1, y.dtype) if g is None else cast(g, y.dtype)
-            seeds[y] = seeds[y] + seed if y in seeds else seed
+        seeds = [
+            (y, full(y.shape, 1, y.dtype) if g is None else cast(g, y.dtype))
+            for y, g in zip(targets, given, strict=True)
+        ]
         self._trace.differentiated.update(leaf.storage for leaf in tree.flatten(sources) if isinstance(leaf, Variable))
         nodes = [node for span in self._spans for node in self._trace.nodes[span]]
         found = differentiate(nodes, seeds, [v for leaf in tree.flatten(sources) for v in self._values(leaf)])

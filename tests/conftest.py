@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from mirrored import config, seeds
+from mirrored.compiler import pipeline
+from mirrored.compiler.verifier import verify
 from mirrored.devices.discovery import list_devices
 from tests import stand_in
 
@@ -12,6 +14,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+pipeline.observers.append(verify)
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,6 @@ from typing import Any
 
 from mirrored.backends import spans
 from mirrored.callbacks.callback import Callback
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import (
     EXCHANGE_STREAM,
     HOST,
@@ -125,7 +124,7 @@ def _compute(instructions: Sequence[Instruction]) -> _Event:
     name = f"{first.attrs.get('formula', first.op)}{f' and {len(others)} more' if others else ''}"
     return {
         "name": name,
-        "cat": "copy" if first.op in COLLECTIVES else "compute",
+        "cat": "copy" if first.primitive.is_collective else "compute",
         "args": {"inputs": _shapes(first.inputs), "outputs": _shapes(first.outputs)},
     }
 

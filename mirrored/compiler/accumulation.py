@@ -3,8 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from mirrored.compiler.graph import Graph, stored_state
+from mirrored.compiler.primitives import STORE
 from mirrored.compiler.simplify import simplify
 from mirrored.graph import dtypes
+from mirrored.graph.custom import aliasing
+from mirrored.graph.elementwise import ADD, MULTIPLY, SUBTRACT, WHERE
 from mirrored.graph.tensor import Node, Tensor, constant
 
 
@@ -12,11 +15,11 @@ def linear_operands(node: Node) -> Sequence[int]:
     """The operands that can be the replicas' parts, so that the result is such a part too."""
     if node.output.dtype in dtypes.HALVES:
         return ()
-    if node.op in ("add", "subtract", "store"):
+    if node.op in (ADD, SUBTRACT, STORE):
         return range(len(node.inputs))
-    if node.op == "where" and node.inputs[0].size == 1:
+    if node.op is WHERE and node.inputs[0].size == 1:
         return 1, 2
-    return (0,) if node.op == "multiply" and node.inputs[1].size == 1 else ()
+    return (0,) if node.op is MULTIPLY and node.inputs[1].size == 1 else ()
 
 
 def accumulating(graph: Graph) -> set[Node]:
@@ -26,20 +29,22 @@ def accumulating(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes if graph.accumulators else []):
         if stored_state(node) in graph.accumulators or node.output in wanted:
             operands = linear_operands(node)
-            wanted.update(node.inputs if node.op in ("reshape", "transpose") else (node.inputs[i] for i in operands))
+            wanted.update(node.inputs if node.op.rearranges else (node.inputs[i] for i in operands))
             found.update([node] if operands else [])
     return found
 
 
 def accumulate_early(graph: Graph) -> Graph:
     """Add each gradient as soon as it is there, so that the total can travel beside the backward pass."""
-    if not (adding := {node for node in accumulating(graph) if node.op in ("add", "subtract", "multiply")}):
+    if not (adding := {node for node in accumulating(graph) if node.op in (ADD, SUBTRACT, MULTIPLY)}):
         return graph
     ready = {x: 0 if slot.kind == "input" else -1 for x, slot in graph.sources.items()}
     places = {}
     for position, node in enumerate(graph.nodes):
         earliest = max((ready.get(x, -1) for x in node.inputs), default=-1)
-        is_scalar = earliest < 0 and node.output.size == 1 and node.op != "store"  # such as the loss scale's reciprocal
+        is_scalar = (
+            earliest < 0 and node.output.size == 1 and node.op is not STORE
+        )  # such as the loss scale's reciprocal
         places[node] = earliest if node in adding or is_scalar else position
         ready.update(dict.fromkeys(node.outputs, places[node]))
     return graph.with_nodes(sorted(graph.nodes, key=places.__getitem__))
@@ -48,8 +53,12 @@ def accumulate_early(graph: Graph) -> Graph:
 def only_accumulating(graph: Graph, due: Collection[Tensor]) -> Graph:
     """The step in which none of these flags holds. It has no update, and so no need for the totals."""
     never = (constant(False),)
-    nodes = [Node("custom", never, node.outputs) if node.output in due else node for node in graph.nodes]
+    nodes = [each for node in graph.nodes for each in (aliasing(never, node.outputs) if node.output in due else [node])]
     graph = simplify(graph.with_nodes(nodes))
     return graph.with_nodes(
-        [node for node in graph.nodes if node.op != "store" or graph.sources.get(node.inputs[0]) != node.attrs["slot"]]
+        [
+            node
+            for node in graph.nodes
+            if node.op is not STORE or graph.sources.get(node.inputs[0]) != node.attrs["slot"]
+        ]
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout
+from mirrored.compiler.primitives import ALL_REDUCE
 from mirrored.graph.tensor import Node, Tensor
 
 # The dtype, the reduction, and whether it can wait: batch statistics must never queue behind a gradient.
@@ -14,10 +15,10 @@ _Key = tuple[str, str, bool, str | None, Layout]
 
 def bucket(graph: Graph, full_bytes: float) -> Graph:
     """Afterwards an "all_reduce" node has any number of operands, and one result for each."""
-    reduces = {graph.base(node.inputs[0]): node for node in graph.nodes if node.op == "all_reduce"}
+    reduces = {graph.base(node.inputs[0]): node for node in graph.nodes if node.op is ALL_REDUCE}
     made = graph.producers()
     ahead = {graph.base(n.inputs[0]): n for n in graph.nodes if n.attrs.get("background")}  # gathers start at once too
-    ahead = {x: node for x, node in ahead.items() if x in made and made[x].op != "all_reduce"}
+    ahead = {x: node for x, node in ahead.items() if x in made and made[x].op is not ALL_REDUCE}
     hoisted = set(ahead.values())
     filling: dict[_Key, list[Node]] = defaultdict(list)
     pending: dict[Tensor, _Key] = {}
@@ -26,14 +27,13 @@ def bucket(graph: Graph, full_bytes: float) -> Graph:
     def start(key: _Key) -> None:
         members = filling.pop(key)
         inputs, outputs = tuple(m.inputs[0] for m in members), tuple(m.output for m in members)
-        nodes.append(
-            Node("all_reduce", inputs, outputs, {"reduction": key[1], "background": key[2], "sent_as": key[3]})
-        )
+        attrs = dict(zip(("dtype", "reduction", "background", "sent_as"), key, strict=False))
+        nodes.append(Node(ALL_REDUCE, inputs, outputs, attrs))
         for output in outputs:
             del pending[output]
 
     for node in graph.nodes:
-        if node.op == "all_reduce" or node in hoisted:
+        if node.op is ALL_REDUCE or node in hoisted:
             continue
         for base in map(graph.base, node.inputs):
             if base in pending:

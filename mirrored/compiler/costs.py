@@ -1,40 +1,25 @@
 """Rough times for work and for transfers. They only have to rank the ways of doing one thing."""
 
-import math
-from collections.abc import Sequence
 from itertools import combinations
 
-from mirrored.compiler.program import Buffer, Instruction
+from mirrored.compiler.program import Instruction
 from mirrored.devices.links import Topology, wire
 from mirrored.devices.speeds import Processor
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.tensor import Node
 
 _LAUNCH_SECONDS = 2e-6
 _MOST_BUCKET_BYTES = 1 << 24
-_Values = Sequence[Tensor] | Sequence[Buffer]
 
 
 def instruction_seconds(instruction: Instruction | Node, processor: Processor) -> float:
     """A kernel is bound by its arithmetic or by its passes over memory."""
+    op = instruction.op if isinstance(instruction, Node) else instruction.primitive
     inputs, outputs = instruction.inputs, instruction.outputs
     nbytes = sum(x.nbytes for x in inputs) + sum(y.nbytes for y in outputs)
     rate = processor.half_flops if inputs and inputs[0].dtype in dtypes.HALVES else processor.float_flops
-    return _LAUNCH_SECONDS + max(2 * _products(instruction.op, inputs, outputs) / rate, nbytes / processor.memory_bytes)
-
-
-def _products(op: str, inputs: _Values, outputs: _Values) -> float:
-    if op == "matmul":  # for a stack of s, the sizes multiply to s^3 (mkn)^2
-        stack = max(math.prod(outputs[0].shape[:-2]), 1)
-        return math.sqrt(inputs[0].size * inputs[1].size * outputs[0].size / stack)
-    if op in ("conv", "conv_input_grad"):
-        result = outputs[0] if op == "conv" else inputs[0]
-        return math.prod(result.shape[:-1]) * inputs[1].size
-    if op == "conv_filter_grad":
-        return math.prod(inputs[1].shape[:-1]) * outputs[0].size
-    if op in ("attention", "attention_grad"):  # two products, or five, of every query with every key
-        return (2 if op == "attention" else 5) * inputs[0].size * inputs[1].shape[1]
-    return 0
+    flops = 2 * op.cost(*inputs, *outputs) if op.cost else 0
+    return _LAUNCH_SECONDS + max(flops / rate, nbytes / processor.memory_bytes)
 
 
 class Costs:

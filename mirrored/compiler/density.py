@@ -1,10 +1,11 @@
 """Copying views into dense memory for the nodes that cannot read them as they lie."""
 
-from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, Graph
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.primitives import ALL_REDUCE
+from mirrored.graph.elementwise import CAST
+from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor
 
-_STRIDING = {"transpose", "slice", "shard"}
-_READS_STRIDES = {*ELEMENTWISE, *REDUCTIONS, *_STRIDING, "pad", "concatenate"}
 # From this size a transposition of the last axis gets a kernel of its own, which goes through tiles.
 _TILED_SIZE = 1 << 14
 
@@ -18,19 +19,18 @@ def make_dense(graph: Graph) -> Graph:
     nodes: list[Node] = []
 
     def copy(x: Tensor) -> Tensor:
-        nodes.append(graph.new_node("cast", (x,), x.shape, x.dtype, graph.layouts.get(x), alone=x in turned))
+        nodes.append(graph.new_node(CAST, (x,), graph.layouts.get(x), dtype=x.dtype, alone=x in turned))
         if len(consumers[x]) == 1:
             exclusive.add(nodes[-1].output)
         return nodes[-1].output
 
     def takes_view(node: Node, view: Node) -> bool:
-        if node.op.startswith("attention"):  # some heads of a dense tensor, as when one product made them all
-            *rows, heads, size = view.attrs.get("ranges", (None,) * 4)
-            return bool(heads) and heads.step == 1 and not any([*rows, size]) and view.inputs[0] not in strided
-        return node.op in _READS_STRIDES or _only_unit_axes(node)
+        if (axis := node.op.strided_axis) is not None:
+            return _is_run_along(view, axis) and view.inputs[0] not in strided
+        return node.op.is_fusible or _is_striding(node) or node.op in (PAD, CONCATENATE) or _only_unit_axes(node)
 
     def readable(x: Tensor, node: Node) -> Tensor:
-        if node.op == "all_reduce":  # which works in place
+        if node.op is ALL_REDUCE:  # which works in place
             return x if x in exclusive else copy(x)
         if x in strided and (x in turned or not takes_view(node, makers[x])):
             if x not in copies:
@@ -39,22 +39,33 @@ def make_dense(graph: Graph) -> Graph:
         return x
 
     for node in graph.nodes:
-        if node.op == "cast" and node.inputs[0] in turned:
-            node = Node("cast", node.inputs, node.outputs, {"alone": True})
+        if node.op is CAST and node.inputs[0] in turned:
+            node = Node(CAST, node.inputs, node.outputs, node.attrs | {"alone": True})
         else:
             node = Node(node.op, tuple(readable(x, node) for x in node.inputs), node.outputs, node.attrs)
         nodes.append(node)
         y = node.output
-        if node.op in _STRIDING or (node.op == "reshape" and node.inputs[0] in strided):
+        if _is_striding(node) or (node.op is RESHAPE and node.inputs[0] in strided):
             strided.add(y)
-        elif len(consumers[y]) == 1 and (node.op != "reshape" or node.inputs[0] in exclusive):
+        elif len(consumers[y]) == 1 and (node.op is not RESHAPE or node.inputs[0] in exclusive):
             exclusive.add(y)
-        if node.op == "transpose" and node.attrs["order"][-1] != y.ndim - 1 and y.size >= _TILED_SIZE:
+        if node.op is TRANSPOSE and node.attrs["order"][-1] != y.ndim - 1 and y.size >= _TILED_SIZE:
             turned.add(y)
     return graph.with_nodes(nodes)
+
+
+def _is_striding(node: Node) -> bool:
+    """Whether this is a view that can be strided though its operand is dense."""
+    return node.op.is_view and node.op is not RESHAPE
+
+
+def _is_run_along(view: Node, axis: int) -> bool:
+    """Whether this view is a slice of consecutive indices along that axis alone."""
+    ranges = {at: picked for at, picked in enumerate(view.attrs.get("ranges", ())) if picked is not None}
+    return list(ranges) == [axis] and len(ranges[axis]) > 0 and ranges[axis].step == 1
 
 
 def _only_unit_axes(node: Node) -> bool:
     """Whether this is a reshape that only adds or drops axes of size 1."""
     x, y = node.inputs[0], node.output
-    return node.op == "reshape" and [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]
+    return node.op is RESHAPE and [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]

@@ -2,6 +2,9 @@
 
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Partial
+from mirrored.graph.elementwise import ADD, RELU
+from mirrored.graph.matmul import MATMUL
+from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -12,10 +15,10 @@ def fuse_epilogues(graph: Graph) -> Graph:
     for node in graph.nodes:
         product = next(filter(None, (_absorbing(products.get(x), x, node, graph) for x in node.inputs)), None)
         if product:
-            nodes += [product, Node("reshape", product.outputs, node.outputs)]
+            nodes += [product, reshaping(product.output, node.output)]
         else:
             nodes.append(node)
-            product = node if node.op == "matmul" else products.get(node.inputs[0]) if node.op == "reshape" else None
+            product = node if node.op is MATMUL else products.get(node.inputs[0]) if node.op is RESHAPE else None
         if product and len(consumers[node.output]) == 1:
             products[node.output] = product
     return graph.with_nodes(nodes)
@@ -29,12 +32,12 @@ def _absorbing(product: Node | None, x: Tensor, node: Node, graph: Graph) -> Nod
     if old.ndim != 2 or old.dtype == "float64" or old.dtype != product.inputs[0].dtype or isinstance(layout, Partial):
         return None
     bias = [y for y in node.inputs if y is not x and y.shape[-1:] == (y.size,) == old.shape[1:] == x.shape[-1:]]
-    if node.op == "add" and bias and len(product.inputs) == 2:
+    if node.op is ADD and bias and len(product.inputs) == 2:
         inputs, attrs = (*product.inputs, *bias), product.attrs
-    elif node.op == "relu":
+    elif node.op is RELU:
         inputs, attrs = product.inputs, {**product.attrs, "relu": True}
     else:
         return None
     result = Tensor(old.shape, old.dtype)
     graph.layouts[result] = layout
-    return Node("matmul", inputs, (result,), attrs)
+    return Node(MATMUL, inputs, (result,), attrs)

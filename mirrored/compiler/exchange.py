@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, zip_longest
 
 from mirrored.compiler import formula, routes
-from mirrored.compiler.graph import REDUCTIONS
 from mirrored.compiler.layouts import even_parts
 from mirrored.compiler.program import (
     ALIGNMENT,
@@ -26,6 +25,7 @@ from mirrored.compiler.program import (
 )
 from mirrored.devices.links import NO_ACCESS, Topology
 from mirrored.graph import dtypes
+from mirrored.graph.primitive import PRIMITIVES
 
 # Buckets that travel beside the backward pass take turns on one stream, so they can share an inbox.
 _BACKGROUND_INBOX = Slot("mailbox", -1)
@@ -153,7 +153,7 @@ class Collectives:
         instructions, copies = self._copies([(far, near) for far, near in hops if far != near], stream)
         for (_, result), local in zip(sums, landed, strict=True):
             lane = Lane(result.replica, stream)
-            instructions += [*copies[result.replica], formula.fold(REDUCTIONS[op], lane, local, result)]
+            instructions += [*copies[result.replica], formula.fold(PRIMITIVES[op].joined_by, lane, local, result)]
         return instructions
 
     def _landed(self, pieces: _Places, replica: int, inbox: Slot) -> list[Buffer]:

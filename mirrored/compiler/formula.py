@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Lane
 from mirrored.graph import dtypes
+from mirrored.graph.primitive import PRIMITIVES
 
 
 class Term(NamedTuple):
@@ -12,6 +13,10 @@ class Term(NamedTuple):
     op: str
     args: tuple[int, ...]
     dtype: str
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.op in PRIMITIVES and PRIMITIVES[self.op].is_reduction
 
 
 class Formula(NamedTuple):

@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mirrored.compiler.formula import Formula, Term
-from mirrored.compiler.graph import REDUCTIONS, VIEWS, Graph
-from mirrored.compiler.inlining import FUSIBLE, MOST_REPEATED_OPS, Expression, inline, is_literal
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.inlining import MOST_REPEATED_OPS, Expression, inline, is_literal
+from mirrored.compiler.primitives import FUSED, STORE
+from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.tensor import Node, Tensor
 
 _MOST_BUFFERS = 48
@@ -37,12 +39,12 @@ class _Group:
 def fuse(graph: Graph) -> Graph:
     """Afterwards the nodes are "fused" ones, collectives, and primitives that have kernels of their own."""
     roots, inlined = inline(graph)
-    graph = replace(graph, views={node.output: node for node in graph.nodes if node.op in VIEWS})
+    graph = replace(graph, views={node.output: node for node in graph.nodes if node.op.is_view})
     grouper = _Grouper(graph)
     for position, node in enumerate(graph.nodes):
         if node.output in roots:
             grouper.add_expression(roots[node.output], position)
-        elif node.op not in FUSIBLE and node.op not in VIEWS:
+        elif not node.op.is_fusible and not node.op.is_view:
             grouper.add_opaque(node, position)
     groups = sorted(grouper.groups, key=lambda group: group.position)
     used: set[Tensor] = set()
@@ -73,13 +75,13 @@ class _Grouper:
 
     def add_expression(self, expression: Expression, position: int) -> None:
         node = expression.node
-        domain = node.inputs[0] if node.op in REDUCTIONS else node.output
+        domain = node.inputs[0] if node.op.is_reduction else node.output
         group = next((g for g in self.candidates(expression, domain) if self.admits(g, expression, domain)), None)
         if group is None:
             self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
         if group.open:
             group.position = position
-        if node.op in REDUCTIONS:
+        if node.op.is_reduction:
             group.reduction = node
         group.members[node.output] = expression
         group.leaves.update(expression.leaves)
@@ -119,7 +121,7 @@ class _Grouper:
             return False
         if reduction is None:
             return self.alike(domain, group.domain)
-        if node.op in REDUCTIONS and node.attrs["axes"] != reduction.attrs["axes"]:
+        if node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]:
             return False
         if not self.alike(domain, group.domain):
             return self.alike(domain, reduction.output)
@@ -135,7 +137,7 @@ class _Grouper:
         is_total = group.reduction is not None and y.shape == group.reduction.output.shape
         costs_a_write = y.size > 1 and not expression.in_memory and y.size == domain.size and not is_total
         # Moving up would part it from its readers. And variables must change at the end, after theirs.
-        if not group.open and (costs_a_write or expression.node.op == "store"):
+        if not group.open and (costs_a_write or expression.node.op is STORE):
             return False
         for x in expression.leaves:
             maker = self.makers.get(self.graph.base(x))
@@ -155,7 +157,7 @@ def _recomputed(group: _Group, roots: dict[Tensor, Expression]) -> dict[Tensor, 
     """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
     found = {}
     for y in group.leaves - group.members.keys():
-        if y in roots and y.size > 1 and roots[y].node.op not in REDUCTIONS and roots[y].ops <= MOST_REPEATED_OPS:
+        if y in roots and y.size > 1 and not roots[y].node.op.is_reduction and roots[y].ops <= MOST_REPEATED_OPS:
             large = {x for x in roots[y].leaves if x.size == y.size}
             if large and large <= group.leaves:
                 found[y] = roots[y].node
@@ -177,13 +179,13 @@ def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]
                 pool.append(x)
             else:
                 args = tuple(map(term, node.inputs))
-                terms.append(Term("cast" if node.op in ("store", "broadcast") else node.op, args, x.dtype))
+                terms.append(Term((CAST if node.op in (STORE, BROADCAST) else node.op).name, args, x.dtype))
             numbers[x] = len(terms) - 1
         return numbers[x]
 
     for member in group.members:
         term(member)
-    slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op == "store"}
+    slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op is STORE}
     outputs = tuple(x for x in group.members if x in used or x in slots)
     axes = group.reduction.attrs["axes"] if group.reduction else ()
     attrs = {
@@ -191,5 +193,6 @@ def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]
         "literals": tuple(x.numpy().item() for x in literals),
         "domain": next(iter(group.members)) if group.domain is None else group.domain,
         "slots": slots,
+        "specs": [(y.shape, y.dtype) for y in outputs],
     }
-    return Node("fused", tuple(operands), outputs, attrs)
+    return Node(FUSED, tuple(operands), outputs, attrs)

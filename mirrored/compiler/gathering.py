@@ -12,9 +12,12 @@ from mirrored.compiler.costs import Costs, instruction_seconds
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.layouts import Partial, Split
 from mirrored.compiler.narrowing import gradient_sums, unwidened
+from mirrored.graph.convolution import CONV_FILTER_GRAD
+from mirrored.graph.indexing import SCATTER_ADD
+from mirrored.graph.matmul import MATMUL
 from mirrored.graph.tensor import Node, Tensor
 
-_PRODUCTS = ("matmul", "conv_filter_grad", "scatter_add")
+_PRODUCTS = (MATMUL, CONV_FILTER_GRAD, SCATTER_ADD)
 
 
 class _Group(NamedTuple):
@@ -41,7 +44,7 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
         own = max(whole / costs.replicas, costs.passing(sum(node.output.nbytes for node in products)))
         reducing = own + min(costs.reducing(sent) + update, costs.scattering(scattered) + shared_update)
         operands = {x for node in products for x in node.inputs if isinstance(graph.layouts.get(x), Split)}
-        shared = whole / costs.replicas if [node.op for node in products] == ["matmul"] else whole
+        shared = whole / costs.replicas if [node.op for node in products] == [MATMUL] else whole
         if sum(costs.gathering(x.nbytes) for x in operands) + min(whole + update, shared + shared_update) < reducing:
             chosen.update(node.output for node in products)
     return chosen

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, Graph
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.primitives import STORE
+from mirrored.graph.elementwise import CAST
 from mirrored.graph.tensor import Node, Tensor
-
-FUSIBLE = {*ELEMENTWISE, *REDUCTIONS}
 
 _MOST_OPS = 64  # in one expression: compile time grows faster than length
 _MOST_LEAVES = 12
@@ -32,9 +32,9 @@ def inline(graph: Graph) -> tuple[dict[Tensor, Expression], dict[Tensor, Node]]:
     roots: dict[Tensor, Expression] = {}
     inlined: dict[Tensor, Expression] = {}
     for node in graph.nodes:
-        if node.op not in FUSIBLE:
+        if not node.op.is_fusible:
             continue
-        expression = Expression(node, in_memory=any(c.op not in FUSIBLE for c in consumers[node.output]))
+        expression = Expression(node, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
         for x in dict.fromkeys(node.inputs):
             if x in inlined:
                 expression.leaves.update(inlined[x].leaves)
@@ -48,7 +48,7 @@ def inline(graph: Graph) -> tuple[dict[Tensor, Expression], dict[Tensor, Node]]:
 def _should_inline(expression: Expression, uses: dict[Tensor, list[Node]]) -> bool:
     node, y = expression.node, expression.node.output
     consumers = uses[y]
-    if node.op == "store" or node.op in REDUCTIONS or node.attrs.get("alone") or expression.in_memory:
+    if node.op is STORE or node.op.is_reduction or node.attrs.get("alone") or expression.in_memory:
         return False
     if expression.ops > _MOST_OPS or len(expression.leaves) > _MOST_LEAVES:
         return False
@@ -56,6 +56,6 @@ def _should_inline(expression: Expression, uses: dict[Tensor, list[Node]]) -> bo
         cheap = expression.ops <= 4 and (len(consumers) <= 2 or not expression.leaves)
         return cheap and all(leaf.size == 1 for leaf in expression.leaves)
     read = sum(leaf.nbytes for leaf in expression.leaves if leaf.size == y.size)
-    if len(consumers) == 1 and consumers[0].op == "cast" and len(uses[consumers[0].output]) > 1:
+    if len(consumers) == 1 and consumers[0].op is CAST and len(uses[consumers[0].output]) > 1:
         return consumers[0].output.nbytes >= read or consumers[0].output.nbytes <= y.nbytes  # or keep the narrower
     return len(consumers) == 1 or (read <= y.nbytes and expression.ops <= MOST_REPEATED_OPS)

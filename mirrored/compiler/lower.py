@@ -8,6 +8,7 @@ from mirrored.compiler.costs import Costs
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Partial, Shares, Split, local_shape
 from mirrored.compiler.network import NetworkCollectives
+from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, FUSED, PER_REPLICA, SHARD
 from mirrored.compiler.program import (
     ALIGNMENT,
     MAIN_STREAM,
@@ -22,6 +23,8 @@ from mirrored.compiler.program import (
 from mirrored.compiler.sharding import hidden_by_updates
 from mirrored.devices.links import Topology
 from mirrored.graph import dtypes
+from mirrored.graph.reductions import ALL_FINITE
+from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
 
 
@@ -43,7 +46,7 @@ class _Lowering:
         direct = placement.direct_stores(graph)
         self.homes.update({x: (slot, 0) for x, slot in direct.items()})
         for node in graph.nodes:
-            if node.op == "all_reduce":
+            if node.op is ALL_REDUCE:
                 slot, offsets = self.new_slot("mailbox"), placement.bucket_offsets(node)
                 self.homes.update({graph.base(x): (slot, at) for x, at in zip(node.inputs, offsets, strict=False)})
         self.parts = placement.concatenated_parts(graph, self.homes)
@@ -93,9 +96,9 @@ class _Lowering:
         return Slot(kind, next(self.numbers))
 
     def instructions(self, node: Node) -> Iterator[Instruction]:
-        if node.op == "all_reduce":
+        if node.op is ALL_REDUCE:
             yield from self.all_reduce(node)
-        elif node.op == "all_gather":
+        elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             yield from (self.network or self.collectives).all_gather(pieces, results, node.attrs["background"])
         else:
@@ -118,32 +121,36 @@ class _Lowering:
 
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
         inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
-        if node.op == "concatenate":
+        if node.op is CONCATENATE:
             yield from exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
-        elif node.op == "pad":
+        elif node.op is PAD:
             ranges = [place and place[0] for place in node.attrs["places"]]
             yield from (formula.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
             yield formula.assign(_sliced(outputs[0], ranges), inputs[0])
-        elif node.op == "per_replica":
+        elif node.op is PER_REPLICA:
             yield formula.fill(outputs[0], node.attrs["values"][self.first + replica])
-        elif node.op == "all_finite":
+        elif node.op is ALL_FINITE:
             present = tuple(x for x in inputs if x.size)
-            yield Instruction(node.op, Lane(replica), present, outputs) if present else formula.fill(outputs[0], True)
+            yield (
+                Instruction(node.op.name, Lane(replica), present, outputs)
+                if present
+                else formula.fill(outputs[0], True)
+            )
         elif self.has_nothing_to_read(node, replica):
             for y, output in zip(node.outputs, outputs, strict=True):
                 layout = self.graph.layouts.get(y)
                 op = layout.op if isinstance(layout, Partial) else "sum"
                 yield formula.fill(output, dtypes.reduction_identity(op, y.dtype))
-        elif node.op == "fused":
+        elif node.op is FUSED:
             attrs = {key: node.attrs[key] for key in ("formula", "literals")}
             attrs["shape"] = self.shape(node.attrs["domain"], replica)
             yield Instruction("fused", Lane(replica), inputs, outputs, attrs)
         else:
             is_replicated = not any(map(self.graph.layouts.get, node.outputs))
-            yield Instruction(node.op, Lane(replica), inputs, outputs, node.attrs, is_replicated=is_replicated)
+            yield Instruction(node.op.name, Lane(replica), inputs, outputs, node.attrs, is_replicated=is_replicated)
 
     def has_nothing_to_read(self, node: Node, replica: int) -> bool:
-        return any(0 in self.shape(x, replica) for x in ([node.attrs["domain"]] if node.op == "fused" else node.inputs))
+        return any(0 in self.shape(x, replica) for x in ([node.attrs["domain"]] if node.op is FUSED else node.inputs))
 
     def is_split(self, x: Tensor) -> bool:
         return isinstance(self.graph.layouts.get(x), Split)
@@ -194,15 +201,15 @@ class _Lowering:
     def view(self, node: Node, replica: int) -> Buffer:
         x, y = node.inputs[0], node.output
         base, shape = self.buffer(x, replica), self.shape(y, replica)
-        if node.op == "slice":
+        if node.op is SLICE:
             return _sliced(base, node.attrs["ranges"])
-        if node.op == "shard":
+        if node.op is SHARD:
             split, rows = self.graph.layouts[y], self.shards[replica]
             if isinstance(split, Shares):
                 return base.along(split.axis, split.parts[replica])
             assert isinstance(split, Split)
             return base.along(split.axis, range(rows.start * split.inner, rows.stop * split.inner))
-        if node.op == "transpose":
+        if node.op is TRANSPOSE:
             strides = tuple(base.strides[axis] for axis in node.attrs["order"])
         elif base.strides == dense_strides(base.shape):
             strides = dense_strides(shape)

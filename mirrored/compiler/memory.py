@@ -4,7 +4,6 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from mirrored.compiler.graph import is_product
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM, Program, Slot, aligned
 
 _Key = tuple[int, Slot]
@@ -35,7 +34,7 @@ def _lives(program: Program) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int
     never = len(program.instructions)
     products = [[0] for _ in program.shards]
     for position, instruction in enumerate(program.instructions):
-        if instruction.lane.stream == MAIN_STREAM and is_product(instruction.op):
+        if instruction.lane.stream == MAIN_STREAM and instruction.primitive.is_library_call:
             products[instruction.lane.replica].append(position)
     for position, instruction in enumerate(program.instructions):
         birth = death = position

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from mirrored.compiler.graph import Graph, stored_state
+from mirrored.compiler.primitives import ALL_REDUCE
 from mirrored.graph import dtypes
+from mirrored.graph.elementwise import CAST
 from mirrored.graph.tensor import Node, Tensor
 
 _LEAST_ELEMENTS = 1024  # a smaller one saves no time, and may be a count that the gradients are divided by
@@ -16,7 +18,7 @@ def gradient_sums(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if stored_state(node) not in graph.weights and wanted.isdisjoint(node.outputs):
             continue
-        if node.op != "all_reduce":
+        if node.op is not ALL_REDUCE:
             wanted.update(x for x in node.inputs if x.dtype != "bool" and not graph.layouts.get(x))
         elif node.attrs["reduction"] == "sum" and node.output.size >= _LEAST_ELEMENTS:
             found.append(node)
@@ -26,7 +28,7 @@ def gradient_sums(graph: Graph) -> list[Node]:
 def unwidened(total: Node, makers: Mapping[Tensor, Node]) -> Tensor:
     """An all-reduce's operand, in half precision if it was computed so, as convolutions' gradients are."""
     node = makers.get(total.inputs[0])
-    return node.inputs[0] if node and node.op == "cast" and node.inputs[0].dtype in dtypes.HALVES else total.inputs[0]
+    return node.inputs[0] if node and node.op is CAST and node.inputs[0].dtype in dtypes.HALVES else total.inputs[0]
 
 
 def narrow_gradients(graph: Graph, dtype: str) -> Graph:

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from mirrored.compiler import formula
 from mirrored.compiler.exchange import concatenate
-from mirrored.compiler.graph import REDUCTIONS, Graph, is_product
+from mirrored.compiler.graph import Graph
 from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
 from mirrored.graph import dtypes
+from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.tensor import Node
 
-COLLECTIVES = ("all_reduce", "all_gather")
 SUMMED = ("int32", "int64", "float32", "float64", *dtypes.HALVES)
 _MOST_OPERANDS = 16
 
@@ -30,7 +30,7 @@ def give_way(graph: Graph) -> Graph:
     """
     nodes = list(graph.nodes)
     for position in reversed(range(len(nodes))):
-        if nodes[position].op in COLLECTIVES and nodes[position].attrs["background"]:
+        if nodes[position].op.is_collective and nodes[position].attrs["background"]:
             place = _next_urgent(graph, nodes, position)
             nodes.insert(place, nodes.pop(position))
     return replace(graph, nodes=nodes)
@@ -41,10 +41,10 @@ def _next_urgent(graph: Graph, nodes: list[Node], position: int) -> int:
     results, products = set(nodes[position].outputs), 0
     for later in range(position + 1, len(nodes)):
         node = nodes[later]
-        products += is_product(node.op) and node not in graph.aside
+        products += node.op.is_library_call and node not in graph.aside
         if products > 1 or not results.isdisjoint(map(graph.base, node.inputs)):
             break
-        if node.op in COLLECTIVES and not node.attrs["background"]:
+        if node.op.is_collective and not node.attrs["background"]:
             return later
     return position
 
@@ -61,7 +61,7 @@ class NetworkCollectives:
         (bucket,), stream = buckets, EXCHANGE_STREAM if background else MAIN_STREAM
         if op != "sum" or bucket.dtype not in SUMMED:  # the libraries' maximum, for one, may drop a NaN
             instructions, parts = self._gather(bucket, [bucket.shape] * len(self.shards), stream)
-            return [*instructions, *_folds(REDUCTIONS[op], parts, bucket, stream)], bucket.slot
+            return [*instructions, *_folds(PRIMITIVES[op].joined_by, parts, bucket, stream)], bucket.slot
         if not sent_as:
             return [self._sum(bucket, stream)], bucket.slot
         narrow = bucket._replace(slot=self.new_slot("mailbox"), dtype=sent_as)

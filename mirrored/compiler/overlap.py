@@ -7,9 +7,11 @@ passes over memory that follow them.
 from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
+from mirrored.compiler.primitives import ALL_REDUCE
+from mirrored.graph.primitive import Kind
 from mirrored.graph.tensor import Node, Tensor
 
-_LIGHT = {"fused", "pad", "concatenate", "all_finite", "all_reduce", "all_gather", "per_replica"}
+_LIGHT = (Kind.LIGHT, Kind.COLLECTIVE)
 _SMALL_ELEMENTS = 1 << 14
 
 
@@ -20,8 +22,8 @@ def overlap(graph: Graph) -> Graph:
     rest = _in_clusters([node for node in graph.nodes if node not in early and node not in last], feeding)
     # Once the chain has ended there is nothing left to run beside, except for the exchange.
     end = max((position for position, node in enumerate(rest) if node in feeding), default=0)
-    late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op == "all_reduce")}
-    late.update(node for node in last if node.op == "all_reduce" and node not in feeding)
+    late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op is ALL_REDUCE)}
+    late.update(node for node in last if node.op is ALL_REDUCE and node not in feeding)
     return replace(graph, nodes=[*early, *rest, *last], aside={*early, *late} if feeding else late)
 
 
@@ -32,7 +34,7 @@ def _after_the_exchange(graph: Graph, feeding: set[Node]) -> dict[Node, None]:
     for node in graph.nodes:
         if not travelling.isdisjoint(map(graph.base, node.inputs)):
             last[node] = None
-        if node in last or (node not in feeding and node.op in ("all_reduce", "all_gather")):
+        if node in last or (node not in feeding and node.op.is_collective):
             travelling.update(node.outputs)
     return last
 
@@ -45,7 +47,7 @@ def _feeding_products(graph: Graph) -> set[Node]:
         is_wanted = not wanted.isdisjoint(node.outputs)
         if is_wanted and not node.attrs.get("background"):
             feeding.add(node)
-        if is_wanted or node.op not in _LIGHT:
+        if is_wanted or node.op.kind not in _LIGHT:
             wanted.update(map(graph.base, node.inputs))
     return feeding
 
@@ -70,7 +72,7 @@ def _from_weights_alone(graph: Graph) -> dict[Node, None]:
     known = {x for x, slot in graph.sources.items() if slot.kind == "state"}
     early: dict[Node, None] = {}
     for node in graph.nodes:
-        if node.op not in _LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
+        if node.op.kind not in _LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
             continue
         ready = all(x.data is not None or x in known for x in map(graph.base, node.inputs))
         if ready and max(y.size for y in node.outputs) <= 2 * sum(x.size for x in node.inputs):

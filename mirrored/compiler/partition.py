@@ -10,16 +10,22 @@ from dataclasses import replace
 from typing import Any
 
 from mirrored.compiler import accumulation, axes
-from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, Graph
+from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Own, Partial, Split
+from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, PER_REPLICA, SHARD, STORE
 from mirrored.graph import dtypes
+from mirrored.graph.apart import LAID_LIKE, OWN_TOTAL
+from mirrored.graph.elementwise import ADD, CAST, MULTIPLY, SUBTRACT, UNIFORM
+from mirrored.graph.primitive import Primitive
+from mirrored.graph.reductions import ALL_FINITE, SUM
+from mirrored.graph.shapes import CONCATENATE, RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 _RECOMPUTE_DEPTH = 32
 
 
 def partition(
-    graph: Graph, shards: tuple[range, ...], gathered: Collection[Tensor] = (), whole_outputs: bool = False
+    graph: Graph, shards: tuple[range, ...], whole_outputs: bool = False, gathered: Collection[Tensor] = ()
 ) -> Graph:
     """Axis 0 of every input is the batch. The products whose results are `gathered` run on the whole of it.
 
@@ -48,9 +54,9 @@ class _Partitioner:
             self.layouts[x] = Split(0) if slot.kind == "input" else Partial() if is_partial else None
         for node in self.graph.nodes:
             self.can_wait = node.output in self.gathered
-            if node.op in ("own_total", "laid_like"):
+            if node.op in (OWN_TOTAL, LAID_LIKE):
                 self.keep_apart(node)
-            elif node.op == "all_finite" and not self.accumulated.isdisjoint(node.inputs):
+            elif node.op is ALL_FINITE and not self.accumulated.isdisjoint(node.inputs):
                 inputs = tuple(x if x in self.accumulated else self.convert(x, None) for x in node.inputs)
                 self.nodes += self.graph.checked_by_all(inputs, node.output)
             else:
@@ -60,11 +66,11 @@ class _Partitioner:
     def keep_apart(self, node: Node) -> None:
         """The two primitives of `graph/apart.py`."""
         x, layout = node.inputs[0], self.layouts.get(node.inputs[-1])
-        if node.op == "own_total" and isinstance(layout, Partial):
+        if node.op is OWN_TOTAL and isinstance(layout, Partial):
             x, layout = self.weighted(x, [self.batch / len(rows) if rows else 0 for rows in self.shards], Own()), Own()
         elif isinstance(layout, Partial):
             layout = None
-        self.place(Node("reshape", (x,), node.outputs), [layout, layout])
+        self.place(reshaping(x, node.output), [layout, layout])
 
     def place(self, node: Node, layouts: list[Layout], depth: int = 0) -> None:
         """Add the node, with these layouts for its operands and then its results."""
@@ -80,14 +86,14 @@ class _Partitioner:
             return whole
         if node in self.accumulating:
             linear = accumulation.linear_operands(node)
-            if node.op == "store" or any(given[index] == Partial() for index in linear):
+            if node.op is STORE or any(given[index] == Partial() for index in linear):
                 return [Partial() if index in linear or index == len(given) else None for index in range(len(whole))]
-        if node.op == "store":
+        if node.op is STORE:
             stays_split = node.attrs["slot"].kind == "output" and given == [Split(0)] and not self.whole_outputs
             return [Split(0)] * 2 if stays_split else whole
         if self.stays_partial(node, given):
             return [*given, given[0]]
-        if node.op == "uniform" and node.output.shape[:1] == (self.batch,) and not any(given):
+        if node.op is UNIFORM and node.output.shape[:1] == (self.batch,) and not any(given):
             return _split_label(node, -node.output.ndim, Split(0))  # so that what the noise feeds is split too
         for index, layout in enumerate(given):
             if isinstance(layout, Split) and (layouts := self.follow(node, index, layout)):
@@ -100,17 +106,17 @@ class _Partitioner:
             return False
         if any((id(x), None) in self.converted for x in node.inputs):
             return False
-        if node.op == "cast":
+        if node.op is CAST:
             return node.output.dtype == dtypes.accumulator(node.inputs[0].dtype)
         linear = given[0].op == "sum" and node.output.dtype not in dtypes.HALVES
-        return node.op in ("reshape", "transpose", "slice") or (linear and node.op in ("add", "subtract", "sum"))
+        return node.op.is_view or (linear and node.op in (ADD, SUBTRACT, SUM))
 
     def follow(self, node: Node, index: int, split: Split) -> list[Layout] | None:
         """Layouts under which one operand stays split as it is, if the primitive allows that."""
-        if node.op == "reshape":
+        if node.op is RESHAPE:
             result = _reshaped(node.inputs[0].shape, split, node.output.shape)
             return [split, result] if result else None
-        if node.op == "concatenate" and node.attrs["axis"] == split.axis:
+        if node.op is CONCATENATE and node.attrs["axis"] == split.axis:
             tensors, unit = (*node.inputs, node.output), self.batch * split.inner
             if any(x.shape[split.axis] % unit for x in tensors):
                 return None
@@ -139,42 +145,42 @@ class _Partitioner:
 
     def weighted(self, x: Tensor, factors: Sequence[float], layout: Layout) -> Tensor:
         """`x` times each replica's own factor."""
-        factor = self.graph.new_node("per_replica", (), (), x.dtype, Own(), values=factors)
-        self.nodes += [factor, self.graph.new_node("multiply", (x, factor.output), x.shape, x.dtype, layout)]
+        factor = self.graph.new_node(PER_REPLICA, (), Own(), values=factors, dtype=x.dtype)
+        self.nodes += [factor, self.graph.new_node(MULTIPLY, (x, factor.output), layout)]
         return self.nodes[-1].output
 
     def reduce(self, x: Tensor, layout: Layout) -> Tensor:
         assert isinstance(layout, Partial)
         if x.dtype in dtypes.HALVES:
-            total = self.reduce(self.add("cast", x, x.shape, layout, "float32"), layout)
-            return self.add("cast", total, x.shape, None, x.dtype)
-        return self.add("all_reduce", x, x.shape, None, reduction=layout.op)
+            total = self.reduce(self.add(CAST, x, layout, dtype="float32"), layout)
+            return self.add(CAST, total, None, dtype=x.dtype)
+        return self.add(ALL_REDUCE, x, None, reduction=layout.op)
 
     def gather(self, x: Tensor, split: Split) -> Tensor:
         row = split.inner * math.prod(x.shape[split.axis + 1 :])
         shape = (math.prod(x.shape[: split.axis]) * split.outer, self.batch * row)
-        rows = self.add("reshape", x, shape, Split(1, 1, row))
-        return self.add("reshape", self.add("all_gather", rows, shape, None, background=self.can_wait), x.shape, None)
+        rows = self.add(RESHAPE, x, Split(1, 1, row), shape=shape)
+        return self.add(RESHAPE, self.add(ALL_GATHER, rows, None, background=self.can_wait), None, shape=x.shape)
 
     def shard(self, x: Tensor, split: Split, depth: int) -> Tensor:
         node = self.producers.get(x)
-        if node and node.op in ELEMENTWISE and depth < _RECOMPUTE_DEPTH:  # compute only the rows that are wanted
+        if node and node.op.is_elementwise and depth < _RECOMPUTE_DEPTH:  # compute only the rows that are wanted
             local = Node(node.op, node.inputs, (Tensor(x.shape, x.dtype),), node.attrs)
             self.place(local, _split_label(local, split.axis - x.ndim, split), depth + 1)
             return local.output
         if split.outer == 1:
-            return self.add("shard", x, x.shape, split)
+            return self.add(SHARD, x, split)
         shape = (*x.shape[: split.axis], split.outer, self.batch * split.inner, *x.shape[split.axis + 1 :])
-        rows = self.add("shard", self.add("reshape", x, shape, None), shape, Split(split.axis + 1, 1, split.inner))
-        return self.add("reshape", rows, x.shape, split)
+        rows = self.add(SHARD, self.add(RESHAPE, x, None, shape=shape), Split(split.axis + 1, 1, split.inner))
+        return self.add(RESHAPE, rows, split, shape=x.shape)
 
-    def add(self, op: str, x: Tensor, shape: Shape, layout: Layout, dtype: str = "", **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, (x,), shape, dtype or x.dtype, layout, **attrs))
+    def add(self, op: Primitive, x: Tensor, layout: Layout, **attrs: Any) -> Tensor:
+        self.nodes.append(self.graph.new_node(op, (x,), layout, **attrs))
         return self.nodes[-1].output
 
 
 def _split_label(node: Node, label: object, like: Split) -> list[Layout]:
-    partial = Partial(node.op if node.op in REDUCTIONS else "sum")
+    partial = Partial(node.op.name if node.op.is_reduction else "sum")
     return [
         Split(list(row).index(label), like.outer, like.inner)
         if label in row

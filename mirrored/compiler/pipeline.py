@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
 from mirrored.compiler.costs import Costs
+from mirrored.compiler.decomposition import decompose
 from mirrored.compiler.density import make_dense
 from mirrored.compiler.epilogues import fuse_epilogues
 from mirrored.compiler.finiteness import cheapen_checks
@@ -24,10 +26,13 @@ from mirrored.compiler.partition import partition
 from mirrored.compiler.program import Program
 from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharding import shard_updates
-from mirrored.compiler.simplify import expand, keep_half_copies, simplify
+from mirrored.compiler.simplify import keep_half_copies, simplify
 from mirrored.devices.device import Placement
 from mirrored.devices.links import Topology
 from mirrored.graph.tensor import Node
+
+# Each is called after every pass, with the graph and the name of the pass. The tests add the verifier.
+observers: list[Callable[[Graph, str], None]] = []
 
 
 def shard_rows(batch: int, replicas: int) -> tuple[range, ...]:
@@ -45,25 +50,35 @@ def compile_graph(
 ) -> Program:
     """For a replica on each device of `topology`."""
     shards = shard_rows(batch, len(topology.names))
-    graph = keep_half_copies(simplify(expand(graph, has_kernel)))
-    if len(shards) > 1 and batch > 1:
+    is_split = len(shards) > 1 and batch > 1
+    graph = _run(decompose, graph, has_kernel, is_split)
+    for rewrite in (simplify, keep_half_copies):
+        graph = _run(rewrite, graph)
+    if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)
     for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse, overlap):
-        graph = rewrite(graph)
-    graph = bucket(graph, Costs(topology).bucket_bytes)
+        graph = _run(rewrite, graph)
+    graph = _run(bucket, graph, Costs(topology).bucket_bytes)
     if topology._nodes:
-        graph = give_way(graph)
+        graph = _run(give_way, graph)
     program = add_waits(plan_memory(lower(graph, shards, topology, placement.all_reduce)))
     return in_order_of_time(program, topology) if any(program.host_bytes) else program
 
 
 def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
     may_spread_state = not topology._nodes  # a worker holds whole variables, so that it can read or save them by itself
-    whole = accumulate_early(whole) if may_spread_state else replace(whole, accumulators=frozenset())
-    spread = partial(partition, whole, shards, whole_outputs=bool(topology._nodes))
+    whole = _run(accumulate_early, whole) if may_spread_state else replace(whole, accumulators=frozenset())
+    spread = partial(_run, partition, whole, shards, bool(topology._nodes))
     graph, costs = spread(), Costs(topology)
     if topology._speeds.alike and (gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype))):
         graph = spread(gathered)
     if gradient_dtype:
-        graph = narrow_gradients(graph, gradient_dtype)
-    return shard_updates(graph, costs) if may_spread_state else graph
+        graph = _run(narrow_gradients, graph, gradient_dtype)
+    return _run(shard_updates, graph, costs) if may_spread_state else graph
+
+
+def _run(rewrite: Callable[..., Graph], graph: Graph, *arguments: Any) -> Graph:
+    graph = rewrite(graph, *arguments)
+    for observer in observers:
+        observer(graph, rewrite.__name__)
+    return graph

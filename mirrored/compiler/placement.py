@@ -5,7 +5,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mirrored.compiler.graph import Graph
+from mirrored.compiler.primitives import FUSED
 from mirrored.compiler.program import Slot, aligned
+from mirrored.graph.shapes import CONCATENATE, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -38,20 +40,20 @@ def bucket_offsets(bucket: Node) -> list[int]:
 
 def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Part]:
     """The results that can be written into the concatenation that they feed. Those in `placed` have a home."""
-    made = {y for node in graph.nodes if node.op not in ("all_reduce", "all_gather") for y in node.outputs}
+    made = {y for node in graph.nodes if not node.op.is_collective for y in node.outputs}
     dense: set[Tensor] = set()
     for node in graph.nodes:
-        takes_strides = node.op == "concatenate" or _is_pointwise(node)
+        takes_strides = node.op is CONCATENATE or _is_pointwise(node)
         dense.update(graph.base(x) for x in node.inputs if x in graph.views or not takes_strides)
-        dense.update(node.outputs if not takes_strides and node.op != "attention_grad" else ())
+        dense.update(node.outputs if not takes_strides and not node.op.writes_strided else ())
     parts = {}
     for node in graph.nodes:
-        if node.op != "concatenate" or node.output in placed:
+        if node.op is not CONCATENATE or node.output in placed:
             continue
         axis = node.attrs["axis"]
         for x, stop in zip(node.inputs, accumulate(x.shape[axis] for x in node.inputs), strict=True):
             span = range(stop - x.shape[axis], stop)
-            while x in graph.views and graph.views[x].op == "reshape":
+            while x in graph.views and graph.views[x].op is RESHAPE:
                 x = graph.views[x].inputs[0]
             if span and x in made and x not in placed:
                 parts[x] = Part(node.output, axis, span, x not in dense)
@@ -59,4 +61,4 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
 
 
 def _is_pointwise(node: Node) -> bool:
-    return node.op == "fused" and not node.attrs["formula"].axes
+    return node.op is FUSED and not node.attrs["formula"].axes

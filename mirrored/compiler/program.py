@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mirrored.compiler.layouts import Partial, Shares
 from mirrored.graph import dtypes
+from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.tensor import Array, Shape
 
 ALIGNMENT = 256  # what cuBLASLt and cuDNN assume of their operands
@@ -106,7 +107,7 @@ class Lane(NamedTuple):
 
 @dataclass(eq=False)
 class Instruction:
-    """A primitive, a "fused" formula, or a "copy" of dense bytes, which alone may read another replica."""
+    """One use of a primitive on particular buffers. `op` is its name, by which a back end finds the kernel."""
 
     op: str
     lane: Lane
@@ -115,6 +116,10 @@ class Instruction:
     attrs: dict[str, Any] = field(default_factory=dict)
     waits: tuple[int, ...] = ()  # positions of instructions on other lanes that must finish first
     is_replicated: bool = False  # whether every replica computes the same, and so must come to the same bits
+
+    @property
+    def primitive(self) -> Primitive:
+        return PRIMITIVES[self.op]
 
     def accesses(self) -> list[tuple[Buffer, bool]]:
         """Each buffer that has elements, and whether it is written."""

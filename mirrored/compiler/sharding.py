@@ -11,10 +11,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mirrored.compiler.costs import Costs, instruction_seconds
-from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, Graph, stored_state
+from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.layouts import Layout, Partial, Shares, even_parts
 from mirrored.compiler.narrowing import unwidened
+from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Lane, Slot
+from mirrored.graph.elementwise import BROADCAST
+from mirrored.graph.matmul import MATMUL
+from mirrored.graph.primitive import Primitive
+from mirrored.graph.reductions import ALL_FINITE
+from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 _ALIGNED_ELEMENTS = 64
@@ -56,16 +62,16 @@ def shares_of(shape: Shape, replicas: int) -> Shares:
 
 
 def _is_pointwise(node: Node) -> bool:
-    by_element = node.op == "reshape" or (node.op in ELEMENTWISE and node.op != "store")
+    by_element = node.op is RESHAPE or (node.op.is_elementwise and node.op is not STORE)
     return by_element and all(x.size in (1, node.output.size) for x in node.inputs)
 
 
 def _is_sum(node: Node) -> bool:
-    return node.op == "all_reduce" and node.attrs["reduction"] == "sum"
+    return node.op is ALL_REDUCE and node.attrs["reduction"] == "sum"
 
 
 def _takes_shares(node: Node) -> bool:
-    is_total = node.op == "all_finite" or (node.op in REDUCTIONS and node.output.size == 1)
+    is_total = node.op is ALL_FINITE or (node.op.is_reduction and node.output.size == 1)
     return is_total or stored_state(node) is not None
 
 
@@ -94,7 +100,7 @@ class _Finder:
         """How this new value comes about, unless something needs the whole of it or of its gradient."""
         operands = _closure([weight], self._operands)
         gradients = [node for x in operands if (node := self.makers.get(x)) and not _is_pointwise(node)]
-        if any(node.op in ELEMENTWISE for node in gradients):  # a broadcast, as of a constraint's norms
+        if any(node.op.is_elementwise for node in gradients):  # a broadcast, as of a constraint's norms
             return None
         values = _closure((node.output for node in gradients), self._results)
         users = [node for x in values for node in self.consumers[x]]
@@ -109,15 +115,15 @@ class _Finder:
         return [node.output for node in self.consumers[x] if _is_pointwise(node)]
 
     def saving(self, update: _Update, costs: Costs) -> float:
-        stores = [node for x in update.values for node in self.consumers[x] if node.op == "store"]
+        stores = [node for x in update.values for node in self.consumers[x] if node.op is STORE]
         others = 1 - 1 / costs.replicas
         saving = others * costs.passing(sum(2 * node.output.nbytes for node in stores))
         for node in update.gradients:
             saving += others * costs.passing(node.output.nbytes)
-            if node.op == "all_reduce":
+            if node.op is ALL_REDUCE:
                 sent = 2 * node.output.size if node.attrs.get("sent_as") else node.output.nbytes
                 saving += costs.reducing(sent) - costs.scattering(min(sent, unwidened(node, self.makers).nbytes))
-            elif node.op == "matmul":
+            elif node.op is MATMUL:
                 saving += others * instruction_seconds(node, costs.processor)
         for old in (self.sources[node.attrs["slot"]] for node in stores):
             if any(n.output not in update.values and n.output not in update.operands for n in self.consumers[old]):
@@ -151,19 +157,19 @@ class _Rewriter:
     def finish(self, node: Node) -> None:
         inputs = [self.share(x, self.shares[x]) if x in self.shares else x for x in node.inputs]
         y = node.output
-        if node.op == "store":
-            self.add("store", inputs, inputs[0].shape, y.dtype, self.shares[node.inputs[0]], **node.attrs)
-        elif node.op == "all_finite":
+        if node.op is STORE:
+            self.add(STORE, inputs, self.shares[node.inputs[0]], **node.attrs)
+        elif node.op is ALL_FINITE:
             self.nodes += self.graph.checked_by_all(tuple(inputs), y)
         else:
-            own = self.add(node.op, inputs, (1,), y.dtype, Partial(node.op), axes=(0,))
-            total = self.add("all_reduce", [own], (1,), y.dtype, None, reduction=node.op)
-            self.nodes.append(Node("reshape", (total,), (y,)))
+            own = self.add(node.op, inputs, Partial(node.op.name), axes=(0,))
+            total = self.add(ALL_REDUCE, [own], None, reduction=node.op.name)
+            self.nodes.append(reshaping(total, y))
 
     def share(self, x: Tensor, layout: Shares) -> Tensor:
         """`x`, flat, of which each replica has its own part."""
         if x.size == 1:
-            return x if x.ndim < 2 else self.add("reshape", [x], (), x.dtype, None)
+            return x if x.ndim < 2 else self.add(RESHAPE, [x], None, shape=())
         if (id(x), layout) not in self.known:
             self.known[id(x), layout] = self.compute(x, layout)
         return self.known[id(x), layout]
@@ -174,24 +180,24 @@ class _Rewriter:
             own = Tensor(flat, x.dtype)
             self.graph.sources[own], self.graph.layouts[own] = slot, layout
             return own
-        if node and node.op == "reshape":
+        if node and node.op is RESHAPE:
             return self.share(node.inputs[0], layout)
         if node and _is_pointwise(node):
-            return self.add(node.op, [self.share(y, layout) for y in node.inputs], flat, x.dtype, layout)
+            attrs = {"shape": flat} if node.op is BROADCAST else node.attrs
+            return self.add(node.op, [self.share(y, layout) for y in node.inputs], layout, **attrs)
         if node and _is_sum(node):
-            own = unwidened(node, self.makers)
-            partial = self.add("reshape", [own], flat, own.dtype, Partial())
-            return self.add("all_reduce", [partial], flat, x.dtype, layout, **node.attrs)
-        if node and node.op == "matmul" and x.ndim == 2 and all(part.start % x.shape[1] == 0 for part in layout.parts):
-            return self.add("reshape", [self.own_rows(node, layout)], flat, x.dtype, layout)
-        return self.add("shard", [self.add("reshape", [x], flat, x.dtype, None)], flat, x.dtype, layout)
+            partial = self.add(RESHAPE, [unwidened(node, self.makers)], Partial(), shape=flat)
+            return self.add(ALL_REDUCE, [partial], layout, dtype=x.dtype, **node.attrs)
+        if node and node.op is MATMUL and x.ndim == 2 and all(part.start % x.shape[1] == 0 for part in layout.parts):
+            return self.add(RESHAPE, [self.own_rows(node, layout)], layout, shape=flat)
+        return self.add(SHARD, [self.add(RESHAPE, [x], None, shape=flat)], layout)
 
     def own_rows(self, product: Node, layout: Shares) -> Tensor:
         (a, b), y = product.inputs, product.output
         rows = tuple(range(part.start // y.shape[1], part.stop // y.shape[1]) for part in layout.parts)
-        own = self.add("shard", [a], a.shape, a.dtype, Shares(int(product.attrs["flip"][0]), rows))
-        return self.add("matmul", [own, b], y.shape, y.dtype, Shares(0, rows), **product.attrs)
+        own = self.add(SHARD, [a], Shares(int(product.attrs["flip"][0]), rows))
+        return self.add(MATMUL, [own, b], Shares(0, rows), **product.attrs)
 
-    def add(self, op: str, inputs: Iterable[Tensor], shape: Shape, dtype: str, layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, tuple(inputs), shape, dtype, layout, **attrs))
+    def add(self, op: Primitive, inputs: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
+        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
         return self.nodes[-1].output

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import HOST, SMALL_COPY_BYTES, Instruction, Lane, Program
 from mirrored.devices import links
 from mirrored.devices.speeds import Wire
@@ -52,7 +51,7 @@ def _between_workers(topology: links.Topology) -> Network:
     latency = (neighbours - 1) * near.latency + math.ceil(math.log2(nodes)) * far.latency
 
     def passage(instruction: Instruction) -> Passage | None:
-        if instruction.op not in COLLECTIVES:
+        if not instruction.primitive.is_collective:
             return None
         rounds = 2 if instruction.op == "all_reduce" else 1
         return Passage(Wire(speed, rounds * latency), instruction.attrs["bytes_sent"], ())

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import Program
 from mirrored.graph.tensor import Tensor
 
@@ -17,7 +16,9 @@ def fingerprint(graph: Graph, program: Program) -> str:
     digest = hashlib.blake2b(digest_size=6)
     for part in _parts(graph):
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
-    exchanged = [(i.op, i.outputs[0].shape, i.outputs[0].dtype) for i in program.instructions if i.op in COLLECTIVES]
+    exchanged = [
+        (i.op, i.outputs[0].shape, i.outputs[0].dtype) for i in program.instructions if i.primitive.is_collective
+    ]
     digest.update(repr(exchanged).encode())
     numbers = sum(x.size for x, slot in graph.sources.items() if slot.kind == "state")
     return f"{len(graph.nodes):,} operations on {numbers:,} stored numbers (#{digest.hexdigest()})"

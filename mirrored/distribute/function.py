@@ -13,6 +13,7 @@ from mirrored.backends.base import Workspace
 from mirrored.compiler.accumulation import only_accumulating
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import compile_graph
+from mirrored.compiler.primitives import STORE
 from mirrored.compiler.program import Program, Slot
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
@@ -136,11 +137,10 @@ def _lull(trace: Trace, graph: Graph, build: Callable[[Graph], Program]) -> Lull
 
 def _graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
     def store(x: Tensor, slot: Slot) -> Node:
-        return trace.record("store", [x], [(x.shape, x.dtype)], slot=slot)
+        return trace.record(STORE, [x], slot=slot)
 
     sources = {x: Slot("input", number) for number, x in enumerate(inputs)}
-    for number, x in enumerate(outputs):
-        store(x, Slot("output", number))
+    results = tuple(store(x, Slot("output", number)).output for number, x in enumerate(outputs))
     for number, (cell, versions) in enumerate(trace.versions.items()):
         sources[versions[0]] = Slot("state", number, cell.dtype)
         if len(versions) > 1:
@@ -149,4 +149,4 @@ def _graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
         frozenset(number for number, cell in enumerate(trace.versions) if cell in cells)
         for cells in (trace.differentiated, {c for c in trace.accumulators if c.dtype not in dtypes.HALVES})
     )
-    return Graph(trace.nodes, sources, weights, accumulators)
+    return Graph(trace.nodes, sources, weights, accumulators, results)

@@ -1,1 +1,4 @@
-"""Tensors, the primitives and their rules, tracing and differentiation."""
+"""Tensors, the primitives that they are computed by, and tracing and differentiating those."""
+
+# Importing a family registers its primitives, and `methods` gives tensors their operators.
+from mirrored.graph import apart, attention, convolution, methods, pooling  # noqa: F401

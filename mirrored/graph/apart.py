@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from mirrored.graph.custom import with_gradient
 from mirrored.graph.elementwise import apply, broadcast, cast, where
 from mirrored.graph.normalization import moments, widen
+from mirrored.graph.primitive import Kind, Primitive, like_first
 from mirrored.graph.reductions import Axes, reduce, sum_to
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import current_trace
+from mirrored.graph.trace import active_trace, current_trace
 
 
 def keeps_apart() -> bool:
@@ -31,7 +32,7 @@ def normalize_apart(
         return values if kept is None else where(kept, values, 0)
 
     def total(values: Tensor) -> Tensor:
-        return _own_total(_record("laid_like", values, x), axes)
+        return _own_total(_record(LAID_LIKE, values, x), axes)
 
     if kept is None:
         share: Tensor | float = 1 / max(math.prod(x.shape[a] for a in axes), 1)
@@ -45,19 +46,25 @@ def normalize_apart(
     standard = (wide - mean) * spread
 
     def gradient(g: Tensor) -> list[Tensor]:
-        g = _record("laid_like", g, x)
+        g = _record(LAID_LIKE, g, x)
         sums, slopes = (reduce("sum", values, axes, keepdims=True) for values in (g, g * standard))
-        pull = _record("own_total", sums) * share + standard * (_record("own_total", slopes) * share)
+        pull = _record(OWN_TOTAL, sums) * share + standard * (_record(OWN_TOTAL, slopes) * share)
         return [(g - counted(pull)) * spread * scale, sum_to(slopes, scale.shape), sum_to(sums, offset.shape)]
 
     return cast(with_gradient([standard * scale + offset], [wide, scale, offset], gradient)[0], x.dtype)
 
 
 def _own_total(x: Tensor, axes: Axes) -> Tensor:
-    return _record("own_total", reduce("sum", x, axes, keepdims=True))
+    return _record(OWN_TOTAL, reduce("sum", x, axes, keepdims=True))
 
 
-def _record(op: str, x: Tensor, *like: Tensor) -> Tensor:
-    trace = current_trace()
-    assert trace is not None
-    return trace.record(op, [x, *like], [(x.shape, x.dtype)]).output
+def _record(op: Primitive, x: Tensor, *like: Tensor) -> Tensor:
+    return active_trace().record(op, [x, *like]).output
+
+
+def _no_second_derivative(*tensors: Tensor) -> list[Tensor]:
+    raise ValueError("A gradient of a gradient through BatchNormalization needs `sync_batch_norm=True`.")
+
+
+OWN_TOTAL = Primitive("own_total", Kind.LIGHT, like_first, gradient=_no_second_derivative, takes_huge_tensors=True)
+LAID_LIKE = Primitive("laid_like", Kind.LIGHT, like_first, gradient=_no_second_derivative, takes_huge_tensors=True)

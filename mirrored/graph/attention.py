@@ -1,33 +1,32 @@
 """Scaled dot-product attention on (batch, time, heads, size) tensors.
 
 It is a primitive, with a primitive for its gradient, because a fused kernel cannot be recovered from the
-pieces. Where a device has no such kernel, the compiler calls `EXPANSIONS` to get the pieces.
+pieces. Its decomposition serves wherever a device has no such kernel, and for higher derivatives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import apply, cast, where
+from mirrored.graph.matmul import product
 from mirrored.graph.normalization import softmax, widen
-from mirrored.graph.products import product
+from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import transpose
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.graph.trace import current_trace
+from mirrored.graph.trace import current_trace, emit, emit_many
 
 _HIDDEN = -1e30  # finite, so that a row with every key hidden has no NaN
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> Tensor:
     """softmax(scale q k') v, with no mask but the causal one. The three have one dtype."""
-    trace = current_trace()
-    if trace is None or q.dtype not in dtypes.HALVES:
+    if current_trace() is None or q.dtype not in dtypes.HALVES:
         return weighted_values(attention_weights(q, k, scale, causal), v)
-    batch, time, heads, _ = q.shape
-    results = [((batch, time, heads, v.shape[3]), q.dtype), ((batch, heads, time, 1), "float32")]
-    return trace.record("attention", [q, k, v], results, scale=scale, causal=causal).output
+    return emit(ATTENTION, [q, k, v], scale=scale, causal=causal)
 
 
 def attention_weights(q: Tensor, k: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None) -> Tensor:
@@ -74,4 +73,34 @@ def _backward(*inputs: Tensor, scale: float, causal: bool) -> Sequence[Tensor]:
     return _swap(dq), _swap(dk), _swap(dv)
 
 
-EXPANSIONS: dict[str, Callable[..., Sequence[Tensor]]] = {"attention": _forward, "attention_grad": _backward}
+def _specs(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> list[Spec]:
+    batch, time, heads, _ = q.shape
+    return [((batch, time, heads, v.shape[3]), q.dtype), ((batch, heads, time, 1), "float32")]
+
+
+def _gradient(g: Tensor, y: Tensor, *operands: Tensor, **attrs: Any) -> Sequence[Tensor]:
+    assert y.node is not None
+    return emit_many(ATTENTION_GRAD, [*operands, *y.node.outputs, g], **attrs)
+
+
+# The costs are two products, or five, of every query with every key.
+ATTENTION = Primitive(
+    "attention",
+    Kind.LIBRARY,
+    infer=_specs,
+    gradient=_gradient,
+    axes=row_by_row,
+    cost=lambda q, k, *_: 2 * q.size * k.shape[1],
+    decomposition=_forward,
+    strided_axis=2,  # some heads of a dense tensor, as when one product made them all
+)
+ATTENTION_GRAD = Primitive(
+    "attention_grad",
+    Kind.LIBRARY,
+    infer=lambda *operands, **_: [(x.shape, x.dtype) for x in operands[:3]],
+    axes=row_by_row,
+    cost=lambda q, k, *_: 5 * q.size * k.shape[1],
+    decomposition=_backward,
+    strided_axis=2,
+    writes_strided=True,
+)

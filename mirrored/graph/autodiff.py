@@ -1,37 +1,47 @@
 """Reverse-mode differentiation of traced nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from mirrored.graph import dtypes, gradients
-from mirrored.graph.elementwise import cast, full
+from mirrored.graph import dtypes
+from mirrored.graph.custom import STOP_GRADIENT
+from mirrored.graph.elementwise import CAST, cast
+from mirrored.graph.matmul import MATMUL, product
 from mirrored.graph.reductions import sum_to
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import active_trace, emit
+
+Gradients = Sequence[Tensor | None]
 
 
 def differentiate(
-    nodes: Sequence[Node], seeds: dict[Tensor, Tensor], sources: Sequence[Tensor]
+    nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor | None]], sources: Sequence[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """Carry the gradients in `seeds` back through `nodes`, tracing the backward pass.
+    """Carry the gradients in `seeds`, each paired with its tensor, back through `nodes`, tracing the backward pass.
 
     Returns a gradient for each of the `sources` that the seeded tensors depend on.
     """
-    varying = _downstream(nodes, sources)
-    totals = dict(seeds)
+    varying = downstream(nodes, sources)
+    totals: dict[Tensor, Tensor] = {}
+
+    def add(x: Tensor, gradient: Tensor) -> None:
+        totals[x] = totals[x] + gradient if x in totals else gradient
+
+    for y, seed in seeds:
+        if seed is not None:
+            add(y, seed)
     for node in reversed(nodes):
         if not any(output in totals for output in node.outputs) or not _passes_gradient(node, varying):
             continue
-        for operand, gradient in _contributions(node, totals):
+        given, wanted = [totals.get(y) for y in node.outputs], [x in varying for x in node.inputs]
+        for operand, gradient in zip(node.inputs, _pull_back(node, given, wanted), strict=True):
             if gradient is not None and operand in varying:
-                part = cast(sum_to(gradient, operand.shape), operand.dtype)
-                totals[operand] = totals[operand] + part if operand in totals else part
+                add(operand, _fitted(gradient, operand, node))
     return {source: totals[source] for source in sources if source in totals}
 
 
-def _passes_gradient(node: Node, varying: set[Tensor]) -> bool:
-    return node.op not in gradients.CONSTANT and any(operand in varying for operand in node.inputs)
-
-
-def _downstream(nodes: Sequence[Node], sources: Sequence[Tensor]) -> set[Tensor]:
+def downstream(nodes: Sequence[Node], sources: Iterable[Tensor]) -> set[Tensor]:
+    """The float tensors from which a gradient can flow back to one of the sources."""
     varying = {source for source in sources if dtypes.is_float(source.dtype)}
     for node in nodes:
         if _passes_gradient(node, varying):
@@ -39,8 +49,53 @@ def _downstream(nodes: Sequence[Node], sources: Sequence[Tensor]) -> set[Tensor]
     return varying
 
 
-def _contributions(node: Node, totals: dict[Tensor, Tensor]) -> list[tuple[Tensor, Tensor | None]]:
-    if node.op != "custom":
-        return list(zip(node.inputs, gradients.pull_back(node, totals[node.output]), strict=True))
-    given = [totals[y] if y in totals else full(y.shape, 0, y.dtype) for y in node.outputs]
-    return list(zip(node.inputs[len(given) :], node.attrs["rule"](*given), strict=True))
+def _passes_gradient(node: Node, varying: set[Tensor]) -> bool:
+    return node.op.differentiable and any(operand in varying for operand in node.inputs)
+
+
+def _pull_back(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """The gradients of a node's operands, given those of its results."""
+    op = node.op
+    if op.vjp:
+        return op.vjp(node, given, wanted)
+    if op.gradient and all(g is None for g in given[1:]):
+        return op.gradient(given[0], node.output, *node.inputs, **node.attrs)
+    if op.decomposition:
+        return through_decomposition(node, given, wanted)
+    raise NotImplementedError(f"The primitive {op.name!r} has no gradient.")
+
+
+def through_decomposition(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """The gradients of a node's operands, by tracing its decomposition and differentiating that."""
+    assert node.op.decomposition
+    trace = active_trace()
+    # New tensors, so that an operand that is passed twice has a gradient for each place.
+    operands = [trace.record(STOP_GRADIENT, [x]).output for x in node.inputs]
+    start = len(trace.nodes)
+    results = node.op.decomposition(*operands, **node.attrs)
+    sources = [x for x, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
+    found = differentiate(trace.nodes[start:], zip(results, given, strict=True), sources)
+    return [found.get(x) for x in operands]
+
+
+def _fitted(gradient: Tensor, operand: Tensor, node: Node) -> Tensor:
+    """The gradient in the operand's shape and dtype."""
+    is_weight = operand.node is None or operand.node.op is STOP_GRADIENT
+    if node.op is CAST and is_weight:  # for an activation, that would cost twice the memory
+        return _unrounded(gradient, operand.dtype)
+    return cast(sum_to(gradient, operand.shape), operand.dtype)
+
+
+def _unrounded(g: Tensor, dtype: str) -> Tensor:
+    """`g` as `dtype`. A sum or product that was rounded to half precision on its way here is taken whole."""
+    node = g.node
+    if node is None or g.dtype not in dtypes.HALVES or dtype != "float32":
+        return cast(g, dtype)
+    source = node.inputs[0]
+    if node.op is CAST and source.dtype == dtype:
+        return source
+    if node.op is MATMUL:
+        return product(source, node.inputs[1], node.attrs["flip"], dtype)
+    if node.op.is_view and (node.op is not TRANSPOSE or (source.node and source.node.op in (MATMUL, RESHAPE))):
+        return emit(node.op, [_unrounded(source, dtype)], **node.attrs)
+    return cast(g, dtype)

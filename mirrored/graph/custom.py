@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+from mirrored.graph.elementwise import full
+from mirrored.graph.primitive import Kind, Primitive, like_first
 from mirrored.graph.shapes import axis_of, concatenate, slice_axis
-from mirrored.graph.tensor import Tensor
+from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import current_trace, emit
 
 Rule = Callable[..., Sequence[Tensor | None]]
 
 
 def stop_gradient(x: Tensor) -> Tensor:
-    return emit("stop_gradient", [x], (x.shape, x.dtype))
+    return emit(STOP_GRADIENT, [x])
 
 
 def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule) -> tuple[Tensor, ...]:
@@ -19,8 +21,7 @@ def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rul
     trace = current_trace()
     if trace is None or all(tensor.data is not None for tensor in inputs):
         return tuple(outputs)
-    results = [(output.shape, output.dtype) for output in outputs]
-    return trace.record("custom", [*outputs, *inputs], results, rule=rule).outputs
+    return trace.record(CUSTOM_GRADIENT, [*outputs, *inputs], count=len(outputs), rule=rule).outputs
 
 
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
@@ -28,3 +29,27 @@ def split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.ndim)
     parts = [slice_axis(x, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)]
     return with_gradient(parts, [x], lambda *gradients: [concatenate(gradients, axis)])
+
+
+def aliasing(sources: Sequence[Tensor], results: Sequence[Tensor]) -> list[Node]:
+    """Nodes that define existing tensors as other names for the sources. The compiler removes them."""
+    return [Node(STOP_GRADIENT, (x,), (y,)) for x, y in zip(sources, results, strict=True)]
+
+
+def _apply_rule(node: Node, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    given = [full(y.shape, 0, y.dtype) if g is None else g for y, g in zip(node.outputs, gradients, strict=True)]
+    return [*[None] * len(given), *node.attrs["rule"](*given)]
+
+
+STOP_GRADIENT = Primitive(
+    "stop_gradient", Kind.ALIAS, like_first, lambda x: x, differentiable=False, takes_huge_tensors=True
+)
+# Its operands are `count` results, and then the tensors that `rule` gives gradients for.
+CUSTOM_GRADIENT = Primitive(
+    "custom_gradient",
+    Kind.ALIAS,
+    infer=lambda *operands, count, rule: [(y.shape, y.dtype) for y in operands[:count]],
+    evaluate=lambda *arrays, count, rule: arrays[:count],
+    vjp=_apply_rule,
+    takes_huge_tensors=True,
+)

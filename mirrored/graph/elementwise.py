@@ -1,19 +1,22 @@
 """Primitives that work on each element alone. They broadcast as NumPy does."""
 
-from collections.abc import Sequence
-from functools import reduce
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Shape, Tensor, as_tensor, constant
+from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, Spec, trailing_axes
+from mirrored.graph.select import select
+from mirrored.graph.tensor import Array, Shape, Tensor, as_tensor, constant
 from mirrored.graph.trace import emit
 
-_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite"}
-_LOGICAL = {"logical_and", "logical_or", "logical_not"}
-_CLOSED_ON_BOOLS = {"multiply", "maximum", "minimum"}
-_CLOSED_ON_INTEGERS = {"add", "subtract", "floor_divide", "mod", "power", "negative", "abs", "sign", "relu"}
+# The narrowest dtype that `apply` brings each primitive's operands to. None casts them all to bool.
+_LEAST_DTYPES: dict[str, str | None] = {}
+# Abramowitz and Stegun's formula 7.1.26, highest power first: within 1.5e-7 of erf.
+_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -52,31 +55,26 @@ def apply(op: str, *operands: Any) -> Tensor:
     if op == "power" and _is_scalar(operands[1]) and operands[1] in (2, 3):
         square = apply("multiply", *promote(*operands)[:1] * 2)  # exact, and far cheaper than pow
         return square if operands[1] == 2 else square * operands[0]
-    if op in _LOGICAL:
-        inputs = [cast(operand, "bool") for operand in operands]
-    elif op in _COMPARISONS or op in _CLOSED_ON_BOOLS:
-        inputs = promote(*operands)
-    else:
-        inputs = promote(*operands, at_least="int32" if op in _CLOSED_ON_INTEGERS else "float32")
-    return emit(op, inputs, (joint_shape(op, inputs), "bool" if op in _COMPARISONS else inputs[0].dtype))
+    least = _LEAST_DTYPES[op]
+    inputs = promote(*operands, at_least=least) if least else [cast(operand, "bool") for operand in operands]
+    return emit(PRIMITIVES[op], inputs)
 
 
 def cast(x: Any, dtype: str) -> Tensor:
     if not isinstance(x, Tensor) and not hasattr(x, "__tensor__"):
         return constant(x, dtype)
     tensor = as_tensor(x)
-    return tensor if tensor.dtype == dtype else emit("cast", [tensor], (tensor.shape, dtype))
+    return tensor if tensor.dtype == dtype else emit(CAST, [tensor], dtype=dtype)
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
-    inputs = [cast(condition, "bool"), *promote(a, b)]
-    return emit("where", inputs, (joint_shape("where", inputs), inputs[1].dtype))
+    return emit(WHERE, [cast(condition, "bool"), *promote(a, b)])
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
     if joint_shape("broadcast_to", [x, Tensor(shape, x.dtype)]) != shape:
         raise ValueError(f"A tensor of shape {x.shape} cannot be broadcast to {shape}.")
-    return x if x.shape == shape else emit("broadcast", [x], (shape, x.dtype), shape=shape)
+    return x if x.shape == shape else emit(BROADCAST, [x], shape=shape)
 
 
 def full(shape: Shape, value: float, dtype: str) -> Tensor:
@@ -89,5 +87,112 @@ def uniform(key: Tensor, shape: Shape) -> Tensor:
     cut = min(range(len(shape) + 1), key=lambda i: np.prod(shape[:i]) + np.prod(shape[i:]))
     low = np.arange(np.prod(shape[cut:], dtype=np.int64)).reshape(shape[cut:])
     high = np.arange(np.prod(shape[:cut], dtype=np.int64)).reshape(shape[:cut] + (1,) * low.ndim) * low.size
-    index = constant(high, "int64") + constant(low, "int64")
-    return emit("uniform", [key, index], (shape, "float32"))
+    return emit(UNIFORM, [key, constant(high, "int64") + constant(low, "int64")])
+
+
+def _define(
+    name: str,
+    gradient: Callable[..., Sequence[Tensor | None]] | None = None,
+    evaluate: Callable[..., Array] | None = None,
+    *,
+    least_dtype: str | None = "float32",
+    result_dtype: str | None = None,
+    infer: Callable[..., Spec] | None = None,
+) -> Primitive:
+    """By default it computes NumPy's function of that name, and its result has the dtype of its last operand."""
+    _LEAST_DTYPES[name] = least_dtype
+    return Primitive(
+        name,
+        Kind.ELEMENTWISE,
+        infer or partial(_broadcast_spec, name, result_dtype),
+        evaluate or getattr(np, name),
+        gradient,
+        differentiable=gradient is not None,
+        axes=trailing_axes,
+        takes_huge_tensors=True,
+    )
+
+
+def _broadcast_spec(name: str, dtype: str | None, *operands: Tensor) -> Spec:
+    return joint_shape(name, operands), dtype or operands[-1].dtype
+
+
+def _erf(x: Array) -> Array:
+    if x.dtype == np.float64:
+        return np.vectorize(math.erf, otypes=[np.float64])(x)
+    size = np.abs(x, dtype=np.float64)
+    t = 1 / (1 + 0.3275911 * size)
+    total = 0 * t
+    for coefficient in _ERF_COEFFICIENTS:
+        total = (total + coefficient) * t
+    return np.sign(x) * (1 - total * np.exp(-size * size))
+
+
+def _mix(z: Array) -> Array:
+    """SplitMix64's output function."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def _uniform(key: Array, index: Array) -> Array:
+    bits = _mix(_mix(key.astype(np.uint64)) + index.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+
+
+def _winners_share(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The gradient of `a` in `maximum(a, b)`. A tie gives each side half."""
+    return where(a > b, g, where(a == b, g * 0.5, 0))
+
+
+def _losers_share(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return where(a < b, g, where(a == b, g * 0.5, 0))
+
+
+def _power_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Sequence[Tensor]:
+    return where(b == 0, 0, g * b * a ** (b - 1)), g * y * apply("log", where(a == 0, 1, a))
+
+
+_on_floats = _define
+_on_integers = partial(_define, least_dtype="int32")
+_on_any = partial(_define, least_dtype="bool")
+
+ADD = _on_integers("add", lambda g, y, a, b: (g, g))
+SUBTRACT = _on_integers("subtract", lambda g, y, a, b: (g, -g))
+MULTIPLY = _on_any("multiply", lambda g, y, a, b: (g * b, g * a))
+DIVIDE = _on_floats("divide", lambda g, y, a, b: (g / b, -g * y / b))
+NEGATIVE = _on_integers("negative", lambda g, y, x: [-g])
+RELU = _on_integers("relu", lambda g, y, x: [where(y > 0, g, 0)], lambda x: np.maximum(x, 0))
+_on_integers("mod", lambda g, y, a, b: (g, -g * (a // b)))
+_on_integers("floor_divide")
+_on_integers("power", _power_gradient)
+_on_integers("abs", lambda g, y, x: [g * apply("sign", x)])
+_on_integers("sign")
+_on_any("maximum", lambda g, y, a, b: (_winners_share(g, a, b), _winners_share(g, b, a)))
+_on_any("minimum", lambda g, y, a, b: (_losers_share(g, a, b), _losers_share(g, b, a)))
+
+_on_floats("exp", lambda g, y, x: [g * y])
+_on_floats("expm1", lambda g, y, x: [g * (y + 1)])
+_on_floats("log", lambda g, y, x: [g / x])
+_on_floats("log1p", lambda g, y, x: [g / (x + 1)])
+_on_floats("sqrt", lambda g, y, x: [g * 0.5 / y])
+_on_floats("rsqrt", lambda g, y, x: [g * y * -0.5 / x], lambda x: 1 / np.sqrt(x))
+_on_floats("sin", lambda g, y, x: [g * apply("cos", x)])
+_on_floats("cos", lambda g, y, x: [-g * apply("sin", x)])
+_on_floats("arctan2", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)))
+_on_floats("tanh", lambda g, y, x: [g * (1 - y * y)])
+_on_floats("sigmoid", lambda g, y, x: [g * y * (1 - y)], lambda x: 1 / (1 + np.exp(-x)))
+_on_floats("erf", lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x))], _erf)
+_on_floats("floor")
+_on_floats("ceil")
+_on_floats("round", evaluate=np.rint)
+
+for _name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite"):
+    _on_any(_name, result_dtype="bool")
+for _name in ("logical_and", "logical_or", "logical_not"):
+    _define(_name, least_dtype=None)
+
+WHERE = _on_any("where", lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)), select)
+CAST = _on_any("cast", lambda g, y, x, dtype: [g], lambda x, **_: x, infer=lambda x, dtype, **_: (x.shape, dtype))
+BROADCAST = _on_any("broadcast", lambda g, y, x, shape: [g], np.broadcast_to, infer=lambda x, shape: (shape, x.dtype))
+UNIFORM = _define("uniform", evaluate=_uniform, result_dtype="float32")

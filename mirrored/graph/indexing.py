@@ -8,9 +8,10 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import broadcast, cast, joint_shape, where
+from mirrored.graph.primitive import Kind, Primitive
 from mirrored.graph.reductions import require
 from mirrored.graph.shapes import axis_of, replaced, reshape, slice_, transpose
-from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.graph.tensor import Array, Tensor, as_tensor
 from mirrored.graph.trace import emit
 
 
@@ -19,13 +20,37 @@ def gather(table: Tensor, indices: Tensor) -> Tensor:
 
     An index out of range is clipped: callers check first, with `require`.
     """
-    return emit("gather", [table, indices], ((len(table), indices.shape[1], table.shape[2]), table.dtype))
+    return emit(GATHER, [table, indices])
 
 
 def scatter_add(rows: Tensor, indices: Tensor, size: int) -> Tensor:
     """The transpose of `gather`: a table of `size` rows, each the sum of the `rows` that name it."""
-    shape = replaced(rows.shape, 1, size)
-    return cast(emit("scatter_add", [rows, indices], (shape, dtypes.accumulator(rows.dtype)), size=size), rows.dtype)
+    return cast(emit(SCATTER_ADD, [rows, indices], size=size), rows.dtype)
+
+
+def _evaluate_scatter_add(rows: Array, indices: Array, size: int) -> Array:
+    table = np.zeros((len(rows), size, rows.shape[2]), rows.dtype)
+    np.add.at(table, (np.arange(len(rows))[:, None], np.clip(indices, 0, size - 1)), rows)
+    return table
+
+
+GATHER = Primitive(
+    "gather",
+    Kind.KERNEL,
+    infer=lambda table, indices: (replaced(table.shape, 1, indices.shape[1]), table.dtype),
+    evaluate=lambda table, indices: table[np.arange(len(table))[:, None], np.clip(indices, 0, table.shape[1] - 1)],
+    gradient=lambda g, y, table, indices: (scatter_add(g, indices, table.shape[1]), None),
+    axes="b-d bm bmd",
+    takes_huge_tensors=True,
+)
+SCATTER_ADD = Primitive(
+    "scatter_add",
+    Kind.KERNEL,
+    infer=lambda rows, indices, size: (replaced(rows.shape, 1, size), dtypes.accumulator(rows.dtype)),
+    evaluate=_evaluate_scatter_add,
+    gradient=lambda g, y, rows, indices, size: (gather(cast(g, rows.dtype), indices), None),
+    axes="bmd bm b-d",
+)
 
 
 def _positions(indices: Tensor, size: int) -> Tensor:

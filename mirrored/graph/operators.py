@@ -5,6 +5,9 @@ from typing import Any, Self
 
 from mirrored.omitted import omits
 
+# What each operator computes. `methods.py` fills this in, since the primitives are defined above the tensors.
+METHODS: dict[str, Callable[..., Any]] = {}
+
 
 def _forward(op: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._dispatch(op, self, other)
@@ -23,9 +26,7 @@ class Operators:
     __array_priority__ = 100
 
     def _operate(self, op: str, *operands: Any) -> Any:
-        from mirrored.graph import methods  # it imports this module
-
-        return methods.run(op, *operands)
+        return METHODS[op](*operands)
 
     @property
     def T(self) -> Any:

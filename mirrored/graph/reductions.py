@@ -1,14 +1,15 @@
 """Reductions, and the checks that are built on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from mirrored.graph import dtypes
-from mirrored.graph.elementwise import cast, where
+from mirrored.graph.elementwise import broadcast, cast, where
+from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, Spec, trailing_axes
 from mirrored.graph.shapes import axes_of, reshape
-from mirrored.graph.tensor import Shape, Tensor, constant
+from mirrored.graph.tensor import Array, Shape, Tensor, constant
 from mirrored.graph.trace import current_trace, emit
 
 Axes = int | Sequence[int] | None
@@ -19,8 +20,7 @@ def reduce(op: str, x: Tensor, axis: Axes = None, keepdims: bool = False) -> Ten
     axes = axes_of(axis, x.ndim)
     wide = cast(x, dtypes.accumulator(x.dtype))
     if long_axes := tuple(a for a in axes if x.shape[a] != 1):
-        shape = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
-        wide = emit(op, [wide], (shape, wide.dtype), axes=long_axes)
+        wide = emit(PRIMITIVES[op], [wide], axes=long_axes)
     result = cast(wide, x.dtype) if dtypes.is_float(x.dtype) or op in ("max", "min") else wide
     return result if keepdims else reshape(result, [s for a, s in enumerate(x.shape) if a not in axes])
 
@@ -43,7 +43,7 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
 def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     """Whether no float in any of the tensors is infinite or NaN."""
     floats = [tensor for tensor in tensors if dtypes.is_float(tensor.dtype) and tensor.size]
-    return emit("all_finite", floats, ((), "bool")) if floats else constant(True)
+    return emit(ALL_FINITE, floats) if floats else constant(True)
 
 
 def require(valid: Tensor, values: Tensor, message: str) -> None:
@@ -65,3 +65,53 @@ def require(valid: Tensor, values: Tensor, message: str) -> None:
 def raise_if_failed(worst: float, message: str) -> None:
     if worst > -np.inf:
         raise ValueError(message.replace("{value}", "NaN or infinity" if worst == np.inf else f"{worst:.10g}"))
+
+
+def _define(name: str, joined_by: str, gradient: Callable[..., list[Tensor]]) -> Primitive:
+    """A reduction over the attribute `axes`, which stay in its result with size 1."""
+
+    def infer(x: Tensor, axes: tuple[int, ...]) -> Spec:
+        return tuple(1 if a in axes else size for a, size in enumerate(x.shape)), x.dtype
+
+    def evaluate(x: Array, axes: tuple[int, ...]) -> Array:
+        # Down a column NumPy adds one value at a time, which in float32 drifts with the row count.
+        dtype = np.float64 if name == "sum" and x.dtype == np.float32 else x.dtype
+        initial = dtypes.reduction_identity(name, x.dtype.name)
+        return getattr(np, joined_by).reduce(x, axes, dtype, keepdims=True, initial=initial)
+
+    return Primitive(
+        name,
+        Kind.REDUCTION,
+        infer,
+        evaluate,
+        gradient,
+        axes=trailing_axes,
+        takes_huge_tensors=True,
+        joined_by=joined_by,
+    )
+
+
+def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
+    """Ties share the gradient."""
+    return [where(x == y, g / reduce("sum", x == y, axes, keepdims=True), 0)]
+
+
+def _prod_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
+    """The product of the others, without dividing by zero."""
+    nonzero = where(x == 0, 1, x)
+    other_zeros = reduce("sum", x == 0, axes, keepdims=True) - (x == 0)
+    return [where(other_zeros > 0, 0, g * reduce("prod", nonzero, axes, keepdims=True) / nonzero)]
+
+
+SUM = _define("sum", "add", lambda g, y, x, axes: [broadcast(g, x.shape)])
+_define("prod", "multiply", _prod_gradient)
+_define("max", "maximum", _extreme_gradient)
+_define("min", "minimum", _extreme_gradient)
+
+ALL_FINITE = Primitive(
+    "all_finite",
+    Kind.LIGHT,
+    infer=lambda *tensors: ((), "bool"),
+    evaluate=lambda *arrays: all(np.isfinite(array).all() for array in arrays),
+    differentiable=False,
+)

@@ -3,10 +3,18 @@
 import math
 import operator
 from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
 
 from mirrored.graph.elementwise import promote
-from mirrored.graph.tensor import Shape, Tensor
+from mirrored.graph.primitive import Kind, Labels, Primitive, Spec
+from mirrored.graph.tensor import Array, Node, Shape, Tensor
 from mirrored.graph.trace import emit
+
+# In the attributes of `slice` and `pad`, None stands for an axis that is left whole.
+_Ranges = Sequence[range | None]
+_Places = Sequence[tuple[range, int] | None]  # where the operand lies along an axis, and the padded size
 
 
 def axis_of(axis: int, ndim: int) -> int:
@@ -35,12 +43,17 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         new = replaced(new, new.index(-1), x.size // known)
     if math.prod(new) != x.size or min(new, default=0) < 0:
         raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(shape)}.")
-    return x if new == x.shape else emit("reshape", [x], (new, x.dtype), shape=new)
+    return x if new == x.shape else emit(RESHAPE, [x], shape=new)
 
 
 def identity(x: Tensor) -> Tensor:
     """The same values as a new tensor, which can carry a mask of its own."""
-    return emit("reshape", [x], (x.shape, x.dtype), shape=x.shape)
+    return emit(RESHAPE, [x], shape=x.shape)
+
+
+def reshaping(x: Tensor, result: Tensor) -> Node:
+    """The node that defines an existing tensor as a reshape of `x`."""
+    return Node(RESHAPE, (x,), (result,), {"shape": result.shape})
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -49,7 +62,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
         raise ValueError(f"{tuple(order)} is not an order of the axes of a tensor of shape {x.shape}.")
     shape = tuple(x.shape[axis] for axis in axes)
     moved = [axis for axis in axes if x.shape[axis] != 1]
-    return reshape(x, shape) if moved == sorted(moved) else emit("transpose", [x], (shape, x.dtype), order=axes)
+    return reshape(x, shape) if moved == sorted(moved) else emit(TRANSPOSE, [x], order=axes)
 
 
 def _unless_whole(picked: range, size: int) -> range | None:
@@ -62,7 +75,7 @@ def slice_(x: Tensor, ranges: Sequence[range]) -> Tensor:
     picked = tuple(_unless_whole(r, size) for r, size in zip(ranges, x.shape, strict=True))
     if all(r is None for r in picked):
         return x
-    return emit("slice", [x], (tuple(map(len, ranges)), x.dtype), ranges=picked)
+    return emit(SLICE, [x], ranges=picked)
 
 
 def slice_axis(x: Tensor, axis: int, picked: range) -> Tensor:
@@ -73,7 +86,7 @@ def pad(x: Tensor, shape: Shape, ranges: Sequence[range], value: float = 0) -> T
     """The inverse of `slice_`: a tensor of `shape` with `x` at `ranges` and `value` elsewhere."""
     picked = [_unless_whole(r, size) for r, size in zip(ranges, shape, strict=True)]
     places = tuple(None if r is None else (r, size) for r, size in zip(picked, shape, strict=True))
-    return emit("pad", [x], (shape, x.dtype), places=places, value=value) if any(places) else x
+    return emit(PAD, [x], places=places, value=value) if any(places) else x
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -84,5 +97,97 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len({(part.ndim, replaced(part.shape, axis, 0)) for part in parts}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"concatenate needs shapes that differ only along axis {axis}, but got {shapes}.")
-    shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return parts[0] if len(parts) == 1 else emit("concatenate", parts, (shape, parts[0].dtype), axis=axis)
+    return parts[0] if len(parts) == 1 else emit(CONCATENATE, parts, axis=axis)
+
+
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    """Along a new first axis."""
+    return concatenate([reshape(part, (1, *part.shape)) for part in parts], 0)
+
+
+def _as_index(ranges: _Ranges) -> tuple[slice, ...]:
+    return tuple(slice(None) if r is None else slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)
+
+
+def _whole_axes(changes: _Ranges | _Places) -> list[Labels]:
+    return [[axis if change is None else None for axis, change in enumerate(changes)]] * 2
+
+
+def _slice_spec(x: Tensor, ranges: _Ranges) -> Spec:
+    return tuple(size if r is None else len(r) for r, size in zip(ranges, x.shape, strict=True)), x.dtype
+
+
+def _slice_gradient(g: Tensor, y: Tensor, x: Tensor, ranges: _Ranges) -> list[Tensor]:
+    return [pad(g, x.shape, [range(n) if r is None else r for r, n in zip(ranges, x.shape, strict=True)])]
+
+
+def _padded_shape(shape: Shape, places: _Places) -> Shape:
+    return tuple(size if place is None else place[1] for size, place in zip(shape, places, strict=True))
+
+
+def _evaluate_pad(x: Array, places: _Places, value: float) -> Array:
+    result = np.full(_padded_shape(x.shape, places), value, x.dtype)
+    result[_as_index([place and place[0] for place in places])] = x
+    return result
+
+
+def _pad_gradient(g: Tensor, y: Tensor, x: Tensor, places: _Places, value: float) -> list[Tensor]:
+    return [slice_(g, [place[0] if place else range(n) for place, n in zip(places, x.shape, strict=True)])]
+
+
+def _concatenate_spec(*parts: Tensor, axis: int) -> Spec:
+    return replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
+
+
+def _concatenate_gradient(g: Tensor, y: Tensor, *parts: Tensor, axis: int) -> list[Tensor]:
+    sizes = [part.shape[axis] for part in parts]
+    return [slice_axis(g, axis, range(stop - n, stop)) for n, stop in zip(sizes, accumulate(sizes), strict=True)]
+
+
+# It has no axes of its own: the partitioner works out where the batch lies in the new shape.
+RESHAPE = Primitive(
+    "reshape",
+    Kind.VIEW,
+    infer=lambda x, shape, **_: (shape, x.dtype),
+    evaluate=lambda x, shape: x.reshape(shape),
+    gradient=lambda g, y, x, shape: [reshape(g, x.shape)],
+    rearranges=True,
+    takes_huge_tensors=True,
+)
+TRANSPOSE = Primitive(
+    "transpose",
+    Kind.VIEW,
+    infer=lambda x, order: (tuple(x.shape[axis] for axis in order), x.dtype),
+    evaluate=lambda x, order: x.transpose(order),
+    gradient=lambda g, y, x, order: [transpose(g, np.argsort(order).tolist())],
+    axes=lambda x, y, order: [range(x.ndim), order],
+    rearranges=True,
+    takes_huge_tensors=True,
+)
+SLICE = Primitive(
+    "slice",
+    Kind.VIEW,
+    infer=_slice_spec,
+    evaluate=lambda x, ranges: x[_as_index(ranges)],
+    gradient=_slice_gradient,
+    axes=lambda x, y, ranges: _whole_axes(ranges),
+    takes_huge_tensors=True,
+)
+PAD = Primitive(
+    "pad",
+    Kind.LIGHT,
+    infer=lambda x, places, value: (_padded_shape(x.shape, places), x.dtype),
+    evaluate=_evaluate_pad,
+    gradient=_pad_gradient,
+    axes=lambda x, y, places, value: _whole_axes(places),
+    takes_huge_tensors=True,
+)
+CONCATENATE = Primitive(
+    "concatenate",
+    Kind.LIGHT,
+    infer=_concatenate_spec,
+    evaluate=lambda *parts, axis: np.concatenate(parts, axis),
+    gradient=_concatenate_gradient,
+    axes=lambda *tensors, axis: [[None if a == axis else a for a in range(x.ndim)] for x in tensors],
+    takes_huge_tensors=True,
+)

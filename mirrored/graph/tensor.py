@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mirrored.devices.copying import to_host
 from mirrored.graph import dtypes
 from mirrored.graph.operators import Operators
+from mirrored.graph.primitive import Primitive
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -112,10 +113,16 @@ class Tensor(Operators):
 class Node:
     """One use of a primitive."""
 
-    op: str
+    op: Primitive
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(op: Primitive, inputs: Iterable[Tensor], **attrs: Any) -> Node:
+        """With new tensors for its results, as the primitive's shape rule gives them."""
+        operands = tuple(inputs)
+        return Node(op, operands, tuple(Tensor(*spec) for spec in op.result_specs(operands, attrs)), attrs)
 
     @property
     def output(self) -> Tensor:

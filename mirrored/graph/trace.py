@@ -6,10 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from mirrored.graph import evaluate
+from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.tensor import Node, Shape, Tensor
-
-Spec = tuple[Shape, str]
 
 
 class Cell(Protocol):
@@ -61,7 +59,7 @@ class Trace:
         old = self.read(cell)
         if revocable:
             self.uncommitted.setdefault(cell, old)
-        self.versions[cell].append(self.record("stop_gradient", [value], [(cell.shape, cell.dtype)]).output)
+        self.versions[cell].append(self.record(PRIMITIVES["stop_gradient"], [value]).output)
 
     def commit(self, condition: Tensor | None = None) -> None:
         """End an update. Unless `condition` holds, undo the revocable writes since the last commit."""
@@ -71,14 +69,14 @@ class Trace:
                 self.undo_unless(condition, cell, old)
 
     def undo_unless(self, condition: Tensor, cell: Cell, old: Tensor) -> None:
-        chosen = self.record("where", [condition, self.read(cell), old], [(cell.shape, cell.dtype)])
+        chosen = self.record(PRIMITIVES["where"], [condition, self.read(cell), old])
         self.write(cell, chosen.output, revocable=False)
 
-    def record(self, op: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attrs: Any) -> Node:
+    def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
         for tensor in inputs:
             if tensor.data is None and tensor.origin is not self.token:
                 raise _escaped(tensor)
-        node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in results), attrs)
+        node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in op.result_specs(inputs, attrs)), attrs)
         for output in node.outputs:
             output.node = node
         self.nodes.append(node)
@@ -92,6 +90,13 @@ def current_trace() -> Trace | None:
     return _current.get()
 
 
+def active_trace() -> Trace:
+    """The trace in force, for code that only ever runs inside one."""
+    trace = _current.get()
+    assert trace is not None
+    return trace
+
+
 @contextmanager
 def tracing(trace: Trace | None) -> Iterator[None]:
     """Record into `trace`. With None, run at once even inside a trace, as initializers must."""
@@ -102,29 +107,32 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         _current.reset(previous)
 
 
-def emit_many(op: str, inputs: Sequence[Tensor], results: Sequence[Spec], **attrs: Any) -> tuple[Tensor, ...]:
-    """Apply a primitive whose results have these shapes and dtypes."""
+def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Tensor, ...]:
+    """Apply a primitive: record it in the trace in force, or else compute it at once."""
     trace = _current.get()
-    if trace is not None and not _worth_folding(inputs, results):
-        return trace.record(op, inputs, results, **attrs).outputs
-    arrays = []
+    if trace is not None and not _worth_folding(op, inputs, attrs):
+        return trace.record(op, inputs, **attrs).outputs
+    if op.evaluate is None and op.decomposition:
+        return tuple(op.decomposition(*inputs, **attrs))
+    arrays, results = [], op.result_specs(inputs, attrs)
     for tensor in inputs:
         if tensor.data is None:
             raise _escaped(tensor)
         arrays.append(tensor.data)
-    values = evaluate.run(op, arrays, [dtype for _, dtype in results], attrs)
+    values = op.run(arrays, [dtype for _, dtype in results], attrs)
     return tuple(Tensor(*spec, value) for spec, value in zip(results, values, strict=True))
 
 
-def emit(op: str, inputs: Sequence[Tensor], result: Spec, **attrs: Any) -> Tensor:
-    return emit_many(op, inputs, [result], **attrs)[0]
+def emit(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
+    """As `emit_many`, for the first result alone."""
+    return emit_many(op, inputs, **attrs)[0]
 
 
-def _worth_folding(inputs: Sequence[Tensor], results: Sequence[Spec]) -> bool:
+def _worth_folding(op: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> bool:
     """Constants are computed while tracing, unless that would make a larger one."""
-    if any(tensor.data is None for tensor in inputs):
+    if op.evaluate is None or any(tensor.data is None for tensor in inputs):
         return False
-    return Tensor(*results[0]).size <= sum(tensor.size for tensor in inputs)
+    return Tensor(*op.result_specs(inputs, attrs)[0]).size <= sum(tensor.size for tensor in inputs)
 
 
 def _escaped(tensor: Tensor) -> RuntimeError:

@@ -6,8 +6,8 @@ from typing import Any
 from mirrored import config
 from mirrored.graph import attention, dtypes, normalization
 from mirrored.graph.elementwise import promote, where
+from mirrored.graph.matmul import product
 from mirrored.graph.normalization import softmax, widen
-from mirrored.graph.products import product
 from mirrored.graph.reductions import Axes, mean, reduce
 from mirrored.graph.shapes import axes_of, axis_of, replaced, reshape
 from mirrored.graph.tensor import Tensor

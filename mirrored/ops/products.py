@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mirrored.graph import dtypes, products
+from mirrored.graph import dtypes
+from mirrored.graph import matmul as products
 from mirrored.graph.elementwise import promote, where
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import axis_of, reshape, transpose

@@ -5,11 +5,8 @@ Kernels have Keras's layouts. A sequence is treated as an image of one row.
 
 from typing import Any
 
-import numpy as np
-
-from mirrored.graph import products
+from mirrored.graph import convolution, pooling
 from mirrored.graph.elementwise import promote
-from mirrored.graph.evaluate_windows import RULES
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, transpose
 from mirrored.graph.tensor import Tensor, constant
@@ -69,7 +66,7 @@ def conv(
         raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {x.shape[-1]} channels.")
     steps, dilation = _pair(strides, x, "strides"), _pair(dilation_rate, x, "dilation_rate")
     window = Window.over(_extent(image), _extent(filters), steps, padding.lower(), dilation)
-    return _like(products.conv(image, filters, window, groups), x)
+    return _like(convolution.conv(image, filters, window, groups), x)
 
 
 @operation
@@ -123,7 +120,7 @@ def conv_transpose(
     axes = zip(_extent(image), _extent(filters), steps, dilation, extra, strict=True)
     result, before, after = zip(*(_undone(*axis, padding.lower()) for axis in axes), strict=True)
     window = Window(result, _extent(filters), steps, dilation, before, after)
-    return _like(products.conv_input_grad(image, filters, window), x)
+    return _like(convolution.conv_input_grad(image, filters, window), x)
 
 
 def _undone(
@@ -155,7 +152,7 @@ def max_pool(
     """The greatest value in each window. `strides` defaults to `pool_size`."""
     (x,) = promote(inputs, at_least="float32")
     image = _image(x, data_format)
-    return _like(products.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x)
+    return _like(pooling.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x)
 
 
 @operation
@@ -166,6 +163,6 @@ def average_pool(
     x = to_tensor(inputs)
     image = widen(_image(x, data_format))
     window = _pooling(image, x, pool_size, strides, padding)
-    counts = RULES["sum_pool"](np.ones((1, *window.image, 1)), window)[0]
+    counts = pooling.cells_counted(window)
     share = constant(1 / (counts.max() if counts.min() == counts.max() else counts), image.dtype)
-    return _like(rounded_like(products.pool("sum_pool", image, window=window) * share, x), x)
+    return _like(rounded_like(pooling.sum_pool(image, window) * share, x), x)

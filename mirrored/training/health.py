@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.compiler.graph import ELEMENTWISE
 from mirrored.distribute.storage import Storage
 from mirrored.graph import dtypes
-from mirrored.graph.elementwise import cast, where
+from mirrored.graph.custom import STOP_GRADIENT
+from mirrored.graph.elementwise import ADD, CAST, DIVIDE, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, cast, where
+from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.operators import Operators
-from mirrored.graph.reductions import reduce, require
+from mirrored.graph.primitive import Primitive
+from mirrored.graph.reductions import ALL_FINITE, reduce, require
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Cell, Trace
 
 NOT_FINITE = "The loss or its gradient is NaN or infinite."
 # A NaN or an infinity in an operand of these leaves one in the result.
-_CONTAGIOUS = {"add", "subtract", "multiply", "negative", "cast", "stop_gradient", "reshape", "transpose"}
+_CONTAGIOUS = {ADD, SUBTRACT, MULTIPLY, NEGATIVE, CAST, STOP_GRADIENT, RESHAPE, TRANSPOSE}
 
 
 class Health:
@@ -41,7 +44,7 @@ class Health:
         """`weights` are None unless the step trains. Under loss scaling the optimizer skips bad steps by itself."""
         steps = trace.read(self._steps)
         trace.write(self._steps, steps + 1, revocable=False)
-        if weights is None or any(node.op == "all_finite" for node in trace.nodes):
+        if weights is None or any(node.op is ALL_FINITE for node in trace.nodes):
             first, self._is_noting = trace.read(self._first), True
             trace.write(self._first, where((first < 0) & ~_finite(losses_in(logs)), steps, first), revocable=False)
         else:
@@ -91,21 +94,21 @@ def _sources(updated: Tensor) -> list[Tensor]:
 
     That leads to the gradient, which is in memory anyway, whereas the update is fused and never is.
     """
-    ends: list[tuple[Tensor, str]] = []
+    ends: list[tuple[Tensor, Primitive]] = []
     seen, left = {updated}, [updated]
     while left:
         if (node := (x := left.pop()).node) is None or not dtypes.is_float(x.dtype):
             continue
         operands = [y for y in _spoilers(node) if y.size == x.size]
         if not operands:  # the rows that an embedding looked up can be far fewer than its table's
-            is_sparse = node.op == "scatter_add" and node.inputs[0].size < x.size
+            is_sparse = node.op is SCATTER_ADD and node.inputs[0].size < x.size
             ends.append((node.inputs[0] if is_sparse else x, node.op))
         left += [y for y in dict.fromkeys(operands) if y not in seen]
         seen.update(operands)
-    return [x for x, op in ends if op not in ELEMENTWISE] or [x for x, _ in ends]
+    return [x for x, op in ends if not op.is_elementwise] or [x for x, _ in ends]
 
 
 def _spoilers(node: Node) -> Sequence[Tensor]:
-    if node.op == "where" and node.inputs[0].size == 1:  # an update that waits for its turn
+    if node.op is WHERE and node.inputs[0].size == 1:  # an update that waits for its turn
         return node.inputs[1:]
-    return node.inputs if node.op in _CONTAGIOUS else node.inputs[:1] if node.op == "divide" else ()
+    return node.inputs if node.op in _CONTAGIOUS else node.inputs[:1] if node.op is DIVIDE else ()

@@ -1,12 +1,9 @@
 """Refusing steps with tensors that are too large for some kernel, alike on every back end."""
 
-from mirrored.compiler.graph import ELEMENTWISE, REDUCTIONS, VIEWS
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace
 
 _LIMIT = 2**31
-# Their kernels count elements in 64 bits. Others use cuDNN, or int32 positions.
-_ANY_SIZE = {*ELEMENTWISE, *REDUCTIONS, *VIEWS, "stop_gradient", "custom", "concatenate", "pad", "matmul", "gather"}
 
 
 def check_sizes(trace: Trace, inputs: list[Tensor]) -> None:
@@ -17,9 +14,9 @@ def check_sizes(trace: Trace, inputs: list[Tensor]) -> None:
             )
     for node in trace.nodes:
         for x in (*node.inputs, *node.outputs):
-            if x.size >= _LIMIT and (max(x.shape) >= _LIMIT or node.op not in _ANY_SIZE):
-                unit = "along one axis" if node.op in _ANY_SIZE else "in a tensor"
+            if x.size >= _LIMIT and (max(x.shape) >= _LIMIT or not node.op.takes_huge_tensors):
+                unit = "along one axis" if node.op.takes_huge_tensors else "in a tensor"
                 raise ValueError(
-                    f"`{node.op}` takes fewer than 2^31 elements {unit}, but got shape {x.shape}. "
+                    f"`{node.op.name}` takes fewer than 2^31 elements {unit}, but got shape {x.shape}. "
                     "Lower `batch_size` (`gradient_accumulation_steps` keeps the same updates), or split the tensor."
                 )

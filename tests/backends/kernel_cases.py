@@ -4,17 +4,31 @@ from functools import partial
 
 import numpy as np
 
-from mirrored.graph import attention, custom, dtypes, elementwise, evaluate, indexing, normalization, products, shapes
+from mirrored.graph import (
+    attention,
+    convolution,
+    custom,
+    dtypes,
+    elementwise,
+    indexing,
+    matmul,
+    normalization,
+    pooling,
+    shapes,
+)
 from mirrored.graph.elementwise import apply, cast
+from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.reductions import all_finite, reduce
 from mirrored.graph.tensor import constant
+from mirrored.graph.trace import emit
 from mirrored.graph.window import Window
 from mirrored.tape import GradientTape
 
 FLOATS = ("float32", "float16", "bfloat16")
 BINARY = "add subtract multiply divide floor_divide mod power maximum minimum arctan2".split()  # noqa: SIM905
 BINARY += "equal not_equal less less_equal greater greater_equal logical_and logical_or".split()  # noqa: SIM905
-UNARY = sorted(set(evaluate.ELEMENTWISE) - {*BINARY, "where", "cast", "broadcast", "uniform"})
+ELEMENTWISE = {name for name, op in PRIMITIVES.items() if op.is_elementwise} - {"store"}
+UNARY = sorted(ELEMENTWISE - {*BINARY, "where", "cast", "broadcast", "uniform"})
 
 CASES = {}
 
@@ -130,28 +144,28 @@ case("scatter-int", lambda x, i: indexing.scatter_add(x, abs(i), 10), ((2, 40, 4
 
 def _pools(x, window):
     with GradientTape() as tape:
-        first = with_gradients(partial(products.max_pool, window=window))(x * x)
-        weighted = products.unpool("max_unpool", first[0], first[0].node.outputs[1], window=window) * x
-    return first, tape.gradient(weighted, x), with_gradients(partial(products.pool, "sum_pool", window=window))(x)
+        first = with_gradients(partial(pooling.max_pool, window=window))(x * x)
+        weighted = emit(pooling.MAX_UNPOOL, [first[0], first[0].node.outputs[1]], window=window) * x
+    return first, tape.gradient(weighted, x), with_gradients(partial(pooling.sum_pool, window=window))(x)
 
 
 for dtype in ("float32", "float16"):
     for channels, size, strides, padding in ((16, (2, 2), (2, 2), "valid"), (3, (3, 2), (2, 1), "same")):
         window = Window.over((9, 8), size, strides, padding)
         case(f"pool-{size}-{dtype}", partial(_pools, window=window), ((5, 9, 8, channels), dtype))
-wide = with_gradients(partial(products.max_pool, window=Window.over((20, 20), (17, 17), (3, 3), "valid")))
+wide = with_gradients(partial(pooling.max_pool, window=Window.over((20, 20), (17, 17), (3, 3), "valid")))
 case("pool-wide", wide, ((2, 20, 20, 4), "float32"))
 
 for dtype in (*FLOATS, "float64"):
     for flip in ((False, False), (True, False), (False, True), (True, True)):
         a, b = (40, 24)[:: 1 - 2 * flip[0]], (24, 10)[:: 1 - 2 * flip[1]]
-        case(f"matmul-{flip}-{dtype}", with_gradients(partial(products.product, flip=flip)), (a, dtype), (b, dtype))
-    case(f"matmul-stack-{dtype}", with_gradients(products.matmul), ((3, 2, 7, 16), dtype), ((3, 2, 16, 5), dtype))
+        case(f"matmul-{flip}-{dtype}", with_gradients(partial(matmul.product, flip=flip)), (a, dtype), (b, dtype))
+    case(f"matmul-stack-{dtype}", with_gradients(matmul.matmul), ((3, 2, 7, 16), dtype), ((3, 2, 16, 5), dtype))
     for rows, width in ((33, 64), (1, 10), (7, 1)):
         specs = ((rows, 24), dtype), ((24, width), dtype), ((width,), dtype)
         case(f"dense-{width}-{dtype}", lambda x, w, b: (apply("relu", x @ w + b), (x * 2) @ w + b), *specs)
 for dtype in dtypes.HALVES:
-    unrounded = partial(products.product, flip=(True, False), dtype="float32")
+    unrounded = partial(matmul.product, flip=(True, False), dtype="float32")
     case(f"matmul-unrounded-{dtype}", unrounded, ((3000, 24), dtype), ((3000, 10), dtype))
 
 for name, (ins, outs, size, strides, padding, dilation, groups) in {
@@ -166,7 +180,7 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     "grouped": (6, 9, (3, 3), (2, 1), "same", (1, 1), 3),
     "depthwise": (8, 16, (3, 3), (1, 1), "same", (1, 1), 8),
 }.items():
-    conv = partial(products.conv, window=Window.over((10, 9), size, strides, padding, dilation), groups=groups)
+    conv = partial(convolution.conv, window=Window.over((10, 9), size, strides, padding, dilation), groups=groups)
     for dtype in (*FLOATS, "float64") if name == "plain" else FLOATS[:2]:
         specs = ((4, 10, 9, ins), dtype), ((outs, *size, ins // groups), dtype)
         case(f"conv-{name}-{dtype}", with_gradients(conv), *specs)

@@ -11,9 +11,8 @@ from mirrored.backends.cuda import expressions, handwritten
 from mirrored.backends.cuda.launches import Launch
 from mirrored.backends.cuda.planning import LibraryCall, plan_calls
 from mirrored.distribute.function import Function
-from mirrored.graph import evaluate
 from mirrored.graph.indexing import scatter_add
-from tests.backends.kernel_cases import CASES, operands
+from tests.backends.kernel_cases import CASES, ELEMENTWISE, operands
 from tests.helpers import compiled, program_of
 
 # Of the largest value. A half may be rounded the other way at each of a few steps.
@@ -83,7 +82,7 @@ def launches_of(name):
 
 
 def test_every_elementwise_primitive_has_an_expression():
-    assert set(expressions.EXPRESSIONS) == set(evaluate.ELEMENTWISE) - {"broadcast"}
+    assert set(expressions.EXPRESSIONS) == ELEMENTWISE - {"broadcast"}
 
 
 def test_the_cases_reach_every_handwritten_kernel():

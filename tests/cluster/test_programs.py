@@ -9,7 +9,6 @@ import pytest
 import mirrored
 from mirrored import layers
 from mirrored.compiler import check
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Lane
 from mirrored.compiler.simulation import network_of
 from mirrored.devices import links
@@ -34,7 +33,7 @@ def program_of(model, batch, topology):
 
 
 def exchanged(program):
-    return [(n, i) for n, i in enumerate(program.instructions) if i.op in COLLECTIVES]
+    return [(n, i) for n, i in enumerate(program.instructions) if i.primitive.is_collective]
 
 
 @pytest.mark.parametrize("batch", [2, 4097])

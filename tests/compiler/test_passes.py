@@ -8,8 +8,9 @@ import pytest
 from mirrored import GradientTape, ops, tree
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.distribute.function import Function
+from mirrored.graph.convolution import conv, conv_filter_grad, conv_input_grad
+from mirrored.graph.matmul import product
 from mirrored.graph.normalization import normalize
-from mirrored.graph.products import conv, conv_filter_grad, conv_input_grad, product
 from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.graph.window import Window

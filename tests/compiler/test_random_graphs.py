@@ -7,7 +7,6 @@ import pytest
 
 from mirrored import GradientTape, Variable, ops
 from mirrored.distribute.function import Function
-from mirrored.graph import evaluate
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, tracing
 from tests.compiler.orders import run_in_random_order
@@ -83,9 +82,8 @@ def plainly(body, x):
     values = {source: x} | {versions[0]: cell.get() for cell, versions in trace.versions.items()}
     for node in trace.nodes:
         arrays = [values.get(y, y.data) for y in node.inputs]
-        if node.op != "custom":
-            arrays = evaluate.run(node.op, arrays, [y.dtype for y in node.outputs], node.attrs)
-        values.update(zip(node.outputs, arrays, strict=False))
+        arrays = node.op.run(arrays, [y.dtype for y in node.outputs], node.attrs)
+        values.update(zip(node.outputs, arrays, strict=True))
     return [values.get(y, y.data) for y in (*results, *(versions[-1] for versions in trace.versions.values()))]
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mirrored import ops
-from mirrored.graph import attention, evaluate, gradients, indexing, normalization, products
+from mirrored.graph import attention, convolution, dtypes, indexing, matmul, normalization, pooling, primitive
 from mirrored.graph.tensor import constant
-from mirrored.graph.trace import Trace, tracing
+from mirrored.graph.trace import Trace, emit, tracing
 from mirrored.graph.window import Window
 from mirrored.tape import GradientTape
 
@@ -27,7 +27,7 @@ def normalized(axis):
 
 
 def flipped(*flip):
-    return lambda a, b: products.product(a, b, flip)
+    return lambda a, b: matmul.product(a, b, flip)
 
 
 # The first word of a name is the primitive that the case must reach. Each gives a function and its shapes.
@@ -56,20 +56,20 @@ PRIMITIVES = {
     "matmul with the left flipped": (flipped(True, False), [(4, 3), (4, 5)]),
     "matmul with the right flipped": (flipped(False, True), [(3, 4), (5, 4)]),
     "matmul with both flipped": (flipped(True, True), [(2, 4, 3), (2, 5, 4)]),
-    "conv": (lambda x, w: products.conv(x, w, STRIDED, 2), [(2, 5, 6, 4), (6, 3, 2, 2)]),
+    "conv": (lambda x, w: convolution.conv(x, w, STRIDED, 2), [(2, 5, 6, 4), (6, 3, 2, 2)]),
     "conv_input_grad": (
-        lambda y, w: products.conv_input_grad(y, w, STRIDED, 2),
+        lambda y, w: convolution.conv_input_grad(y, w, STRIDED, 2),
         [(2, 3, 6, 6), (6, 3, 2, 2)],
     ),
     "conv_filter_grad": (
-        lambda x, y: products.conv_filter_grad(x, y, STRIDED, 2),
+        lambda x, y: convolution.conv_filter_grad(x, y, STRIDED, 2),
         [(2, 5, 6, 4), (2, 3, 6, 6)],
     ),
-    "max_pool": (lambda x: products.max_pool(x, POOL), [(2, 5, 6, 2)]),
-    "max_unpool": (lambda y: products.unpool("max_unpool", y, WINNERS, window=POOL), [(2, 3, 3, 2)]),
-    "pool_pick": (lambda x: products.pool("pool_pick", x, WINNERS, window=POOL), [(2, 5, 6, 2)]),
-    "sum_pool": (lambda x: products.pool("sum_pool", x, window=POOL), [(2, 5, 6, 2)]),
-    "sum_unpool": (lambda y: products.unpool("sum_unpool", y, window=POOL), [(2, 3, 3, 2)]),
+    "max_pool": (lambda x: pooling.max_pool(x, POOL), [(2, 5, 6, 2)]),
+    "max_unpool": (lambda y: emit(pooling.MAX_UNPOOL, [y, WINNERS], window=POOL), [(2, 3, 3, 2)]),
+    "pool_pick": (lambda x: emit(pooling.POOL_PICK, [x, WINNERS], window=POOL), [(2, 5, 6, 2)]),
+    "sum_pool": (lambda x: pooling.sum_pool(x, window=POOL), [(2, 5, 6, 2)]),
+    "sum_unpool": (lambda y: emit(pooling.SUM_UNPOOL, [y], window=POOL), [(2, 3, 3, 2)]),
 }
 
 COMPOSITES = {
@@ -100,16 +100,14 @@ def interpret(function, arrays):
     values = dict(zip(inputs, arrays, strict=True))
     for node in trace.nodes:
         given = [values.get(x, x.data) for x in node.inputs]
-        if node.op == "custom":
-            results = given[: len(node.outputs)]
-        elif node.op in attention.EXPANSIONS:
-            expanded = attention.EXPANSIONS[node.op](*(constant(x, x.dtype.name) for x in given), **node.attrs)
+        if node.op.evaluate is None:
+            expanded = node.op.decomposition(*(constant(x, x.dtype.name) for x in given), **node.attrs)
             results = [x.data for x in expanded]
         else:
-            results = evaluate.run(node.op, given, [y.dtype for y in node.outputs], node.attrs)
+            results = node.op.run(given, [y.dtype for y in node.outputs], node.attrs)
         assert [(y.shape, y.dtype) for y in node.outputs] == [(y.shape, y.dtype.name) for y in results]
         values.update(zip(node.outputs, results, strict=True))
-    return [values.get(y, y.data) for y in outputs], {node.op for node in trace.nodes}
+    return [values.get(y, y.data) for y in outputs], {node.op.name for node in trace.nodes}
 
 
 def projected(y):
@@ -147,7 +145,8 @@ def test_the_cases_cover_every_rule(rng):
         assert name.split()[0] in used
     rounding = {"cast", "attention"}  # no match for finite differences, so each has a test below
     of_replicas = {"own_total", "laid_like"}  # no meaning on one device, so test_own_statistics.py checks them
-    assert {name.split()[0] for name in PRIMITIVES} | rounding | of_replicas == set(gradients.RULES)
+    with_rules = {name for name, op in primitive.PRIMITIVES.items() if op.gradient}
+    assert {name.split()[0] for name in PRIMITIVES} | rounding | of_replicas == with_rules
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -228,3 +227,20 @@ def test_the_attention_primitive_agrees_with_its_pieces(causal, rng):
     assert {"attention", "attention_grad"} <= used - pieces
     for a, b in zip(found, expected, strict=True):
         assert np.linalg.norm(a - b) < 3e-3 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)])
+def test_a_second_derivative_of_attention_goes_through_its_decomposition(dtype, tolerance, rng):
+    def fused(x, q):  # the keys are the values, so one operand is in two places
+        return emit(attention.ATTENTION, [q, x, x], scale=0.7, causal=True)
+
+    def penalty(attend):
+        return gradient_of(lambda *xs: sum(projected(slope) for slope in gradient_of(attend)(*xs)))
+
+    arrays = [rng.normal(size=(2, 4, 3, 8)).astype(dtypes.to_numpy(dtype)) for _ in range(2)]
+    found, used = interpret(penalty(fused), arrays)
+    pieces = penalty(lambda x, q: attention.attention(q, x, x, 0.7, True))
+    expected, _ = interpret(pieces, [x.astype("float64") for x in arrays])
+    assert "attention_grad" in used
+    for a, b in zip(found, expected, strict=True):
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)

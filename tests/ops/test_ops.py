@@ -121,7 +121,7 @@ def test_einsum_moves_nothing_that_a_flip_can_read(formula):
     trace = Trace()
     with tracing(trace):
         ops.einsum(formula, *(trace.placeholder(shape, "float16") for shape in shapes_of(formula)))
-    assert [node.op for node in trace.nodes if node.op != "reshape"] == ["matmul"]
+    assert [node.op.name for node in trace.nodes if node.op.name != "reshape"] == ["matmul"]
 
 
 def test_halves_are_summed_in_float32():

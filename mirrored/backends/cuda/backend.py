@@ -58,7 +58,8 @@ class CudaBackend(Backend):
         self._lock = threading.RLock()  # for the staging ring
 
     def has_kernel(self, node: Node) -> bool:
-        return all(libraries.has_fused_attention(device, node) for device in self.devices)
+        name = node.op.name
+        return name in handwritten.LAUNCHERS or all(libraries.has_kernel(device, node) for device in self.devices)
 
     def room_for_data(self) -> int:
         copies = Counter(device.whole for device in set(self.devices))  # each slice of a card keeps its own

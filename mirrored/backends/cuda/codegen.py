@@ -12,7 +12,6 @@ from mirrored.backends.cuda import expressions
 from mirrored.backends.cuda.launches import THREADS, source_of
 from mirrored.compiler.formula import Formula
 from mirrored.graph import dtypes
-from mirrored.graph.evaluate import REDUCTIONS
 
 MOST_THREADS = 512
 _BYTES_IN_FLIGHT = 64  # for each thread of a loop: enough to cover the latency of memory
@@ -89,9 +88,9 @@ class _Writer:
         self.invariant = [n for n in self.operands if not any(s != 0 for s in self.accesses[n].reduced)]
         self.width = 1 if signature.along_rows else signature.vector  # of a thread's totals
         self.depths: list[int] = []  # how many reductions lie behind each term
-        for op, args, _ in self.terms:
-            behind = 0 if op in ("operand", "literal") else max(self.depths[arg] for arg in args)
-            self.depths.append(behind + (op in REDUCTIONS))
+        for term in self.terms:
+            behind = 0 if term.op in ("operand", "literal") else max(self.depths[arg] for arg in term.args)
+            self.depths.append(behind + term.is_reduction)
         stored = [self.depths[signature.formula.results[n]] + 1 for n in self.results(full=True)]
         self.passes = max(*self.depths, *stored, 1)
 
@@ -155,7 +154,7 @@ class _Writer:
         """The terms behind the targets, back to operands and finished reductions."""
         found = set(targets)
         for n in range(len(self.terms) - 1, -1, -1):
-            if n in found and self.terms[n].op not in ("operand", "literal", *REDUCTIONS):
+            if n in found and self.terms[n].op not in ("operand", "literal") and not self.terms[n].is_reduction:
                 found.update(self.terms[n].args)
         return sorted(found)
 
@@ -191,14 +190,14 @@ class _Writer:
         elif op == "literal":
             value = f"widen(a.c{args[0]})"
         else:
-            value = self.total(n) if op in REDUCTIONS else expressions.expression(term, [f"t{arg}" for arg in args])
+            value = self.total(n) if term.is_reduction else expressions.expression(term, [f"t{arg}" for arg in args])
         if self.is_rounded(n):
             return f"const float exact{n} = {value}, t{n} = widen(narrow<{dtype}>(exact{n}));"
         return f"const {dtypes.widened(dtype)} t{n} = {value};"
 
     def one_pass(self, depth: int) -> Lines:
         """Go over the reduced axes once, for whatever has `depth` reductions behind it."""
-        reductions = [n for n, t in enumerate(self.terms) if t.op in REDUCTIONS and self.depths[n] == depth + 1]
+        reductions = [n for n, t in enumerate(self.terms) if t.is_reduction and self.depths[n] == depth + 1]
         results = [n for n in self.results(full=True) if self.depths[self.signature.formula.results[n]] == depth]
         terms = [self.terms[n] for n in self.needed(self.targets(reductions, results))]
         yield from (f"{self.terms[n].dtype} total{n}[{self.width}];" for n in reductions)

@@ -13,7 +13,6 @@ from mirrored.backends.cuda.launches import PARTS_A_LANE, THREADS, Address, Laun
 from mirrored.compiler.formula import Formula
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot
 from mirrored.graph import dtypes
-from mirrored.graph.evaluate import REDUCTIONS
 from mirrored.graph.tensor import Shape
 
 # Enough to fill a large card. It is the same on every card, so that sums are too.
@@ -76,7 +75,7 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> Launch:
     kept, reduced = geometry.counts()
     lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
     blocks, splits = blocks_for(kept, others), 1
-    totals = sum(term.op in REDUCTIONS for term in signature.formula.terms) * kept * geometry.vector
+    totals = sum(term.is_reduction for term in signature.formula.terms) * kept * geometry.vector
     if not totals:
         splits = max(1, min(8 * _BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
     elif codegen.passes_over_data(signature) == 1:

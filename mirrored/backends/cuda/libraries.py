@@ -21,13 +21,22 @@ _MOST_PLANS = 2048
 _plans: OrderedDict[tuple[driver.Card, Settings, str], tuning.Plan | None] = OrderedDict()
 
 
-def has_fused_attention(device: Device, node: Node) -> bool:
+def has_kernel(device: Device, node: Node) -> bool:
+    """Whether a library can run this node on this card."""
+    fits = _CONDITIONS.get(node.op.name)
+    return node.op.name in _MODULES and (fits is None or fits(device, node))
+
+
+def _fits_fused_attention(device: Device, node: Node) -> bool:
     q, k, v = node.inputs[:3]
     sizes_fit = all(x.shape[3] % 8 == 0 and x.shape[3] <= 128 for x in (q, v))
     lengths_fit = min(q.shape[1], k.shape[1]) > 1 and (q.shape[1] == k.shape[1] or not node.attrs["causal"])
     # From compute capability 10 on, the backward pass is deterministic only in recent versions.
     known = device.capability >= (8, 0) and (device.capability < (10, 0) or _module("cudnn").version() >= 91800)
     return sizes_fit and lengths_fit and known
+
+
+_CONDITIONS = dict.fromkeys(("attention", "attention_grad"), _fits_fused_attention)
 
 
 def library_call(

@@ -11,7 +11,6 @@ from mirrored.backends.cuda.executable import Executable
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.cluster.ending import deadline
 from mirrored.cluster.team import Team
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import Instruction, Program
 from mirrored.config import Settings
 
@@ -49,7 +48,7 @@ class WorkerExecutable(Executable):
         return replace(self._settings, autotune=False) if instruction.is_replicated else self._settings
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
-        if instruction.op not in COLLECTIVES:
+        if not instruction.primitive.is_collective:
             return super()._library_call(instruction)
         address = self._address(instruction.outputs[0])
         self._collectives.append(LibraryCall(partial(_enqueue, self._connection, instruction, address), 0))

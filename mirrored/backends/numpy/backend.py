@@ -14,7 +14,8 @@ from mirrored.backends.numpy.network import worker_calls
 from mirrored.compiler.program import Buffer, Instruction, Program
 from mirrored.config import Settings
 from mirrored.devices.memory import account_of
-from mirrored.graph import dtypes, evaluate
+from mirrored.graph import dtypes
+from mirrored.graph.matmul import evaluate_matmul
 from mirrored.graph.tensor import Array, Node, Shape
 
 
@@ -22,7 +23,7 @@ class NumpyBackend(Backend):
     """A block is an array of bytes."""
 
     def has_kernel(self, node: Node) -> bool:
-        return False
+        return node.op.evaluate is not None
 
     def room_for_data(self) -> int:
         return 0  # the data are in this memory already
@@ -100,7 +101,7 @@ def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable
     if instruction.op == "fused":
         return bind_formula(inputs, outputs, **instruction.attrs)
     if instruction.op == "matmul" and instruction.inputs[0].dtype not in dtypes.HALVES:
-        return partial(evaluate.matmul, *inputs, out=outputs[0], **instruction.attrs)
+        return partial(evaluate_matmul, *inputs, out=outputs[0], **instruction.attrs)
     return partial(_run_primitive, instruction, inputs, outputs)
 
 
@@ -113,7 +114,7 @@ def _run_timed(calls: Sequence[Callable[[], object]]) -> list[spans.Span]:
 
 
 def _run_primitive(instruction: Instruction, inputs: list[Array], outputs: list[Array]) -> None:
-    results = evaluate.run(instruction.op, inputs, [b.dtype for b in instruction.outputs], instruction.attrs)
+    results = instruction.primitive.run(inputs, [b.dtype for b in instruction.outputs], instruction.attrs)
     for output, result in zip(outputs, results, strict=True):
         output[...] = result
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from mirrored.backends.threads import in_parts
 from mirrored.compiler.formula import Formula
-from mirrored.graph import dtypes, evaluate
+from mirrored.graph import dtypes
+from mirrored.graph.primitive import PRIMITIVES, widen_array
 from mirrored.graph.tensor import Array, Shape
 
 _BLOCK_ELEMENTS = 1 << 15
@@ -76,12 +77,15 @@ class _Evaluator:
         values = dict(self.literals)
         for number, (op, args, dtype) in enumerate(self.formula.terms):
             if op == "operand":
-                values[number] = evaluate.widen(block.operands[args[0]])
-            elif op in evaluate.REDUCTIONS:
-                whole = np.broadcast_to(values[args[0]], block.shape)
-                values[number] = _rounded(evaluate.RULES[op](whole, self.formula.axes), dtype)
+                values[number] = widen_array(block.operands[args[0]])
             elif op != "literal":
-                values[number] = _rounded(evaluate.ELEMENTWISE[op](*[values[arg] for arg in args]), dtype)
+                primitive, operands = PRIMITIVES[op], [values[arg] for arg in args]
+                assert primitive.evaluate
+                if primitive.is_reduction:
+                    result = primitive.evaluate(np.broadcast_to(operands[0], block.shape), self.formula.axes)
+                else:
+                    result = primitive.evaluate(*operands)
+                values[number] = _rounded(result, dtype)
             for used in self.spent[number]:
                 del values[used]
         results = [values[number] for number in self.formula.results]

@@ -8,7 +8,6 @@ import numpy as np
 
 from mirrored.backends.base import Blocks
 from mirrored.cluster.transport import Transport
-from mirrored.compiler.network import COLLECTIVES
 from mirrored.compiler.program import Instruction, Lane, Program
 from mirrored.graph import dtypes
 
@@ -28,7 +27,7 @@ def worker_calls(
 
     def call_for(instruction: Instruction) -> _Call:
         needed = {instruction.lane, *(program.instructions[other].lane for other in instruction.waits)}
-        is_collective, is_last = instruction.op in COLLECTIVES, instruction is program.instructions[-1]
+        is_collective, is_last = instruction.primitive.is_collective, instruction is program.instructions[-1]
         work = (
             _starter(instruction, program, blocks, transport) if is_collective else bind(instruction, program, blocks)
         )

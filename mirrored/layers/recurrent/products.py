@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mirrored import ops
 from mirrored.graph.custom import with_gradient
 from mirrored.graph.elementwise import full
-from mirrored.graph.products import product
+from mirrored.graph.matmul import product
 from mirrored.graph.tensor import Tensor
 
 

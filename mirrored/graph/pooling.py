@@ -1,0 +1,98 @@
+"""Pools over windows of NHWC images, and their transposes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
+from mirrored.graph.select import select
+from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.trace import emit
+from mirrored.graph.window import Window
+from mirrored.graph.window_views import add_taps, pad_image, taps
+
+
+def max_pool(x: Tensor, window: Window) -> Tensor:
+    """Padding never wins. The node's second result says which cell of the window did, the first in a tie."""
+    return emit(MAX_POOL, [x], window=window)
+
+
+def sum_pool(x: Tensor, window: Window) -> Tensor:
+    return emit(SUM_POOL, [x], window=window)
+
+
+def cells_counted(window: Window) -> Array:
+    """How many cells of the image each window covers, padding left out: (rows, columns, 1)."""
+    return np.sum(taps(pad_image(np.ones((1, *window.image, 1)), window), window), axis=0)[0]
+
+
+def _pooled(x: Tensor, *winner: Tensor, window: Window) -> Spec:
+    return (len(x), *window.result, x.shape[3]), x.dtype
+
+
+def _unpooled(dy: Tensor, *winner: Tensor, window: Window) -> Spec:
+    return (len(dy), *window.image, dy.shape[3]), dy.dtype
+
+
+def _max_pool_specs(x: Tensor, window: Window) -> list[Spec]:
+    shape, dtype = _pooled(x, window=window)
+    return [(shape, dtype), (shape, "uint8" if math.prod(window.size) <= 256 else "int32")]
+
+
+def _max_pool_gradient(g: Tensor, y: Tensor, x: Tensor, window: Window) -> list[Tensor]:
+    assert y.node is not None
+    return [emit(MAX_UNPOOL, [g, y.node.outputs[1]], window=window)]
+
+
+def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
+    first, *others = taps(pad_image(x, window, -np.inf), window)
+    best, winner = first.copy(), np.zeros(first.shape, np.min_scalar_type(len(others)))
+    for index, tap in enumerate(others, 1):
+        np.maximum(winner, (tap > best) * winner.dtype.type(index), out=winner)
+        np.maximum(best, tap, out=best)
+    return best, winner
+
+
+def _max_unpool(dy: Array, winner: Array, window: Window) -> Array:
+    return add_taps(lambda index: select(winner == index, dy, np.zeros((), dy.dtype)), dy, dy.shape[3], window)
+
+
+def _pool_pick(x: Array, winner: Array, window: Window) -> Array:
+    cells = np.stack(taps(pad_image(x, window), window))
+    return np.take_along_axis(cells, winner[None], axis=0)[0]
+
+
+def _define(name: str, *rules: Callable[..., Any]) -> Primitive:
+    """`rules` are those for the shape, NumPy and the gradient."""
+    infer, evaluate, gradient = rules
+    return Primitive(name, Kind.KERNEL, infer, evaluate, gradient, axes=row_by_row)
+
+
+MAX_POOL = _define("max_pool", _max_pool_specs, _max_pool, _max_pool_gradient)
+MAX_UNPOOL: Primitive = _define(
+    "max_unpool",
+    _unpooled,
+    _max_unpool,
+    lambda g, y, dy, winner, window: (emit(POOL_PICK, [g, winner], window=window), None),
+)
+# Takes the cells that won another tensor's `max_pool`. Only second derivatives need it.
+POOL_PICK: Primitive = _define(
+    "pool_pick",
+    _pooled,
+    _pool_pick,
+    lambda g, y, x, winner, window: (emit(MAX_UNPOOL, [g, winner], window=window), None),
+)
+SUM_POOL = _define(
+    "sum_pool",
+    _pooled,
+    lambda x, window: sum(taps(pad_image(x, window), window)),
+    lambda g, y, x, window: [emit(SUM_UNPOOL, [g], window=window)],
+)
+SUM_UNPOOL: Primitive = _define(
+    "sum_unpool",
+    _unpooled,
+    lambda dy, window: add_taps(lambda _: dy, dy, dy.shape[3], window),
+    lambda g, y, dy, window: [sum_pool(g, window)],
+)
