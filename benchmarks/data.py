@@ -21,10 +21,10 @@ from workloads import WORKLOADS, random_data
 
 import mirrored
 from mirrored.backends import backend_for
-from mirrored.distribute.faults import Faults
-from mirrored.training import stored
-from mirrored.training.array_feed import ArrayFeed
-from mirrored.training.data import Data
+from mirrored.runtime.faults import Faults
+from mirrored.training.data import stored
+from mirrored.training.data.array_feed import ArrayFeed
+from mirrored.training.data.arrays import Data
 from mirrored.training.health import Health
 
 

@@ -12,7 +12,7 @@ from mirrored.compiler.simulation import Network, network_of, simulate
 from mirrored.devices import links
 from mirrored.devices.device import Placement
 from mirrored.devices.speeds import Wire
-from mirrored.distribute.step import Step
+from mirrored.runtime.step import Step
 from mirrored.speedup.rehearsal import seconds_a_step
 
 SMALL_BYTES, LARGE_BYTES = 1 << 10, 1 << 24

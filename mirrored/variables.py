@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from mirrored.distribute.storage import Storage
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import cast
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Array, Shape, Tensor, constant
 from mirrored.graph.trace import current_trace, tracing
+from mirrored.runtime.storage import Storage
 
 _compute_dtype: ContextVar[str | None] = ContextVar("compute_dtype", default=None)
 

@@ -3,9 +3,9 @@
 from itertools import cycle, islice
 
 from mirrored.devices.discovery import list_devices
-from mirrored.distribute.function import Function
 from mirrored.distribute.strategy import MirroredStrategy
 from mirrored.graph.tensor import Tensor
+from mirrored.runtime.function import Function
 
 
 def replicas(backend, count=1):

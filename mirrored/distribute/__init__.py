@@ -1,4 +1,4 @@
-"""Strategies, and running a traced function on their devices."""
+"""Strategies: which devices and workers a model runs on."""
 
 from mirrored.distribute.multi_worker import MultiWorkerMirroredStrategy
 from mirrored.distribute.strategy import MirroredStrategy

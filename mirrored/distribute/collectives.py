@@ -17,8 +17,8 @@ from mirrored.compiler.schedule import add_waits
 from mirrored.devices import links
 from mirrored.devices.copying import copy, device_of
 from mirrored.devices.device import CPU, Placement
-from mirrored.distribute.step import Step
 from mirrored.graph import dtypes
+from mirrored.runtime.step import Step
 
 _INPUT, _OUTPUT = Slot("input"), Slot("output")
 _Body = Callable[[Collectives, Sequence[Buffer], Sequence[Buffer]], list[Instruction]]

@@ -7,8 +7,8 @@ import numpy as np
 
 from mirrored import seeds
 from mirrored.cluster.team import Team
-from mirrored.distribute.storage import Storage
 from mirrored.graph import dtypes
+from mirrored.runtime.storage import Storage
 
 
 def changed(storages: Sequence[Storage]) -> list[int]:

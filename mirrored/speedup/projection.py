@@ -16,8 +16,8 @@ from mirrored.compiler.schedule import add_waits
 from mirrored.compiler.simulation import Network, simulate
 from mirrored.devices.device import Device
 from mirrored.devices.speeds import speeds_of
-from mirrored.distribute.step import Step
 from mirrored.graph.tensor import Array
+from mirrored.runtime.step import Step
 from mirrored.speedup.rehearsal import Rehearsal, seconds_a_step
 
 _TIMED_RUNS = 3

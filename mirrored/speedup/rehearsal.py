@@ -14,11 +14,11 @@ from mirrored.backends.base import Workspace
 from mirrored.compiler.program import Program
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.links import Topology
-from mirrored.distribute.step import Step
-from mirrored.distribute.storage import Storage
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.optimizers.optimizer import Optimizer
 from mirrored.optimizers.slots import Slots
+from mirrored.runtime.step import Step
+from mirrored.runtime.storage import Storage
 from mirrored.training.compiled import Compiled
 
 _ROUNDS, _ROUND_SECONDS = 3, 0.05

@@ -17,7 +17,7 @@ from mirrored.speedup.projection import Timing, own_work, project
 from mirrored.speedup.rehearsal import Rehearsal, seconds_a_step
 from mirrored.speedup.report import Row, Scaling
 from mirrored.training.arguments import Reader
-from mirrored.training.slowdown import exchange_advice
+from mirrored.training.loop.slowdown import exchange_advice
 
 
 def scaling(

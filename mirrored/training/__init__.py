@@ -1,1 +1,1 @@
-"""The training loop, and feeding it."""
+"""`compile`, `fit`, `evaluate` and `predict`."""

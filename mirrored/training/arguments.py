@@ -10,13 +10,13 @@ from mirrored.backends.base import Backend
 from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.symbolic import symbols
 from mirrored.ops.integers import LONG_INTEGERS
-from mirrored.training.array_feed import ArrayFeed
-from mirrored.training.class_weights import ClassWeights
-from mirrored.training.conversion import column_names
-from mirrored.training.data import NAMES, Data
-from mirrored.training.feed import Feed
-from mirrored.training.iterables import IterableFeed, is_iterable_of_batches
-from mirrored.training.lockstep import agree_on_data
+from mirrored.training.data.array_feed import ArrayFeed
+from mirrored.training.data.arrays import NAMES, Data
+from mirrored.training.data.class_weights import ClassWeights
+from mirrored.training.data.conversion import column_names
+from mirrored.training.data.feed import Feed
+from mirrored.training.data.iterables import IterableFeed, is_iterable_of_batches
+from mirrored.training.loop.lockstep import agree_on_data
 from mirrored.training.steps import Trainable
 
 _DEFAULT_BATCH_SIZE = 32

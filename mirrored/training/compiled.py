@@ -9,11 +9,11 @@ from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.compiler.program import ARENA
 from mirrored.devices.device import Placement
-from mirrored.distribute.function import Function
-from mirrored.distribute.step import Step
 from mirrored.graph.trace import current_trace
+from mirrored.runtime.function import Function
+from mirrored.runtime.step import Step
 from mirrored.training.assumptions import Assumptions
-from mirrored.training.data import with_nones
+from mirrored.training.data.arrays import with_nones
 from mirrored.training.health import Health
 from mirrored.training.limits import check_sizes
 from mirrored.training.steps import Trainable

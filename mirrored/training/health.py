@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.distribute.storage import Storage
 from mirrored.graph import dtypes
 from mirrored.graph.custom import STOP_GRADIENT
 from mirrored.graph.elementwise import ADD, CAST, DIVIDE, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, cast, where
@@ -16,6 +15,7 @@ from mirrored.graph.reductions import ALL_FINITE, reduce, require
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Cell, Trace
+from mirrored.runtime.storage import Storage
 
 NOT_FINITE = "The loss or its gradient is NaN or infinite."
 # A NaN or an infinity in an operand of these leaves one in the result.

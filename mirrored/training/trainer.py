@@ -14,16 +14,16 @@ from mirrored.cluster.team import ALONE, Team
 from mirrored.devices import links
 from mirrored.devices.device import Placement, check_count, placement_in_force
 from mirrored.distribute import unscoped
-from mirrored.training import lockstep
 from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
-from mirrored.training.data import Data
-from mirrored.training.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
-from mirrored.training.feed import Feed
+from mirrored.training.data.arrays import Data
+from mirrored.training.data.feed import Feed
+from mirrored.training.loop import lockstep
+from mirrored.training.loop.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
+from mirrored.training.loop.polling import Watch
 from mirrored.training.planning import Plan, batch_specs, summarize
-from mirrored.training.resuming import course_of
+from mirrored.training.recovery.resuming import course_of
 from mirrored.training.steps import Trainable
-from mirrored.training.watch import Watch
 
 
 class Trainer(Trainable):

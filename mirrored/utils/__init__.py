@@ -17,7 +17,7 @@ from mirrored.serialization import (
     register_keras_serializable,
     serialize_keras_object,
 )
-from mirrored.training.data import pack_x_y_sample_weight
+from mirrored.training.data.arrays import pack_x_y_sample_weight
 from mirrored.training.py_dataset import PyDataset
 from mirrored.training.steps import unpack_x_y_sample_weight
 from mirrored.utils.arrays import normalize, pad_sequences, to_categorical

@@ -7,8 +7,8 @@ import numpy as np
 from mirrored.graph.tensor import Array
 from mirrored.ops.checks import one_of
 from mirrored.training.arguments import check_counts
-from mirrored.training.conversion import to_rows
-from mirrored.training.stored import Stored
+from mirrored.training.data.conversion import to_rows
+from mirrored.training.data.stored import Stored
 from mirrored.utils.samples import Batches, Samples
 
 

@@ -10,8 +10,8 @@ from mirrored import config, device, tree
 from mirrored.backends.cuda import expressions, handwritten
 from mirrored.backends.cuda.launches import Launch
 from mirrored.backends.cuda.planning import LibraryCall, plan_calls
-from mirrored.distribute.function import Function
 from mirrored.graph.indexing import scatter_add
+from mirrored.runtime.function import Function
 from tests.backends.kernel_cases import CASES, ELEMENTWISE, operands
 from tests.helpers import compiled, program_of
 

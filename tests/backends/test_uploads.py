@@ -65,7 +65,7 @@ def test_an_upload_that_nobody_finishes_does_not_keep_its_target(cards, rng):
 @pytest.mark.parametrize("epochs", [1, 2], ids=["streamed", "stored"])
 def test_an_interrupt_while_waiting_for_rows_leaves_no_upload_behind(cards, epochs, monkeypatch):
     """The traceback stays, as in a notebook. Whatever thread collected it would otherwise have to finish them."""
-    monkeypatch.setattr("mirrored.training.array_feed.CHUNK_BYTES", 1)
+    monkeypatch.setattr("mirrored.training.data.array_feed.CHUNK_BYTES", 1)
     finishes, finish = [], type(cards)._finish_upload
 
     def finish_upload(self, parcels):

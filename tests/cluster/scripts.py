@@ -276,7 +276,7 @@ def disagreements(strategy):
 
 
 def rows_read(strategy):
-    from mirrored.training.data import Field
+    from mirrored.training.data.arrays import Field
 
     read, locate, (x, y) = [], Field.locate, data(48)
     Field.locate = lambda field, rows: (read.extend(rows if field.name == "x" else ()), locate(field, rows))[1]

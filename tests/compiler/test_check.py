@@ -15,8 +15,8 @@ from mirrored.compiler import exchange, routes
 from mirrored.compiler.check import UnsafeProgramError, check
 from mirrored.compiler.program import Lane
 from mirrored.devices import links
-from mirrored.distribute.function import Function
 from mirrored.graph.tensor import Tensor
+from mirrored.runtime.function import Function
 from tests.compiler.orders import run_in_random_order
 from tests.compiler.test_random_graphs import plainly, step
 from tests.devices.workloads import fitted

@@ -7,13 +7,13 @@ import pytest
 
 from mirrored import GradientTape, ops, tree
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
-from mirrored.distribute.function import Function
 from mirrored.graph.convolution import conv, conv_filter_grad, conv_input_grad
 from mirrored.graph.matmul import product
 from mirrored.graph.normalization import normalize
 from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.graph.window import Window
+from mirrored.runtime.function import Function
 from mirrored.variables import Variable
 from tests.compiler.orders import run_in_random_order
 from tests.helpers import compiled, program_of, replicas

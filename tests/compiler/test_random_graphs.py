@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mirrored import GradientTape, Variable, ops
-from mirrored.distribute.function import Function
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, tracing
+from mirrored.runtime.function import Function
 from tests.compiler.orders import run_in_random_order
 from tests.helpers import replicas
 

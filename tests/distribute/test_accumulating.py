@@ -5,7 +5,7 @@ import pytest
 
 import mirrored
 from mirrored import callbacks, layers, optimizers
-from mirrored.distribute.step import Step
+from mirrored.runtime.step import Step
 from tests.helpers import replicas
 from tests.test_promises import assert_close, assert_mirrored, residual, train, transformer
 

@@ -10,8 +10,8 @@ from mirrored.compiler.check import check
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.program import HOST
 from mirrored.devices import links
-from mirrored.distribute.function import Function
 from mirrored.graph.tensor import Tensor
+from mirrored.runtime.function import Function
 from tests.devices.workloads import small_data, small_model
 from tests.forms import FORMS, force
 from tests.helpers import replicas

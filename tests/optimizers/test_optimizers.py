@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mirrored import ops, optimizers
-from mirrored.distribute.function import Function
+from mirrored.runtime.function import Function
 from mirrored.tape import GradientTape
 from mirrored.variables import Variable
 from tests.helpers import replicas

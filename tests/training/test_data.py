@@ -9,8 +9,8 @@ import pytest
 import mirrored
 from mirrored import layers
 from mirrored.backends import backend_for
-from mirrored.training import array_feed, stored
-from mirrored.training.data import Data
+from mirrored.training.data import array_feed, stored
+from mirrored.training.data.arrays import Data
 from tests.helpers import replicas
 from tests.training.models import ROWS, assert_same_weights, classifier, regressor, table, trained
 

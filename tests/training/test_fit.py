@@ -10,8 +10,9 @@ import mirrored
 from mirrored import layers, optimizers
 from mirrored.backends import backend_for
 from mirrored.callbacks import Callback
-from mirrored.distribute.step import Step
-from mirrored.training import array_feed, loop
+from mirrored.runtime.step import Step
+from mirrored.training.data import array_feed
+from mirrored.training.loop import batches as loop
 from tests.helpers import replicas
 
 ROWS = 50

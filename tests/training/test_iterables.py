@@ -8,8 +8,8 @@ import pytest
 import mirrored
 from mirrored import layers, utils
 from mirrored.compiler.program import ARENA
-from mirrored.distribute import function
-from mirrored.training import predictions
+from mirrored.runtime import function
+from mirrored.training.loop import predictions
 from tests.helpers import replicas
 from tests.training.models import ROWS, assert_same_weights, batches_of, classifier, table, trained
 

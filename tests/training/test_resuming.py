@@ -14,8 +14,8 @@ import mirrored
 from mirrored import callbacks, layers, optimizers
 from mirrored.callbacks import BackupAndRestore
 from mirrored.saving.state import read_extra
-from mirrored.training import backups, resuming
-from mirrored.training.watch import Watch
+from mirrored.training.loop.polling import Watch
+from mirrored.training.recovery import backups, resuming
 from tests.helpers import replicas
 from tests.training.models import assert_same_weights, batches_of, classifier, regressor, table, trained
 from tests.training.resumable import network, run

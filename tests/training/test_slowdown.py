@@ -9,7 +9,7 @@ import mirrored
 from mirrored import MirroredStrategy, layers
 from mirrored.callbacks import LambdaCallback
 from mirrored.devices import speeds
-from mirrored.training import slowdown
+from mirrored.training.loop import slowdown
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -49,5 +49,5 @@ def test_short_fits_and_replicas_that_take_turns_are_not_judged(fit, monkeypatch
 
 
 def test_a_fit_that_hardly_waits_compiles_nothing_more(fit, monkeypatch):
-    monkeypatch.setattr("mirrored.distribute.function.Function.program_for", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr("mirrored.runtime.function.Function.program_for", lambda *_: pytest.fail("compiled"))
     fit([0, 1], 5)

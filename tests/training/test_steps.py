@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mirrored import losses, metrics, ops, optimizers
-from mirrored.distribute.function import Function
+from mirrored.runtime.function import Function
 from mirrored.tape import GradientTape
 from mirrored.training.steps import Trainable
 from tests.helpers import replicas

@@ -10,10 +10,10 @@ from mirrored.compiler.program import HOST, Program
 from mirrored.compiler.simulation import network_of, simulate
 from mirrored.devices import links
 from mirrored.devices.device import Placement
-from mirrored.distribute.function import Function
-from mirrored.distribute.step import Step
-from mirrored.training.loop import Collect
-from mirrored.training.watch import Watch
+from mirrored.runtime.function import Function
+from mirrored.runtime.step import Step
+from mirrored.training.loop.batches import Collect
+from mirrored.training.loop.polling import Watch
 
 _SETTLING_SECONDS = 0.25  # a shorter fit loses too little to matter
 _WINDOWS, _WINDOW_STEPS = 3, 4

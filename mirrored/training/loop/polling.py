@@ -6,11 +6,11 @@ import warnings
 
 import numpy as np
 
-from mirrored.training.array_feed import ArrayFeed
 from mirrored.training.compiled import Compiled
-from mirrored.training.data import Data
-from mirrored.training.diagnosis import bad_rows
-from mirrored.training.feed import Batch, Feed
+from mirrored.training.data.array_feed import ArrayFeed
+from mirrored.training.data.arrays import Data
+from mirrored.training.data.diagnosis import bad_rows
+from mirrored.training.data.feed import Batch, Feed
 from mirrored.training.health import NOT_FINITE, losses_in
 
 # A look stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.

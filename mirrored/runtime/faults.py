@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mirrored.distribute.storage import Storage
 from mirrored.graph.elementwise import where
 from mirrored.graph.reductions import raise_if_failed
 from mirrored.graph.trace import Trace
+from mirrored.runtime.storage import Storage
 
 
 class Faults:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mirrored.devices.copying import to_host
 from mirrored.graph.tensor import Array
-from mirrored.training.stored import SparseRows, Stored, open_hdf5
+from mirrored.training.data.stored import SparseRows, Stored, open_hdf5
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__", "tocsr")
 _NOT_NUMBERS = {

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from mirrored.backends.base import Workspace
 from mirrored.compiler.program import Program
 from mirrored.config import Settings
-from mirrored.distribute.shares import Completer
-from mirrored.distribute.step import Step
-from mirrored.distribute.storage import Storage
+from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.step import Step
+from mirrored.runtime.storage import Storage
 
 
 class Lull(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from mirrored.callbacks import BackupAndRestore
 from mirrored.cluster.team import Team
-from mirrored.training.backups import Backup, States
+from mirrored.training.recovery.backups import Backup, States
 from mirrored.variables import Variable
 
 _PIECE_BYTES = 64 << 20

@@ -13,8 +13,8 @@ from mirrored.backends.host_rows import copy_rows
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.layers.ids import EXACT_UP_TO
-from mirrored.training.conversion import column_names, to_rows
-from mirrored.training.stored import Stored
+from mirrored.training.data.conversion import column_names, to_rows
+from mirrored.training.data.stored import Stored
 
 NAMES = ("x", "y", "sample_weight")
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, Backend, Block, Rows
 from mirrored.graph.tensor import Array
-from mirrored.training.data import Data
-from mirrored.training.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
-from mirrored.training.stored import Stored, shuffled_order
+from mirrored.training.data.arrays import Data
+from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
+from mirrored.training.data.stored import Stored, shuffled_order
 
 
 class ArrayFeed(Feed):

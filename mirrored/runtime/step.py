@@ -11,10 +11,10 @@ from mirrored import tree
 from mirrored.backends.base import Block, Blocks, Workspace
 from mirrored.compiler.program import ARENA, HOST, Program, Slot
 from mirrored.config import Settings
-from mirrored.distribute.shares import Completer
-from mirrored.distribute.storage import Lease, Mirror, Storage, Use
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
+from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.storage import Lease, Mirror, Storage, Use
 
 
 class Step:

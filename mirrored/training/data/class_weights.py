@@ -8,9 +8,9 @@ import numpy as np
 
 from mirrored import tree
 from mirrored.graph.tensor import Array
-from mirrored.training.data import Data, Field
+from mirrored.training.data.arrays import Data, Field
+from mirrored.training.data.stored import Stored
 from mirrored.training.objectives import Outputs, map_spec
-from mirrored.training.stored import Stored
 
 _SLACK = 1e-2  # in the sum of a row of probabilities, which may have been rounded to half precision
 

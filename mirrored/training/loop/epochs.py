@@ -10,13 +10,13 @@ from typing import Any
 from mirrored.callbacks.callback_list import CallbackList
 from mirrored.callbacks.progress import ProgressBar
 from mirrored.cluster.joining import joined
-from mirrored.distribute.step import Step
-from mirrored.training import lockstep
-from mirrored.training.feed import Batch, Feed
-from mirrored.training.loop import Collect, read_logs, run_batches
-from mirrored.training.predictions import Predictions
-from mirrored.training.slowdown import SlowdownCheck
-from mirrored.training.watch import Watch
+from mirrored.runtime.step import Step
+from mirrored.training.data.feed import Batch, Feed
+from mirrored.training.loop import lockstep
+from mirrored.training.loop.batches import Collect, read_logs, run_batches
+from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.predictions import Predictions
+from mirrored.training.loop.slowdown import SlowdownCheck
 
 
 @dataclass(frozen=True)

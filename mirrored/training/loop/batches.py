@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mirrored.callbacks.callback_list import CallbackList
-from mirrored.distribute.step import Step
-from mirrored.training.feed import Batch
-from mirrored.training.interrupts import InterruptGuard
-from mirrored.training.lockstep import Lockstep
-from mirrored.training.watch import Watch
+from mirrored.runtime.step import Step
+from mirrored.training.data.feed import Batch
+from mirrored.training.loop.interrupts import InterruptGuard
+from mirrored.training.loop.lockstep import Lockstep
+from mirrored.training.loop.polling import Watch
 
 _STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}

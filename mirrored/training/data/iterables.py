@@ -7,9 +7,9 @@ from itertools import chain, count, islice
 from typing import Any
 
 from mirrored.backends.base import Backend
-from mirrored.training.conversion import is_array
-from mirrored.training.data import Data, is_plain
-from mirrored.training.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
+from mirrored.training.data.arrays import Data, is_plain
+from mirrored.training.data.conversion import is_array
+from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
 from mirrored.training.py_dataset import PyDataset
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mirrored.graph import dtypes
-from mirrored.training.data import Data, Field
-from mirrored.training.feed import Batch
+from mirrored.training.data.arrays import Data, Field
+from mirrored.training.data.feed import Batch
 
 _MOST_TRIALS = 256
 _MOST_LISTED = 5

@@ -13,12 +13,12 @@ from mirrored.backends import spans
 from mirrored.cluster.team import Team
 from mirrored.cluster.transport import named
 from mirrored.distribute import sharing
-from mirrored.distribute.step import Step
-from mirrored.distribute.storage import Storage
+from mirrored.runtime.step import Step
+from mirrored.runtime.storage import Storage
 from mirrored.saving import structure
-from mirrored.training.array_feed import ArrayFeed
-from mirrored.training.feed import Batch, Feed
-from mirrored.training.watch import Watch
+from mirrored.training.data.array_feed import ArrayFeed
+from mirrored.training.data.feed import Batch, Feed
+from mirrored.training.loop.polling import Watch
 
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 4, 64
 

@@ -15,15 +15,15 @@ from typing import Any
 
 from mirrored import seeds
 from mirrored.callbacks import BackupAndRestore, Callback, CallbackList, CSVLogger, History, ModelCheckpoint
-from mirrored.distribute.step import Step
+from mirrored.runtime.step import Step
 from mirrored.saving.state import counters, metric_variables
-from mirrored.training.backups import Backup, States
-from mirrored.training.epochs import Course, Position, Validation
-from mirrored.training.feed import Batch
-from mirrored.training.interrupts import Notice
-from mirrored.training.loop import read_logs
-from mirrored.training.shared_backups import SharedBackup, chiefs_options
-from mirrored.training.watch import Watch
+from mirrored.training.data.feed import Batch
+from mirrored.training.loop.batches import read_logs
+from mirrored.training.loop.epochs import Course, Position, Validation
+from mirrored.training.loop.interrupts import Notice
+from mirrored.training.loop.polling import Watch
+from mirrored.training.recovery.backups import Backup, States
+from mirrored.training.recovery.shared_backups import SharedBackup, chiefs_options
 from mirrored.variables import Variable
 
 # The sources of batches that unfinished fits of this process have read from. They have no catching up to do.

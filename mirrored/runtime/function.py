@@ -18,16 +18,16 @@ from mirrored.compiler.program import Program, Slot
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.memory import OutOfMemoryError
-from mirrored.distribute import capacity
-from mirrored.distribute.accumulating import AccumulatingStep, Lull
-from mirrored.distribute.faults import Faults
-from mirrored.distribute.fingerprints import fingerprint
-from mirrored.distribute.shares import Completer
-from mirrored.distribute.step import Step
 from mirrored.graph import dtypes
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Trace, tracing
+from mirrored.runtime import capacity
+from mirrored.runtime.accumulating import AccumulatingStep, Lull
+from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.faults import Faults
+from mirrored.runtime.fingerprints import fingerprint
+from mirrored.runtime.step import Step
 
 _MOST_STEPS = 32
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from mirrored import tree
 from mirrored.backends.base import CHUNKS_IN_FLIGHT, Backend, Block, Rows, Transfer
 from mirrored.compiler.pipeline import shard_rows
-from mirrored.distribute.step import Step
-from mirrored.training.data import Data, Field
-from mirrored.training.stored import Stored
+from mirrored.runtime.step import Step
+from mirrored.training.data.arrays import Data, Field
+from mirrored.training.data.stored import Stored
 
 
 class Share(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.distribute.step import Step
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Shape
-from mirrored.training import stored
+from mirrored.runtime.step import Step
+from mirrored.training.data import stored
 
 _SEGMENT_BYTES = 64 << 20
 

@@ -1,0 +1,1 @@
+"""Reading users' data, and feeding it to the devices in batches."""

@@ -1,0 +1,1 @@
+"""Backing up a fit, and resuming it."""
