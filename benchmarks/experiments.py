@@ -14,7 +14,7 @@ import numpy as np
 
 import mirrored
 from mirrored import experiments, layers
-from mirrored.devices.memory import account_of
+from mirrored.devices.memory import budget_of
 
 WORKERS = 4
 WARM_ROUNDS = 5
@@ -75,7 +75,7 @@ def leaks(device: mirrored.Device, rounds: int, x: np.ndarray, y: np.ndarray) ->
     with mirrored.MirroredStrategy([device] * 2):
         for _ in range(WARM_ROUNDS + rounds):
             build_and_fit(x, y)
-            readings.append((account_of(device).used, -(device.memory_free or 0), private_bytes()))
+            readings.append((budget_of(device).used, -(device.memory_free or 0), private_bytes()))
     held, card, host = (np.array(readings[-1]) - readings[WARM_ROUNDS - 1]) / MB
     on_card = f"the card's memory by {card:+.1f} MB, " if device.kind == "gpu" else ""
     print(

@@ -17,9 +17,9 @@ def torch_meter() -> Callable[[], int]:
 
 def mirrored_meter() -> Callable[[], int]:
     """The peak of all its allocations since the last reading, the data included."""
-    from mirrored.backends.cuda.driver import Memory
+    from mirrored.backends.cuda.driver import DeviceMemory
 
-    live, peak, allocate = {}, [0], Memory.__init__
+    live, peak, allocate = {}, [0], DeviceMemory.__init__
 
     def counting(memory, *args, **kwargs) -> None:
         allocate(memory, *args, **kwargs)
@@ -31,5 +31,5 @@ def mirrored_meter() -> Callable[[], int]:
         reading, peak[0] = peak[0], sum(live.values())
         return reading
 
-    Memory.__init__ = counting
+    DeviceMemory.__init__ = counting
     return read

@@ -11,7 +11,7 @@ from mirrored.compiler.schedule import add_waits
 from mirrored.compiler.simulation import Network, network_of, simulate
 from mirrored.devices import links
 from mirrored.devices.device import Placement
-from mirrored.devices.speeds import Wire
+from mirrored.devices.interconnect import LinkModel
 from mirrored.runtime.step import Step
 from mirrored.speedup.rehearsal import seconds_a_step
 
@@ -23,14 +23,14 @@ def probed_network(placement: Placement) -> Network:
     """With the latency and the bandwidth at which a simulation of the probes takes as long as they do."""
     usual = network_of(links.usable(placement))
 
-    def network(wire: Wire) -> Network:
+    def network(wire: LinkModel) -> Network:
         return lambda instruction: (passage := usual(instruction)) and passage._replace(wire=wire)
 
     small, large = probe(placement, SMALL_BYTES, rounds=32), probe(placement, LARGE_BYTES, rounds=4)
-    latency = seconds(small, placement) / simulate(small, [], network(Wire(math.inf, 1)))
-    rate = simulate(large, [], network(Wire(1, 0))) / seconds(large, placement)
+    latency = seconds(small, placement) / simulate(small, [], network(LinkModel(math.inf, 1)))
+    rate = simulate(large, [], network(LinkModel(1, 0))) / seconds(large, placement)
     print(f"  (copies take {1e6 * latency:.1f} us, and move {rate / 1e9:.0f} GB/s)", flush=True)
-    return network(Wire(rate, latency))
+    return network(LinkModel(rate, latency))
 
 
 def probe(placement: Placement, nbytes: int, rounds: int) -> Program:

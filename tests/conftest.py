@@ -8,7 +8,7 @@ from mirrored import config, seeds
 from mirrored.compiler import pipeline
 from mirrored.compiler.verifier import verify
 from mirrored.devices.discovery import list_devices
-from tests import stand_in
+from tests import fake_driver
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -40,12 +40,12 @@ def rng():
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """`machine(4)` puts the real CUDA back end on four make-believe cards, and returns their record."""
+    """`machine(4)` puts the real CUDA back end on four fake cards, and returns their record."""
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("MIRRORED_LOCKS", str(tmp_path))
     for name in ("CUDA_VISIBLE_DEVICES", "MIRRORED_DEVICES"):
         monkeypatch.delenv(name, raising=False)
-    return lambda *args, **kwargs: stand_in.install(*args, **kwargs, patch=monkeypatch.setattr)
+    return lambda *args, **kwargs: fake_driver.install(*args, **kwargs, patch=monkeypatch.setattr)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

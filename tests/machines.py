@@ -1,4 +1,4 @@
-"""Machines that we do not have, for the stand-in."""
+"""Machines that we do not have, for the fake driver."""
 
 from itertools import combinations
 
@@ -24,6 +24,6 @@ def build(machine, name):
 
 
 def join_cpus_as(topology, monkeypatch):
-    """Make-believe cards compute nothing, so replicas on the CPU run what is compiled for their links."""
+    """Fake cards compute nothing, so replicas on the CPU run what is compiled for their links."""
     monkeypatch.setattr("mirrored.devices.links.verified", lambda devices: topology)
     return ["cpu"] * len(topology.names)

@@ -7,7 +7,7 @@ import mirrored
 from mirrored.commands import doctor, main
 from mirrored.devices import locks
 from tests.devices.workloads import python, small_model
-from tests.stand_in import uuid_of
+from tests.fake_driver import uuid_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="claims need Linux")
 
@@ -40,7 +40,7 @@ def test_doctor_finds_a_corrupting_link_and_clashing_packages(machine, capsys, m
     assert "Installation: FAILED. cupy-cuda12x and cupy-cuda13x" in out
     assert "Copies between gpu:0 and gpu:1: FAILED" in out
     assert "Copies between gpu:1 and gpu:2: random bytes arrived intact" in out
-    assert "gpu:0 against the CPU: FAILED" in out  # make-believe cards compute nothing
+    assert "gpu:0 against the CPU: FAILED" in out  # fake cards compute nothing
 
 
 @pytest.mark.gpu
@@ -75,7 +75,7 @@ def test_run_gives_a_command_free_cards_and_returns_its_status(machine, capfd):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_run_holds_its_card_for_as_long_as_the_command_lives(machine, number, status):
     machine(1)
-    code = "import sys, tests.stand_in, mirrored.commands as c; tests.stand_in.install(1); sys.exit(c.main())"
+    code = "import sys, tests.fake_driver, mirrored.commands as c; tests.fake_driver.install(1); sys.exit(c.main())"
     with python("-c", code, "run", "--", "sh", "-c", "sleep 0.2; echo started; exec sleep 60") as process:
         assert process.stdout.readline() == "started\n"
         assert locks.holder(mirrored.device(0)) == process.pid

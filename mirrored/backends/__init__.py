@@ -7,30 +7,40 @@ from weakref import WeakValueDictionary
 
 from mirrored.backends.base import Backend
 from mirrored.cluster.team import ALONE, Team
-from mirrored.devices import cards, memory, runtime
-from mirrored.devices.device import Device
+from mirrored.devices import cards, memory
+from mirrored.devices.device import Device, DeviceApi, api_of, register
+from mirrored.devices.state import per_process
 
 _lock = threading.Lock()
-_backends: WeakValueDictionary[tuple[tuple[Device, ...], Team], Backend] = WeakValueDictionary()
-_recent: deque[Backend] = deque(maxlen=8)  # kept for the next model, since pinning their host memory is slow
+
+
+@per_process
+def _backends() -> WeakValueDictionary[tuple[tuple[Device, ...], Team], Backend]:
+    return WeakValueDictionary()
+
+
+@per_process
+def _recent() -> deque[Backend]:
+    """Kept for the next model, since pinning their host memory is slow."""
+    return deque(maxlen=8)
 
 
 def backend_for(devices: tuple[Device, ...], team: Team = ALONE) -> Backend:
     """The back end for one replica on each of `devices`, which are all of one kind."""
     memory.collect_deleted_models()  # before the next one takes any
     with _lock:
-        if (backend := _backends.get((devices, team))) is None:
-            backend = _backends[devices, team] = _new_backend(devices, team)
-            _recent.append(backend)
+        if (backend := _backends().get((devices, team))) is None:
+            backend = _backends()[devices, team] = _new_backend(devices, team)
+            _recent().append(backend)
         return backend
 
 
 def release_memory() -> None:
     """Hand back what no model or array uses: that of deleted models, transfer buffers and CuPy's cached blocks."""
-    _recent.clear()
+    _recent().clear()
     gc.collect()
     for gpu in cards.gpus_in_use():
-        runtime.runtime_of(gpu).release_memory(gpu)
+        api_of(gpu).release_memory(gpu)
 
 
 def _new_backend(devices: tuple[Device, ...], team: Team) -> Backend:
@@ -43,17 +53,17 @@ def _new_backend(devices: tuple[Device, ...], team: Team) -> Backend:
     return CudaBackend(devices, team)
 
 
-def _numpy_runtime() -> runtime.Runtime:
-    from mirrored.backends.numpy import runtime
+def _numpy_api() -> DeviceApi:
+    from mirrored.backends.numpy import device_api
 
-    return runtime
-
-
-def _cuda_runtime() -> runtime.Runtime:
-    from mirrored.backends.cuda import runtime
-
-    return runtime
+    return device_api
 
 
-runtime.register("cpu", _numpy_runtime)
-runtime.register("gpu", _cuda_runtime)
+def _cuda_api() -> DeviceApi:
+    from mirrored.backends.cuda import device_api
+
+    return device_api
+
+
+register("cpu", _numpy_api)
+register("gpu", _cuda_api)

@@ -11,8 +11,7 @@ import numpy as np
 
 from mirrored import config, layers, seeds
 from mirrored.devices import cards, discovery, links
-from mirrored.devices.device import CPU, Device
-from mirrored.devices.runtime import runtime_of
+from mirrored.devices.device import CPU, Device, api_of
 from mirrored.distribute import MirroredStrategy
 from mirrored.graph.tensor import Array
 from mirrored.models import Sequential
@@ -79,7 +78,7 @@ def _driver() -> str:
 def _copy(source: Device, target: Device) -> str:
     if links.topology([source, target]).links[0][1] == links.NO_ACCESS:
         return "no peer access, so data go through host memory"
-    if failure := runtime_of(source).connect(source, target):
+    if failure := api_of(source).connect(source, target):
         raise RuntimeError(
             f"Peer copies do not work ({failure}), so training sends these two cards' data through host memory. "
             "The usual cause is the IOMMU or PCIe ACS, which can be turned off in the machine's firmware."

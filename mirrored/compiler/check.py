@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mirrored.compiler.program import ARENA, HOST, Instruction, Lane, Program, Slot
-from mirrored.devices.links import NO_ACCESS, Topology
+from mirrored.devices.interconnect import Topology
+from mirrored.devices.links import NO_ACCESS
 
 
 class UnsafeProgramError(Exception):

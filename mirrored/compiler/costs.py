@@ -3,8 +3,8 @@
 from itertools import combinations
 
 from mirrored.compiler.program import Instruction
-from mirrored.devices.links import Topology, wire
-from mirrored.devices.speeds import Processor
+from mirrored.devices.interconnect import Processor, Topology
+from mirrored.devices.links import link_model
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Node
 
@@ -30,7 +30,7 @@ class Costs:
     def __init__(self, topology: Topology) -> None:
         self.replicas, self.processor = len(topology.names), topology._speeds.processor
         pairs = combinations(range(self.replicas), 2)
-        self._wire = min((wire(topology, *pair) for pair in pairs), default=topology._speeds.within_device)
+        self._wire = min((link_model(topology, *pair) for pair in pairs), default=topology._speeds.within_device)
 
     @property
     def bucket_bytes(self) -> float:

@@ -23,7 +23,8 @@ from mirrored.compiler.program import (
     Slot,
     aligned,
 )
-from mirrored.devices.links import NO_ACCESS, Topology
+from mirrored.devices.interconnect import Topology
+from mirrored.devices.links import NO_ACCESS
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES
 

@@ -21,7 +21,7 @@ from mirrored.compiler.program import (
     dense_strides,
 )
 from mirrored.compiler.sharding import hidden_by_updates
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.reductions import ALL_FINITE
 from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE

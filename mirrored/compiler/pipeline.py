@@ -28,7 +28,7 @@ from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharding import shard_updates
 from mirrored.compiler.simplify import keep_half_copies, simplify
 from mirrored.devices.device import Placement
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Node
 
 # Each is called after every pass, with the graph and the name of the pass. The tests add the verifier.

@@ -6,7 +6,8 @@ with a sum at each hop, it is a reduction. The algorithms of the exchange differ
 
 from itertools import combinations, pairwise
 
-from mirrored.devices.links import LINKS, Topology
+from mirrored.devices.interconnect import Topology
+from mirrored.devices.links import LINKS
 
 Hop = tuple[int, int]
 Route = list[list[Hop]]

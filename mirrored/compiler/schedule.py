@@ -11,7 +11,7 @@ from dataclasses import replace
 from mirrored.compiler.costs import instruction_seconds
 from mirrored.compiler.program import Instruction, Program, Slot
 from mirrored.compiler.simulation import network_of, timetable
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 
 
 def add_waits(program: Program) -> Program:

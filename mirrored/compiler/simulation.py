@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from mirrored.compiler.program import HOST, SMALL_COPY_BYTES, Instruction, Lane, Program
 from mirrored.devices import links
-from mirrored.devices.speeds import Wire
+from mirrored.devices.interconnect import LinkModel, Topology
 
 
 class Passage(NamedTuple):
     """A transfer's way. Transfers that have a port in common take turns to move their bytes."""
 
-    wire: Wire
+    wire: LinkModel
     nbytes: int
     ports: tuple[Hashable, ...]
 
@@ -23,7 +23,7 @@ class Passage(NamedTuple):
 Network = Callable[[Instruction], Passage | None]
 
 
-def network_of(topology: links.Topology) -> Network:
+def network_of(topology: Topology) -> Network:
     """Each card has one port in and one out, for peers and the host alike. Its slices share those, and its memory."""
     if topology._nodes:
         return _between_workers(topology)
@@ -38,15 +38,15 @@ def network_of(topology: links.Topology) -> Network:
         if HOST in (source.slot, target.slot):
             return Passage(topology._speeds.pcie, source.nbytes, (into if source.slot == HOST else out,) * queues)
         ports = ((out[0], "memory"),) * queues if out[0] == into[0] else (out, into)
-        return Passage(links.wire(topology, source.replica, target.replica), source.nbytes, ports)
+        return Passage(links.link_model(topology, source.replica, target.replica), source.nbytes, ports)
 
     return passage
 
 
-def _between_workers(topology: links.Topology) -> Network:
+def _between_workers(topology: Topology) -> Network:
     """A collective's bytes go round a ring, at the pace of its slowest link. Its latency is that of a tree of nodes."""
     nodes, neighbours = len(set(topology._nodes)), topology._nodes.count(topology._nodes[0])
-    near, far = (links.wire(topology, 0, other) for other in (neighbours - 1, len(topology.names) - 1))
+    near, far = (links.link_model(topology, 0, other) for other in (neighbours - 1, len(topology.names) - 1))
     speed = min(far.bytes_a_second, near.bytes_a_second if neighbours > 1 else math.inf)
     latency = (neighbours - 1) * near.latency + math.ceil(math.log2(nodes)) * far.latency
 
@@ -54,7 +54,7 @@ def _between_workers(topology: links.Topology) -> Network:
         if not instruction.primitive.is_collective:
             return None
         rounds = 2 if instruction.op == "all_reduce" else 1
-        return Passage(Wire(speed, rounds * latency), instruction.attrs["bytes_sent"], ())
+        return Passage(LinkModel(speed, rounds * latency), instruction.attrs["bytes_sent"], ())
 
     return passage
 

@@ -6,10 +6,11 @@ import os
 import sys
 import uuid
 import warnings
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 from mirrored.devices.device import Device
+from mirrored.devices.state import per_process
 
 _CUDA_MODULES = ("cuda.bindings", "nvmath", "cudnn")
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -17,11 +18,17 @@ _NO_DRIVER_OR_CARD = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
 _NOT_INITIALIZED = 3
 _IMPORTED_IN = os.getpid()
 
-_started_in: int | None = None  # the process that started CUDA
+
+@dataclass
+class _Startup:
+    pid: int | None = None  # of the process that started CUDA
+
+
+_startup = per_process(_Startup)
 
 
 def forked_after_start() -> bool:
-    return _started_in not in (None, os.getpid())
+    return _startup().pid not in (None, os.getpid())
 
 
 def fork_error() -> RuntimeError:
@@ -40,32 +47,32 @@ def usable_gpus() -> tuple[Device, ...]:
 
 def gpus_in_use() -> list[Device]:
     """The cards on which this process has a context, be it ours or CuPy's."""
-    started = _started_in is not None or "cupy" in sys.modules
+    started = _startup().pid is not None or "cupy" in sys.modules
     return [gpu for gpu in usable_gpus() if has_context(gpu)] if started else []
 
 
 def has_context(gpu: Device) -> bool:
-    driver, flags, active = _load_driver(), ctypes.c_uint(), ctypes.c_int()
+    driver, flags, active = libcuda(), ctypes.c_uint(), ctypes.c_int()
     card = _ask(driver.cuDeviceGet, gpu.index)
     has_failed = driver.cuDevicePrimaryCtxGetState(card, ctypes.pointer(flags), ctypes.pointer(active))
     return bool(has_failed or active.value)  # only a context can be what has failed
 
 
 def can_access_peer(gpu: Device, peer: Device) -> bool:
-    driver = _load_driver()
+    driver = libcuda()
     return bool(_ask(driver.cuDeviceCanAccessPeer, *(_ask(driver.cuDeviceGet, each.index) for each in (gpu, peer))))
 
 
 def driver_version() -> int | None:
     """The newest CUDA that the driver supports, such as 12040 for 12.4."""
-    driver = _load_driver()
+    driver = libcuda()
     return _ask(driver.cuDriverGetVersion) if driver else None
 
 
 def installation_advice() -> str | None:
     """What to do, if there is a card but not the libraries to use it."""
-    driver = _load_driver()
-    if not driver or all(map(_is_installed, _CUDA_MODULES)) or not (gpus := _start(driver)):
+    driver = libcuda()
+    if not driver or has_libraries() or not (gpus := _start(driver)):
         return None
     new_enough = (driver_version() or 0) >= 13000 and min(gpu.capability for gpu in gpus) >= (7, 5)
     return (
@@ -74,25 +81,26 @@ def installation_advice() -> str | None:
     )
 
 
-@cache
+@per_process
 def _find_gpus() -> tuple[Device, ...]:
-    driver = _load_driver()
+    driver = libcuda()
     gpus = _start(driver) if driver else ()
     if gpus and (advice := installation_advice()):
-        warnings.warn(advice, stacklevel=5)
+        warnings.warn(advice, stacklevel=6)
         return ()
     return gpus
 
 
-def _is_installed(module: str) -> bool:
+@per_process
+def has_libraries() -> bool:
     try:
-        return importlib.util.find_spec(module) is not None
+        return all(importlib.util.find_spec(module) for module in _CUDA_MODULES)
     except ImportError:
         return False
 
 
-@cache
-def _load_driver() -> Any:
+@per_process
+def libcuda() -> Any:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -100,15 +108,14 @@ def _load_driver() -> Any:
 
 
 def _start(driver: Any) -> tuple[Device, ...]:
-    global _started_in
     status = driver.cuInit(0)
     if status == _NOT_INITIALIZED and os.getpid() != _IMPORTED_IN:  # another library started CUDA in the parent
         raise fork_error()
     if status:
         if status not in _NO_DRIVER_OR_CARD:
-            warnings.warn(f"NVIDIA's driver failed to start (error {status}), so no GPU is used.", stacklevel=6)
+            warnings.warn(f"NVIDIA's driver failed to start (error {status}), so no GPU is used.", stacklevel=7)
         return ()
-    _started_in = os.getpid()
+    _startup().pid = os.getpid()
     return tuple(_describe(driver, index) for index in range(_ask(driver.cuDeviceGetCount)))
 
 

@@ -27,7 +27,8 @@ class Claim(Sequence[Device]):
     def release(self) -> None:
         if self._held:
             self._held = False
-            discovery.narrowings[:] = [each for each in discovery.narrowings if each is not self]
+            claims = discovery.selection().claims
+            claims[:] = [each for each in claims if each is not self]
             for gpu in self.devices:
                 locks.release(gpu)
 
@@ -67,12 +68,12 @@ def claim_devices(
         known = ", ".join(gpu.name for gpu in gpus) or "none"
         raise ValueError(f"Cannot claim {count} GPU{'s' * (count > 1)}: those to choose from are: {known}.")
     claim = hold(gpus, count, timeout, occupant)
-    discovery.narrowings.append(claim)
+    discovery.selection().claims.append(claim)
     return claim
 
 
 def release_all() -> None:
-    for claim in discovery.narrowings.copy():
+    for claim in discovery.selection().claims.copy():
         claim.release()
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from mirrored.devices import cards
-from mirrored.devices.device import CPU, Device
-from mirrored.devices.runtime import runtime_of
+from mirrored.devices.device import CPU, Device, api_of
 
 
 def copy(destination: Any, source: Any) -> None:
@@ -20,7 +19,7 @@ def copy(destination: Any, source: Any) -> None:
             f"`destination` is {destination.dtype}{list(destination.shape)} and `source` is "
             f"{source.dtype}{list(source.shape)}, but they must be alike. Reshape or convert `source` first."
         )
-    runtime_of(origin if target == CPU else target).copy(destination, source)
+    api_of(origin if target == CPU else target).copy(destination, source)
 
 
 def to_host(value: Any) -> Any:

@@ -1,17 +1,15 @@
 """Devices, and the scopes that choose among them."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from mirrored.cluster.team import ALONE, Team
-from mirrored.devices.runtime import runtime_of
-
-if TYPE_CHECKING:
-    from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 
 
 class Placement(NamedTuple):
@@ -22,7 +20,7 @@ class Placement(NamedTuple):
     gradient_dtype: str | None = None
     sync_batch_norm: bool = True
     team: Team = ALONE
-    topology: "Topology | None" = None  # of all the workers, if there are several
+    topology: Topology | None = None  # of all the workers, if there are several
 
 
 # The scopes that this thread is inside, innermost last, each with what its end must undo.
@@ -105,12 +103,12 @@ class Device(Scope):
     @property
     def memory_free(self) -> int | None:
         """Bytes that no process has taken, or None if the system does not say. This creates no context."""
-        return runtime_of(self).memory_free(self)
+        return api_of(self).memory_free(self)
 
     @property
     def stream(self) -> Any:
         """The CuPy stream that is current inside `with device:`. The CPU has none."""
-        return runtime_of(self).stream(self)
+        return api_of(self).stream(self)
 
     def split(self, count: int) -> list["Device"]:
         """Equal slices of a card, which have their own processors and share its memory.
@@ -120,24 +118,61 @@ class Device(Scope):
         check_count("count", count)
         if self.part:
             raise ValueError(f"{self.name} is a slice already. Split {self.whole.name} into more parts instead.")
-        runtime_of(self).prepare_slices(self.whole, int(count))
+        api_of(self).prepare_slices(self.whole, int(count))
         if count == 1 or self.kind == "cpu":
             return [self] * count
         return [replace(self.whole, part=(number, int(count))) for number in range(count)]
 
     def put(self, array: Any) -> Any:
         """A finished copy on this device: a CuPy array on a GPU, a NumPy array on the CPU."""
-        return runtime_of(self).put(self, array)
+        return api_of(self).put(self, array)
 
     def synchronize(self) -> None:
         """Wait for all the work that this process has given the device."""
-        runtime_of(self).synchronize(self)
+        api_of(self).synchronize(self)
 
     def _activated(self) -> AbstractContextManager[object]:
-        return runtime_of(self).activated(self)
+        return api_of(self).activated(self)
 
     def __repr__(self) -> str:
         return f"<Device {self.name} {self.model}>" if self.model else f"<Device {self.name}>"
+
+
+class DeviceApi(Protocol):
+    """What a back end does for a single device. Back ends lie above this package, so they `register` theirs."""
+
+    def activated(self, device: Device) -> AbstractContextManager[object]:
+        """Makes the device and its stream current in this thread, for other libraries."""
+
+    def stream(self, device: Device) -> Any: ...
+
+    def put(self, device: Device, array: Any) -> Any: ...
+
+    def copy(self, destination: Any, source: Any) -> None:
+        """Between two like arrays, of which one at least is on a device of this kind."""
+
+    def connect(self, first: Device, second: Device) -> str | None:
+        """Turn on and try the peer path between two devices. Returns what is wrong with it, if anything."""
+
+    def prepare_slices(self, device: Device, count: int) -> None:
+        """Raises if the device cannot be split that way."""
+
+    def memory_free(self, device: Device) -> int | None: ...
+
+    def release_memory(self, device: Device) -> None: ...
+
+    def synchronize(self, device: Device) -> None: ...
+
+
+_api_loaders: dict[str, Callable[[], DeviceApi]] = {}
+
+
+def register(kind: str, load: Callable[[], DeviceApi]) -> None:
+    _api_loaders[kind] = load
+
+
+def api_of(device: Device) -> DeviceApi:
+    return _api_loaders[device.kind]()
 
 
 def _host_bytes() -> int | None:

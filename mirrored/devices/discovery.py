@@ -4,16 +4,23 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mirrored.devices import cards
 from mirrored.devices.device import CPU, Device, UserStream
+from mirrored.devices.state import per_process
 
 Name = Device | int | str
 
-_chosen: tuple[Device, ...] | None = None
-narrowings: list[Any] = []  # the open claims of `claim_devices`, latest last
+
+@dataclass
+class _Selection:
+    chosen: tuple[Device, ...] | None = None  # by `set_visible_devices`
+    claims: list[Any] = field(default_factory=list)  # the open ones of `claim_devices`, latest last
+
+
+selection = per_process(_Selection)
 
 
 def list_devices(kind: str | None = None) -> list[Device]:
@@ -48,10 +55,9 @@ def set_visible_devices(devices: Iterable[Name] | None) -> None:
 
     An empty list leaves the CPU. None goes back to MIRRORED_DEVICES or, if that is not set, to every card.
     """
-    global _chosen
-    if narrowings:
+    if selection().claims:
         raise RuntimeError("While a claim is held, its cards are the visible ones. Choose before `claim_devices`.")
-    _chosen = None if devices is None else _choose(_listed(devices))
+    selection().chosen = None if devices is None else _choose(_listed(devices))
 
 
 def synchronize() -> None:
@@ -61,7 +67,8 @@ def synchronize() -> None:
 
 
 def _visible_gpus() -> tuple[Device, ...]:
-    chosen = narrowings[-1].devices if narrowings else _chosen
+    claims = selection().claims
+    chosen = claims[-1].devices if claims else selection().chosen
     if chosen is not None:
         if chosen and cards.forked_after_start():
             raise cards.fork_error()

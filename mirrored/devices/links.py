@@ -4,13 +4,14 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import combinations
 
 from mirrored.devices import cards, discovery, nvml
-from mirrored.devices.device import Device, Placement
-from mirrored.devices.runtime import runtime_of
-from mirrored.devices.speeds import NVLINK, PCIE, Speeds, Wire, speeds_of
+from mirrored.devices.device import Device, Placement, api_of
+from mirrored.devices.interconnect import NVLINK, PCIE, LinkModel, Speeds, Topology
+from mirrored.devices.speeds import speeds_of
+from mirrored.devices.state import per_process
 
 NO_ACCESS, SAME_DEVICE, NETWORK = "no access", "same device", "network"
 # Worst first. "PCIe" is a peer of which NVML says no more.
@@ -19,25 +20,12 @@ _MOST_NAMED_CARDS, _MOST_NAMED_WORKERS = 16, 1024
 _MACHINE = re.compile(r"(?:([1-9]\d{0,3})x)?([1-9]\d?)x(pcie[345]|nvlink)(?:-([1-9]\d{0,3})gbit)?")
 
 _lock = threading.Lock()
-_works: dict[frozenset[Device], bool] = {}  # for each pair of cards that has been tried
 
 
-@dataclass(frozen=True, repr=False)
-class Topology:
-    """`links[i][j]` says how the devices `names[i]` and `names[j]` are joined. It prints as a table."""
-
-    names: tuple[str, ...]
-    links: tuple[tuple[str, ...], ...]
-    _speeds: Speeds = field(default_factory=Speeds, compare=False)
-    _nodes: tuple[int, ...] = ()  # where each replica is, if each is a process with a program of its own
-    _rank: int = 0  # then, which of them to compile for
-
-    def __repr__(self) -> str:
-        rows = [("peer links", *self.names)]
-        for number, (name, links) in enumerate(zip(self.names, self.links, strict=True)):
-            rows.append((name, *links[:number], "-", *links[number + 1 :]))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+@per_process
+def _works() -> dict[frozenset[Device], bool]:
+    """For each pair of cards that has been tried, whether its peer copies do."""
+    return {}
 
 
 def topology(devices: Iterable[discovery.Name] | None = None) -> Topology:
@@ -61,9 +49,9 @@ def verified(devices: Sequence[Device]) -> Topology:
     try:
         with _lock:
             for a, b in combinations(dict.fromkeys(device.whole for device in devices), 2):
-                if frozenset((a, b)) not in _works and _link(a, b) != NO_ACCESS:
-                    failure = runtime_of(a).connect(a, b)
-                    _works[frozenset((a, b))] = failure is None
+                if frozenset((a, b)) not in _works() and _link(a, b) != NO_ACCESS:
+                    failure = api_of(a).connect(a, b)
+                    _works()[frozenset((a, b))] = failure is None
                     failures += [f"{a.name} and {b.name} ({failure})"] if failure else []
     finally:
         if failures:
@@ -86,7 +74,7 @@ def usable(placement: Placement, machine: str | None = None) -> Topology:
     return described or verified(placement.devices)
 
 
-def wire(topology: Topology, a: int, b: int) -> Wire:
+def link_model(topology: Topology, a: int, b: int) -> LinkModel:
     """How fast data go from one replica to another."""
     speeds = topology._speeds
     special = {
@@ -147,7 +135,7 @@ def _tabulated(names: Sequence[str], link: Callable[[int, int], str]) -> Topolog
 def _link(a: Device, b: Device) -> str:
     if a == b:
         return SAME_DEVICE
-    if "cpu" in (a.kind, b.kind) or not _works.get(frozenset((a, b)), True):
+    if "cpu" in (a.kind, b.kind) or not _works().get(frozenset((a, b)), True):
         return NO_ACCESS
     if not (cards.can_access_peer(a, b) and cards.can_access_peer(b, a)):
         return NO_ACCESS

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from mirrored.devices import discovery
 from mirrored.devices.device import Device
+from mirrored.devices.state import per_process
 
 _Block = TypeVar("_Block")
 _WORTH_COLLECTING = 4 << 20
@@ -21,8 +22,8 @@ class OutOfMemoryError(MemoryError):
     batch_size: int | None = None  # one that would fit, if that is known
 
 
-class Account:
-    """A card's, for all its slices and replicas."""
+class MemoryBudget:
+    """What a card's slices and replicas hold together, and may hold."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -69,12 +70,14 @@ class Account:
             return self.used
 
 
-_accounts: dict[Device, Account] = {}
+@per_process
+def _budgets() -> dict[Device, MemoryBudget]:
+    return {}
 
 
-def account_of(device: Device) -> Account:
+def budget_of(device: Device) -> MemoryBudget:
     whole = device.whole
-    return _accounts.get(whole) or _accounts.setdefault(whole, Account(whole))
+    return _budgets().get(whole) or _budgets().setdefault(whole, MemoryBudget(whole))
 
 
 def set_memory_limit(limit: float | None, devices: Iterable[discovery.Name] | None = None) -> None:
@@ -84,7 +87,7 @@ def set_memory_limit(limit: float | None, devices: Iterable[discovery.Name] | No
     """
     chosen = discovery.list_devices() if devices is None else discovery.resolve(devices)
     for device in chosen:
-        account_of(device).limit = None if limit is None else _as_bytes(limit, device)
+        budget_of(device).limit = None if limit is None else _as_bytes(limit, device)
 
 
 def _as_bytes(limit: object, device: Device) -> int:
@@ -99,10 +102,10 @@ def _as_bytes(limit: object, device: Device) -> int:
 
 def collect_deleted_models() -> None:
     """Layers refer to each other in cycles, and Python's collector does not know how much memory they hold."""
-    if sum(account.used for account in list(_accounts.values())) > _WORTH_COLLECTING:
+    if sum(budget.used for budget in list(_budgets().values())) > _WORTH_COLLECTING:
         gc.collect()
 
 
 def lift_limits() -> None:
-    for account in _accounts.values():
-        account.limit = None
+    for budget in _budgets().values():
+        budget.limit = None

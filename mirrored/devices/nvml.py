@@ -1,10 +1,10 @@
 """What NVIDIA's management library knows of the whole machine. It needs no context, and may know nothing."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from mirrored.devices.device import Device
+from mirrored.devices.state import per_process
 
 LINKS = ("none", "PCIe", "NVLink")  # worst first
 _READ, _NVLINK = 0, 2  # nvmlGpuP2PCapsIndex_t
@@ -19,8 +19,8 @@ _PATHS = {
 }
 
 
-@cache
-def _library() -> Any:
+@per_process
+def bindings() -> Any:
     try:
         import pynvml
     except ImportError:
@@ -34,7 +34,7 @@ def _library() -> Any:
 
 def _ask(question: Callable[..., Any], *gpus: Device) -> Any:
     """`question(library, *handles)`, or None. NVML numbers the cards in its own way, so they go by UUID."""
-    if (library := _library()) is None:
+    if (library := bindings()) is None:
         return None
     try:
         return question(library, *(library.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from mirrored.devices import links
 from mirrored.devices.device import Device
-from mirrored.devices.speeds import Speeds, speeds_of
+from mirrored.devices.interconnect import Speeds, Topology
+from mirrored.devices.speeds import speeds_of
 
 
 class Offer(NamedTuple):
@@ -39,7 +40,7 @@ def share_out(offers: list[Offer]) -> list[Device]:
     return chosen
 
 
-def topology(offers: list[Offer], chosen: list[Device], rank: int) -> links.Topology:
+def topology(offers: list[Offer], chosen: list[Device], rank: int) -> Topology:
     """The same on every worker, since it decides what they exchange."""
     alike = len({(device.model, device.capability) for device in chosen}) == 1
     speeds = Speeds(min(o.speeds.processor for o in offers), min(o.speeds.pcie for o in offers), alike)

@@ -13,7 +13,8 @@ from contextvars import Context
 from multiprocessing.connection import Connection
 
 from mirrored import config, seeds
-from mirrored.devices import cards, claims, discovery, memory, runtime
+from mirrored.devices import cards, claims, discovery, memory
+from mirrored.devices.device import api_of
 from mirrored.experiments.messages import Reply, Request
 from mirrored.utils import clear_session
 
@@ -76,7 +77,7 @@ def _reset(environment: dict[str, str]) -> None:
 def _return_memory() -> None:
     memory.collect_deleted_models()
     for gpu in cards.gpus_in_use():
-        runtime.runtime_of(gpu).release_memory(gpu)
+        api_of(gpu).release_memory(gpu)
 
 
 def _end_with(parent: int, lifeline: int) -> None:

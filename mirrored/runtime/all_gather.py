@@ -10,7 +10,7 @@ from mirrored.compiler.layouts import Shares
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.program import HOST, Buffer, Program, Slot
 from mirrored.compiler.schedule import add_waits
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 
 _STATE = Slot("state")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mirrored.backends.base import Backend
 from mirrored.compiler.program import Program
 from mirrored.devices.device import Device
-from mirrored.devices.memory import OutOfMemoryError, account_of
+from mirrored.devices.memory import OutOfMemoryError, budget_of
 
 _Trial = Callable[[int], tuple[Program, Counter[Device]]]
 _SPARE = 0.1  # of a step's memory, for the programs of a short last batch and of validation
@@ -28,13 +28,13 @@ def shortage(
         if size
         else "No smaller batch would fit either. Use a smaller model, or an optimizer with less state."
     )
-    error = account_of(tightest).shortage(needed[tightest], f"a step on {batch} row{'s' * (batch != 1)}", advice)
+    error = budget_of(tightest).shortage(needed[tightest], f"a step on {batch} row{'s' * (batch != 1)}", advice)
     error.batch_size = size
     return error
 
 
 def room(backend: Backend) -> Counter[Device]:
-    return Counter({device.whole: account_of(device).room() for device in backend.devices})
+    return Counter({device.whole: budget_of(device).room() for device in backend.devices})
 
 
 def _footprint(backend: Backend, program: Program) -> Counter[Device]:

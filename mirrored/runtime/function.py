@@ -17,6 +17,7 @@ from mirrored.compiler.primitives import STORE
 from mirrored.compiler.program import Program, Slot
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
+from mirrored.devices.interconnect import Topology
 from mirrored.devices.memory import OutOfMemoryError
 from mirrored.graph import dtypes
 from mirrored.graph.operators import Operators
@@ -37,7 +38,7 @@ class _Plan(NamedTuple):
     state: list[Any]
     returned: Any
     batch: int
-    topology: links.Topology
+    topology: Topology
     lull: Lull | None
     fingerprint: str
 
@@ -79,7 +80,7 @@ class Function:
         self.latest_specs = specs
         return self._steps[key]
 
-    def program_for(self, specs: Any, topology: links.Topology) -> Program:
+    def program_for(self, specs: Any, topology: Topology) -> Program:
         """The step's program, for these devices or for others. It takes none of their memory."""
         return self._plan(specs, topology).program
 
@@ -107,7 +108,7 @@ class Function:
         step = self._load(self._plan(resized), self.workspace.copy())
         return step.program, capacity.room(self.backend)
 
-    def _plan(self, specs: Any, topology: links.Topology | None = None) -> _Plan:
+    def _plan(self, specs: Any, topology: Topology | None = None) -> _Plan:
         topology, leaves = topology or links.usable(self.placement), tree.flatten(specs)
         batch = leaves[0].shape[0] if leaves and leaves[0].shape else 1
         trace = Trace(keeps_apart=not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1)

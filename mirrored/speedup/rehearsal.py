@@ -13,7 +13,7 @@ from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.compiler.program import Program
 from mirrored.devices.device import Device, Placement
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.optimizers.optimizer import Optimizer
 from mirrored.optimizers.slots import Slots

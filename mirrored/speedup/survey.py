@@ -11,6 +11,7 @@ from mirrored.compiler.program import Program
 from mirrored.compiler.simulation import Network, network_of
 from mirrored.devices import discovery, links
 from mirrored.devices.device import Device, Placement, check_count, placement_in_force
+from mirrored.devices.interconnect import Topology
 from mirrored.distribute import MirroredStrategy
 from mirrored.models import Model
 from mirrored.speedup.projection import Timing, own_work, project
@@ -69,7 +70,7 @@ def _counts(most: int) -> list[int]:
     return [*(1 << power for power in range((most - 1).bit_length())), most]
 
 
-def _first(topology: links.Topology, count: int) -> links.Topology:
+def _first(topology: Topology, count: int) -> Topology:
     names, table = topology.names[:count], tuple(row[:count] for row in topology.links[:count])
     return replace(topology, names=names, links=table, _nodes=topology._nodes[:count])
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mirrored import tree
 from mirrored.compiler.program import HOST, Program
-from mirrored.devices.links import Topology
+from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Tensor
 from mirrored.training.objectives import Outputs, map_spec
 

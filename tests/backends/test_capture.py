@@ -1,4 +1,4 @@
-"""Capturing graphs, on make-believe cards."""
+"""Capturing graphs, on fake cards."""
 
 import gc
 import threading
@@ -11,7 +11,7 @@ def test_a_capture_that_waited_for_another_leaves_the_collector_on(machine, monk
     machine(2)
     from mirrored.backends.cuda import driver
 
-    first, second = (driver.Stream(driver.card_of(device)) for device in mirrored.list_devices("gpu"))
+    first, second = (driver.Stream(driver.context_of(device)) for device in mirrored.list_devices("gpu"))
     lock, asked = driver.exclusive, threading.Semaphore(0)
 
     class Watched:

@@ -8,7 +8,7 @@ import pytest
 
 from mirrored import config, device, tree
 from mirrored.backends.cuda import expressions, handwritten
-from mirrored.backends.cuda.launches import Launch
+from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.planning import LibraryCall, plan_calls
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
@@ -39,7 +39,9 @@ def test_matches_numpy(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("conv")])
 def test_our_own_convolution_matches_numpy(name, monkeypatch):
-    monkeypatch.setattr("mirrored.backends.cuda.libraries._MODULES", {"matmul": "cublas"})
+    from mirrored.backends.cuda import libraries
+
+    monkeypatch.setattr(libraries, "_LIBRARIES", {"matmul": libraries.cublas})
     assert_matches_numpy(name)
 
 
@@ -52,7 +54,7 @@ def test_choices_made_by_timing_are_kept_and_repeat(rng, tmp_path, monkeypatch):
     a, b = (rng.normal(size=shape).astype("float32") for shape in ((256, 8192), (8192, 512)))
     first = compiled(lambda a, b: a @ b, a, b, backend="gpu")
     np.testing.assert_allclose(first, a.astype("float64") @ b, atol=2e-3)
-    libraries._plans.clear()
+    libraries._chosen().clear()
     monkeypatch.setattr(tuning, "_fastest", lambda *_: pytest.fail("timed again"))
     np.testing.assert_array_equal(compiled(lambda a, b: a @ b, a, b, backend="gpu"), first)
 
@@ -60,11 +62,11 @@ def test_choices_made_by_timing_are_kept_and_repeat(rng, tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:The driver would not capture")
 @pytest.mark.parametrize("sliced", [False, True])
-def test_a_clear_still_clears_as_a_kernel(sliced, rng, monkeypatch):
-    from mirrored.backends.cuda import clears
+def test_a_memset_still_zeroes_as_a_kernel(sliced, rng, monkeypatch):
+    from mirrored.backends.cuda import memsets
 
-    replaced, replace = [], clears._replace
-    monkeypatch.setattr(clears, "_replace", lambda *arguments: replaced.append(replace(*arguments)))
+    replaced, replace = [], memsets._replace
+    monkeypatch.setattr(memsets, "_replace", lambda *arguments: replaced.append(replace(*arguments)))
     devices = tuple(device("gpu").split(2)) if sliced else (device("gpu"),)
     function = Function(lambda data: scatter_add(*data, size=5), devices)
     for _ in range(3):  # sums that were not cleared would pile up
@@ -78,7 +80,7 @@ def launches_of(name):
         return LibraryCall(print, 0) if instruction.op == "matmul" else None
 
     program = program_of(CASES[name][0], *operands(name))
-    return [call for _, call in plan_calls(program, lambda buffer: 0, library) if isinstance(call, Launch)]
+    return [call for _, call in plan_calls(program, lambda buffer: 0, library) if isinstance(call, KernelLaunch)]
 
 
 def test_every_elementwise_primitive_has_an_expression():
@@ -90,7 +92,7 @@ def test_the_cases_reach_every_handwritten_kernel():
     written = {name for file in files for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)}
     reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
-    assert written - reached == {"gather_batch", "pause_stream", "copy_words", "clear_bytes"}
+    assert written - reached == {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,6 @@ def test_another_batch_size_needs_no_other_kernel(rng):
     def sources(rows):
         program = program_of(function, np.ones((rows, 9, 9, 32), "float16"), weight, weight)
         calls = plan_calls(program, lambda buffer: 0, lambda _: None)
-        return {call.source for _, call in calls if isinstance(call, Launch)}
+        return {call.source for _, call in calls if isinstance(call, KernelLaunch)}
 
     assert sources(40) == sources(7) == sources(1000)

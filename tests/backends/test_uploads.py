@@ -1,4 +1,4 @@
-"""Rows on their way through the ring of pinned memory, on make-believe cards, whose copies are real."""
+"""Rows on their way through the ring of pinned memory, on fake cards, whose copies are real."""
 
 import threading
 import weakref
@@ -13,10 +13,10 @@ from tests.devices.workloads import small_data, small_model
 
 @pytest.fixture
 def cards(machine, monkeypatch):
-    """With a ring that three of the tests' pieces fill, and a thread for even the smallest copy."""
+    """With a ring that three of the tests' chunks fill, and a thread for even the smallest copy."""
     machine(2)
     monkeypatch.setattr(host_rows, "_BYTES_A_WAKING", 16)
-    monkeypatch.setattr("mirrored.backends.cuda.backend.PIECE_BYTES", 1024)
+    monkeypatch.setattr("mirrored.backends.cuda.backend.PINNED_CHUNK_BYTES", 1024)
     monkeypatch.setattr("mirrored.backends.cuda.staging._RING_BYTES", 3072)
     return backend_for(tuple(mirrored.list_devices("gpu")))
 
@@ -68,11 +68,11 @@ def test_an_interrupt_while_waiting_for_rows_leaves_no_upload_behind(cards, epoc
     monkeypatch.setattr("mirrored.training.data.array_feed.CHUNK_BYTES", 1)
     finishes, finish = [], type(cards)._finish_upload
 
-    def finish_upload(self, parcels):
+    def finish_upload(self, uploads):
         finishes.append(self)
         if len(finishes) == 1:
             raise KeyboardInterrupt
-        finish(self, parcels)
+        finish(self, uploads)
 
     monkeypatch.setattr(type(cards), "_finish_upload", finish_upload)
     with mirrored.MirroredStrategy(), pytest.raises(KeyboardInterrupt) as caught:

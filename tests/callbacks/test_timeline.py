@@ -9,7 +9,7 @@ import mirrored
 from mirrored import MirroredStrategy
 from mirrored.backends import spans
 from mirrored.callbacks import LambdaCallback, Timeline
-from tests import stand_in
+from tests import fake_driver
 from tests.devices.workloads import fitted, small_data, small_model
 from tests.helpers import replicas
 
@@ -62,7 +62,7 @@ def test_the_clocks_of_cards_and_slices_are_aligned(machine, slices):
     run = timed_step(MirroredStrategy(mirrored.device(1).split(3) if slices else [2, 0, 1]))
     assert_in_order(run, 0)
     starts = [[s.start for s in run.spans if run.program.instructions[s.positions[0]].lane[0] == r] for r in range(3)]
-    assert [min(each) for each in starts] == pytest.approx([stand_in.SIGNAL_MS / 1000] * 3)
+    assert [min(each) for each in starts] == pytest.approx([fake_driver.SIGNAL_MS / 1000] * 3)
 
 
 def test_plain_launches_are_timed_too(machine):

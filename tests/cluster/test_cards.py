@@ -5,11 +5,11 @@ import pytest
 from tests.cluster.jobs import launch
 
 pytest.importorskip("cuda.bindings")
-from tests.cluster import on_stand_ins
+from tests.cluster import on_fake_driver
 
 
 def test_each_worker_drives_its_own_card_and_all_call_nccl_alike(tmp_path):
-    job = launch(3, on_stand_ins.train, folder=tmp_path)
+    job = launch(3, on_fake_driver.train, folder=tmp_path)
     assert job.status == 0
     chief = job.results[0]
     for rank, own in enumerate(job.results):
@@ -26,6 +26,6 @@ def test_each_worker_drives_its_own_card_and_all_call_nccl_alike(tmp_path):
 
 @pytest.mark.parametrize(("cause", "words"), [("silence", "Timed out after 2 s"), ("network", "a network error")])
 def test_a_collective_that_never_ends_ends_the_job(cause, words, tmp_path):
-    job = launch(2, on_stand_ins.hang, cause, folder=tmp_path)
+    job = launch(2, on_fake_driver.hang, cause, folder=tmp_path)
     assert job.status != 0
     assert words in job.output

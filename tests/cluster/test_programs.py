@@ -13,7 +13,7 @@ from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction,
 from mirrored.compiler.simulation import network_of
 from mirrored.devices import links
 from mirrored.devices.device import CPU, Placement
-from mirrored.devices.speeds import Speeds
+from mirrored.devices.interconnect import Speeds
 from mirrored.distribute import allotment
 from mirrored.speedup import rehearsal
 from mirrored.training.compiled import Compiled

@@ -11,7 +11,8 @@ from mirrored.compiler import lower
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.layouts import Shares
 from mirrored.devices import links
-from mirrored.devices.speeds import Speeds, speeds_of
+from mirrored.devices.interconnect import Speeds
+from mirrored.devices.speeds import speeds_of
 from mirrored.graph.tensor import Tensor
 from mirrored.training.compiled import Compiled
 from tests.forms import FORMS, force

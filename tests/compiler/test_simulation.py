@@ -6,7 +6,7 @@ from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, 
 from mirrored.compiler.schedule import in_order_of_time
 from mirrored.compiler.simulation import network_of, simulate
 from mirrored.devices import links
-from mirrored.devices.speeds import NVLINK, PCIE
+from mirrored.devices.interconnect import NVLINK, PCIE
 
 BYTES = 1 << 24
 SLOT = Slot("mailbox")

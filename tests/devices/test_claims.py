@@ -13,8 +13,8 @@ from tests.devices.workloads import fitted, python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="claims need Linux")
 
 HOLDER = """
-import sys, mirrored, tests.stand_in
-tests.stand_in.install(4)
+import sys, mirrored, tests.fake_driver
+tests.fake_driver.install(4)
 print("ready")
 input()
 print(*(gpu.index for gpu in mirrored.claim_devices(int(sys.argv[1]), timeout=20)))

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import mirrored
-from mirrored.devices import cards
+from mirrored.devices import cards, state
 
 
 def test_cards_are_found_by_any_of_their_names(machine):
@@ -23,10 +23,10 @@ def test_cards_are_found_by_any_of_their_names(machine):
 
 
 @pytest.mark.parametrize("has_driver", [False, True])
-def test_with_no_card_the_cpu_is_used_quietly(machine, monkeypatch, has_driver):
+def test_with_no_card_the_cpu_is_used_quietly(machine, has_driver):
     machine(0)
     if not has_driver:
-        monkeypatch.setattr(cards, "_load_driver", lambda: None)
+        state.current.parts[cards.libcuda] = None
     with warnings.catch_warnings(action="error"):
         assert mirrored.list_devices("gpu") == []
         assert [device.name for device in mirrored.MirroredStrategy().devices] == ["cpu"]
@@ -36,9 +36,9 @@ def test_with_no_card_the_cpu_is_used_quietly(machine, monkeypatch, has_driver):
     ("traits", "extra"),
     [({}, "cuda13"), ({"version": 12040}, "cuda12"), ({"capability": (7, 0)}, "cuda12")],
 )
-def test_a_card_without_the_libraries_gets_one_warning(machine, monkeypatch, traits, extra):
+def test_a_card_without_the_libraries_gets_one_warning(machine, traits, extra):
     machine(2, **traits)
-    monkeypatch.setattr(cards, "_is_installed", lambda module: False)
+    state.current.parts[cards.has_libraries] = False
     with pytest.warns(UserWarning, match=rf"Test Card.*pip install '\.\[{extra}\]'") as caught:
         strategies = [mirrored.MirroredStrategy() for _ in range(2)]
     assert len(caught) == 1
@@ -53,8 +53,8 @@ def test_bad_device_lists_are_refused(devices):
 
 def test_importing_starts_no_cuda():
     code = (
-        "import sys, mirrored; from mirrored.devices.cards import _find_gpus;"
+        "import sys, mirrored; from mirrored.devices import state;"
         "heavy = {'cloudpickle', 'cuda.bindings', 'cudnn', 'cupy', 'h5py', 'nvmath', 'pynvml'};"
-        "print(_find_gpus.cache_info().misses, heavy & set(sys.modules))"
+        "print(len(state.current.parts), heavy & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "0 set()"

@@ -21,7 +21,7 @@ def test_topology_names_each_kind_of_link_for_any_order_and_makes_no_context(mac
     kinds = "same device, same board, NVLink, PCIe switch, host bridge, across sockets, no access, no access"
     assert ", ".join(found.links[0]) == ", ".join(row[0] for row in found.links) == kinds
     assert str(mirrored.topology([4, 6])).splitlines()[1].split() == ["gpu:4", "-", "NVLink"]
-    monkeypatch.setattr("mirrored.devices.nvml._library", lambda: None)
+    monkeypatch.setattr("mirrored.devices.nvml.bindings", lambda: None)
     assert mirrored.topology([6, 4]).links[0][1] == "PCIe"
     assert not record.contexts
 
@@ -72,7 +72,7 @@ def on_card(index, like):
     """As much of a CuPy array as `copy` looks at."""
     from mirrored.backends.cuda import driver
 
-    memory = driver.Memory(driver.card_of(mirrored.device(index)), like.nbytes)
+    memory = driver.DeviceMemory(driver.context_of(mirrored.device(index)), like.nbytes)
     traits = {name: getattr(like, name) for name in ("shape", "dtype", "nbytes")}
     traits |= {"__cuda_array_interface__": {"data": (memory.address, False)}, "memory": memory}
     return SimpleNamespace(device=SimpleNamespace(id=index), flags=SimpleNamespace(c_contiguous=True), **traits)
@@ -80,7 +80,7 @@ def on_card(index, like):
 
 def test_copy_delivers_over_good_and_bad_links(machine, rng, monkeypatch):
     machine(3).corrupting.add((1, 2))
-    monkeypatch.setattr("mirrored.backends.cuda.transfers.PIECE_BYTES", 1000)
+    monkeypatch.setattr("mirrored.backends.cuda.transfers.PINNED_CHUNK_BYTES", 1000)
     sent, received = rng.normal(size=(30, 20)).T, np.zeros((30, 20)).T
     chain = [sent, *(on_card(index, sent) for index in (0, 0, 1, 2)), received]
     with pytest.warns(UserWarning, match="gpu:2 and gpu:1"):

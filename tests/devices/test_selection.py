@@ -1,4 +1,4 @@
-"""Which cards a process sees and touches, on make-believe cards."""
+"""Which cards a process sees and touches, on fake cards."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ import mirrored
 from mirrored import MirroredStrategy, layers
 from mirrored.devices import cards
 from tests.devices.workloads import fitted, small_data
-from tests.stand_in import Context, uuid_of
+from tests.fake_driver import ContextId, uuid_of
 
 
 def visible():
@@ -74,17 +74,17 @@ def test_nothing_lands_on_a_card_that_is_not_in_use(machine, tmp_path):
     mirrored.synchronize()
     mirrored.release_memory()
     assert record.contexts == set(record.synchronized) == {1, 2}
-    assert set(record.launches) == {Context(1), Context(2)}
+    assert set(record.launches) == {ContextId(1), ContextId(2)}
     assert record.peers == {(1, 2), (2, 1)}
     assert not record.buffers
 
 
-def test_the_stand_in_catches_a_launch_on_the_wrong_card(machine, monkeypatch):
+def test_the_fake_driver_catches_a_launch_on_the_wrong_card(machine, monkeypatch):
     machine(2)
     from mirrored.backends.cuda import driver, executable
 
-    monkeypatch.setattr(driver, "_same_card", lambda *_: None)
-    monkeypatch.setattr(executable, "Stream", lambda card: driver.Stream(driver.card_of(mirrored.device(0))))
+    monkeypatch.setattr(driver, "_check_context", lambda *_: None)
+    monkeypatch.setattr(executable, "Stream", lambda context: driver.Stream(driver.context_of(mirrored.device(0))))
     with MirroredStrategy(), pytest.raises(AssertionError, match="was given"):
         fitted()
 
@@ -94,14 +94,14 @@ def test_two_threads_each_keep_to_their_own_device(machine):
 
     def work(number):
         with mirrored.device(number):
-            assert record.driver.current == Context(number)
+            assert record.driver.current == ContextId(number)
             model = fitted(epochs=3)
         assert not record.driver.stack
         return {device.index for device in model._placement.devices}
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, [1, 2])) == [{1}, {2}]
-    assert sorted(record.graphs, key=min) == [{Context(1)}, {Context(2)}]
+    assert sorted(record.graphs, key=min) == [{ContextId(1)}, {ContextId(2)}]
     assert record.contexts == {1, 2}
 
 
@@ -109,7 +109,7 @@ def test_a_model_runs_on_the_users_stream(machine):
     record = machine(2)
     from mirrored.backends.cuda import driver
 
-    stream = driver.Stream(driver.card_of(mirrored.device(1)))
+    stream = driver.Stream(driver.context_of(mirrored.device(1)))
     with mirrored.device("gpu:1", stream) as device:
         fitted()
     assert device.stream is stream
@@ -189,7 +189,7 @@ def test_a_child_can_use_cuda_only_if_forked_before_it_started(machine):
 
 def test_a_fork_is_explained_if_another_library_started_cuda(machine, monkeypatch):
     machine(1)
-    monkeypatch.setattr(cards._load_driver(), "cuInit", lambda flags: 3)
+    monkeypatch.setattr(cards.libcuda(), "cuInit", lambda flags: 3)
     monkeypatch.setattr(cards, "_IMPORTED_IN", os.getppid())
     with pytest.raises(RuntimeError, match="forked"):
         mirrored.list_devices()

@@ -22,7 +22,7 @@ from mirrored.devices import locks, memory
 from mirrored.experiments import JobError, Pool, share
 from mirrored.experiments.display import Display
 from mirrored.experiments.job import Record
-from tests import stand_in
+from tests import fake_driver
 from tests.devices.workloads import eventually, fitted, python, small_data, small_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at /proc")
@@ -82,7 +82,7 @@ def test_a_model_goes_there_and_comes_back_trained(pool):
 def test_each_job_starts_with_fresh_settings(pool):
     def look_then_meddle():
         found = (config.current(), mirrored.mixed_precision.global_policy().name, mirrored.layers.Dense(1).name)
-        found += (memory.account_of(mirrored.device("cpu")).limit, os.environ.get("MEDDLED"))
+        found += (memory.budget_of(mirrored.device("cpu")).limit, os.environ.get("MEDDLED"))
         seed = mirrored.seeds.next_seed()
         config.set_tf32(False)
         mirrored.mixed_precision.set_global_policy("mixed_float16")
@@ -243,7 +243,7 @@ def test_each_worker_sees_only_its_own_cards_and_threads(machine, monkeypatch, t
     record.programs[1], record.nvlinks = [4_000_001], {(2, 4), (3, 5)}
 
     def job():
-        theirs = stand_in.install(6)
+        theirs = fake_driver.install(6)
         with mirrored.claim_devices(2, timeout=0), mirrored.MirroredStrategy() as strategy:
             fitted()
         meet()
@@ -263,7 +263,7 @@ def test_jobs_can_share_a_slice_of_a_card(machine, tmp_path_factory):
     meet = meeting(tmp_path_factory.mktemp("meeting"), 2)
 
     def job():
-        theirs = stand_in.install(2)
+        theirs = fake_driver.install(2)
         meet()
         return fitted()._placement.devices[0].name, theirs.contexts
 

@@ -39,7 +39,7 @@ def blocks_of(page):
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 PLAIN = {page: found for page in PAGES if (found := [block for block in blocks_of(page) if not block.mark])}
-ON_CARDS = [block for block in BLOCKS if block.mark == "make-believe cards"]
+ON_CARDS = [block for block in BLOCKS if block.mark == "fake cards"]
 
 
 def build_and_compile():
@@ -108,7 +108,7 @@ def test_code_for_several_cards_runs(block, machine):
 
 def test_no_block_is_left_out_by_mistake():
     assert len(BLOCKS) == sum(len(re.findall(r"^ *```py", page.read_text(encoding="utf-8"), re.M)) for page in PAGES)
-    assert all(re.fullmatch("make-believe cards|skip, because .+", block.mark) for block in BLOCKS if block.mark)
+    assert all(re.fullmatch("fake cards|skip, because .+", block.mark) for block in BLOCKS if block.mark)
 
 
 def test_the_readme_lists_every_page():

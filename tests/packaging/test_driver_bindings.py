@@ -23,7 +23,7 @@ def found(node):
     return operator.attrgetter(ast.unparse(node).removeprefix("api."))(api)
 
 
-@pytest.mark.parametrize("file", ["driver.py", "clears.py"])
+@pytest.mark.parametrize("file", ["driver.py", "memsets.py"])
 def test_every_name_exists_and_is_given_as_many_arguments_as_it_takes(file):
     checked = 0
     for node in ast.walk(ast.parse(Path(cuda.__file__).with_name(file).read_text())):
@@ -38,7 +38,7 @@ def test_every_name_exists_and_is_given_as_many_arguments_as_it_takes(file):
     assert checked
 
 
-class CardWithOneClear:
+class ContextWithOneMemset:
     """Its graph has a memset between two nodes. With no driver, the bindings still convert every argument."""
 
     def __init__(self):
@@ -59,12 +59,12 @@ class CardWithOneClear:
         }.get(name, [[api.CUgraphNode(3)], 1])
 
 
-def test_the_bindings_take_the_arguments_that_replace_a_clear(monkeypatch):
-    from mirrored.backends.cuda import clears
+def test_the_bindings_take_the_arguments_that_replace_a_memset(monkeypatch):
+    from mirrored.backends.cuda import memsets
 
     if cards.driver_version() is not None:
         pytest.skip("a real driver must not be given made-up handles")
     monkeypatch.setattr(cards, "driver_version", lambda: 12030)
-    card = CardWithOneClear()
-    clears.replace_clears(api.CUgraph(4), [SimpleNamespace(card=card, address=256, nbytes=32)])
-    assert card.calls[-3:] == ["cuGraphAddKernelNode", "cuGraphAddDependencies", "cuGraphDestroyNode"]
+    context = ContextWithOneMemset()
+    memsets.replace_memsets(api.CUgraph(4), [SimpleNamespace(context=context, address=256, nbytes=32)])
+    assert context.calls[-3:] == ["cuGraphAddKernelNode", "cuGraphAddDependencies", "cuGraphDestroyNode"]

@@ -9,7 +9,7 @@ from mirrored.commands import main
 from mirrored.compiler.simulation import Passage, network_of
 from mirrored.devices import links
 from mirrored.devices.device import CPU
-from mirrored.devices.speeds import Wire
+from mirrored.devices.interconnect import LinkModel
 from mirrored.speedup import projection, rehearsal, survey
 from mirrored.speedup.report import Row, Scaling
 from tests.devices.workloads import small_data, small_model
@@ -76,7 +76,7 @@ def test_a_projection_is_own_work_plus_what_the_links_add(backend, all_reduce):
     step = rehearsal.Rehearsal(noisy_model(built=True), small_data(7), placement, topology)
 
     def slow(instruction):
-        return Passage(Wire(1e9, 100), 0, ()) if instruction.op == "copy" else None
+        return Passage(LinkModel(1e9, 100), 0, ()) if instruction.op == "copy" else None
 
     assert projection.project(step, step.program, placement.devices, slow).step > 100
     timing = projection.project(step, step.program, placement.devices, network_of(topology))

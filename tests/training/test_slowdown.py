@@ -1,4 +1,4 @@
-"""The warning that a fit is slower than on one device. Make-believe cards take as long as the test says."""
+"""The warning that a fit is slower than on one device. Fake cards take as long as the test says."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ import pytest
 import mirrored
 from mirrored import MirroredStrategy, layers
 from mirrored.callbacks import LambdaCallback
-from mirrored.devices import speeds
+from mirrored.devices import interconnect
 from mirrored.training.loop import slowdown
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 def fit(machine, monkeypatch):
     """Each step takes `seconds`, over links that need about 0.1 s for the gradients."""
     machine(2)
-    monkeypatch.setitem(speeds.PCIE, 3, speeds.Wire(1e6, 1e-5))
+    monkeypatch.setitem(interconnect.PCIE, 3, interconnect.LinkModel(1e6, 1e-5))
     clock = [1.0]
     monkeypatch.setattr(slowdown, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     model = mirrored.Sequential([mirrored.Input((160,)), layers.Dense(160)])

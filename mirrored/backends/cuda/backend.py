@@ -12,22 +12,22 @@ from weakref import ref
 import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
-from mirrored.backends.cuda import driver, handwritten, libraries, runtime, support
+from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, load_sources
-from mirrored.backends.cuda.network import WorkerExecutable
-from mirrored.backends.cuda.staging import PIECE_BYTES, Piece, Staging
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
+from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
 from mirrored.cluster.team import ALONE, Team
 from mirrored.compiler.program import Program
 from mirrored.config import Settings
 from mirrored.devices.device import Device
-from mirrored.devices.memory import account_of
+from mirrored.devices.memory import budget_of
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Node, Shape
 
 
-class _Place(NamedTuple):
+class _Destination(NamedTuple):
     """Where to copy to, and the stream to do it on."""
 
     stream: Stream
@@ -35,26 +35,28 @@ class _Place(NamedTuple):
     offset: int
 
 
-class _Parcel(NamedTuple):
-    """A piece of pinned memory: the jobs that fill it, and a function that sends it."""
+class _StagedUpload(NamedTuple):
+    """A chunk of pinned memory: the jobs that fill it, and a function that sends it."""
 
     jobs: Sequence[Future[None]]
     sent: Callable[[], Sequence[Event]]
 
 
 class CudaBackend(Backend):
-    """A block is a `driver.Memory`."""
+    """A block is a `driver.DeviceMemory`."""
 
     def __init__(self, devices: tuple[Device, ...], team: Team = ALONE) -> None:
         super().__init__(devices, team)
         for device in devices:
             support.check_card(device)
-        self._queues = [driver.stream_of(d) if d.user_stream else Stream(driver.card_of(d)) for d in devices]
-        self._uploads = {card: Stream(card) for card in dict.fromkeys(queue.card for queue in self._queues)}
-        for card in self._uploads:
-            load_sources(card, [handwritten.batch_source()])
-        self._batch_kernels = [queue.card.kernel(handwritten.batch_source(), "gather_batch") for queue in self._queues]
-        self._staging = Staging(self._queues[0].card)
+        self._queues = [driver.stream_of(d) if d.user_stream else Stream(driver.context_of(d)) for d in devices]
+        self._uploads = {context: Stream(context) for context in dict.fromkeys(queue.context for queue in self._queues)}
+        for context in self._uploads:
+            load_sources(context, [handwritten.batch_source()])
+        self._batch_kernels = [
+            queue.context.kernel(handwritten.batch_source(), "gather_batch") for queue in self._queues
+        ]
+        self._staging = StagingRing(self._queues[0].context)
         self._lock = threading.RLock()  # for the staging ring
 
     def has_kernel(self, node: Node) -> bool:
@@ -63,19 +65,19 @@ class CudaBackend(Backend):
 
     def room_for_data(self) -> int:
         copies = Counter(device.whole for device in set(self.devices))  # each slice of a card keeps its own
-        return min(account_of(whole).room() // (2 * count) for whole, count in copies.items())
+        return min(budget_of(whole).room() // (2 * count) for whole, count in copies.items())
 
     def bytes_to_feed(self, batch_bytes: int) -> int:
         return 2 * CHUNKS_IN_FLIGHT * max(batch_bytes, CHUNK_BYTES // len(self.devices))  # training and validation
 
     def allocate(self, replica: int, nbytes: int) -> Block:
-        return driver.Memory(self._queues[replica].card, nbytes)
+        return driver.DeviceMemory(self._queues[replica].context, nbytes)
 
     def allocate_on_host(self, replica: int, nbytes: int) -> Block:
-        return driver.PinnedMemory(self._queues[replica].card, nbytes)
+        return driver.PinnedMemory(self._queues[replica].context, nbytes)
 
     def view(self, replica: int, block: Block, shape: Shape, dtype: str) -> Any:
-        return runtime.view(block, shape, dtypes.to_numpy(dtype))
+        return device_api.view(block, shape, dtypes.to_numpy(dtype))
 
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         if self.team.size > 1:
@@ -84,41 +86,45 @@ class CudaBackend(Backend):
 
     def write(self, replica: int, block: Block, array: Array) -> None:
         data = _bytes(np.ascontiguousarray(array))
-        place = _Place(self._queues[replica], ref(block), 0)
-        self._sent(list(self._stage(data, range(len(data)), data.dtype, [place])))
+        destination = _Destination(self._queues[replica], ref(block), 0)
+        self._sent(list(self._stage(data, range(len(data)), data.dtype, [destination])))
 
     def upload(self, array: Array, rows: Rows, dtype: str, targets: Sequence[Block], start: int) -> Callable[[], None]:
         offset = start * math.prod(array.shape[1:]) * dtypes.ITEMSIZE[dtype]
-        places = [_Place(self._uploads[target.card], ref(target), offset) for target in targets]
-        return partial(self._finish_upload, list(self._stage(array, rows, dtypes.to_numpy(dtype), places)))
+        destinations = [_Destination(self._uploads[target.context], ref(target), offset) for target in targets]
+        return partial(self._finish_upload, list(self._stage(array, rows, dtypes.to_numpy(dtype), destinations)))
 
-    def _finish_upload(self, parcels: Sequence[_Parcel]) -> None:
-        for event in self._sent(parcels):
+    def _finish_upload(self, uploads: Sequence[_StagedUpload]) -> None:
+        for event in self._sent(uploads):
             for queue in self._queues:
-                if queue.card is event.card:
+                if queue.context is event.context:
                     queue.wait(event)
 
-    def _stage(self, array: Array, rows: Rows, dtype: np.dtype, places: Sequence[_Place]) -> Iterator[_Parcel]:
-        """Start copying the rows into pinned memory, a piece at a time."""
+    def _stage(
+        self, array: Array, rows: Rows, dtype: np.dtype, destinations: Sequence[_Destination]
+    ) -> Iterator[_StagedUpload]:
+        """Start copying the rows into pinned memory, a chunk at a time."""
         row_bytes = math.prod(array.shape[1:]) * dtype.itemsize
-        step = max(1, PIECE_BYTES // max(row_bytes, 1))
+        step = max(1, PINNED_CHUNK_BYTES // max(row_bytes, 1))
         for start in range(0, len(rows) if row_bytes else 0, step):
             part = rows[start : start + step]
-            there = [place._replace(offset=place.offset + start * row_bytes) for place in places]
-            if row_bytes > PIECE_BYTES:
+            there = [
+                destination._replace(offset=destination.offset + start * row_bytes) for destination in destinations
+            ]
+            if row_bytes > PINNED_CHUNK_BYTES:
                 row = array[part[0]].reshape(-1)
                 yield from self._stage(row, range(len(row)), dtype, there)
                 continue
             with self._lock:
-                piece = self._staging.take(len(part) * row_bytes)
-                jobs = start_copying_rows(piece.bytes.view(dtype).reshape(len(part), *array.shape[1:]), array, part)
-                parcel = _Parcel(jobs, self._staging.send_later(piece, partial(_send, piece, jobs, there)))
-            yield parcel
+                chunk = self._staging.take(len(part) * row_bytes)
+                jobs = start_copying_rows(chunk.bytes.view(dtype).reshape(len(part), *array.shape[1:]), array, part)
+                staged = _StagedUpload(jobs, self._staging.send_later(chunk, partial(_send, chunk, jobs, there)))
+            yield staged
 
-    def _sent(self, parcels: Sequence[_Parcel]) -> Sequence[Event]:
+    def _sent(self, uploads: Sequence[_StagedUpload]) -> Sequence[Event]:
         """Returns the events that follow the last copies."""
         events: Sequence[Event] = ()
-        for jobs, sent in parcels:
+        for jobs, sent in uploads:
             with self._lock:
                 events = sent()
             for job in jobs:
@@ -127,16 +133,16 @@ class CudaBackend(Backend):
 
     def download(self, replica: int, block: Block, out: Array) -> None:
         queue, data = self._queues[replica], _bytes(out)
-        for start in range(0, len(data), PIECE_BYTES):
-            part = data[start : start + PIECE_BYTES]
+        for start in range(0, len(data), PINNED_CHUNK_BYTES):
+            part = data[start : start + PINNED_CHUNK_BYTES]
             with self._lock:
-                piece = self._staging.take(len(part))
-                queue.copy(piece.address, block.address + start, len(part))
-                self._staging.hold(piece, [queue.record()], partial(copy_rows, part, piece.bytes, range(len(part))))
+                chunk = self._staging.take(len(part))
+                queue.copy(chunk.address, block.address + start, len(part))
+                self._staging.hold(chunk, [queue.record()], partial(copy_rows, part, chunk.bytes, range(len(part))))
 
     def gather(self, replica: int, transfers: Sequence[Transfer], rows: range, index: Block | None) -> None:
         queue = self._queues[replica]
-        address = partial(driver.address_on, queue.card)
+        address = partial(driver.address_on, queue.context)
         triples = [
             (address(source), address(target), row_bytes) for source, target, row_bytes in transfers if row_bytes
         ]
@@ -153,12 +159,12 @@ class CudaBackend(Backend):
             queue.synchronize()
 
 
-def _send(piece: Piece, jobs: Sequence[Future[None]], places: Sequence[_Place]) -> list[Event]:
+def _send(chunk: PinnedChunk, jobs: Sequence[Future[None]], destinations: Sequence[_Destination]) -> list[Event]:
     wait(jobs)
-    for stream, block, offset in places:
+    for stream, block, offset in destinations:
         if target := block():
-            stream.copy(target.address + offset, piece.address, len(piece.bytes))
-    return [place.stream.record() for place in places]
+            stream.copy(target.address + offset, chunk.address, len(chunk.bytes))
+    return [destination.stream.record() for destination in destinations]
 
 
 def _bytes(dense: Array) -> Array:

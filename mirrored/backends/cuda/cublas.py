@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as api
 
-from mirrored.backends.cuda.driver import Card
-from mirrored.backends.cuda.tuning import Options, Plan
+from mirrored.backends.cuda.driver import Context
+from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
 from mirrored.compiler.program import Buffer, Instruction
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
@@ -27,15 +27,18 @@ def version() -> int:
 
 
 @cache
-def _handle(card: Card) -> int:
+def _handle(context: Context) -> int:
     return api.create()
 
 
-def options(card: Card, instruction: Instruction, tf32: bool) -> Options:
-    problem = _Problem(card, instruction, tf32)
+def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candidates:
+    problem = _Problem(context, instruction, tf32)
     found = problem.algorithms()
-    plans = [Plan(partial(problem.run, found[i : i + 1]), int(found[i]["workspace_size"])) for i in range(len(found))]
-    return Options(len(plans), plans.__getitem__)
+    kernels = [
+        LibraryKernel(partial(problem.run, found[i : i + 1]), int(found[i]["workspace_size"]))
+        for i in range(len(found))
+    ]
+    return Candidates(len(kernels), kernels.__getitem__)
 
 
 def _set(setter: Callable[..., None], target: int, attribute: Any, value: int, dtype: type[np.generic]) -> None:
@@ -44,9 +47,9 @@ def _set(setter: Callable[..., None], target: int, attribute: Any, value: int, d
 
 
 class _Problem:
-    def __init__(self, card: Card, instruction: Instruction, tf32: bool) -> None:
+    def __init__(self, context: Context, instruction: Instruction, tf32: bool) -> None:
         (a, b, *bias), (y,) = instruction.inputs, instruction.outputs
-        self.handle = _handle(card)
+        self.handle = _handle(context)
         scalar = "float64" if a.dtype == "float64" else "float32"
         compute = {"float64": _COMPUTE_64F, "float32": _COMPUTE_TF32 if tf32 else _COMPUTE_32F}
         self.scalars = np.array([1, 0], scalar)  # alpha and beta

@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from mirrored.backends.cuda.driver import Card
-from mirrored.backends.cuda.tuning import Options, Plan
+from mirrored.backends.cuda.driver import Context
+from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
 from mirrored.compiler.program import Buffer, Instruction
 
 # cuDNN looks for these by bare name, which finds a wheel's copy only once that is loaded.
@@ -30,15 +30,15 @@ def version() -> int:
 
 
 @cache
-def _handle(card: Card) -> Any:
+def _handle(context: Context) -> Any:
     return api.create_handle()
 
 
-def options(card: Card, instruction: Instruction, tf32: bool) -> Options:
+def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candidates:
     dtype, is_conv = instruction.inputs[0].dtype, instruction.op.startswith("conv")
     compute = _type("float64" if dtype == "float64" else "float32")
     graph = api.pygraph(
-        io_data_type=_type(dtype), intermediate_data_type=compute, compute_data_type=compute, handle=_handle(card)
+        io_data_type=_type(dtype), intermediate_data_type=compute, compute_data_type=compute, handle=_handle(context)
     )
     tensors = (_conv if is_conv else _attention)(graph, instruction)
     try:
@@ -46,31 +46,31 @@ def options(card: Card, instruction: Instruction, tf32: bool) -> Options:
         graph.build_operation_graph()
         graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
     except _REFUSALS:
-        return Options(0, lambda _: None)
+        return Candidates(0, lambda _: None)
     graph.deselect_numeric_notes(_unwanted_notes(strict=dtype == "float32" and not tf32))
     if is_conv:  # these take seconds to build, and are seldom quicker
         graph.deselect_behavior_notes([api.behavior_note.RUNTIME_COMPILATION])
     limit = max(_LEAST_SCRATCH_LIMIT, 2 * sum(buffer.nbytes for buffer, _ in instruction.accesses()))
 
     @cache
-    def build(index: int) -> Plan | None:
+    def build(index: int) -> LibraryKernel | None:
         try:
             graph.build_plan_at_index(index)
         except _REFUSALS:
             return None
         scratch_bytes = graph.get_workspace_size_plan_at_index(index)
         too_large = is_conv and scratch_bytes > limit
-        return None if too_large else Plan(partial(_run, card, graph, index, tensors), scratch_bytes)
+        return None if too_large else LibraryKernel(partial(_run, context, graph, index, tensors), scratch_bytes)
 
-    return Options(graph.get_execution_plan_count(), build)
+    return Candidates(graph.get_execution_plan_count(), build)
 
 
 def _run(
-    card: Card, graph: Any, index: int, tensors: list[Any], addresses: Sequence[int], stream: int, scratch: int
+    context: Context, graph: Any, index: int, tensors: list[Any], addresses: Sequence[int], stream: int, scratch: int
 ) -> None:
-    api.set_stream(_handle(card), stream)
+    api.set_stream(_handle(context), stream)
     pointers = {tensor.get_uid(): address for tensor, address in zip(tensors, addresses, strict=True)}
-    graph.execute_plan_at_index(pointers, scratch, index, _handle(card))
+    graph.execute_plan_at_index(pointers, scratch, index, _handle(context))
 
 
 def _unwanted_notes(strict: bool) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The raw CUDA calls. Each object knows its card, because with one card a mix-up would go unnoticed.
+"""The raw CUDA calls. Each object knows its context, because with one card a mix-up would go unnoticed.
 
 A card's context is current only for the length of a call, so no other card is ever touched and other
 libraries' current device is left alone.
@@ -19,7 +19,8 @@ from cuda.bindings import driver as api
 
 from mirrored.devices import cards
 from mirrored.devices.device import Device, UserStream
-from mirrored.devices.memory import account_of
+from mirrored.devices.memory import budget_of
+from mirrored.devices.state import per_process
 from mirrored.graph.tensor import Array
 
 # Held while capturing, which freeing anything would spoil, and while using a library's handle.
@@ -49,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def bindings() -> Any:
-    """For calls that another module makes through `Card.call`."""
+    """For calls that another module makes through `Context.call`."""
     return api
 
 
@@ -61,18 +62,18 @@ def _checked(result: tuple[Any, ...], where: Device) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-class Card:
-    """A GPU's primary context. `with card:` makes it current."""
+class Context:
+    """A GPU's primary context. `with context:` makes it current."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.whole = device, self
-        self._handle = _checked(api.cuDeviceGet(device.index), device)
-        self._context = _checked(api.cuDevicePrimaryCtxRetain(self._handle), device)
+        self.device, self.primary = device, self
+        self._cu_device = _checked(api.cuDeviceGet(device.index), device)
+        self._handle = _checked(api.cuDevicePrimaryCtxRetain(self._cu_device), device)
         self._modules: dict[str, Any] = {}
-        self._shares: dict[int, list[Any]] = {}
+        self._sm_partitions: dict[int, list[Any]] = {}
 
     def __enter__(self) -> Self:
-        _checked(api.cuCtxPushCurrent(self._context), self.device)
+        _checked(api.cuCtxPushCurrent(self._handle), self.device)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -92,7 +93,7 @@ class Card:
 
     def release_with(self, owner: object, function: Callable[..., Any], handle: Any) -> None:
         """Call `function(handle)` when `owner` goes. At exit the driver cleans up by itself."""
-        weakref.finalize(owner, _release, api, self.whole._context, function, handle).atexit = False
+        weakref.finalize(owner, _release, api, self.primary._handle, function, handle).atexit = False
 
     def memory_free(self) -> int:
         return self.call(api.cuMemGetInfo)[0]
@@ -110,23 +111,25 @@ class Card:
         return self.call(api.cuStreamCreate, 0 if blocking else api.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def check_owns(self, stream: Any) -> None:
-        _checked(api.cuCtxPushCurrent(self.whole.call(api.cuStreamGetCtx, stream)), self.device)
+        _checked(api.cuCtxPushCurrent(self.primary.call(api.cuStreamGetCtx, stream)), self.device)
         owner = api.cuCtxGetDevice()
         api.cuCtxPopCurrent()
         if (index := int(_checked(owner, self.device))) != self.device.index:
             raise ValueError(f"The stream belongs to gpu:{index}, so it cannot be used on {self.device.name}.")
 
-    def shares(self, count: int) -> list[Any]:
+    def sm_partitions(self, count: int) -> list[Any]:
         """The card's processors in `count` equal groups, as large as it allows."""
         with exclusive:
-            if count not in self._shares:
-                self._shares[count] = self._split(count)
-            return self._shares[count]
+            if count not in self._sm_partitions:
+                self._sm_partitions[count] = self._split(count)
+            return self._sm_partitions[count]
 
     def _split(self, count: int) -> list[Any]:
         if (cards.driver_version() or 0) < 12050 or self.device.capability < (7, 0):
             raise RuntimeError("Splitting a card needs compute capability 7.0 and a driver for CUDA 12.5 (555).")
-        processors = self.call(api.cuDeviceGetDevResource, self._handle, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        processors = self.call(
+            api.cuDeviceGetDevResource, self._cu_device, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        )
         total, step = processors.sm.smCount, 8 if self.device.capability >= (9, 0) else 2
         for size in range(total // count // step * step, 0, -step):
             groups, found, _ = self.call(api.cuDevSmResourceSplitByCount, count, processors, 0, size)
@@ -134,10 +137,10 @@ class Card:
                 return groups
         raise ValueError(f"The {total} processors of {self.device.name} cannot make {count} slices. Ask for fewer.")
 
-    def reach(self, peer: "Card") -> None:
+    def reach(self, peer: "Context") -> None:
         """Let copies from `peer` go directly. Raises if the driver refuses, as it does a ninth peer."""
         with self:
-            result = api.cuCtxEnablePeerAccess(peer._context, 0)
+            result = api.cuCtxEnablePeerAccess(peer._handle, 0)
         if result[0] not in (api.CUresult.CUDA_SUCCESS, api.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
             raise CudaError(result[0].name)
 
@@ -151,17 +154,17 @@ class Card:
         return Kernel(self, self.call(api.cuModuleGetFunction, self._modules[source], name.encode()))
 
 
-class Slice(Card):
+class GreenContext(Context):
     """A green context: some of a card's processors. Only one thread at a time may have it current."""
 
-    def __init__(self, device: Device, whole: Card) -> None:
+    def __init__(self, device: Device, primary: Context) -> None:
         assert device.part
-        self.device, self.whole, self._modules = device, whole, {}
+        self.device, self.primary, self._modules = device, primary, {}
         number, count = device.part
-        description = whole.call(api.cuDevResourceGenerateDesc, [whole.shares(count)[number]], 1)
+        description = primary.call(api.cuDevResourceGenerateDesc, [primary.sm_partitions(count)[number]], 1)
         flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-        self._green = whole.call(api.cuGreenCtxCreate, description, whole._handle, flags)
-        self._context = whole.call(api.cuCtxFromGreenCtx, self._green)
+        self._green = primary.call(api.cuGreenCtxCreate, description, primary._cu_device, flags)
+        self._handle = primary.call(api.cuCtxFromGreenCtx, self._green)
 
     def __enter__(self) -> Self:
         exclusive.acquire()
@@ -190,86 +193,88 @@ def _release(maker: Any, context: Any, function: Callable[..., Any], handle: Any
             maker.cuCtxPopCurrent()
 
 
-_cards: dict[Device, Card] = {}
+@per_process
+def _contexts() -> dict[Device, Context]:
+    return {}
 
 
-def card_of(device: Device) -> Card:
-    device = replace(device, user_stream=None)
+def context_of(device: Device) -> Context:
+    device, contexts = replace(device, user_stream=None), _contexts()
     with exclusive:
-        if device not in _cards:
-            _cards[device] = Slice(device, card_of(device.whole)) if device.part else Card(device)
-        return _cards[device]
+        if device not in contexts:
+            contexts[device] = GreenContext(device, context_of(device.whole)) if device.part else Context(device)
+        return contexts[device]
 
 
 def stream_of(device: Device) -> "Stream":
     """The one for users' own work."""
-    card = card_of(device)
+    context = context_of(device)
     with exclusive:
-        return Stream(card, borrowed=device.user_stream) if device.user_stream else card.stream
+        return Stream(context, borrowed=device.user_stream) if device.user_stream else context.stream
 
 
 class Kernel:
-    def __init__(self, card: Card, handle: Any) -> None:
-        self.card, self.handle = card, handle
+    def __init__(self, context: Context, handle: Any) -> None:
+        self.context, self.handle = context, handle
 
 
-class Memory:
-    def __init__(self, card: Card, nbytes: int) -> None:
-        self.card, self.nbytes = card, nbytes
-        account_of(card.device).allocate(nbytes, self._allocate)
+class DeviceMemory:
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self.context, self.nbytes = context, nbytes
+        budget_of(context.device).allocate(nbytes, self._allocate)
 
     def _allocate(self) -> Self:
-        self.address = int(self.card.whole.call(api.cuMemAlloc, max(self.nbytes, 1)))
-        self.card.release_with(self, api.cuMemFree, self.address)
+        self.address = int(self.context.primary.call(api.cuMemAlloc, max(self.nbytes, 1)))
+        self.context.release_with(self, api.cuMemFree, self.address)
         return self
 
 
 class PinnedMemory:
     """Host memory that every card can copy to and from while the host goes on."""
 
-    def __init__(self, card: Card, nbytes: int) -> None:
+    def __init__(self, context: Context, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.address = int(card.whole.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
+        self.address = int(context.primary.call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
         memory = (ctypes.c_uint8 * nbytes).from_address(self.address)
         self.bytes: Array = np.ctypeslib.as_array(memory)
-        card.release_with(memory, api.cuMemFreeHost, self.address)  # so that any view keeps it
+        context.release_with(memory, api.cuMemFreeHost, self.address)  # so that any view keeps it
 
 
 class Event:
     """A point in a stream. It exists only once recorded, so it cannot be waited for too early."""
 
     def __init__(self, stream: "Stream", timed: bool, as_node: bool) -> None:
-        self.card = stream.card
+        self.context = stream.context
         flags = 0 if timed else api.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self.handle = self.card.call(api.cuEventCreate, flags)
-        self.card.release_with(self, api.cuEventDestroy, self.handle)
+        self.handle = self.context.call(api.cuEventCreate, flags)
+        self.context.release_with(self, api.cuEventDestroy, self.handle)
         if as_node:
             external = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
-            self.card.call(api.cuEventRecordWithFlags, self.handle, stream.handle, int(external))
+            self.context.call(api.cuEventRecordWithFlags, self.handle, stream.handle, int(external))
         else:
-            self.card.call(api.cuEventRecord, self.handle, stream.handle)
+            self.context.call(api.cuEventRecord, self.handle, stream.handle)
 
     def synchronize(self) -> None:
-        self.card.whole.call(api.cuEventSynchronize, self.handle)
+        self.context.primary.call(api.cuEventSynchronize, self.handle)
 
     def has_passed(self) -> bool:
-        return self.card.whole.is_ready(api.cuEventQuery, self.handle)
+        return self.context.primary.is_ready(api.cuEventQuery, self.handle)
 
     def seconds_since(self, start: "Event") -> float:
-        _same_card(self.card, start.card, "an event")
+        _check_context(self.context, start.context, "an event")
         self.synchronize()
-        return self.card.call(api.cuEventElapsedTime, start.handle, self.handle) / 1000
+        return self.context.call(api.cuEventElapsedTime, start.handle, self.handle) / 1000
 
 
 class Stream:
-    def __init__(self, card: Card, blocking: bool = False, borrowed: UserStream | None = None) -> None:
-        self.card, self._borrowed = card, borrowed
+    def __init__(self, context: Context, blocking: bool = False, borrowed: UserStream | None = None) -> None:
+        self.context, self._borrowed = context, borrowed
         if borrowed:
             self.handle = api.CUstream(borrowed.handle)
-            card.check_owns(self.handle)
+            context.check_owns(self.handle)
         else:
-            self.handle = card.create_stream(blocking)
-            card.release_with(self, api.cuStreamDestroy, self.handle)
+            self.handle = context.create_stream(blocking)
+            context.release_with(self, api.cuStreamDestroy, self.handle)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, int(self.handle)
@@ -279,29 +284,29 @@ class Stream:
         return Event(self, timed, as_node)
 
     def wait(self, event: Event) -> None:
-        self.card.call(api.cuStreamWaitEvent, self.handle, event.handle, 0)
+        self.context.call(api.cuStreamWaitEvent, self.handle, event.handle, 0)
 
     def synchronize(self) -> None:
-        self.card.whole.call(api.cuStreamSynchronize, self.handle)
+        self.context.primary.call(api.cuStreamSynchronize, self.handle)
 
     def is_idle(self) -> bool:
-        return self.card.whole.is_ready(api.cuStreamQuery, self.handle)
+        return self.context.primary.is_ready(api.cuStreamQuery, self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Between any two addresses, on cards or pinned."""
-        self.card.call(api.cuMemcpyAsync, target, source, nbytes, self.handle)
+        self.context.call(api.cuMemcpyAsync, target, source, nbytes, self.handle)
 
-    def clear(self, address: int, nbytes: int) -> None:
-        self.card.call(api.cuMemsetD8Async, address, 0, nbytes, self.handle)
+    def zero(self, address: int, nbytes: int) -> None:
+        self.context.call(api.cuMemsetD8Async, address, 0, nbytes, self.handle)
 
     def launch(self, kernel: Kernel, grid: tuple[int, int], block: tuple[int, int], args: bytes, scratch: int) -> None:
-        _same_card(self.card, kernel.card, "a kernel")
+        _check_context(self.context, kernel.context, "a kernel")
         parameters = args, scratch.to_bytes(8, "little")
         pointers = (ctypes.c_char_p * 2)(*parameters)
         shape = (*grid, 1, *block, 1)
-        self.card.call(api.cuLaunchKernel, kernel.handle, *shape, 0, self.handle, ctypes.addressof(pointers), 0)
+        self.context.call(api.cuLaunchKernel, kernel.handle, *shape, 0, self.handle, ctypes.addressof(pointers), 0)
 
-    def capture(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "Graph":
+    def capture(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "GraphExec":
         """What `enqueue` puts on this stream, and on those that fork from it and join it again.
 
         `revise` may change the driver's graph before it is made ready to run.
@@ -309,41 +314,41 @@ class Stream:
         with exclusive:
             collecting = gc.isenabled()
             mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            self.card.call(api.cuStreamBeginCapture, self.handle, mode)
+            self.context.call(api.cuStreamBeginCapture, self.handle, mode)
             gc.disable()
             try:
                 events = enqueue()  # kept until the capture is over
             finally:
-                with self.card:
+                with self.context:
                     ended = api.cuStreamEndCapture(self.handle)
                 if collecting:
                     gc.enable()
             del events
-            return Graph(self.card, _checked(ended, self.card.device), revise)
+            return GraphExec(self.context, _checked(ended, self.context.device), revise)
 
-    def replay(self, graph: "Graph") -> None:
-        _same_card(self.card, graph.card, "a graph")
-        self.card.call(api.cuGraphLaunch, graph.handle, self.handle)
+    def replay(self, graph: "GraphExec") -> None:
+        _check_context(self.context, graph.context, "a graph")
+        self.context.call(api.cuGraphLaunch, graph.handle, self.handle)
 
 
-class Graph:
-    def __init__(self, card: Card, captured: Any, revise: Callable[[Any], None] | None) -> None:
-        self.card = card
+class GraphExec:
+    def __init__(self, context: Context, captured: Any, revise: Callable[[Any], None] | None) -> None:
+        self.context = context
         try:
             if revise:
                 revise(captured)
-            self.handle = card.call(api.cuGraphInstantiate, captured, 0)
+            self.handle = context.call(api.cuGraphInstantiate, captured, 0)
         finally:
-            card.call(api.cuGraphDestroy, captured)
-        card.release_with(self, api.cuGraphExecDestroy, self.handle)
+            context.call(api.cuGraphDestroy, captured)
+        context.release_with(self, api.cuGraphExecDestroy, self.handle)
 
 
-def _same_card(user: Card, owner: Card, what: str) -> None:
+def _check_context(user: Context, owner: Context, what: str) -> None:
     if user is not owner:
         raise CudaError(f"{user.device.name} was given {what} of {owner.device.name}. This is a bug in mirrored.")
 
 
-def address_on(card: Card, memory: Memory) -> int:
-    """The address for a kernel on `card` to use."""
-    _same_card(card, memory.card, "memory")
+def address_on(context: Context, memory: DeviceMemory) -> int:
+    """The address for a kernel in `context` to use."""
+    _check_context(context, memory.context, "memory")
     return memory.address

@@ -8,10 +8,10 @@ from functools import cached_property, partial
 from mirrored.backends import spans
 from mirrored.backends.base import Blocks, Workspace
 from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc, support
-from mirrored.backends.cuda.clears import replace_clears
-from mirrored.backends.cuda.driver import Card, Event, Stream
-from mirrored.backends.cuda.launches import COUNTER_BYTES, Launch
-from mirrored.backends.cuda.planning import Call, Copy, LibraryCall, Record, Wait, plan_calls
+from mirrored.backends.cuda.driver import Context, Event, Stream
+from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch
+from mirrored.backends.cuda.memsets import replace_memsets
+from mirrored.backends.cuda.planning import LibraryCall, Memcpy, RecordEvent, StreamCall, WaitEvent, plan_calls
 from mirrored.backends.cuda.stopwatch import Stopwatch
 from mirrored.compiler.garbage import without_collecting
 from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, Slot
@@ -20,13 +20,13 @@ from mirrored.config import Settings
 _PAUSE_CYCLES_A_CALL = 20_000  # about 10 microseconds, which is more than the host takes to launch one
 
 
-def load_sources(card: Card, sources: Iterable[str], binaries: dict[str, bytes] | None = None) -> None:
+def load_sources(context: Context, sources: Iterable[str], binaries: dict[str, bytes] | None = None) -> None:
     """Like cards can share `binaries`, which this adds to."""
-    binaries, missing = {} if binaries is None else binaries, [s for s in sources if not card.has_module(s)]
+    binaries, missing = {} if binaries is None else binaries, [s for s in sources if not context.has_module(s)]
     if unknown := [source for source in missing if source not in binaries]:
-        binaries |= nvrtc.compile_all(unknown, card.device.capability)
+        binaries |= nvrtc.compile_all(unknown, context.device.capability)
     for source in missing:
-        card.load_module(source, binaries[source])
+        context.load_module(source, binaries[source])
 
 
 class Executable:
@@ -39,7 +39,7 @@ class Executable:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
         self._calls = list(plan_calls(program, self._address, self._library_call))
         lanes = dict.fromkeys([Lane(0), *(lane for lane, _ in self._calls)])
-        self._streams = {lane: Stream(queues[lane.replica].card) for lane in lanes}
+        self._streams = {lane: Stream(queues[lane.replica].context) for lane in lanes}
         self._scratch = {lane: self._reserve_scratch(lane, workspace) for lane in lanes}
         self._kernels = self._load_kernels()
         self._graph = self._capture(self._enqueue)
@@ -48,23 +48,23 @@ class Executable:
         if (runs := spans.recorder.get()) is None:
             self._start(self._graph, self._enqueue)
         else:
-            runs.append(spans.Run(self._program, tuple(q.card.device for q in self._queues), self._run_timed()))
+            runs.append(spans.Run(self._program, tuple(q.context.device for q in self._queues), self._run_timed()))
 
     def _run_timed(self) -> list[spans.Span]:
         """The pause lets the host get ahead, as it is in a fit, so that no lane is seen waiting for its launches."""
         graph, first = self._timed_graph, self._queues[0]
         pause = handwritten.pause(_PAUSE_CYCLES_A_CALL * len(self._calls))
-        load_sources(first.card, [pause.source])
-        first.launch(first.card.kernel(pause.source, pause.name), pause.grid, pause.block, pause.args, 0)
+        load_sources(first.context, [pause.source])
+        first.launch(first.context.kernel(pause.source, pause.name), pause.grid, pause.block, pause.args, 0)
         self._start(graph, lambda origin: self._enqueue_timed(origin, captured=False))
         first.synchronize()
         return self._stopwatch.read()
 
     @cached_property
-    def _timed_graph(self) -> driver.Graph | None:
+    def _timed_graph(self) -> driver.GraphExec | None:
         return self._graph and self._capture(lambda origin: self._enqueue_timed(origin, captured=True))
 
-    def _start(self, graph: driver.Graph | None, enqueue: Callable[[Stream], object]) -> None:
+    def _start(self, graph: driver.GraphExec | None, enqueue: Callable[[Stream], object]) -> None:
         first, *others = self._queues
         for queue in others:
             first.wait(queue.record())
@@ -82,44 +82,50 @@ class Executable:
         home, offset = self._program.locate(buffer)
         if home == HOST:
             return self._blocks[buffer.replica, home].address + buffer.offset
-        card = self._queues[buffer.replica].card
-        return driver.address_on(card, self._blocks[buffer.replica, home]) + offset + buffer.offset
+        context = self._queues[buffer.replica].context
+        return driver.address_on(context, self._blocks[buffer.replica, home]) + offset + buffer.offset
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
         queue = self._queues[instruction.lane.replica]
-        support.check_instruction(queue.card.device, instruction)
-        if support.needs_own_convolution(queue.card.device, instruction):
+        support.check_instruction(queue.context.device, instruction)
+        if support.needs_own_convolution(queue.context.device, instruction):
             return None
         return libraries.library_call(instruction, self._address, queue, self._settings_for(instruction))
 
     def _settings_for(self, instruction: Instruction) -> Settings:
         return self._settings
 
-    def _reserve_scratch(self, lane: Lane, workspace: Workspace) -> driver.Memory:
+    def _reserve_scratch(self, lane: Lane, workspace: Workspace) -> driver.DeviceMemory:
         needs = [
-            call.scratch_bytes for at, call in self._calls if at == lane and isinstance(call, Launch | LibraryCall)
+            call.scratch_bytes
+            for at, call in self._calls
+            if at == lane and isinstance(call, KernelLaunch | LibraryCall)
         ]
         scratch = workspace.reserve(lane.replica, Slot("scratch", lane.stream), COUNTER_BYTES + max(needs, default=0))
-        self._queues[lane.replica].clear(scratch.address, COUNTER_BYTES)
+        self._queues[lane.replica].zero(scratch.address, COUNTER_BYTES)
         return scratch
 
-    def _load_kernels(self) -> dict[tuple[Card, str, str], driver.Kernel]:
-        wanted = {(self._streams[lane].card, c.source, c.name) for lane, c in self._calls if isinstance(c, Launch)}
+    def _load_kernels(self) -> dict[tuple[Context, str, str], driver.Kernel]:
+        wanted = {
+            (self._streams[lane].context, c.source, c.name) for lane, c in self._calls if isinstance(c, KernelLaunch)
+        }
         binaries: dict[tuple[int, int], dict[str, bytes]] = defaultdict(dict)
-        for card in {queue.card for queue in self._queues}:
-            own = {handwritten.bytes_source(), *(source for at, source, _ in wanted if at is card)}
-            load_sources(card, own, binaries[card.device.capability])
-        return {(card, source, name): card.kernel(source, name) for card, source, name in wanted}
+        for context in {queue.context for queue in self._queues}:
+            own = {handwritten.bytes_source(), *(source for at, source, _ in wanted if at is context)}
+            load_sources(context, own, binaries[context.device.capability])
+        return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
-    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.Graph | None:
-        origin = Stream(self._queues[0].card)  # not the queue, which other threads may be using
+    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
+        origin = Stream(self._queues[0].context)  # not the queue, which other threads may be using
         try:
-            return origin.capture(lambda: enqueue(origin), partial(replace_clears, scratches=[*self._scratch.values()]))
+            return origin.capture(
+                lambda: enqueue(origin), partial(replace_memsets, scratches=[*self._scratch.values()])
+            )
         except driver.CudaError as error:
             warnings.warn(
                 f"The driver would not capture the step ({error}), so it runs as slower, plain launches.", stacklevel=2
             )
-            self._streams = {lane: Stream(stream.card) for lane, stream in self._streams.items()}
+            self._streams = {lane: Stream(stream.context) for lane, stream in self._streams.items()}
             return None
 
     def _enqueue_timed(self, origin: Stream, captured: bool) -> list[Event]:
@@ -141,20 +147,20 @@ class Executable:
             origin.wait(end)
         return [start, *events.values(), *ends]
 
-    def _issue(self, call: Call, stream: Stream, scratch: int, events: dict[int, Event]) -> None:
+    def _issue(self, call: StreamCall, stream: Stream, scratch: int, events: dict[int, Event]) -> None:
         match call:
-            case Launch():
-                if call.clears_scratch:
-                    stream.clear(scratch + COUNTER_BYTES, call.scratch_bytes)
+            case KernelLaunch():
+                if call.zeroes_scratch:
+                    stream.zero(scratch + COUNTER_BYTES, call.scratch_bytes)
                 stream.launch(
-                    self._kernels[stream.card, call.source, call.name], call.grid, call.block, call.args, scratch
+                    self._kernels[stream.context, call.source, call.name], call.grid, call.block, call.args, scratch
                 )
             case LibraryCall():
-                with stream.card:
+                with stream.context:
                     call.enqueue(int(stream.handle), scratch + COUNTER_BYTES)
-            case Copy():
+            case Memcpy():
                 stream.copy(*call)
-            case Record():
+            case RecordEvent():
                 events[call.position] = stream.record()
-            case Wait():
+            case WaitEvent():
                 stream.wait(events[call.position])

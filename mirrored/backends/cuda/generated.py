@@ -9,7 +9,7 @@ import numpy as np
 from mirrored.backends.cuda import codegen
 from mirrored.backends.cuda.codegen import MOST_THREADS, Access, Signature
 from mirrored.backends.cuda.geometry import Geometry, geometry_of
-from mirrored.backends.cuda.launches import PARTS_A_LANE, THREADS, Address, Launch, blocks_for, pack
+from mirrored.backends.cuda.launches import PARTS_A_LANE, THREADS, Address, KernelLaunch, blocks_for, pack
 from mirrored.compiler.formula import Formula
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot
 from mirrored.graph import dtypes
@@ -29,7 +29,7 @@ class Task(NamedTuple):
     args: bytes
 
 
-def generate(instruction: Instruction, address: Address) -> Launch | Task:
+def generate(instruction: Instruction, address: Address) -> KernelLaunch | Task:
     attrs, inputs, outputs = instruction.attrs, *(_anywhere(own) for own in (instruction.inputs, instruction.outputs))
     geometry, signature = _form(attrs["formula"], attrs["shape"], inputs, outputs)
     args = _arguments(instruction, geometry, signature, address)
@@ -57,7 +57,7 @@ def _task(geometry: Geometry, signature: Signature, args: bytes) -> Task:
     return Task(signature, blocks, args)
 
 
-def pointwise(tasks: Sequence[Task]) -> Iterator[Launch]:
+def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
     """As few launches as will hold these independent tasks, which have one signature."""
     size = len(tasks[0].args) + 16
     capacity = 1 if len(tasks) == 1 else max(1, min(_MOST_TASKS, _PARAMETER_BYTES // size))
@@ -68,10 +68,10 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[Launch]:
             args += pack(blocks, task.blocks) + task.args
             blocks += task.blocks
         unused = pack(blocks).ljust(size, b"\0") * (capacity - len(args) // size)
-        yield Launch(source, "pointwise", (blocks, 1), (THREADS, 1), args + unused)
+        yield KernelLaunch(source, "pointwise", (blocks, 1), (THREADS, 1), args + unused)
 
 
-def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> Launch:
+def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:
     kept, reduced = geometry.counts()
     lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
     blocks, splits = blocks_for(kept, others), 1
@@ -80,7 +80,7 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> Launch:
         splits = max(1, min(8 * _BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
         splits = max(1, min(_BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
-    return Launch(
+    return KernelLaunch(
         codegen.reduction_source(signature),
         "reduction",
         (blocks, splits),

@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
         return (kept, reduced // self.vector) if self.along_rows else (kept // self.vector, reduced)
 
     def is_packed(self, number: int, buffer: Buffer) -> bool:
-        """Whether each vector of this buffer is one aligned piece of memory."""
+        """Whether each vector of this buffer is one aligned chunk of memory."""
         others = [dim.strides[number] for dim in (*self.kept, *self.reduced) if dim is not self.fastest]
         start = buffer.offset // buffer.itemsize
         return self.fastest.strides[number] == 1 and math.gcd(self.vector, start, *others) == self.vector

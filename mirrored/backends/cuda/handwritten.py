@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mirrored.backends.cuda import generated
 from mirrored.backends.cuda.geometry import geometry_of
-from mirrored.backends.cuda.launches import THREADS, Address, Launch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
 from mirrored.compiler import formula
 from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
 from mirrored.graph import dtypes
@@ -18,8 +18,8 @@ _FINITE_TENSORS = 32
 _FINITE_BLOCK_ELEMENTS = 4096
 
 
-def _launch(source: str, name: str, blocks: int, *fields: int) -> Launch:
-    return Launch(source, name, (blocks, 1), (THREADS, 1), pack(*fields))
+def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
+    return KernelLaunch(source, name, (blocks, 1), (THREADS, 1), pack(*fields))
 
 
 def _vector(buffer: Buffer) -> int:
@@ -35,7 +35,7 @@ def batch_source() -> str:
     return source_of("batch.cu", TRANSFERS=_BATCH_TRANSFERS)
 
 
-def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) -> Iterator[Launch]:
+def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) -> Iterator[KernelLaunch]:
     """`transfers` are the source's address, the target's, and the bytes in a row."""
     for start in range(0, len(transfers), _BATCH_TRANSFERS):
         part, fields, units = transfers[start : start + _BATCH_TRANSFERS], [index, rows.start, len(rows)], 0
@@ -45,28 +45,28 @@ def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) ->
             units = max(units, len(rows) * row_bytes // unit)
         args = pack(*fields).ljust(8 * (3 + 4 * _BATCH_TRANSFERS), b"\0")
         grid = min(blocks_for(units), _STRIDING_BLOCKS), len(part)
-        yield Launch(batch_source(), "gather_batch", grid, (THREADS, 1), args)
+        yield KernelLaunch(batch_source(), "gather_batch", grid, (THREADS, 1), args)
 
 
-def pause(cycles: int) -> Launch:
-    return Launch(source_of("pause.cu"), "pause_stream", (1, 1), (1, 1), pack(cycles))
+def pause(cycles: int) -> KernelLaunch:
+    return KernelLaunch(source_of("pause.cu"), "pause_stream", (1, 1), (1, 1), pack(cycles))
 
 
 def bytes_source() -> str:
     return source_of("bytes.cu")
 
 
-def clear(address: int, nbytes: int) -> Launch:
-    return _launch(bytes_source(), "clear_bytes", blocks_for(nbytes), address, 0, nbytes)
+def zero(address: int, nbytes: int) -> KernelLaunch:
+    return _launch(bytes_source(), "zero_bytes", blocks_for(nbytes), address, 0, nbytes)
 
 
-def small_copy(target: int, source: int, nbytes: int) -> Launch | None:
+def small_copy(target: int, source: int, nbytes: int) -> KernelLaunch | None:
     if nbytes > SMALL_COPY_BYTES or (target | source | nbytes) % 4:
         return None
     return _launch(bytes_source(), "copy_words", blocks_for(nbytes // 4), target, source, nbytes // 4)
 
 
-def transposition(instruction: Instruction, address: Address) -> Launch | None:
+def transposition(instruction: Instruction, address: Address) -> KernelLaunch | None:
     """A launch for a fused instruction that only transposes a stack of dense matrices, and perhaps casts it."""
     if [term.op for term in instruction.attrs["formula"].terms] not in (["operand"], ["operand", "cast"]):
         return None
@@ -83,7 +83,7 @@ def transposition(instruction: Instruction, address: Address) -> Launch | None:
     return _launch(source, "transpose", tiles, address(x), address(y), rows, columns)
 
 
-def all_finite(instruction: Instruction, address: Address) -> Iterator[Launch]:
+def all_finite(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (flag,) = instruction.outputs
     fill = generated.generate(formula.fill(flag, True), address)
     assert isinstance(fill, generated.Task)
@@ -99,7 +99,7 @@ def all_finite(instruction: Instruction, address: Address) -> Iterator[Launch]:
             yield _launch(source, "check_finite", blocks, *fields, *[0, 0, blocks] * (_FINITE_TENSORS - len(part)))
 
 
-def lookup(instruction: Instruction, address: Address) -> Iterator[Launch]:
+def lookup(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (x, indices), (y,) = instruction.inputs, instruction.outputs
     table, rows = (x, y) if instruction.op == "gather" else (y, x)
     types = {"T": x.dtype, "Total": dtypes.accumulator(x.dtype), "IS_FLOAT": int(dtypes.is_float(x.dtype))}
@@ -111,10 +111,10 @@ def lookup(instruction: Instruction, address: Address) -> Iterator[Launch]:
         return
     for name, size in (("scatter_peak", x.size // 16), ("scatter_add", x.size), ("scatter_finish", y.size)):
         launch = _launch(source, name, min(blocks_for(size), _STRIDING_BLOCKS), *fields)
-        yield launch._replace(scratch_bytes=256 + 8 * y.size, clears_scratch=name == "scatter_peak")
+        yield launch._replace(scratch_bytes=256 + 8 * y.size, zeroes_scratch=name == "scatter_peak")
 
 
-def pool(instruction: Instruction, address: Address) -> Iterator[Launch]:
+def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     x, y = instruction.inputs[0], instruction.outputs[0]
     winners = [*instruction.inputs[1:], *instruction.outputs[1:]]
     types = {"T": x.dtype, "Winner": winners[0].dtype if winners else "uint8"}
@@ -125,7 +125,7 @@ def pool(instruction: Instruction, address: Address) -> Iterator[Launch]:
     )
 
 
-def patches(instruction: Instruction, address: Address) -> Iterator[Launch]:
+def patches(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (x,), (y,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
     sizes = {"V": _vector(y), "TALL": window.size[0], "WIDE": window.size[1], "CHANNELS": x.shape[3]}
     source = source_of("window.cuh", "patches.cu", T=x.dtype, **sizes)
@@ -133,7 +133,7 @@ def patches(instruction: Instruction, address: Address) -> Iterator[Launch]:
     yield _launch(source, "patches", blocks_for(y.size // _vector(y)), *fields)
 
 
-def plain_conv(instruction: Instruction, address: Address) -> Iterator[Launch]:
+def plain_conv(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     op, (first, second), (y,) = instruction.op, instruction.inputs, instruction.outputs
     filters, groups = y if op == "conv_filter_grad" else second, instruction.attrs["groups"]
     source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "conv.cu", T=y.dtype)
@@ -142,7 +142,7 @@ def plain_conv(instruction: Instruction, address: Address) -> Iterator[Launch]:
     yield _launch(source, op, blocks, *fields, *_axes(instruction.attrs["window"]))
 
 
-LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[Launch]]] = {
+LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "all_finite": all_finite,
     "patches": patches,
     **dict.fromkeys(("gather", "scatter_add"), lookup),

@@ -17,14 +17,14 @@ _SHARED: dict[str, object] = {"THREADS": THREADS, "COUNTER_BYTES": COUNTER_BYTES
 Address = Callable[[Buffer], int]
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     source: str
     name: str
     grid: tuple[int, int]
     block: tuple[int, int]
     args: bytes
     scratch_bytes: int = 0
-    clears_scratch: bool = False
+    zeroes_scratch: bool = False
 
 
 def blocks_for(threads: int, per_block: int = THREADS) -> int:

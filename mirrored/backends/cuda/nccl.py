@@ -3,12 +3,12 @@
 import atexit
 import threading
 import time
-from functools import cache
 from typing import Any
 
-from mirrored.backends.cuda.driver import Card, Event
+from mirrored.backends.cuda.driver import Context, Event
 from mirrored.cluster.ending import abort, deadline, described
 from mirrored.cluster.team import Team
+from mirrored.devices.state import per_process
 
 # As in nccl.h.
 _TYPES = {"uint8": 1, "int32": 2, "int64": 4, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -16,10 +16,13 @@ _SUM = 0
 _SOUND = (0, 7)  # ncclSuccess, ncclInProgress
 _POLL_SECONDS = 0.1
 
-_communicators: dict[Card, "Communicator"] = {}
+
+@per_process
+def _communicators() -> dict[Context, "Communicator"]:
+    return {}
 
 
-@cache
+@per_process
 def library() -> Any:
     try:
         from nccl.bindings import nccl
@@ -33,22 +36,22 @@ def library() -> Any:
     return nccl
 
 
-def communicator(card: Card, team: Team) -> "Communicator":
+def communicator(context: Context, team: Team) -> "Communicator":
     """All workers must ask at once."""
-    if team.meet("connecting the GPUs", news=card not in _communicators):
-        _communicators[card] = Communicator(card, team)
-    return _communicators[card]
+    if team.meet("connecting the GPUs", news=context not in _communicators()):
+        _communicators()[context] = Communicator(context, team)
+    return _communicators()[context]
 
 
 class Communicator:
     """It lasts as long as the process: destroying it would wait for every graph that has captured it.
 
-    Its collectives are enqueued with the card current, and must never run two at a time.
+    Its collectives are enqueued with the context current, and must never run two at a time.
     """
 
-    def __init__(self, card: Card, team: Team) -> None:
+    def __init__(self, context: Context, team: Team) -> None:
         self._nccl, self._team = library(), team
-        with card:
+        with context:
             address = team.from_chief("starting NCCL", lambda: bytes(self._nccl.get_unique_id()))
             with deadline(team.transport.timeout, "for the other workers to start NCCL"):
                 self._handle = self._nccl.comm_init_rank(team.size, bytearray(address), team.rank)

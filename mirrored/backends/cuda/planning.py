@@ -7,28 +7,28 @@ from typing import NamedTuple
 
 from mirrored.backends.cuda import generated, handwritten
 from mirrored.backends.cuda.codegen import Signature
-from mirrored.backends.cuda.launches import Address, Launch
+from mirrored.backends.cuda.launches import Address, KernelLaunch
 from mirrored.compiler.program import HOST, Instruction, Lane, Program, Slot
 
 
 class LibraryCall(NamedTuple):
-    """`enqueue(stream, scratch address)` is called with the stream's card current."""
+    """`enqueue(stream, scratch address)` is called with the stream's context current."""
 
     enqueue: Callable[[int, int], None]
     scratch_bytes: int
 
 
-class Copy(NamedTuple):
+class Memcpy(NamedTuple):
     target: int
     source: int
     nbytes: int
 
 
-class Record(NamedTuple):
+class RecordEvent(NamedTuple):
     position: int
 
 
-class Wait(NamedTuple):
+class WaitEvent(NamedTuple):
     position: int
 
 
@@ -38,51 +38,51 @@ class Finished(NamedTuple):
     positions: tuple[int, ...]
 
 
-Call = Launch | LibraryCall | Copy | Record | Wait | Finished
+StreamCall = KernelLaunch | LibraryCall | Memcpy | RecordEvent | WaitEvent | Finished
 Library = Callable[[Instruction], LibraryCall | None]
 
 
-def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[Lane, Call]]:
-    """Every Record comes before the Waits for it."""
+def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[Lane, StreamCall]]:
+    """Every RecordEvent comes before the WaitEvents for it."""
     awaited = {position for instruction in program.instructions for position in instruction.waits}
-    runs: dict[Lane, _Run] = defaultdict(lambda: _Run(program))
+    groups: dict[Lane, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
 
-    def finish_run(lane: Lane) -> list[tuple[Lane, Call]]:
-        return [(lane, call) for call in runs.pop(lane).calls()] if lane in runs else []
+    def finish_group(lane: Lane) -> list[tuple[Lane, StreamCall]]:
+        return [(lane, call) for call in groups.pop(lane).calls()] if lane in groups else []
 
     for position, instruction in enumerate(program.instructions):
         lane, work = instruction.lane, _work(instruction, address, library)
-        if isinstance(work, list) or instruction.waits or runs[lane].conflicts_with(instruction):
-            yield from finish_run(lane)
-        yield from ((lane, Wait(other)) for other in instruction.waits)
+        if isinstance(work, list) or instruction.waits or groups[lane].conflicts_with(instruction):
+            yield from finish_group(lane)
+        yield from ((lane, WaitEvent(other)) for other in instruction.waits)
         if isinstance(work, list):
             yield from ((lane, call) for call in (*work, Finished((position,))))
         else:
-            runs[lane].add(position, work)
+            groups[lane].add(position, work)
         if position in awaited:
-            yield from (*finish_run(lane), (lane, Record(position)))
-    for lane in list(runs):
-        yield from finish_run(lane)
+            yield from (*finish_group(lane), (lane, RecordEvent(position)))
+    for lane in list(groups):
+        yield from finish_group(lane)
 
 
-def _work(instruction: Instruction, address: Address, library: Library) -> list[Call] | generated.Task:
+def _work(instruction: Instruction, address: Address, library: Library) -> list[StreamCall] | generated.Task:
     """The instruction's own calls, or a pointwise task, which may share a launch."""
     if instruction.op == "copy":
         (source,), (target,) = instruction.inputs, instruction.outputs
-        copy = Copy(address(target), address(source), source.nbytes)
+        copy = Memcpy(address(target), address(source), source.nbytes)
         return [(HOST in (source.slot, target.slot) and handwritten.small_copy(*copy)) or copy]
     if instruction.op != "fused":
         call = library(instruction)
         return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
     work = handwritten.transposition(instruction, address) or generated.generate(instruction, address)
-    return [work] if isinstance(work, Launch) else work
+    return [work] if isinstance(work, KernelLaunch) else work
 
 
 _Spans = dict[Slot, list[tuple[int, int]]]
 
 
 @dataclass
-class _Run:
+class _PointwiseGroup:
     """Consecutive pointwise instructions that do not depend on each other, such as every weight's update."""
 
     program: Program
@@ -109,6 +109,6 @@ class _Run:
         for home, start, stop, writes in self.spans(self.program.instructions[position]):
             (self.written if writes else self.read)[home].append((start, stop))
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[StreamCall]:
         launches = [launch for tasks in self.tasks.values() for launch in generated.pointwise(tasks)]
         return [*launches, Finished(tuple(self.positions))] if launches else []

@@ -6,11 +6,16 @@ import numpy as np
 
 from mirrored.backends.cuda import driver
 from mirrored.devices.device import Device
+from mirrored.devices.state import per_process
 
 _BYTES = 2 << 20
 _PATIENCE_SECONDS = 20.0
 
-_stuck: list[object] = []  # what a copy that never ends is using: to free it would wait for that copy
+
+@per_process
+def _stuck() -> list[object]:
+    """What a copy that never ends is using: to free it would wait for that copy."""
+    return []
 
 
 def connect(first: Device, second: Device) -> str | None:
@@ -26,9 +31,9 @@ def connect(first: Device, second: Device) -> str | None:
 
 def copy_is_faithful(source: Device, target: Device) -> bool:
     """Whether fresh random bytes survive the copy that a training step makes, which the target issues."""
-    sender, receiver = driver.Stream(driver.card_of(source)), driver.Stream(driver.card_of(target))
-    here, there = driver.Memory(sender.card, _BYTES), driver.Memory(receiver.card, _BYTES)
-    sent, received = driver.PinnedMemory(sender.card, _BYTES), driver.PinnedMemory(receiver.card, _BYTES)
+    sender, receiver = driver.Stream(driver.context_of(source)), driver.Stream(driver.context_of(target))
+    here, there = driver.DeviceMemory(sender.context, _BYTES), driver.DeviceMemory(receiver.context, _BYTES)
+    sent, received = driver.PinnedMemory(sender.context, _BYTES), driver.PinnedMemory(receiver.context, _BYTES)
     sent.bytes[:] = np.frombuffer(np.random.default_rng().bytes(_BYTES), np.uint8)
     sender.copy(here.address, sent.address, _BYTES)
     sender.synchronize()
@@ -37,7 +42,7 @@ def copy_is_faithful(source: Device, target: Device) -> bool:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not receiver.is_idle():
         if time.monotonic() > deadline:
-            _stuck.append((sender, receiver, here, there, sent, received))
+            _stuck().append((sender, receiver, here, there, sent, received))
             raise TimeoutError(
                 f"A copy from {source.name} to {target.name} has not ended after {_PATIENCE_SECONDS:g} s. The usual "
                 "cause is the IOMMU or PCIe ACS. Turn that off in the machine's firmware, or start again with "
@@ -48,6 +53,6 @@ def copy_is_faithful(source: Device, target: Device) -> bool:
 
 
 def _reach_each_other(first: Device, second: Device) -> None:
-    one, other = driver.card_of(first), driver.card_of(second)
+    one, other = driver.context_of(first), driver.context_of(second)
     one.reach(other)
     other.reach(one)

@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mirrored.backends.cuda.driver import Card, Event, PinnedMemory
+from mirrored.backends.cuda.driver import Context, Event, PinnedMemory
 from mirrored.compiler.program import aligned
 from mirrored.graph.tensor import Array
 
-PIECE_BYTES = 16 << 20
-_RING_BYTES = 3 * PIECE_BYTES
+PINNED_CHUNK_BYTES = 16 << 20
+_RING_BYTES = 3 * PINNED_CHUNK_BYTES
 _MOST_PENDING = 256
 
 
-class Piece(NamedTuple):
+class PinnedChunk(NamedTuple):
     address: int
     bytes: Array
     start: int  # counted without wrapping round
@@ -31,17 +31,17 @@ class _Unsent(NamedTuple):
     events: list[Event]
 
 
-class Staging:
-    """A ring. A piece comes round again only after the copies that use it."""
+class StagingRing:
+    """A ring. A chunk comes round again only after the copies that use it."""
 
-    def __init__(self, card: Card) -> None:
-        self._memory = PinnedMemory(card, _RING_BYTES)
+    def __init__(self, context: Context) -> None:
+        self._memory = PinnedMemory(context, _RING_BYTES)
         self._pending: deque[_Pending] = deque()
         self._unsent: deque[_Unsent] = deque()
         self._end = 0
 
-    def take(self, nbytes: int) -> Piece:
-        """At most PIECE_BYTES."""
+    def take(self, nbytes: int) -> PinnedChunk:
+        """At most PINNED_CHUNK_BYTES."""
         start = self._end
         if start % _RING_BYTES + nbytes > _RING_BYTES:
             start += -start % _RING_BYTES
@@ -51,23 +51,23 @@ class Staging:
         ):
             self._retire()
         offset = start % _RING_BYTES
-        return Piece(self._memory.address + offset, self._memory.bytes[offset : offset + nbytes], start)
+        return PinnedChunk(self._memory.address + offset, self._memory.bytes[offset : offset + nbytes], start)
 
-    def hold(self, piece: Piece, events: Sequence[Event], finish: Callable[[], object] | None = None) -> None:
-        """Keep the piece until the events have passed, and then call `finish`."""
-        self._pending.append(_Pending(piece.start, events, finish))
+    def hold(self, chunk: PinnedChunk, events: Sequence[Event], finish: Callable[[], object] | None = None) -> None:
+        """Keep the chunk until the events have passed, and then call `finish`."""
+        self._pending.append(_Pending(chunk.start, events, finish))
 
-    def send_later(self, piece: Piece, send: Callable[[], Sequence[Event]]) -> Callable[[], Sequence[Event]]:
-        """Keep a piece that is still being filled. Returns a function that sends it, and gives its copies' events.
+    def send_later(self, chunk: PinnedChunk, send: Callable[[], Sequence[Event]]) -> Callable[[], Sequence[Event]]:
+        """Keep a chunk that is still being filled. Returns a function that sends it, and gives its copies' events.
 
-        Pieces are sent once each and in order, and sooner if their memory is needed.
+        Chunks are sent once each and in order, and sooner if their memory is needed.
         """
         events: list[Event] = []
-        self.hold(piece, events)
-        self._unsent.append(_Unsent(piece.start, send, events))
+        self.hold(chunk, events)
+        self._unsent.append(_Unsent(chunk.start, send, events))
 
         def sent() -> Sequence[Event]:
-            self._send_up_to(piece.start)
+            self._send_up_to(chunk.start)
             return events
 
         return sent

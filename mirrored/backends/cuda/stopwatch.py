@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from mirrored.backends.cuda.driver import Card, Event, Stream
-from mirrored.backends.cuda.planning import Call, Finished, Record, Wait
+from mirrored.backends.cuda.driver import Context, Event, Stream
+from mirrored.backends.cuda.planning import Finished, RecordEvent, StreamCall, WaitEvent
 from mirrored.backends.spans import Span
 from mirrored.compiler.program import Lane
 
@@ -18,19 +18,19 @@ class Stopwatch:
     def __init__(self, origin: Stream, streams: Mapping[Lane, Stream], captured: bool) -> None:
         self._streams, self._captured = streams, captured
         self._signals: list[Event] = []  # kept until the capture is over
-        self._trips: dict[Card, tuple[Event, Event, Event]] = {}
+        self._trips: dict[Context, tuple[Event, Event, Event]] = {}
         for stream in streams.values():
-            if stream.card is not origin.card and stream.card not in self._trips:
-                self._trips[stream.card] = self._round_trip(origin, stream)
+            if stream.context is not origin.context and stream.context not in self._trips:
+                self._trips[stream.context] = self._round_trip(origin, stream)
         self._start = self._stamp(origin)
         self._latest: dict[Lane, Event] = {}  # of the lanes that have not waited since
         self._spans: list[tuple[tuple[int, ...], Event, Event]] = []
 
-    def note(self, lane: Lane, call: Call) -> None:
+    def note(self, lane: Lane, call: StreamCall) -> None:
         """Just before the call is issued."""
-        if isinstance(call, Wait):
+        if isinstance(call, WaitEvent):
             self._latest.pop(lane, None)
-        elif lane not in self._latest and not isinstance(call, Record):
+        elif lane not in self._latest and not isinstance(call, RecordEvent):
             self._latest[lane] = self._stamp(self._streams[lane])
         if isinstance(call, Finished):
             start, self._latest[lane] = self._latest[lane], self._stamp(self._streams[lane])
@@ -38,12 +38,12 @@ class Stopwatch:
 
     def read(self) -> list[Span]:
         """Once the program has finished."""
-        zeros = {self._start.card: (self._start, 0.0)}
-        for card, (sent, arrived, answered) in self._trips.items():
-            zeros[card] = arrived, -answered.seconds_since(sent) / 2 - self._start.seconds_since(answered)
+        zeros = {self._start.context: (self._start, 0.0)}
+        for context, (sent, arrived, answered) in self._trips.items():
+            zeros[context] = arrived, -answered.seconds_since(sent) / 2 - self._start.seconds_since(answered)
 
         def seconds(event: Event) -> float:
-            zero, offset = zeros[event.card]
+            zero, offset = zeros[event.context]
             return offset + event.seconds_since(zero)
 
         return [Span(positions, seconds(start), seconds(end)) for positions, start, end in self._spans]

@@ -1,7 +1,6 @@
 """What old cards cannot do."""
 
-import importlib
-
+from mirrored.backends.cuda import libraries
 from mirrored.compiler.program import Instruction
 from mirrored.devices.device import Device
 
@@ -34,8 +33,4 @@ def needs_own_convolution(device: Device, instruction: Instruction) -> bool:
         return False
     if instruction.inputs[0].dtype == "bfloat16":
         return True
-    return device.capability < (7, 5) and _cudnn_version() >= _CUDNN_WITHOUT_PASCAL_AND_VOLTA
-
-
-def _cudnn_version() -> int:
-    return importlib.import_module("mirrored.backends.cuda.cudnn").version()
+    return device.capability < (7, 5) and libraries.cudnn().version() >= _CUDNN_WITHOUT_PASCAL_AND_VOLTA

@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from mirrored.backends.cuda import driver
-from mirrored.backends.cuda.staging import PIECE_BYTES
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES
 from mirrored.devices import links
 from mirrored.devices.copying import device_of
 from mirrored.graph.tensor import Array
 
 
-class _OnCard:
+class _DeviceArray:
     def __init__(self, array: Any, argument: str) -> None:
         if not array.flags.c_contiguous:
             raise ValueError(f"`{argument}` is on a GPU, so it must be contiguous. See `cupy.ascontiguousarray`.")
         self.device, self.address = device_of(array), array.__cuda_array_interface__["data"][0]
         self.stream = driver.stream_of(self.device)
-        self.stream.card.synchronize()  # whichever stream is using the array
+        self.stream.context.synchronize()  # whichever stream is using the array
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self.stream.copy(target, source, nbytes)
@@ -30,29 +30,29 @@ def copy(destination: Any, source: Any) -> None:
         return
     if isinstance(destination, np.ndarray):
         dense = destination if destination.flags.c_contiguous else np.empty(destination.shape, destination.dtype)
-        _through_host(_bytes(dense), _OnCard(source, "source"), source.nbytes)
+        _through_host(_bytes(dense), _DeviceArray(source, "source"), source.nbytes)
         if dense is not destination:
             destination[...] = dense
     elif isinstance(source, np.ndarray):
-        _through_host(_OnCard(destination, "destination"), _bytes(np.ascontiguousarray(source)), source.nbytes)
+        _through_host(_DeviceArray(destination, "destination"), _bytes(np.ascontiguousarray(source)), source.nbytes)
     else:
-        target, origin = _OnCard(destination, "destination"), _OnCard(source, "source")
+        target, origin = _DeviceArray(destination, "destination"), _DeviceArray(source, "source")
         if links.verified([target.device, origin.device]).links[0][1] == links.NO_ACCESS:
             _through_host(target, origin, source.nbytes)
         else:
             target.copy(target.address, origin.address, source.nbytes)
 
 
-def _through_host(target: _OnCard | Array, source: _OnCard | Array, nbytes: int) -> None:
-    card = next(end.stream.card for end in (target, source) if isinstance(end, _OnCard))
-    pinned = driver.PinnedMemory(card, min(nbytes, PIECE_BYTES))
-    for start in range(0, nbytes, PIECE_BYTES):
-        size = min(PIECE_BYTES, nbytes - start)
-        if isinstance(source, _OnCard):
+def _through_host(target: _DeviceArray | Array, source: _DeviceArray | Array, nbytes: int) -> None:
+    context = next(end.stream.context for end in (target, source) if isinstance(end, _DeviceArray))
+    pinned = driver.PinnedMemory(context, min(nbytes, PINNED_CHUNK_BYTES))
+    for start in range(0, nbytes, PINNED_CHUNK_BYTES):
+        size = min(PINNED_CHUNK_BYTES, nbytes - start)
+        if isinstance(source, _DeviceArray):
             source.copy(pinned.address, source.address + start, size)
         else:
             pinned.bytes[:size] = source[start : start + size]
-        if isinstance(target, _OnCard):
+        if isinstance(target, _DeviceArray):
             target.copy(target.address + start, pinned.address, size)
         else:
             target[start : start + size] = pinned.bytes[:size]

@@ -10,10 +10,10 @@ from mirrored.backends import spans
 from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.host_rows import copy_rows
 from mirrored.backends.numpy.formulas import bind_formula
-from mirrored.backends.numpy.network import worker_calls
+from mirrored.backends.numpy.worker_calls import worker_calls
 from mirrored.compiler.program import Buffer, Instruction, Program
 from mirrored.config import Settings
-from mirrored.devices.memory import account_of
+from mirrored.devices.memory import budget_of
 from mirrored.graph import dtypes
 from mirrored.graph.matmul import evaluate_matmul
 from mirrored.graph.tensor import Array, Node, Shape
@@ -35,7 +35,7 @@ class NumpyBackend(Backend):
         return np.empty(nbytes, np.uint8)
 
     def allocate_for_program(self, replica: int, nbytes: int) -> Block:
-        return account_of(self.devices[replica]).allocate(nbytes, partial(self.allocate, replica, nbytes))
+        return budget_of(self.devices[replica]).allocate(nbytes, partial(self.allocate, replica, nbytes))
 
     def allocate_on_host(self, replica: int, nbytes: int) -> Block:
         return self.allocate(replica, nbytes)

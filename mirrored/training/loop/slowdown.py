@@ -10,6 +10,7 @@ from mirrored.compiler.program import HOST, Program
 from mirrored.compiler.simulation import network_of, simulate
 from mirrored.devices import links
 from mirrored.devices.device import Placement
+from mirrored.devices.interconnect import Topology
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
 from mirrored.training.loop.batches import Collect
@@ -89,14 +90,12 @@ def exchange_advice(placement: Placement, program: Program) -> str:
     return f"Try {', '.join(ways)}, or one model on each device with `experiments.Pool`."
 
 
-def _kernel_seconds(program: Program, topology: links.Topology) -> list[float]:
+def _kernel_seconds(program: Program, topology: Topology) -> list[float]:
     processor = topology._speeds.processor
     return [0.0 if i.op == "copy" else instruction_seconds(i, processor) for i in program.instructions]
 
 
-def _own_seconds(
-    program: Program, topology: links.Topology, seconds: list[float], measured: float, cycle: int
-) -> float:
+def _own_seconds(program: Program, topology: Topology, seconds: list[float], measured: float, cycle: int) -> float:
     """How much of a measured step is a replica's own work, if one step in each `cycle` exchanges.
 
     Whatever the links do not explain counts as work, slow data and callbacks included, so doubt gives no warning.

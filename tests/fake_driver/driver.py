@@ -1,125 +1,22 @@
-"""Make-believe cards under the real CUDA back end.
-
-Memory is real and plain copies happen. Kernels and graphs do not run, but are recorded, and any call that mixes
-up the cards fails. NVIDIA's bindings, which work that far without a driver, still check the arguments' types.
-"""
+"""`cuda.bindings.driver`, on the cards of a `Machine`."""
 
 import contextlib
 import ctypes
 import functools
 import itertools
-import os
 import struct
 import threading
-import uuid
-from collections import Counter, deque
+from collections import Counter
 from types import SimpleNamespace
-from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from mirrored import backends
-from mirrored.devices import cards, discovery, links, memory, nvml
+from mirrored.devices import cards
+from tests.fake_driver.machine import ContextId
 
 PROCESSORS = 132
 CALL_MS, SIGNAL_MS = 1.0, 0.25  # what a kernel or a copy takes, and an event on its way to another stream
 _checked_calls = set()
-
-
-class Context(NamedTuple):
-    card: int  # its place in the machine, whatever number CUDA gives it
-    slice: int | None = None
-
-
-def uuid_of(card, prefix="GPU"):
-    return f"{prefix}-{uuid.UUID(bytes=bytes([0xA0 + card]) * 16)}"
-
-
-class Machine:
-    """What has happened to the cards, and their surroundings."""
-
-    def __init__(self, count, capability=(9, 0), memory_total=1 << 30, model="Test Card", version=13000):
-        self.capability, self.memory_total, self.model, self.version = capability, memory_total, model, version
-        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        self.count = count
-        self.visible = [c for name in names for c in range(count) if name in (str(c), uuid_of(c), uuid_of(c, "MIG"))]
-        self.contexts = set()  # the cards that have one
-        self.launches = Counter()  # by Context
-        self.library_calls = Counter()  # by operation
-        self.replays = []  # the stream of each
-        self.graphs = []  # the Contexts that each spans
-        self.synchronized = []
-        self.peers = set()
-        self.buffers = {}  # address: its card, or None if pinned, and its bytes
-        self.programs = {}  # card: the pids of other programs that compute on it
-        self.displays = {}  # card: the pids of those that only draw on it
-        self.nvlinks = set()  # pairs of cards
-        self.corrupting = set()  # (source, target) pairs of cards whose copies deliver zeros
-        self.hanging = set()  # likewise, whose copies never end
-        self.is_frozen = False  # whether events never pass
-        self.islands = [range(count)]  # groups of cards that can be peers
-        self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
-        self.most_peers = count
-        self.captured_copies = Counter()  # by (source, target), where None is the host
-
-    def can_reach(self, card, peer):
-        assert card != peer
-        return any(card in island and peer in island for island in self.islands)
-
-    def level(self, *pair):
-        return self.levels.get(tuple(sorted(pair)), 30)
-
-    def bytes_on(self, card):
-        return sum(data.nbytes for at, data in list(self.buffers.values()) if at == card)
-
-    def locate(self, address):
-        """The card that an address is on, and the bytes from there to the end of its buffer."""
-        for start, (card, data) in list(self.buffers.items()):
-            if start <= address < start + data.nbytes:
-                return card, data[address - start :]
-        return None
-
-
-class Libcuda:
-    """The few C functions that discovery calls."""
-
-    def __init__(self, machine):
-        def answering(function):
-            return lambda pointer, *arguments: setattr(pointer.contents, "value", function(*arguments))
-
-        self.cuInit = lambda flags: 0 if machine.visible else 100
-        self.cuDriverGetVersion = answering(lambda: machine.version)
-        self.cuDeviceGetCount = answering(lambda: len(machine.visible))
-        self.cuDeviceGet = answering(lambda index: machine.visible[index])
-        self.cuDeviceGetAttribute = answering(lambda attribute, card: machine.capability[attribute - 75])
-        self.cuDeviceCanAccessPeer = answering(machine.can_reach)
-        self.cuDeviceTotalMem_v2 = answering(lambda card: machine.memory_total)
-        self.cuDeviceGetName = lambda name, size, card: setattr(name, "value", machine.model.encode())
-        self.cuDeviceGetUuid_v2 = lambda out, card: setattr(out, "raw", uuid.UUID(uuid_of(card)[4:]).bytes)
-        self.cuDevicePrimaryCtxGetState = lambda card, _, on: setattr(on.contents, "value", card in machine.contexts)
-
-
-class Nvml:
-    NVMLError = LookupError
-
-    def __init__(self, machine):
-        def free(card):
-            return machine.memory_total - machine.bytes_on(card)
-
-        def programs(card):
-            return [*machine.programs.get(card, ()), *[os.getpid()] * (card in machine.contexts)]
-
-        self.nvmlDeviceGetHandleByUUID = {uuid_of(card): card for card in range(machine.count)}.__getitem__
-        self.nvmlDeviceGetMemoryInfo = lambda card: SimpleNamespace(free=free(card))
-        self.nvmlDeviceGetComputeRunningProcesses = lambda card: [SimpleNamespace(pid=p) for p in programs(card)]
-        self.nvmlDeviceGetGraphicsRunningProcesses = lambda card: [
-            SimpleNamespace(pid=pid) for pid in machine.displays.get(card, ())
-        ]
-        self.nvmlDeviceGetMaxPcieLinkGeneration = lambda card: 3
-        self.nvmlDeviceOnSameBoard = lambda a, b: machine.level(a, b) == 0
-        self.nvmlDeviceGetTopologyCommonAncestor = machine.level
-        self.nvmlDeviceGetP2PStatus = lambda a, b, kind: int(kind == 2 and not {(a, b), (b, a)} & machine.nvlinks)
 
 
 class Bindings:
@@ -152,14 +49,14 @@ class Bindings:
 
 
 @functools.cache
-def _has_real_driver(load=cards._load_driver):
-    return load() is not None
+def _has_real_driver():
+    return cards.libcuda.__wrapped__() is not None
 
 
 class Driver:
     def __init__(self, real, machine):
         self.real, self.machine = real, machine
-        self.owners = {}  # handle: Context
+        self.owners = {}  # handle: ContextId
         self.names = {}  # of kernels
         self.stuck = set()  # streams
         self.clocks = Counter()  # when each stream or event will have been reached
@@ -226,7 +123,7 @@ class Driver:
     def cuDevicePrimaryCtxRetain(self, device):
         card = self.machine.visible[int(device)]
         self.machine.contexts.add(card)
-        return self.make("CUcontext", Context(card))
+        return self.make("CUcontext", ContextId(card))
 
     def cuCtxPushCurrent(self, context):
         self.stack.append(self.owners[int(context)])
@@ -269,7 +166,7 @@ class Driver:
         return self.make("CUdevResourceDesc")
 
     def cuGreenCtxCreate(self, description, device, flags):
-        return self.make("CUgreenCtx", Context(self.machine.visible[int(device)], int(description)))
+        return self.make("CUgreenCtx", ContextId(self.machine.visible[int(device)], int(description)))
 
     def cuCtxFromGreenCtx(self, green):
         return self.make("CUcontext", self.owners[int(green)])
@@ -368,7 +265,7 @@ class Driver:
         return self.make("CUgraph")
 
     def cuGraphGetNodes(self, graph, count):
-        """The make-believe libraries clear nothing, so there is no node to revise."""
+        """The fake libraries issue no memset, so there is no node to revise."""
         return [], 0
 
     def cuGraphInstantiate(self, graph, flags):
@@ -378,11 +275,11 @@ class Driver:
         self.check_own(graph, stream)
         self.machine.replays.append(int(stream))
 
-    def library(self, name):
-        """cuBLASLt or cuDNN, whose plans belong to the context that was current when they were made."""
-        from mirrored.backends.cuda.tuning import Options, Plan
+    def library(self):
+        """cuBLASLt or cuDNN, whose kernels belong to the context that was current when they were made."""
+        from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
 
-        def options(card, instruction, tf32):
+        def candidates(context, instruction, tf32):
             handle = self.make("CUmodule")
 
             def run(addresses, stream, scratch):
@@ -390,38 +287,6 @@ class Driver:
                 self.launch(stream, [*addresses, scratch])
                 self.machine.library_calls[instruction.op] += 1
 
-            return Options(1, lambda number: Plan(run, 4096))
+            return Candidates(1, lambda number: LibraryKernel(run, 4096))
 
-        return SimpleNamespace(version=lambda: 91900, options=options)
-
-
-def install(count=2, patch=setattr, **traits):
-    """Put a machine of `count` cards in place: for good, or with pytest's `monkeypatch.setattr` for one test."""
-    from cuda.bindings import driver as real
-
-    from mirrored.backends.cuda import driver, libraries, nvrtc, probe, runtime, support
-
-    machine = Machine(count, **traits)
-    machine.driver, libcuda, management = Driver(real, machine), Libcuda(machine), Nvml(machine)
-    for module, replacements in {
-        backends: {"_backends": WeakValueDictionary(), "_recent": deque(maxlen=8)},
-        cards: {
-            "_load_driver": lambda: libcuda,
-            "_is_installed": lambda module: True,
-            "_find_gpus": functools.cache(cards._find_gpus.__wrapped__),
-            "_started_in": None,
-        },
-        discovery: {"_chosen": None, "narrowings": []},
-        driver: {"api": Bindings(real, machine.driver), "_cards": {}},
-        libraries: {"_module": machine.driver.library, "_plans": type(libraries._plans)()},
-        links: {"_works": {}},
-        memory: {"_accounts": {}},
-        nvml: {"_library": lambda: management},
-        nvrtc: {"compile_all": lambda sources, capability: dict.fromkeys(sources, b"binary")},
-        probe: {"_stuck": [], "_BYTES": 4096},
-        runtime: {"_cupy": lambda: None},
-        support: {"_cudnn_version": lambda: 91900},
-    }.items():
-        for name, value in replacements.items():
-            patch(module, name, value)
-    return machine
+        return SimpleNamespace(version=lambda: 91900, candidates=candidates)

@@ -38,7 +38,7 @@ class WorkerExecutable(Executable):
             self._connect()
         super().run()
 
-    def _start(self, graph: driver.Graph | None, enqueue: Callable[[Stream], object]) -> None:
+    def _start(self, graph: driver.GraphExec | None, enqueue: Callable[[Stream], object]) -> None:
         super()._start(graph, enqueue)
         if self._connection:
             self._connection[0].expect(self._queues[0].record())
@@ -54,7 +54,7 @@ class WorkerExecutable(Executable):
         self._collectives.append(LibraryCall(partial(_enqueue, self._connection, instruction, address), 0))
         return self._collectives[-1]
 
-    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.Graph | None:
+    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
         if not self._connection:
             return None if self._collectives else super()._capture(enqueue)
         with deadline(self._team.transport.timeout, "for NCCL to capture a step"):
@@ -63,9 +63,9 @@ class WorkerExecutable(Executable):
 
     def _connect(self) -> None:
         queue = self._queues[0]
-        self._connection.append(nccl.communicator(queue.card, self._team))
+        self._connection.append(nccl.communicator(queue.context, self._team))
         with deadline(self._team.transport.timeout, "for NCCL to connect the GPUs"):
-            with queue.card:  # NCCL opens connections on first use. Between steps, the buffers hold nothing.
+            with queue.context:  # NCCL opens connections on first use. Between steps, the buffers hold nothing.
                 for collective in self._collectives:
                     collective.enqueue(int(queue.handle), 0)
             queue.synchronize()

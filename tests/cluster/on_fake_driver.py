@@ -1,4 +1,4 @@
-"""Workers whose real CUDA back end drives make-believe cards, and an NCCL that only takes notes."""
+"""Workers whose real CUDA back end drives fake cards, and an NCCL that only takes notes."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import time
 
 import mirrored
 from mirrored.backends.cuda import driver, libraries, nccl
-from tests import stand_in
+from tests import fake_driver
 from tests.cluster.jobs import rank
 from tests.cluster.scripts import classifier, data, failure
 
@@ -47,7 +47,7 @@ def install(cards):
     del os.environ["MIRRORED_DEVICES"]
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ["MIRRORED_LOCKS"] = os.environ["MIRRORED_CACHE"] = os.getcwd()
-    machine = stand_in.install(cards)
+    machine = fake_driver.install(cards)
     library = Nccl(machine)
     nccl.library = lambda: library
     return machine, library
@@ -62,9 +62,9 @@ def timed_products():
     mirrored.config.set_autotune(True)
     found = []
     for rows in 6, 1:
-        libraries._plans.clear()
+        libraries._chosen().clear()
         classifier().predict_on_batch(data(rows)[0])
-        found.append({settings.autotune for _, settings, _ in libraries._plans})
+        found.append({settings.autotune for _, settings, _ in libraries._chosen()})
     return found
 
 

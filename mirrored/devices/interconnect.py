@@ -1,0 +1,62 @@
+"""A machine as the compiler sees it: how its devices are joined, and how fast they are. This is plain data."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Processor(NamedTuple):
+    """What large kernels reach in a second."""
+
+    half_flops: float
+    float_flops: float  # with TF32, where there is any
+    memory_bytes: float
+
+
+class LinkModel(NamedTuple):
+    """A copy takes `latency` seconds, and then moves `bytes_a_second` in each direction."""
+
+    bytes_a_second: float
+    latency: float
+
+
+TYPICAL_CARD = Processor(2.4e14, 1.2e14, 1.5e12)  # of compute capability 8.0
+PCIE = {3: LinkModel(1.2e10, 8e-6), 4: LinkModel(2.4e10, 8e-6), 5: LinkModel(4.8e10, 8e-6)}  # 16 lanes, by generation
+NVLINK = LinkModel(2.5e11, 6e-6)
+ETHERNET_OR_INFINIBAND = LinkModel(1.25e10, 2e-5)  # 100 Gbit/s, for all the cards of a node
+
+
+class Speeds(NamedTuple):
+    """Of a group of replicas. They are `alike` if the same kernel is sure to give them all the same bits."""
+
+    processor: Processor = TYPICAL_CARD
+    pcie: LinkModel = PCIE[4]
+    alike: bool = True
+    network: LinkModel = ETHERNET_OR_INFINIBAND
+
+    @property
+    def within_device(self) -> LinkModel:
+        """Such a copy reads and writes the one memory."""
+        return LinkModel(self.processor.memory_bytes / 2, 4e-6)
+
+    @property
+    def through_host(self) -> LinkModel:
+        """Out to pinned memory and in again."""
+        return LinkModel(self.pcie.bytes_a_second / 2, 2 * self.pcie.latency)
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    """`links[i][j]` says how the devices `names[i]` and `names[j]` are joined. It prints as a table."""
+
+    names: tuple[str, ...]
+    links: tuple[tuple[str, ...], ...]
+    _speeds: Speeds = field(default_factory=Speeds, compare=False)
+    _nodes: tuple[int, ...] = ()  # where each replica is, if each is a process with a program of its own
+    _rank: int = 0  # then, which of them to compile for
+
+    def __repr__(self) -> str:
+        rows = [("peer links", *self.names)]
+        for number, (name, links) in enumerate(zip(self.names, self.links, strict=True)):
+            rows.append((name, *links[:number], "-", *links[number + 1 :]))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

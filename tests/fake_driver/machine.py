@@ -1,0 +1,60 @@
+"""The fake cards: what they are like, and what has happened to them."""
+
+import os
+import uuid
+from collections import Counter
+from typing import NamedTuple
+
+
+class ContextId(NamedTuple):
+    card: int  # its place in the machine, whatever number CUDA gives it
+    slice: int | None = None
+
+
+def uuid_of(card, prefix="GPU"):
+    return f"{prefix}-{uuid.UUID(bytes=bytes([0xA0 + card]) * 16)}"
+
+
+class Machine:
+    """What has happened to the cards, and their surroundings."""
+
+    def __init__(self, count, capability=(9, 0), memory_total=1 << 30, model="Test Card", version=13000):
+        self.capability, self.memory_total, self.model, self.version = capability, memory_total, model, version
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        self.count = count
+        self.visible = [c for name in names for c in range(count) if name in (str(c), uuid_of(c), uuid_of(c, "MIG"))]
+        self.contexts = set()  # the cards that have one
+        self.launches = Counter()  # by ContextId
+        self.library_calls = Counter()  # by operation
+        self.replays = []  # the stream of each
+        self.graphs = []  # the ContextIds that each spans
+        self.synchronized = []
+        self.peers = set()
+        self.buffers = {}  # address: its card, or None if pinned, and its bytes
+        self.programs = {}  # card: the pids of other programs that compute on it
+        self.displays = {}  # card: the pids of those that only draw on it
+        self.nvlinks = set()  # pairs of cards
+        self.corrupting = set()  # (source, target) pairs of cards whose copies deliver zeros
+        self.hanging = set()  # likewise, whose copies never end
+        self.is_frozen = False  # whether events never pass
+        self.islands = [range(count)]  # groups of cards that can be peers
+        self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
+        self.most_peers = count
+        self.captured_copies = Counter()  # by (source, target), where None is the host
+
+    def can_reach(self, card, peer):
+        assert card != peer
+        return any(card in island and peer in island for island in self.islands)
+
+    def level(self, *pair):
+        return self.levels.get(tuple(sorted(pair)), 30)
+
+    def bytes_on(self, card):
+        return sum(data.nbytes for at, data in list(self.buffers.values()) if at == card)
+
+    def locate(self, address):
+        """The card that an address is on, and the bytes from there to the end of its buffer."""
+        for start, (card, data) in list(self.buffers.items()):
+            if start <= address < start + data.nbytes:
+                return card, data[address - start :]
+        return None
