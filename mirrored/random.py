@@ -7,20 +7,26 @@ same numbers every time; or None, for a global generator that `utils.set_random_
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mirrored import ops, seeds
 from mirrored.graph import dtypes, elementwise, indexing
 from mirrored.graph.normalization import widen
+from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.omitted import explain_omitted
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.serialization import Configurable
 from mirrored.variables import Tally
 
-__all__ = ["SeedGenerator", "categorical", "dropout", "normal", "randint", "shuffle", "truncated_normal", "uniform"]
+__all__ = [
+    "SeedGenerator", "beta", "binomial", "categorical", "dropout", "gamma", "normal", "randint", "shuffle",
+    "truncated_normal", "uniform",
+]  # fmt: skip
+
+_GAMMA_TRIES = 8  # over 95% of tries are accepted, so all of these fail less than once in 10^10
+_GAMMA_KEYS = 4
 
 
 def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
@@ -46,7 +52,7 @@ class SeedGenerator(Configurable):
         return key
 
 
-Seed = SeedGenerator | int | None
+Seed = SeedGenerator | int | Tensor | None  # a tensor is the first of as many int64 keys as a draw takes
 
 _global = SeedGenerator()
 seeds.on_reset(lambda seed: _global.state.assign(_first_key(seed, b"global")))
@@ -54,6 +60,8 @@ seeds.on_reset(lambda seed: _global.state.assign(_first_key(seed, b"global")))
 
 def next_keys(seed: Seed, count: int = 1) -> list[Tensor]:
     """The keys for that many independent draws."""
+    if isinstance(seed, Tensor):
+        return [seed + i for i in range(count)]
     source = _global if seed is None else seed
     return [source.next() if isinstance(source, SeedGenerator) else _first_key(source) + i for i in range(count)]
 
@@ -102,6 +110,47 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Se
     return ops.cast(start + ops.cast((high + low * 2.0**-24) * (stop - start), "int64"), dtype)
 
 
+def _log_gamma(shape: Any, alpha: Any, key: Tensor) -> Tensor:
+    """The logarithms of gamma variates, by Marsaglia and Tsang's rejection method with a fixed number of tries."""
+    tries, alpha = (*to_ints(shape), _GAMMA_TRIES), ops.expand_dims(ops.cast(alpha, "float64"), -1)
+    require(alpha > 0, alpha, "The parameters of a gamma or beta distribution must be positive, but got {value}.")
+    d = alpha + 2 / 3  # for alpha + 1, since the method needs 1 or more
+    z, u = normal(tries, dtype="float64", seed=key), 1 - uniform(tries, dtype="float64", seed=key + 2)
+    v = ops.maximum(1 + z / ops.sqrt(9 * d), 1e-30) ** 3
+    first = ops.argmax(ops.log(u) < z * z / 2 + d - d * v + d * ops.log(v), -1, keepdims=True)
+    accepted = ops.sum(ops.where(ops.arange(_GAMMA_TRIES) == first, ops.log(d * v), 0), -1)
+    return accepted + ops.log(1 - uniform(shape, dtype="float64", seed=key + 3)) / alpha[..., 0]
+
+
+def gamma(shape: Any, alpha: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
+    """Gamma-distributed floats with a scale of 1. `alpha` may be a tensor that broadcasts to `shape`."""
+    return _scaled(ops.exp(_log_gamma(shape, alpha, next_keys(seed, _GAMMA_KEYS)[0])), 1, 0, dtype)
+
+
+def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
+    """Beta-distributed floats from 0 to 1. The parameters may be tensors that broadcast to `shape`."""
+    key = next_keys(seed, 2 * _GAMMA_KEYS)[0]
+    return _scaled(ops.sigmoid(_log_gamma(shape, alpha, key) - _log_gamma(shape, beta, key + _GAMMA_KEYS)), 1, 0, dtype)
+
+
+def binomial(shape: Any, counts: Any, probabilities: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
+    """How many of `counts` trials succeed, by default as float32. Counts must be below 2 ** 31."""
+    left, chance = ops.floor(ops.cast(counts, "float64")), ops.cast(probabilities, "float64")
+    require((left >= 0) & (left < 2**31), left, "binomial needs counts from 0 to 2 ** 31 - 1, but got {value}.")
+    require((chance >= 0) & (chance <= 1), chance, "binomial needs probabilities from 0 to 1, but got {value}.")
+    rounds = 31 if left.data is None else int(left.data.max(initial=0)).bit_length()
+    successes = ops.zeros(shape, "float64")
+    # A trial succeeds if its uniform number is below the chance. The median of those settles half of the trials.
+    for key in next_keys(seed, 2 * _GAMMA_KEYS * rounds)[:: 2 * _GAMMA_KEYS]:
+        half = ops.ceil(left / 2)
+        middle = beta(shape, ops.maximum(half, 1), left + 1 - half, "float64", key)
+        is_below = middle < chance
+        successes = successes + ops.where(is_below, half, 0)
+        left = ops.where(is_below, left - half, ops.maximum(half - 1, 0))
+        chance = ops.where(is_below, (chance - middle) / (1 - middle), chance / middle)
+    return ops.cast(successes, dtype or "float32")
+
+
 def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed = None) -> Tensor:
     """(batch, num_samples) classes, drawn by the softmax of the (batch, classes) `logits`."""
     scores = widen(ops.expand_dims(logits, -2))
@@ -132,13 +181,3 @@ def dropout(inputs: Any, rate: Any, noise_shape: Sequence[int | None] | None = N
     wide = widen(x)
     gain = ops.divide_no_nan(1, ops.cast(1 - rate, wide.dtype))
     return rounded_like(ops.where(draws >= rate, wide * gain, 0), x)
-
-
-if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
-    __getattr__ = explain_omitted(
-        __name__,
-        {
-            "binomial": "Compare `uniform` with the probability, and sum over the trials.",
-            "beta gamma": "Draw them with NumPy, in a `utils.PyDataset`, and pass them as an input.",
-        },
-    )

@@ -53,7 +53,7 @@ SCATTER_ADD = Primitive(
 )
 
 
-def _positions(indices: Tensor, size: int) -> Tensor:
+def checked_indices(indices: Tensor, size: int) -> Tensor:
     """Checked int32 indices, with negative ones counted from the end."""
     if dtypes.is_float(indices.dtype) or indices.dtype == "bool":
         raise TypeError(
@@ -69,7 +69,7 @@ def take(x: Tensor, indices: Tensor, axis: int = 0, checked: bool = False) -> Te
     """As `numpy.take`. With `checked`, the caller vouches that 0 <= indices < size."""
     axis = axis_of(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    positions = cast(indices, "int32") if checked else _positions(indices, size)
+    positions = cast(indices, "int32") if checked else checked_indices(indices, size)
     rows = gather(reshape(x, (math.prod(before), size, math.prod(after))), reshape(positions, (1, indices.size)))
     return reshape(rows, (*before, *indices.shape, *after))
 
@@ -79,7 +79,7 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise ValueError(f"take_along_axis needs equal ranks, but got shapes {x.shape} and {indices.shape}.")
     axis = axis_of(axis, x.ndim)
     order = [*range(axis), *range(axis + 1, x.ndim), axis]
-    x, indices = transpose(x, order), transpose(_positions(indices, x.shape[axis]), order)
+    x, indices = transpose(x, order), transpose(checked_indices(indices, x.shape[axis]), order)
     others = np.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
     table = reshape(broadcast(x, (*others, x.shape[-1])), (math.prod(others), x.shape[-1], 1))
     positions = reshape(broadcast(indices, (*others, indices.shape[-1])), (len(table), indices.shape[-1]))
@@ -135,7 +135,7 @@ def _look_up(x: Tensor, lookups: dict[int, Tensor]) -> Tensor:
     joint_shape("Indexing", list(lookups.values()))
     flat = as_tensor(0)
     for axis, indices in lookups.items():
-        flat = flat * x.shape[axis] + _positions(indices, x.shape[axis])
+        flat = flat * x.shape[axis] + checked_indices(indices, x.shape[axis])
     start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     others = [axis for axis in range(x.ndim) if axis not in lookups]
     x = transpose(x, [*others[:start], *axes, *others[start:]])

@@ -7,7 +7,7 @@ One with no description here does what its namesake in NumPy and `keras.ops` doe
 from typing import TYPE_CHECKING
 
 from mirrored.omitted import explain_omitted
-from mirrored.ops import image, nn
+from mirrored.ops import image, linalg, nn
 from mirrored.ops.activations import (
     celu,
     elu,
@@ -100,6 +100,18 @@ from mirrored.ops.arithmetic import (
     trunc,
     where,
 )
+from mirrored.ops.bits import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_not,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    left_shift,
+    right_shift,
+)
+from mirrored.ops.blocks import adaptive_average_pool, adaptive_max_pool, depth_to_space, fold, space_to_depth, unfold
 from mirrored.ops.core import (
     array,
     cast,
@@ -137,6 +149,28 @@ from mirrored.ops.crossentropy import (
     categorical_crossentropy,
     sparse_categorical_crossentropy,
 )
+from mirrored.ops.ctc import ctc_loss
+from mirrored.ops.fourier import extract_sequences, fft, fft2, ifft2, irfft, istft, rfft, stft
+from mirrored.ops.linalg import (
+    cholesky,
+    cholesky_inverse,
+    det,
+    eigh,
+    inv,
+    logdet,
+    lstsq,
+    lu_factor,
+    matrix_power,
+    matrix_rank,
+    norm,
+    pinv,
+    qr,
+    slogdet,
+    solve,
+    solve_triangular,
+    svd,
+)
+from mirrored.ops.mapping import associative_scan, map
 from mirrored.ops.normalization import (
     batch_normalization,
     dot_product_attention,
@@ -144,7 +178,7 @@ from mirrored.ops.normalization import (
     normalize,
     rms_normalization,
 )
-from mirrored.ops.products import dot, einsum, matmul, outer, tensordot, trace
+from mirrored.ops.products import cdist, cross, dot, einsum, inner, kron, matmul, outer, tensordot, trace
 from mirrored.ops.reductions import (
     all,
     amax,
@@ -161,13 +195,14 @@ from mirrored.ops.reductions import (
     mean,
     min,
     moments,
-    norm,
     prod,
     std,
     sum,
     var,
 )
 from mirrored.ops.scan import fori_loop, scan
+from mirrored.ops.scattering import bincount, scatter, scatter_update, segment_max, segment_min, segment_prod
+from mirrored.ops.searching import digitize, isin, median, percentile, quantile, searchsorted
 from mirrored.ops.shapes import (
     append,
     broadcast_to,
@@ -183,6 +218,7 @@ from mirrored.ops.shapes import (
     repeat,
     reshape,
     roll,
+    rot90,
     slice,
     split,
     squeeze,
@@ -195,31 +231,39 @@ from mirrored.ops.shapes import (
     unstack,
 )
 from mirrored.ops.sorting import argsort, in_top_k, sort, top_k
+from mirrored.ops.special import arccosh, arcsinh, erfc, erfinv, gammainc, heaviside, i0, lgamma, logaddexp2, sinc
 from mirrored.ops.updates import segment_sum, slice_update
 from mirrored.ops.windows import average_pool, conv, conv_transpose, depthwise_conv, max_pool, separable_conv
 
 __all__ = [
-    "abs", "absolute", "add", "all", "amax", "amin", "any", "append", "arange", "arccos", "arcsin", "arctan",
-    "arctan2", "arctanh", "argmax", "argmin", "argsort", "array", "average", "average_pool", "batch_normalization",
-    "binary_crossentropy", "broadcast_to", "cast", "categorical_crossentropy", "ceil", "celu", "clip",
-    "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cosh",
-    "count_nonzero", "cumprod", "cumsum", "custom_gradient", "depthwise_conv", "diag", "diagonal", "diff", "divide",
-    "divide_no_nan", "dot", "dot_product_attention", "dtype", "einsum", "elu", "equal", "erf", "exp", "exp2",
-    "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide", "fori_loop", "full", "full_like", "gelu",
-    "get_item", "glu", "greater", "greater_equal", "hard_shrink", "hard_sigmoid", "hard_silu", "hard_swish",
-    "hard_tanh", "image", "in_top_k", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "layer_normalization",
-    "leaky_relu", "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "log_sigmoid", "log_softmax",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "max",
-    "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multi_hot",
-    "multiply", "nan_to_num", "ndim", "negative", "nn", "norm", "normalize", "not_equal", "one_hot", "ones",
-    "ones_like", "outer", "pad", "power", "prod", "ravel", "reciprocal", "relu", "relu6", "repeat", "reshape",
-    "rms_normalization", "roll", "round", "rsqrt", "scan", "segment_sum", "selu", "separable_conv", "shape",
-    "sigmoid", "sign", "silu", "sin", "sinh", "size", "slice", "slice_update", "soft_shrink", "softmax", "softplus",
-    "softsign", "sort", "sparse_categorical_crossentropy", "sparse_plus", "sparse_sigmoid", "sparsemax", "split",
-    "sqrt", "square", "squareplus", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes",
-    "swish", "take", "take_along_axis", "tan", "tanh", "tanh_shrink", "tensordot", "threshold", "tile", "top_k",
-    "trace", "transpose", "tri", "tril", "triu", "true_divide", "trunc", "unstack", "var", "where", "zeros",
-    "zeros_like",
+    "abs", "absolute", "adaptive_average_pool", "adaptive_max_pool", "add", "all", "amax", "amin", "any", "append",
+    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort",
+    "array", "associative_scan", "average", "average_pool", "batch_normalization", "binary_crossentropy", "bincount",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "broadcast_to", "cast", "categorical_crossentropy", "cdist", "ceil", "celu", "cholesky",
+    "cholesky_inverse", "clip", "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy",
+    "convert_to_tensor", "cos", "cosh", "count_nonzero", "cross", "ctc_loss", "cumprod", "cumsum", "custom_gradient",
+    "depth_to_space", "depthwise_conv", "det", "diag", "diagonal", "diff", "digitize", "divide", "divide_no_nan",
+    "dot", "dot_product_attention", "dtype", "eigh", "einsum", "elu", "equal", "erf", "erfc", "erfinv", "exp", "exp2",
+    "expand_dims", "expm1", "extract_sequences", "eye", "fft", "fft2", "flip", "floor", "floor_divide", "fold",
+    "fori_loop", "full", "full_like", "gammainc", "gelu", "get_item", "glu", "greater", "greater_equal",
+    "hard_shrink", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "heaviside", "i0", "ifft2", "image",
+    "in_top_k", "inner", "inv", "irfft", "is_tensor", "isclose", "isfinite", "isin", "isinf", "isnan", "istft",
+    "kron", "layer_normalization", "leaky_relu", "left_shift", "less", "less_equal", "lgamma", "linalg", "linspace",
+    "log", "log1p", "log2", "log10", "log_sigmoid", "log_softmax", "logaddexp", "logaddexp2", "logdet", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "lstsq", "lu_factor", "map", "matmul", "matrix_power",
+    "matrix_rank", "max", "max_pool", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moments",
+    "moveaxis", "multi_hot", "multiply", "nan_to_num", "ndim", "negative", "nn", "norm", "normalize", "not_equal",
+    "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "pinv", "power", "prod", "qr", "quantile", "ravel",
+    "reciprocal", "relu", "relu6", "repeat", "reshape", "rfft", "right_shift", "rms_normalization", "roll", "rot90",
+    "round", "rsqrt", "scan", "scatter", "scatter_update", "searchsorted", "segment_max", "segment_min",
+    "segment_prod", "segment_sum", "selu", "separable_conv", "shape", "sigmoid", "sign", "silu", "sin", "sinc",
+    "sinh", "size", "slice", "slice_update", "slogdet", "soft_shrink", "softmax", "softplus", "softsign", "solve",
+    "solve_triangular", "sort", "space_to_depth", "sparse_categorical_crossentropy", "sparse_plus", "sparse_sigmoid",
+    "sparsemax", "split", "sqrt", "square", "squareplus", "squeeze", "stack", "std", "stft", "stop_gradient",
+    "subtract", "sum", "svd", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tanh_shrink",
+    "tensordot", "threshold", "tile", "top_k", "trace", "transpose", "tri", "tril", "triu", "true_divide", "trunc",
+    "unfold", "unstack", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -228,15 +272,12 @@ if not TYPE_CHECKING:  # a type checker would take it to mean that every name ex
         __name__,
         {
             "while_loop": "The number of rounds must be known while tracing: use `fori_loop` or `scan`, with `where`.",
-            "map vectorized_map vectorize associative_scan": "Write it for whole arrays, or use `scan`.",
+            "vectorized_map vectorize": "Write it for whole arrays, or use `map`.",
             "switch select": "Use `where` or `cond`.",
             "grad jvp": "Use `GradientTape`, in a `train_step`.",
             "nonzero unique": "Shapes cannot depend on values: keep a mask, and use `where`.",
-            r"linalg cholesky\w* \w*det eigh? p?inv lstsq lu_factor matrix_\w+ qr solve\w* svd": (
-                "There is `ops.norm`. For the rest, use `numpy.linalg` outside the model."
-            ),
-            r"i?r?fft2? i?stft": "Use `numpy.fft` or `scipy.signal`, outside the model.",
-            r"ctc_\w+": "Align the labels with the steps, and use `sparse_categorical_crossentropy`.",
+            "eig": "Tensors are never complex. Use `eigh`, or `numpy.linalg`.",
+            "ctc_decode": "Take the `argmax` of each step, and drop repeats and blanks in NumPy.",
             "[a-z].*": "If Keras has it, compose it from the ops in `dir(mirrored.ops)`.",
         },
     )

@@ -15,7 +15,7 @@ from mirrored.ops.arithmetic import maximum, rsqrt, tanh
 from mirrored.ops.core import cast, rounded_like, to_tensor
 from mirrored.ops.creation import tri
 from mirrored.ops.dispatch import operation
-from mirrored.ops.reductions import norm
+from mirrored.ops.reductions import vector_norm
 from mirrored.ops.shapes import repeat, swapaxes
 
 
@@ -28,7 +28,7 @@ def normalize(x: Any, axis: Axes = -1, order: int = 2, epsilon: float | None = N
     wide = widen(x)
     if order == 2:  # bounded before the root, so that a vector of zeros has a finite gradient
         return rounded_like(wide * rsqrt(maximum(reduce("sum", wide**2, axis, keepdims=True), least**2)), x)
-    return rounded_like(wide / maximum(norm(wide, order, axis, keepdims=True), least), x)
+    return rounded_like(wide / maximum(vector_norm(wide, order, axis, keepdims=True), least), x)
 
 
 @operation

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from mirrored.graph import dtypes
 from mirrored.graph import matmul as products
-from mirrored.graph.elementwise import promote, where
+from mirrored.graph.elementwise import apply, promote, where
+from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import axis_of, reshape, transpose
 from mirrored.graph.tensor import Tensor
-from mirrored.ops.core import to_ints, to_tensor
+from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.ops.creation import positions
 from mirrored.ops.dispatch import operation
 from mirrored.ops.integers import widen_integers
-from mirrored.ops.shapes import diagonal, swapaxes
+from mirrored.ops.shapes import diagonal, moveaxis, stack, swapaxes
 
 Label = str | int  # a letter, or the place of an axis within an ellipsis, counted from its end
 
@@ -159,3 +160,41 @@ def _integer_product(left: Tensor, right: Tensor, flip: tuple[bool, bool]) -> Te
     """The primitive takes only floats, but `matmul` knows how to multiply integers."""
     left, right = (swapaxes(x, -1, -2) if flipped else x for x, flipped in zip((left, right), flip, strict=True))
     return products.matmul(left, right)
+
+
+@operation
+def inner(x1: Any, x2: Any) -> Tensor:
+    """The sum of products along the last axis of each."""
+    a, b = promote(to_tensor(x1), to_tensor(x2))
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+@operation
+def kron(x1: Any, x2: Any) -> Tensor:
+    """The Kronecker product: a copy of `x2` for each element of `x1`, multiplied by it."""
+    a, b = promote(to_tensor(x1), to_tensor(x2))
+    pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape, strict=True))
+    outer_sizes, inner_sizes = [n for m, _ in pairs for n in (m, 1)], [n for _, m in pairs for n in (1, m)]
+    return reshape(reshape(a, outer_sizes) * reshape(b, inner_sizes), [m * n for m, n in pairs])
+
+
+@operation
+def cross(x1: Any, x2: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+    """The cross product of vectors of size 3, or of size 2 with a zero after. Two of size 2 give a number."""
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = promote(moveaxis(x1, axisa, -1), moveaxis(x2, axisb, -1), at_least="int32")
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise ValueError(f"cross needs vectors of size 2 or 3, but got {a.shape[-1]} and {b.shape[-1]}.")
+    u, v = ([x[..., i] if i < x.shape[-1] else 0 for i in range(3)] for x in (a, b))
+    parts = [to_tensor(u[i] * v[j] - u[j] * v[i]) for i, j in ((1, 2), (2, 0), (0, 1))]
+    return parts[2] if a.shape[-1] == b.shape[-1] == 2 else moveaxis(stack(parts, -1), -1, axisc)
+
+
+@operation
+def cdist(x: Any, y: Any) -> Tensor:
+    """(..., m, n): the Euclidean distance from each of the m rows of `x` to each of the n rows of `y`."""
+    a, b = promote(to_tensor(x), to_tensor(y), at_least="float32")
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"cdist needs matrices with rows of one size, but got shapes {a.shape} and {b.shape}.")
+    squares = reduce("sum", (widen(a)[..., None, :] - widen(b)[..., None, :, :]) ** 2, -1)
+    return rounded_like(where(squares == 0, 0, apply("sqrt", where(squares == 0, 1, squares))), a)

@@ -120,10 +120,8 @@ def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _finished(apply("log", total) + shift, x, axis, keepdims)
 
 
-@operation
-def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def vector_norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Any vector norm along one axis, or the Euclidean (Frobenius) norm over several."""
-    x = to_tensor(x)
     size, is_vector = abs(widen(x)), len(shapes.axes_of(axis, x.ndim)) == 1
     if ord is None or ord == (2 if is_vector else "fro"):
         result = apply("sqrt", sum(widen(x) ** 2, axis, keepdims=True))

@@ -226,3 +226,14 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     cells = np.arange(x.shape[-2] * x.shape[-1]).reshape(x.shape[-2:])
     flat = shapes.reshape(x, (*x.shape[:-2], cells.size))
     return indexing.take(flat, constant(cells.diagonal(offset)), -1, checked=True)
+
+
+@operation
+def rot90(array: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
+    """Turned `k` quarters, from the first of the two `axes` towards the second."""
+    x = to_tensor(array)
+    if len(axes) != 2 or len(axes_of(axes, x.ndim)) != 2:
+        raise ValueError(f"rot90 needs two different axes of shape {x.shape}, but got {axes}.")
+    for _ in range(k % 4):
+        x = swapaxes(flip(x, axes[1]), *axes)
+    return x

@@ -18,13 +18,13 @@ def parameters(function):
 
 
 @pytest.mark.parametrize(
-    "module", [ops, ops.nn, ops.image, activations, random, initializers, regularizers, constraints]
+    "module", [ops, ops.nn, ops.image, ops.linalg, activations, random, initializers, regularizers, constraints]
 )
 def test_names_and_signatures(module):
     theirs = keras
     for part in module.__name__.split(".")[1:]:
         theirs = getattr(theirs, part)
-    for name in set(module.__all__) - {"nn", "image", "Initializer", "Regularizer", "Constraint"}:
+    for name in set(module.__all__) - {"nn", "image", "linalg", "Initializer", "Regularizer", "Constraint"}:
         if parameters(getattr(theirs, name)):
             assert parameters(getattr(module, name)) == parameters(getattr(theirs, name)), name
 

@@ -28,6 +28,15 @@ CALLS = [
     ("slice_update", TABLE, (1, 6), CHANCES[:2, :3]),
     ("segment_sum", TABLE, np.array([2, 0, -1, 2, 7]), 3),
     ("top_k", TIED, 5),
+    ("ctc_loss", np.array([[1, 1, 3], [2, 0, 0]]), IMAGE[:, 0], np.array([3, 1]), np.array([8, 5])),
+    ("ctc_loss", np.array([[1, 0], [2, 0]]), IMAGE[:, 0], np.array([2, 0]), np.array([2, 5]), 3),
+    ("adaptive_average_pool", IMAGE, (3, 5)),
+    ("adaptive_max_pool", IMAGE, 3, "channels_first"),
+    ("depth_to_space", IMAGE, 2),
+    ("space_to_depth", IMAGE, 2, "channels_first"),
+    ("unfold", IMAGE, (3, 2), (1, 2), 1, (2, 1)),
+    ("fold", normal(2, 12, 12), (7, 4), (3, 2), (1, 2), 1, (3, 1)),
+    ("cdist", IMAGE, IMAGE[0]),
 ]
 
 

@@ -156,7 +156,7 @@ def test_symbolic_arguments_take_the_call():
         (lambda x: ops.pad(x, [(1, 1)] * 2), "each axis"),
         (lambda x: ops.slice(x, (0, 3, 0), (1, 2, 1)), "do not fit"),
         (lambda x: ops.take(x, [4], 1), "Index 4"),
-        (lambda x: ops.norm(x[0], 2), "'fro'"),
+        (lambda x: ops.norm(x[0], 3), "'fro'"),
         (lambda x: ops.einsum("ab->a", x), "no formula"),
         (lambda x: ops.einsum("abc->aa", x), "no formula"),
         (lambda x: ops.einsum("abc,acb", x, x), "do not fit"),
