@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import mirrored
 from mirrored import callbacks, layers, metrics, optimizers
+from mirrored.training.loop import batches as loop
 from tests.helpers import replicas
 
 X = np.random.default_rng(0).normal(size=(12, 3)).astype("float32")
