@@ -40,12 +40,19 @@ def rng():
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """`machine(4)` puts the real CUDA back end on four fake cards, and returns their record."""
+    """`machine(4)` puts the real CUDA back end on four fake cards, and returns their record. A race fails the test."""
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("MIRRORED_LOCKS", str(tmp_path))
     for name in ("CUDA_VISIBLE_DEVICES", "MIRRORED_DEVICES"):
         monkeypatch.delenv(name, raising=False)
-    return lambda *args, **kwargs: fake_driver.install(*args, **kwargs, patch=monkeypatch.setattr)
+    installed = []
+
+    def install(*args, **kwargs):
+        installed.append(fake_driver.install(*args, **kwargs, patch=monkeypatch.setattr))
+        return installed[-1]
+
+    yield install
+    assert not [race for each in installed if not each.is_faulty for race in each.races]
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

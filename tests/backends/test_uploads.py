@@ -45,8 +45,8 @@ def test_an_upload_returns_before_its_rows_are_copied_and_never_overtakes_anothe
 
 
 def test_a_failed_copy_is_raised_to_its_owner_alone(cards, rng):
-    x, block = rng.normal(size=64), cards.allocate(0, 512)
-    finish = cards.upload(np.full(64, "text"), range(64), "float64", [block], 0)
+    x, block, other = rng.normal(size=64), cards.allocate(0, 512), cards.allocate(0, 512)
+    finish = cards.upload(np.full(64, "text"), range(64), "float64", [other], 0)
     cards.write(0, block, x)
     with pytest.raises(ValueError, match="text"):
         finish()

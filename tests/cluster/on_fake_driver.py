@@ -6,9 +6,13 @@ import time
 
 import mirrored
 from mirrored.backends.cuda import driver, libraries, nccl
+from mirrored.graph.dtypes import ITEMSIZE
 from tests import fake_driver
 from tests.cluster.jobs import rank
 from tests.cluster.scripts import classifier, data, failure
+from tests.fake_driver.kernels import Work
+
+_ITEMSIZES = {number: ITEMSIZE[dtype] for dtype, number in nccl._TYPES.items()}
 
 
 class Nccl:
@@ -21,19 +25,19 @@ class Nccl:
     def comm_init_rank(self, size, address, rank):
         assert self.driver.captured is None
         self.calls.append(("init", size, bytes(address)))
-        self.rank = rank
+        self.rank, self.size = rank, size
         return self.driver.make("CUmodule")
 
     def all_reduce(self, source, target, count, dtype, op, communicator, stream):
-        self.enqueue(("all_reduce", count, dtype), communicator, stream, source, target)
+        self.enqueue(("all_reduce", count, dtype), communicator, stream, target, count * _ITEMSIZES[dtype])
 
     def all_gather(self, source, target, count, dtype, communicator, stream):
         assert source == target + self.rank * count
-        self.enqueue(("all_gather", count, dtype), communicator, stream, source, target)
+        self.enqueue(("all_gather", count, dtype), communicator, stream, target, count * self.size)
 
-    def enqueue(self, call, communicator, stream, *addresses):
+    def enqueue(self, call, communicator, stream, address, nbytes):
         self.driver.check_own(communicator)
-        self.driver.launch(stream, addresses)
+        self.driver.launch(stream, Work(call[0], [(address, nbytes, True)]))
         self.calls.append((*call, "plain" if self.driver.captured is None else "captured"))
 
     def comm_get_async_error(self, communicator):
@@ -90,7 +94,7 @@ def train():
     results["replays after a refusal"] = len(machine.replays) - replays
     vars(machine.driver).pop("cuGraphInstantiate", None)
     with strategy:
-        return results | {"timed": timed_products()}
+        return results | {"timed": timed_products(), "races": machine.races}
 
 
 def hang(cause):

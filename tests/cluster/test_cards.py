@@ -16,6 +16,7 @@ def test_each_worker_drives_its_own_card_and_all_call_nccl_alike(tmp_path):
         assert "Start one process for each GPU" in own["too few"]
         assert (own["own"], own["contexts"]) == (f"gpu:{3 - rank}", {1 + rank})
         assert own["timed"] == [{True}, {False}]
+        assert not own["races"]
         assert own["calls"] == chief["calls"]
         assert (own["replays"], own["replays after a refusal"]) == (12, 0)
     start, *calls = chief["calls"]

@@ -1,14 +1,25 @@
 """The fake cards: what they are like, and what has happened to them."""
 
+import itertools
 import os
 import uuid
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 
 class ContextId(NamedTuple):
     card: int  # its place in the machine, whatever number CUDA gives it
     slice: int | None = None
+    extra: int | None = None  # tells contexts other than the primary one apart
+
+
+class Allocation(NamedTuple):
+    card: int | None  # None if it is pinned
+    data: np.ndarray
+    address: int
+    number: int
 
 
 def uuid_of(card, prefix="GPU"):
@@ -18,10 +29,13 @@ def uuid_of(card, prefix="GPU"):
 class Machine:
     """What has happened to the cards, and their surroundings."""
 
-    def __init__(self, count, capability=(9, 0), memory_total=1 << 30, model="Test Card", version=13000):
+    def __init__(
+        self, count, capability=(9, 0), memory_total=1 << 30, model="Test Card", version=13000, computes=False
+    ):
         self.capability, self.memory_total, self.model, self.version = capability, memory_total, model, version
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        self.count = count
+        self.count, self._numbers = count, itertools.count()
+        self.computes = computes  # whether kernels and graphs run, in NumPy
         self.visible = [c for name in names for c in range(count) if name in (str(c), uuid_of(c), uuid_of(c, "MIG"))]
         self.contexts = set()  # the cards that have one
         self.launches = Counter()  # by ContextId
@@ -30,7 +44,9 @@ class Machine:
         self.graphs = []  # the ContextIds that each spans
         self.synchronized = []
         self.peers = set()
-        self.buffers = {}  # address: its card, or None if pinned, and its bytes
+        self.buffers = {}  # the Allocations, by address
+        self.races = []  # in words
+        self.is_faulty = False  # whether the test has planted races
         self.programs = {}  # card: the pids of other programs that compute on it
         self.displays = {}  # card: the pids of those that only draw on it
         self.nvlinks = set()  # pairs of cards
@@ -50,11 +66,20 @@ class Machine:
         return self.levels.get(tuple(sorted(pair)), 30)
 
     def bytes_on(self, card):
-        return sum(data.nbytes for at, data in list(self.buffers.values()) if at == card)
+        return sum(each.data.nbytes for each in list(self.buffers.values()) if each.card == card)
 
-    def locate(self, address):
-        """The card that an address is on, and the bytes from there to the end of its buffer."""
-        for start, (card, data) in list(self.buffers.items()):
-            if start <= address < start + data.nbytes:
-                return card, data[address - start :]
-        return None
+    def allocate(self, card, nbytes):
+        data = np.zeros(nbytes, np.uint8)
+        self.buffers[data.ctypes.data] = Allocation(card, data, data.ctypes.data, next(self._numbers))
+        return data.ctypes.data
+
+    def allocation(self, address):
+        for start, each in list(self.buffers.items()):
+            if start <= address < start + each.data.nbytes:
+                return each
+        raise AssertionError(f"no memory has the address {address:#x}")
+
+    def bytes_at(self, address):
+        """From there to the end of its allocation."""
+        home = self.allocation(address)
+        return home.data[address - home.address :]
