@@ -1,7 +1,7 @@
 """What scripts still take from `keras.backend`. The code that runs programs is in `mirrored.backends`."""
 
 from mirrored import ops
-from mirrored.config import backend, epsilon, floatx, image_data_format
+from mirrored.config import backend, epsilon, floatx, image_data_format, set_image_data_format
 from mirrored.omitted import explain_omitted
 from mirrored.utils import clear_session
 from mirrored.utils.tensors import is_float_dtype, is_int_dtype, is_keras_tensor, standardize_dtype
@@ -15,6 +15,7 @@ __all__ = [
     "is_float_dtype",
     "is_int_dtype",
     "is_keras_tensor",
+    "set_image_data_format",
     "standardize_dtype",
 ]
 
@@ -25,9 +26,7 @@ __getattr__ = explain_omitted(
         r"random_\w+": "Use `mirrored.random`.",
         "int_shape": "Use `x.shape`.",
         "get_value set_value eval": "Use a variable's `numpy` and `assign`.",
-        "set_floatx set_epsilon set_image_data_format": (
-            "For half precision, use `config.set_dtype_policy`. Pass `epsilon` to each layer, and put channels last."
-        ),
+        "set_floatx set_epsilon": "For half precision, use `config.set_dtype_policy`. Pass `epsilon` to each layer.",
         "result_type": "Use `np.result_type`.",
         "get_uid": "Leave `name` out, and a layer gets a unique one.",
     },

@@ -14,8 +14,12 @@ __all__ = [
     "image_data_format",
     "set_autotune",
     "set_dtype_policy",
+    "set_image_data_format",
     "set_tf32",
 ]
+
+
+DATA_FORMATS = ("channels_last", "channels_first")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Settings:
 
     tf32: bool = True
     autotune: bool = True
+    image_data_format: str = "channels_last"
 
 
 _settings = Settings()
@@ -56,8 +61,16 @@ def epsilon() -> float:
 
 
 def image_data_format() -> str:
-    """Where images keep their channels."""
-    return "channels_last"
+    """Where images keep their channels, for the layers and ops that are given no `data_format`."""
+    return _settings.image_data_format
+
+
+def set_image_data_format(data_format: str) -> None:
+    """Choose "channels_last" (the default) or "channels_first". Layers that exist already keep theirs."""
+    global _settings
+    if data_format not in DATA_FORMATS:
+        raise ValueError(f"`data_format` must be 'channels_last' or 'channels_first', but got {data_format!r}.")
+    _settings = replace(_settings, image_data_format=data_format)
 
 
 def backend() -> str:
@@ -73,7 +86,6 @@ if not TYPE_CHECKING:  # a type checker would take it to mean that every name ex
             "set_floatx": "Use `set_dtype_policy`.",
             r"(set_)?max_(epochs|steps_per_epoch)": "Pass `epochs` and `steps_per_epoch` to `fit`.",
             "set_epsilon": "Pass `epsilon` to the layer or optimizer that needs another.",
-            "set_image_data_format": "Channels come last: transpose the images with `layers.Permute`.",
             r"set_backend \w+_(flash_attention|interactive_logging|traceback_filtering)\w*": "Leave the call out.",
         },
     )

@@ -30,6 +30,7 @@ def _known_settings():
     seeds.set_random_seed(0)
     config.set_tf32(False)
     config.set_autotune(False)
+    config.set_image_data_format("channels_last")
     mixed_precision.set_global_policy("float32")
 
 

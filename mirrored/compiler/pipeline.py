@@ -27,6 +27,7 @@ from mirrored.compiler.program import Program
 from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharding import shard_updates
 from mirrored.compiler.simplify import keep_half_copies, simplify
+from mirrored.compiler.transposes import sink_transposes
 from mirrored.devices.device import Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Node
@@ -52,7 +53,7 @@ def compile_graph(
     shards = shard_rows(batch, len(topology.names))
     is_split = len(shards) > 1 and batch > 1
     graph = _run(decompose, graph, has_kernel, is_split)
-    for rewrite in (simplify, keep_half_copies):
+    for rewrite in (simplify, sink_transposes, keep_half_copies):
         graph = _run(rewrite, graph)
     if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)

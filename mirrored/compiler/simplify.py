@@ -8,7 +8,7 @@ from mirrored.compiler.primitives import STORE
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST, MULTIPLY, WHERE
 from mirrored.graph.primitive import Kind
-from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE, transposing
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -26,12 +26,22 @@ def simplify(graph: Graph) -> Graph:
 
     for traced in graph.nodes:
         node = Node(traced.op, tuple(map(canonical, traced.inputs)), traced.outputs, traced.attrs)
+        if node.op is TRANSPOSE and node.inputs[0] in makers:
+            node = _composed(makers[node.inputs[0]], node)
         if node.op is RESHAPE and node.inputs[0] in makers:
             node = _bypassing(makers[node.inputs[0]], node)
         makers[node.output] = node
         results = _unchanged_operands(node) or kept.setdefault(_identity(node), node).outputs
         same.update(zip(node.outputs, results, strict=True))
     return graph.with_nodes(list(kept.values()))
+
+
+def _composed(maker: Node, transpose: Node) -> Node:
+    """A transpose of a transpose is one node: a mere reshape, if they cancel."""
+    if maker.op is not TRANSPOSE:
+        return transpose
+    order = [maker.attrs["order"][axis] for axis in transpose.attrs["order"]]
+    return transposing(maker.inputs[0], order, transpose.output)
 
 
 def _bypassing(maker: Node, reshape: Node) -> Node:

@@ -69,6 +69,7 @@ def _reset(environment: dict[str, str]) -> None:
     seeds.set_random_seed(secrets.randbits(32))
     config.set_tf32(config.Settings.tf32)
     config.set_autotune(config.Settings.autotune)
+    config.set_image_data_format(config.Settings.image_data_format)
     claims.release_all()
     discovery.set_visible_devices(None)
     memory.lift_limits()

@@ -1,5 +1,7 @@
 """Convolutions and their two gradients. Images are NHWC, and filters (out, height, width, in).
 
+A window with a depth as well picks the primitives of `volumes.py`.
+
 Two kinds are rewritten before they reach a library:
 
 - With few channels, a pixel is too narrow for the tensor cores' loads, and cuDNN is several times slower. After
@@ -15,7 +17,7 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.matmul import product
-from mirrored.graph.primitive import Kind, Primitive, row_by_row
+from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, row_by_row
 from mirrored.graph.shapes import pad, reshape, slice_, slice_axis
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
@@ -28,16 +30,20 @@ _PATCH_ELEMENTS = 1 << 17  # that NumPy unfolds at a time: enough for BLAS, litt
 
 
 def conv(x: Tensor, filters: Tensor, window: Window, groups: int = 1) -> Tensor:
-    return emit(CONV, [x, filters], window=window, groups=groups)
+    return emit(_in_rank(CONV, window), [x, filters], window=window, groups=groups)
 
 
 def conv_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int = 1) -> Tensor:
     """The transposed convolution."""
-    return emit(CONV_INPUT_GRAD, [dy, filters], window=window, groups=groups)
+    return emit(_in_rank(CONV_INPUT_GRAD, window), [dy, filters], window=window, groups=groups)
 
 
 def conv_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int = 1) -> Tensor:
-    return emit(CONV_FILTER_GRAD, [x, dy], window=window, groups=groups)
+    return emit(_in_rank(CONV_FILTER_GRAD, window), [x, dy], window=window, groups=groups)
+
+
+def _in_rank(op: Primitive, window: Window) -> Primitive:
+    return op if window.rank == 2 else PRIMITIVES[f"{op.name}_3d"]
 
 
 # NumPy rules
@@ -169,7 +175,7 @@ CONV = Primitive(
 CONV_INPUT_GRAD = Primitive(
     "conv_input_grad",
     Kind.LIBRARY,
-    infer=lambda dy, w, window, groups: ((len(dy), *window.image, w.shape[3] * groups), dy.dtype),
+    infer=lambda dy, w, window, groups: ((len(dy), *window.image, w.shape[-1] * groups), dy.dtype),
     evaluate=_conv_input_grad,
     gradient=lambda g, y, dy, w, **how: (conv(g, w, **how), conv_filter_grad(g, dy, **how)),
     axes="b--- ---- b---",
@@ -179,7 +185,7 @@ CONV_INPUT_GRAD = Primitive(
 CONV_FILTER_GRAD = Primitive(
     "conv_filter_grad",
     Kind.LIBRARY,
-    infer=lambda x, dy, window, groups: ((dy.shape[3], *window.size, x.shape[3] // groups), x.dtype),
+    infer=lambda x, dy, window, groups: ((dy.shape[-1], *window.size, x.shape[-1] // groups), x.dtype),
     evaluate=_conv_filter_grad,
     gradient=lambda g, y, x, dy, **how: (conv_input_grad(dy, g, **how), conv(x, g, **how)),
     axes="b--- b--- ----",

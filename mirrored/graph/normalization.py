@@ -48,7 +48,8 @@ def moments(x: Tensor, axis: Axes, summed: Callable[[Tensor, Axes], Tensor] = _t
     """The mean and the biased variance, in at least float32, with the reduced axes kept."""
     axes = axes_of(axis, x.ndim)
     share, wide = 1 / max(math.prod(x.shape[a] for a in axes), 1), widen(x)
-    if x.ndim - 1 in axes:  # a row is at hand for a second pass
+    is_per_channel = 0 in axes and len(axes) < x.ndim  # as in batch normalization, wherever the channels are
+    if x.ndim - 1 in axes and not is_per_channel:  # a row is at hand for a second pass
         mean = summed(wide, axes) * share
         return mean, summed((wide - mean) ** 2, axes) * share
     # One pass, and one exchange between replicas. Twice the input's precision absorbs the cancellation.

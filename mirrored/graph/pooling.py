@@ -1,4 +1,4 @@
-"""Pools over windows of NHWC images, and their transposes."""
+"""Pools over windows of NHWC images and NDHWC volumes, and their transposes."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import numpy as np
 
 from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
 from mirrored.graph.select import select
-from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.shapes import reshape
+from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.graph.trace import emit
 from mirrored.graph.window import Window
 from mirrored.graph.window_views import add_taps, pad_image, taps
@@ -16,20 +17,43 @@ from mirrored.graph.window_views import add_taps, pad_image, taps
 
 def max_pool(x: Tensor, window: Window) -> Tensor:
     """Padding never wins. The node's second result says which cell of the window did, the first in a tie."""
-    return emit(MAX_POOL, [x], window=window)
+    return _pool(MAX_POOL, x, window)
 
 
 def sum_pool(x: Tensor, window: Window) -> Tensor:
-    return emit(SUM_POOL, [x], window=window)
+    return _pool(SUM_POOL, x, window)
 
 
-def cells_counted(window: Window) -> Array:
-    """How many cells of the image each window covers, padding left out: (rows, columns, 1)."""
-    return np.sum(taps(pad_image(np.ones((1, *window.image, 1)), window), window), axis=0)[0]
+def _pool(op: Primitive, x: Tensor, window: Window) -> Tensor:
+    """A volume is pooled within each plane, and then along its depth."""
+    if window.rank == 2:
+        return emit(op, [x], window=window)
+    (batch, depth, *plane, channels), width = x.shape, math.prod(window.result[1:])
+    planes = emit(op, [reshape(x, (batch * depth, *plane, channels))], window=window.plane)
+    pooled = emit(op, [reshape(planes, (batch, depth, width, channels))], window=window.along_depth(width))
+    return reshape(pooled, (batch, *window.result, channels))
+
+
+def average_pool(x: Tensor, window: Window) -> Tensor:
+    """Padding is left out of each average."""
+    return emit(AVERAGE_POOL, [x], window=window)
+
+
+def _average_pool(x: Tensor, window: Window) -> list[Tensor]:
+    return [sum_pool(x, window) * _shares(window, x.dtype)]
+
+
+def _shares(window: Window, dtype: str) -> Tensor:
+    """One over the number of the image's cells that each window covers, to broadcast against the result."""
+    counts = np.ones(())
+    for axis in range(window.rank):
+        starts = np.arange(window.result[axis]) * window.strides[axis] - window.before[axis]
+        counts = counts[..., None] * (np.minimum(starts + window.size[axis], window.image[axis]) - starts.clip(0))
+    return constant(1 / (counts.max() if counts.min() == counts.max() else counts[..., None]), dtype)
 
 
 def _pooled(x: Tensor, *winner: Tensor, window: Window) -> Spec:
-    return (len(x), *window.result, x.shape[3]), x.dtype
+    return (len(x), *window.result, x.shape[-1]), x.dtype
 
 
 def _unpooled(dy: Tensor, *winner: Tensor, window: Window) -> Spec:
@@ -96,3 +120,5 @@ SUM_UNPOOL: Primitive = _define(
     lambda dy, window: add_taps(lambda _: dy, dy, dy.shape[3], window),
     lambda g, y, dy, window: [sum_pool(g, window)],
 )
+# No back end has a kernel for it. It stays whole in a trace so that an exported model can take images of any size.
+AVERAGE_POOL = Primitive("average_pool", Kind.KERNEL, _pooled, decomposition=_average_pool)

@@ -61,8 +61,19 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if sorted(axes) != list(range(x.ndim)):
         raise ValueError(f"{tuple(order)} is not an order of the axes of a tensor of shape {x.shape}.")
     shape = tuple(x.shape[axis] for axis in axes)
-    moved = [axis for axis in axes if x.shape[axis] != 1]
-    return reshape(x, shape) if moved == sorted(moved) else emit(TRANSPOSE, [x], order=axes)
+    return emit(TRANSPOSE, [x], order=axes) if _moves_elements(x, axes) else reshape(x, shape)
+
+
+def transposing(x: Tensor, order: Sequence[int], result: Tensor) -> Node:
+    """The node that defines an existing tensor as a transpose of `x`."""
+    if not _moves_elements(x, order):
+        return reshaping(x, result)
+    return Node(TRANSPOSE, (x,), (result,), {"order": tuple(order)})
+
+
+def _moves_elements(x: Tensor, order: Sequence[int]) -> bool:
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return moved != sorted(moved)
 
 
 def _unless_whole(picked: range, size: int) -> range | None:

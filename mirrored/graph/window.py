@@ -1,28 +1,34 @@
 """The geometry that convolutions and pools share."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-Pair = tuple[int, int]
+Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a window of `size` slides over an `image`. Each field is (height, width)."""
+    """How a window of `size` slides over an `image`. Each field is (height, width), or (depth, height, width)."""
 
-    image: Pair
-    size: Pair
-    strides: Pair
-    dilation: Pair
-    before: Pair  # padding
-    after: Pair
+    image: Sizes
+    size: Sizes
+    strides: Sizes
+    dilation: Sizes
+    before: Sizes  # padding
+    after: Sizes
+    # The rule that gave the padding, by which an exported model pads images of other sizes.
+    padding: str = field(default="explicit", compare=False, repr=False)
 
     @staticmethod
-    def over(image: Pair, size: Pair, strides: Pair, padding: str, dilation: Pair = (1, 1)) -> "Window":
+    def over(image: Sizes, size: Sizes, strides: Sizes, padding: str, dilation: Sizes | None = None) -> "Window":
         """The window for Keras's `padding`: "valid", "same" or "causal"."""
         if padding not in ("valid", "same", "causal"):
             raise ValueError(f"padding must be 'valid', 'same' or 'causal', but got {padding!r}.")
-        rows, columns = (_padding(*axis, padding) for axis in zip(image, size, strides, dilation, strict=True))
-        window = Window(image, size, strides, dilation, (rows[0], columns[0]), (rows[1], columns[1]))
+        dilation = dilation or (1,) * len(image)
+        axes = zip(image, size, strides, dilation, strict=True)
+        before, after = zip(*(_padding(*axis, padding) for axis in axes), strict=True)
+        window = Window(image, size, strides, dilation, before, after, padding)
         if min(window.result) < 1:
             raise ValueError(
                 f"A window of size {size} and dilation {dilation} does not fit in an input of size {image}. "
@@ -31,19 +37,36 @@ class Window:
         return window
 
     @property
-    def result(self) -> Pair:
-        """How many positions the window takes."""
-        rows, columns = (
-            (self.padded[i] - self.dilation[i] * (self.size[i] - 1) - 1) // self.strides[i] + 1 for i in (0, 1)
-        )
-        return rows, columns
+    def rank(self) -> int:
+        return len(self.image)
 
     @property
-    def padded(self) -> Pair:
-        return self.before[0] + self.image[0] + self.after[0], self.before[1] + self.image[1] + self.after[1]
+    def result(self) -> Sizes:
+        """How many positions the window takes."""
+        axes = zip(self.padded, self.size, self.strides, self.dilation, strict=True)
+        return tuple((length - dilation * (size - 1) - 1) // stride + 1 for length, size, stride, dilation in axes)
+
+    @property
+    def padded(self) -> Sizes:
+        return tuple(map(sum, zip(self.before, self.image, self.after, strict=True)))
+
+    @property
+    def plane(self) -> "Window":
+        """The part of a 3-D window that slides over one plane of the volume."""
+        return self._changed(lambda name: getattr(self, name)[1:])
+
+    def along_depth(self, width: int) -> "Window":
+        """The rest of a 3-D window, over images in which each row is a whole plane of `width` pixels."""
+        across = {"image": width, "before": 0, "after": 0}
+        return self._changed(lambda name: (getattr(self, name)[0], across.get(name, 1)))
+
+    def _changed(self, new: Callable[[str], Any]) -> "Window":
+        return replace(
+            self, **{name: new(name) for name in ("image", "size", "strides", "dilation", "before", "after")}
+        )
 
 
-def _padding(length: int, size: int, stride: int, dilation: int, padding: str) -> Pair:
+def _padding(length: int, size: int, stride: int, dilation: int, padding: str) -> tuple[int, int]:
     reach = (size - 1) * dilation
     if padding == "same":
         total = max((length - 1) // stride * stride + reach + 1 - length, 0)

@@ -7,8 +7,6 @@ ADVICE = {
     ),
     r"Hashing|HashedCrossing": "Hash the keys before `fit`, or use `IntegerLookup` with several `num_oov_indices`.",
     r"ConvLSTM\dD": "Use `TimeDistributed(Conv2D(...))` followed by `LSTM`, or `RNN` with a cell of your own.",
-    r"Global(Max|Avg|Average)Pool(ing)?3D": "Use `ops.max` or `ops.mean` over the axes (1, 2, 3).",
-    r"\w+3D(Transpose)?": "Windows have one or two axes: wrap the 2-D layer in `TimeDistributed`.",
     r"Adaptive\w+Pooling\dD": "Use a global pool, or a pool whose `pool_size` gives the size that you want.",
     r"Group(ed)?QueryAttention": "Use `MultiHeadAttention`, or `ops.dot_product_attention` with fewer key heads.",
     r"\w+Spectrogram": "Compute the spectrograms before `fit`, for example with `scipy.signal`.",

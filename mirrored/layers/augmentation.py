@@ -46,11 +46,13 @@ class Augmentation(ImageLayer):
         return random.uniform((len(images), *[1] * (rank - 1)), low, high, seed=self.generator)
 
     def _augment(self, images: Tensor) -> Tensor:
+        """For a batch with the channels last."""
         raise NotImplementedError
 
     def call(self, inputs: Tensor, training: bool = True) -> Tensor:
         if training:
-            inputs = self._augment(inputs) if inputs.ndim == 4 else self._augment(inputs[None])[0]
+            batch = self._in_format(self._augment, inputs if inputs.ndim == 4 else inputs[None])
+            inputs = batch if inputs.ndim == 4 else batch[0]
         return ops.cast(inputs, self.compute_dtype)
 
 
@@ -89,9 +91,10 @@ class RandomCrop(Augmentation):
         return images
 
     def call(self, inputs: Tensor, training: bool = True) -> Tensor:
-        if training and inputs.shape[-3] >= self.height and inputs.shape[-2] >= self.width:
+        height, width = inputs.shape[-2:] if self.data_format == "channels_first" else inputs.shape[-3:-1]
+        if training and height >= self.height and width >= self.width:
             return super().call(inputs)
-        y = ops.image.resize(inputs, (self.height, self.width), crop_to_aspect_ratio=True)
+        y = ops.image.resize(inputs, (self.height, self.width), crop_to_aspect_ratio=True, data_format=self.data_format)
         return ops.cast(y, self.compute_dtype)
 
 

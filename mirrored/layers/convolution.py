@@ -1,4 +1,4 @@
-"""Convolutions, with the channels last."""
+"""Convolutions. Shapes are given with the channels last; `data_format="channels_first"` puts them after the batch."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,7 +9,8 @@ from mirrored.layers.dense import ActivationAttribute, Affine
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape
-from mirrored.ops.checks import channels_last, keyword, positive, positives
+from mirrored.ops import data_formats
+from mirrored.ops.checks import keyword, positive, positives
 from mirrored.variables import Variable
 
 Sizes = int | Sequence[int]
@@ -29,17 +30,21 @@ class Sliding(Layer):
         self.kernel_size = positives("kernel_size", size, self.rank)
         self.strides = positives("strides", strides, self.rank)
         self.padding = keyword("padding", padding, self._paddings)
-        self.data_format = channels_last(data_format)
+        self.data_format = data_formats.standardize(data_format)
         self.dilation_rate = positives("dilation_rate", dilation_rate, self.rank)
         self.input_spec = InputSpec(ndim=self.rank + 2)
 
     @property
     def _window(self) -> dict[str, Any]:
-        return {"strides": self.strides, "padding": self.padding, "dilation_rate": self.dilation_rate}
+        return {name: getattr(self, name) for name in ("strides", "padding", "data_format", "dilation_rate")}
+
+    @property
+    def _channel_axis(self) -> int:
+        return data_formats.channel_axis(self.data_format)
 
     def _fix_channels(self, input_shape: PartialShape) -> int:
-        channels = known_size(input_shape, -1)
-        self.input_spec = InputSpec(ndim=self.rank + 2, axes={-1: channels})
+        channels = known_size(input_shape, self._channel_axis)
+        self.input_spec = InputSpec(ndim=self.rank + 2, axes={self._channel_axis: channels})
         return channels
 
     def _convolve(self, x: Tensor) -> Tensor:
@@ -47,7 +52,9 @@ class Sliding(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         y = self._convolve(ops.cast(inputs, self.compute_dtype))
-        return self.activation(y if self.bias is None else y + self.bias)
+        if self.bias is not None:
+            y += self.bias if self._channel_axis == -1 else ops.reshape(self.bias, (-1, *[1] * self.rank))
+        return self.activation(y)
 
 
 class Conv(Sliding, Affine):
@@ -77,9 +84,9 @@ class Conv(Sliding, Affine):
             raise ValueError(f"`strides` or `dilation_rate` must be 1, but got {strides} and {dilation_rate}.")
 
     def build(self, input_shape: PartialShape) -> None:
-        if known_size(input_shape, -1) % self.groups:
-            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {input_shape[-1]}.")
-        channels = self._fix_channels(input_shape)
+        if (channels := known_size(input_shape, self._channel_axis)) % self.groups:
+            raise ValueError(f"`groups` must divide the input's channels, but got {self.groups} and {channels}.")
+        self._fix_channels(input_shape)
         self._add_kernel_and_bias((*self.kernel_size, channels // self.groups, self.filters), (self.filters,))
 
     def _convolve(self, x: Tensor) -> Tensor:
@@ -99,6 +106,13 @@ class Conv2D(Conv):
     """A convolution over `(batch, height, width, channels)`."""
 
     rank = 2
+
+
+@catalog.add()
+class Conv3D(Conv):
+    """A convolution over `(batch, depth, height, width, channels)`."""
+
+    rank = 3
 
 
 class ConvTranspose(Sliding, Affine):
@@ -144,3 +158,24 @@ class Conv2DTranspose(ConvTranspose):
     """The transpose of a `Conv2D`: `strides` makes the image larger."""
 
     rank = 2
+
+
+@catalog.add()
+class Conv3DTranspose(ConvTranspose):
+    """The transpose of a `Conv3D`: `strides` makes the volume larger."""
+
+    rank = 3
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        output_padding: Sizes | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """The arguments of `Conv2DTranspose`. As in Keras, `data_format` and `output_padding` have changed places."""
+        super().__init__(filters, kernel_size, strides, padding, output_padding, data_format, *args, **kwargs)

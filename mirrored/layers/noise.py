@@ -9,7 +9,8 @@ from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
-from mirrored.ops.checks import channels_last, fraction, non_negative
+from mirrored.ops import data_formats
+from mirrored.ops.checks import fraction, non_negative
 
 _SELU_FLOOR = -1.7580993408473766
 
@@ -60,16 +61,29 @@ class SpatialDropout1D(SpatialDropout):
     rank = 1
 
 
-@catalog.add()
-class SpatialDropout2D(SpatialDropout):
-    """Drops whole channels of `(batch, height, width, channels)`."""
-
-    rank = 2
+class ImageDropout(SpatialDropout):
+    """The same with a `data_format`."""
 
     def __init__(self, rate: float, data_format: str | None = None, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `seed` and `name`."""
         super().__init__(rate, *args, **kwargs)
-        self.data_format = channels_last(data_format)
+        self.data_format = data_formats.standardize(data_format)
+        if self.data_format == "channels_first":
+            self.noise_shape = (None, None, *[1] * self.rank)
+
+
+@catalog.add()
+class SpatialDropout2D(ImageDropout):
+    """Drops whole channels of `(batch, height, width, channels)`."""
+
+    rank = 2
+
+
+@catalog.add()
+class SpatialDropout3D(ImageDropout):
+    """Drops whole channels of `(batch, depth, height, width, channels)`."""
+
+    rank = 3
 
 
 @catalog.add()

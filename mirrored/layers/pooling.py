@@ -1,4 +1,4 @@
-"""Pools over windows and over whole sequences or images, with the channels last."""
+"""Pools over windows and over whole sequences, images or volumes."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,7 +9,8 @@ from mirrored.graph.tensor import Tensor
 from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
-from mirrored.ops.checks import channels_last, keyword, positives
+from mirrored.ops import data_formats
+from mirrored.ops.checks import keyword, positives
 
 
 class Pooling(Layer):
@@ -31,12 +32,12 @@ class Pooling(Layer):
         self.pool_size = positives("pool_size", pool_size, self.rank)
         self.strides = positives("strides", pool_size if strides is None else strides, self.rank)
         self.padding = keyword("padding", padding, ("valid", "same"))
-        self.data_format = channels_last(data_format)
+        self.data_format = data_formats.standardize(data_format)
         self.input_spec = InputSpec(ndim=self.rank + 2)
 
     def call(self, inputs: Tensor) -> Tensor:
         pool = ops.max_pool if self._takes_maximum else ops.average_pool
-        return pool(inputs, self.pool_size, self.strides, self.padding)
+        return pool(inputs, self.pool_size, self.strides, self.padding, self.data_format)
 
 
 @catalog.add()
@@ -54,6 +55,13 @@ class MaxPooling2D(Pooling):
 
 
 @catalog.add()
+class MaxPooling3D(Pooling):
+    """The maximum of each window of voxels."""
+
+    rank, _takes_maximum = 3, True
+
+
+@catalog.add()
 class AveragePooling1D(Pooling):
     """The mean of each window of steps."""
 
@@ -67,21 +75,33 @@ class AveragePooling2D(Pooling):
     rank, _takes_maximum = 2, False
 
 
+@catalog.add()
+class AveragePooling3D(Pooling):
+    """The mean of each window of voxels."""
+
+    rank, _takes_maximum = 3, False
+
+
 class GlobalPooling(Layer):
-    """A pool over the `rank` axes between the batch and the channels."""
+    """A pool over all of the `rank` axes that are neither the batch nor the channels."""
 
     rank: ClassVar[int]
     _takes_maximum: ClassVar[bool]
 
     def __init__(self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.data_format = channels_last(data_format)
+        self.data_format = data_formats.standardize(data_format)
         self.keepdims = keepdims
         self.input_spec = InputSpec(ndim=self.rank + 2)
 
     def call(self, inputs: Tensor) -> Tensor:
         pool = ops.max if self._takes_maximum else ops.mean
-        return pool(inputs, tuple(range(1, self.rank + 1)), keepdims=self.keepdims)
+        return pool(inputs, self._axes, keepdims=self.keepdims)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        first = 2 if self.data_format == "channels_first" else 1
+        return tuple(range(first, first + self.rank))
 
 
 @catalog.add()
@@ -93,9 +113,9 @@ class GlobalAveragePooling1D(GlobalPooling):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             return super().call(inputs)
-        kept = aligned(mask, inputs)
-        total = ops.sum(ops.where(kept, widen(inputs), 0), 1, keepdims=self.keepdims)
-        count = ops.sum(ops.cast(kept, total.dtype), 1, keepdims=self.keepdims)
+        kept = ops.expand_dims(mask, 1) if self.data_format == "channels_first" else aligned(mask, inputs)
+        total = ops.sum(ops.where(kept, widen(inputs), 0), self._axes, keepdims=self.keepdims)
+        count = ops.sum(ops.cast(kept, total.dtype), self._axes, keepdims=self.keepdims)
         return ops.cast(total / ops.maximum(count, 1), self.compute_dtype)
 
 
@@ -104,6 +124,13 @@ class GlobalAveragePooling2D(GlobalPooling):
     """The mean over all pixels."""
 
     rank, _takes_maximum = 2, False
+
+
+@catalog.add()
+class GlobalAveragePooling3D(GlobalPooling):
+    """The mean over all voxels."""
+
+    rank, _takes_maximum = 3, False
 
 
 @catalog.add()
@@ -118,3 +145,10 @@ class GlobalMaxPooling2D(GlobalPooling):
     """The maximum over all pixels."""
 
     rank, _takes_maximum = 2, True
+
+
+@catalog.add()
+class GlobalMaxPooling3D(GlobalPooling):
+    """The maximum over all voxels."""
+
+    rank, _takes_maximum = 3, True

@@ -1,7 +1,8 @@
-"""Layers that make sequences and images longer or shorter: by repeating, padding or cropping."""
+"""Layers that make sequences, images and volumes longer or shorter: by repeating, padding or cropping."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from mirrored import ops
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
-from mirrored.ops.checks import channels_last, keyword, positive, positives
+from mirrored.ops import data_formats
+from mirrored.ops.checks import keyword, positive, positives
 from mirrored.ops.image import INTERPOLATIONS
 
 Margin = tuple[int, int]  # before and after
@@ -27,11 +29,25 @@ def _margin(name: str, value: Any) -> Margin:
     return int(ends[0]), int(ends[1])
 
 
-def _margins(name: str, value: Any) -> tuple[Margin, Margin]:
-    axes = _pair(value)
-    if len(axes) != 2:
-        raise ValueError(f"`{name}` must be n, (rows, columns) or ((top, bottom), (left, right)), but got {value!r}.")
-    return _margin(name, axes[0]), _margin(name, axes[1])
+def _margins(name: str, value: Any, rank: int) -> tuple[Margin, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    axes = value if isinstance(value, list | tuple) else [value] * rank
+    if len(axes) != rank:
+        raise ValueError(f"`{name}` must be n, or n or (before, after) for each of {rank} axes, but got {value!r}.")
+    return tuple(_margin(name, axis) for axis in axes)
+
+
+def _repeated(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Each cell `sizes` times along the spatial axes."""
+    batch, *lengths, channels = x.shape
+    pairs = list(zip(lengths, sizes, strict=True))
+    spaced = ops.expand_dims(x, tuple(range(2, 2 * len(sizes) + 1, 2)))
+    copies = ops.broadcast_to(spaced, (batch, *chain(*pairs), channels))
+    return ops.reshape(copies, (batch, *(length * size for length, size in pairs), channels))
+
+
+def _padded(x: Tensor, margins: Sequence[Margin]) -> Tensor:
+    return ops.pad(x, [(0, 0), *margins, (0, 0)])
 
 
 def _cropped(x: Tensor, margins: Sequence[Margin]) -> Tensor:
@@ -39,6 +55,25 @@ def _cropped(x: Tensor, margins: Sequence[Margin]) -> Tensor:
     if any(part.start >= part.stop for part in kept):
         raise ValueError(f"`cropping` must leave something of each axis, but takes off {list(margins)}.")
     return x[:, *kept]
+
+
+class Resampling(Layer):
+    """Changes the sizes of the `rank` spatial axes, in either `data_format`."""
+
+    rank: ClassVar[int]
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.data_format = data_formats.standardize(data_format)
+        self.input_spec = InputSpec(ndim=self.rank + 2)
+
+    def _resample(self, x: Tensor) -> Tensor:
+        """With the channels last."""
+        raise NotImplementedError
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = self._resample(data_formats.to_channels_last(inputs, self.data_format))
+        return data_formats.from_channels_last(y, self.data_format)
 
 
 @catalog.add()
@@ -51,12 +86,14 @@ class UpSampling1D(Layer):
         self.input_spec = InputSpec(ndim=3)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.repeat(inputs, self.size, axis=1)
+        return _repeated(inputs, [self.size])
 
 
 @catalog.add()
-class UpSampling2D(Layer):
+class UpSampling2D(Resampling):
     """Makes images `size` times as high and as wide."""
+
+    rank = 2
 
     def __init__(
         self,
@@ -65,43 +102,71 @@ class UpSampling2D(Layer):
         interpolation: str = "nearest",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self.size, self.data_format = positives("size", size, 2), channels_last(data_format)
+        super().__init__(data_format, **kwargs)
+        self.size = positives("size", size, 2)
         self.interpolation = keyword("interpolation", interpolation, INTERPOLATIONS)
-        self.input_spec = InputSpec(ndim=4)
 
-    def call(self, inputs: Tensor) -> Tensor:
-        (batch, height, width, channels), (down, across) = inputs.shape, self.size
-        if self.interpolation != "nearest":
-            return ops.image.resize(inputs, (height * down, width * across), self.interpolation)
-        copies = ops.broadcast_to(ops.expand_dims(inputs, (2, 4)), (batch, height, down, width, across, channels))
-        return ops.reshape(copies, (batch, height * down, width * across, channels))
+    def _resample(self, x: Tensor) -> Tensor:
+        if self.interpolation == "nearest":
+            return _repeated(x, self.size)
+        size = x.shape[1] * self.size[0], x.shape[2] * self.size[1]
+        return ops.image.resize(x, size, self.interpolation, data_format="channels_last")
 
 
 @catalog.add()
-class ZeroPadding1D(Layer):
+class UpSampling3D(Resampling):
+    """Repeats each voxel `size` times along the depth, the height and the width."""
+
+    rank = 3
+
+    def __init__(self, size: int | Sequence[int] = (2, 2, 2), data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.size = positives("size", size, 3)
+
+    def _resample(self, x: Tensor) -> Tensor:
+        return _repeated(x, self.size)
+
+
+@catalog.add()
+class ZeroPadding1D(Resampling):
     """Adds steps of zeros: `padding` at both ends, or (before, after)."""
 
-    def __init__(self, padding: int | Sequence[int] = 1, data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.padding, self.data_format = _margin("padding", padding), channels_last(data_format)
-        self.input_spec = InputSpec(ndim=3)
+    rank = 1
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return ops.pad(inputs, [(0, 0), self.padding, (0, 0)])
+    def __init__(self, padding: int | Sequence[int] = 1, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.padding = _margin("padding", padding)
+
+    def _resample(self, x: Tensor) -> Tensor:
+        return _padded(x, [self.padding])
+
+
+class ZeroPadding(Resampling):
+    """`padding` is one number for all sides, one for each axis, or (before, after) for each axis."""
+
+    def __init__(self, padding: Any = 1, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.padding = _margins("padding", padding, self.rank)
+
+    def _resample(self, x: Tensor) -> Tensor:
+        return _padded(x, self.padding)
 
 
 @catalog.add()
-class ZeroPadding2D(Layer):
+class ZeroPadding2D(ZeroPadding):
     """Adds a border of zeros: `padding` all round, (rows, columns), or ((top, bottom), (left, right))."""
 
-    def __init__(self, padding: Any = (1, 1), data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.padding, self.data_format = _margins("padding", padding), channels_last(data_format)
-        self.input_spec = InputSpec(ndim=4)
+    rank = 2
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return ops.pad(inputs, [(0, 0), *self.padding, (0, 0)])
+    def __init__(self, padding: Any = (1, 1), data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(padding, data_format, **kwargs)
+
+
+@catalog.add()
+class ZeroPadding3D(ZeroPadding):
+    """Surrounds a volume with zeros: `padding` all round, or for each axis a number or (before, after)."""
+
+    rank = 3
 
 
 @catalog.add()
@@ -117,14 +182,29 @@ class Cropping1D(Layer):
         return _cropped(inputs, [self.cropping])
 
 
+class Cropping(Resampling):
+    """`cropping` is one number for all sides, one for each axis, or (before, after) for each axis."""
+
+    def __init__(self, cropping: Any = 1, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.cropping = _margins("cropping", cropping, self.rank)
+
+    def _resample(self, x: Tensor) -> Tensor:
+        return _cropped(x, self.cropping)
+
+
 @catalog.add()
-class Cropping2D(Layer):
+class Cropping2D(Cropping):
     """Removes a border: `cropping` all round, (rows, columns), or ((top, bottom), (left, right))."""
 
-    def __init__(self, cropping: Any = ((0, 0), (0, 0)), data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.cropping, self.data_format = _margins("cropping", cropping), channels_last(data_format)
-        self.input_spec = InputSpec(ndim=4)
+    rank = 2
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return _cropped(inputs, self.cropping)
+    def __init__(self, cropping: Any = ((0, 0), (0, 0)), data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(cropping, data_format, **kwargs)
+
+
+@catalog.add()
+class Cropping3D(Cropping):
+    """Removes the outside of a volume: `cropping` all round, or for each axis a number or (before, after)."""
+
+    rank = 3

@@ -9,20 +9,22 @@ from mirrored.graph.tensor import Tensor
 from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.symbolic import PartialShape, is_shape
-from mirrored.ops.checks import channels_last, positive
+from mirrored.ops import data_formats
+from mirrored.ops.checks import positive
 
 
 @catalog.add()
 class Flatten(Layer):
-    """Makes each sample a vector."""
+    """Makes each sample a vector, whose order is that of "channels_last" whatever the `data_format`."""
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.data_format = channels_last(data_format)
+        self.data_format = data_formats.standardize(data_format)
         self.input_spec = InputSpec(min_ndim=1)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.reshape(inputs, (len(inputs), math.prod(inputs.shape[1:])))
+        x = data_formats.to_channels_last(inputs, self.data_format) if inputs.ndim > 2 else inputs
+        return ops.reshape(x, (len(x), math.prod(x.shape[1:])))
 
 
 @catalog.add()

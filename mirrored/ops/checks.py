@@ -44,12 +44,3 @@ def non_negative(name: str, value: Any) -> float:
     if not isinstance(value, int | float | np.number) or not float(value) >= 0:
         raise ValueError(f"`{name}` must be a number of 0 or more, but got {value!r}.")
     return float(value)
-
-
-def channels_last(data_format: str | None) -> str:
-    if data_format not in (None, "channels_last"):
-        raise ValueError(
-            f"`data_format` must be 'channels_last', but got {data_format!r}. "
-            "Move the channels to the last axis first, with `ops.transpose`."
-        )
-    return "channels_last"

@@ -1,4 +1,7 @@
-"""Ops on images of shape (batch, height, width, channels), or on one image without the batch axis."""
+"""Ops on images of shape (batch, height, width, channels), or on one image without the batch axis.
+
+With `data_format="channels_first"`, the channels come before the height.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +13,13 @@ from mirrored.graph import dtypes, indexing
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, slice_axis
 from mirrored.graph.tensor import Array, Tensor, constant
-from mirrored.graph.window import Pair, Window
+from mirrored.graph.window import Sizes, Window
 from mirrored.omitted import explain_omitted
 from mirrored.ops import arithmetic
 from mirrored.ops.arithmetic import clip, floor, minimum, sign, where
-from mirrored.ops.checks import channels_last, one_of
+from mirrored.ops.checks import one_of
 from mirrored.ops.core import cast, rounded_like, to_ints, to_tensor
+from mirrored.ops.data_formats import from_channels_last, to_channels_last
 from mirrored.ops.dispatch import operation
 from mirrored.ops.reductions import sum as total
 from mirrored.ops.shapes import pad, swapaxes
@@ -48,13 +52,16 @@ FILL_MODES: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 def _images(images: Any, data_format: str | None) -> Tensor:
     x = to_tensor(images)
-    channels_last(data_format)
     if x.ndim not in (3, 4):
         raise ValueError(f"Images are (height, width, channels), with or without a batch, but got shape {x.shape}.")
-    return x
+    return to_channels_last(x, data_format, x.ndim - 3)
 
 
-def _pair(name: str, value: Any) -> Pair:
+def _in_format(images: Tensor, data_format: str | None) -> Tensor:
+    return from_channels_last(images, data_format, images.ndim - 3)
+
+
+def _pair(name: str, value: Any) -> Sizes:
     numbers = to_ints(value)
     if len(numbers) not in (1, 2) or min(numbers) < 1:
         raise ValueError(f"`{name}` must be a positive height and width, but got {value!r}.")
@@ -96,9 +103,9 @@ def resize(
         margins = max(fitted[0] - rows, 0) // 2, max(fitted[1] - columns, 0) // 2
         x = _padded(x, margins, margins, fill_value)
     if interpolation == "nearest":
-        return _nearest(_nearest(x, -3, height), -2, width)
+        return _in_format(_nearest(_nearest(x, -3, height), -2, width), data_format)
     y = _resampled(_resampled(x, -3, height, interpolation, antialias), -2, width, interpolation, antialias)
-    return rounded_like(widen(y), x)
+    return _in_format(rounded_like(widen(y), x), data_format)
 
 
 def crop_center(x: Tensor, height: int, width: int) -> Tensor:
@@ -148,7 +155,8 @@ def extract_patches(
             )
         else:
             x = _pick(x, cells, axis)
-    return reshape(swapaxes(x, -4, -3), (*x.shape[:-5], *window.result, math.prod(window.size) * x.shape[-1]))
+    patches = reshape(swapaxes(x, -4, -3), (*x.shape[:-5], *window.result, math.prod(window.size) * x.shape[-1]))
+    return _in_format(patches, data_format)
 
 
 @operation
@@ -174,7 +182,8 @@ def affine_transform(
     depth = c0 * x + c1 * y + 1
     rows, columns = (b0 * x + b1 * y + b2) / depth, (a0 * x + a1 * y + a2) / depth
     result = sample(pixels, rows, columns, interpolation, fill_mode, fill_value)
-    return cast(result if dtypes.is_float(pixels.dtype) else arithmetic.round(result), pixels.dtype)
+    result = result if dtypes.is_float(pixels.dtype) else arithmetic.round(result)
+    return _in_format(cast(result, pixels.dtype), data_format)
 
 
 def pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -215,7 +224,8 @@ def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
     x = _images(images, data_format)
     if x.shape[-1] not in (1, 3):
         raise ValueError(f"rgb_to_grayscale needs 3 channels, but got shape {x.shape}.")
-    return x if x.shape[-1] == 1 else cast(total(widen(x) * [0.2989, 0.587, 0.114], -1, keepdims=True), x.dtype)
+    gray = x if x.shape[-1] == 1 else cast(total(widen(x) * [0.2989, 0.587, 0.114], -1, keepdims=True), x.dtype)
+    return _in_format(gray, data_format)
 
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists

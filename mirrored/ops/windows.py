@@ -1,6 +1,7 @@
-"""Convolutions and pools over sequences (batch, steps, channels) and images (batch, rows, columns, channels).
+"""Convolutions and pools over sequences, images and volumes: (batch, 1 to 3 spatial axes, channels).
 
-Kernels have Keras's layouts. A sequence is treated as an image of one row.
+With `data_format="channels_first"` the channels follow the batch. Kernels have Keras's layouts in either case.
+A sequence is treated as an image of one row.
 """
 
 from typing import Any
@@ -9,44 +10,45 @@ from mirrored.graph import convolution, pooling
 from mirrored.graph.elementwise import promote
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, transpose
-from mirrored.graph.tensor import Tensor, constant
-from mirrored.graph.window import Pair, Window
-from mirrored.ops.checks import channels_last
+from mirrored.graph.tensor import Tensor
+from mirrored.graph.window import Sizes, Window
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
+from mirrored.ops.data_formats import channel_axis, from_channels_last, to_channels_last
 from mirrored.ops.dispatch import operation
 
 
 def _image(x: Tensor, data_format: str | None) -> Tensor:
-    channels_last(data_format)
-    if x.ndim not in (3, 4):
+    """As the primitives want it: two or three spatial axes, and then the channels."""
+    if x.ndim not in (3, 4, 5):
         raise ValueError(
-            "Convolutions and pools take (batch, steps, channels) or (batch, rows, columns, channels), "
-            f"but got shape {x.shape}."
+            f"Convolutions and pools take a batch axis, 1 to 3 spatial axes and channels, but got shape {x.shape}."
         )
-    return x if x.ndim == 4 else reshape(x, (len(x), 1, *x.shape[1:]))
+    x = to_channels_last(x, data_format)
+    return x if x.ndim > 3 else reshape(x, (len(x), 1, *x.shape[1:]))
 
 
-def _like(image: Tensor, x: Tensor) -> Tensor:
-    return image if x.ndim == 4 else reshape(image, (len(image), *image.shape[2:]))
+def _like(image: Tensor, x: Tensor, data_format: str | None) -> Tensor:
+    return from_channels_last(image if x.ndim > 3 else reshape(image, (len(image), *image.shape[2:])), data_format)
 
 
-def _extent(image: Tensor) -> Pair:
-    return image.shape[1], image.shape[2]
+def _extent(image: Tensor) -> Sizes:
+    return image.shape[1:-1]
 
 
-def _pair(value: Any, x: Tensor, name: str, least: int = 1) -> Pair:
-    """A setting for (rows, columns), from one number or one for each spatial axis of `x`."""
-    numbers = to_ints(value)
-    if len(numbers) not in (1, x.ndim - 2) or min(numbers) < least:
-        raise ValueError(f"{name} needs {x.ndim - 2} integers of {least} or more, or just one, not {value}.")
-    return numbers[0] if x.ndim == 4 else least, numbers[-1]
+def _sizes(value: Any, x: Tensor, name: str, least: int = 1) -> Sizes:
+    """A setting for each spatial axis of `_image(x)`, from one number or one for each spatial axis of `x`."""
+    numbers, rank = to_ints(value), x.ndim - 2
+    if len(numbers) not in (1, rank) or min(numbers) < least:
+        raise ValueError(f"{name} needs {rank} integers of {least} or more, or just one, not {value}.")
+    return (least, *numbers) if rank == 1 else numbers * (rank // len(numbers))
 
 
 def _filters(kernel: Tensor, x: Tensor) -> Tensor:
     """The kernel with its last axis first, as the primitives want it."""
     if kernel.ndim != x.ndim:
         raise ValueError(f"Inputs of shape {x.shape} need a kernel of as many axes, but got {kernel.shape}.")
-    return transpose(reshape(kernel, (1, *kernel.shape)[-4:]), (3, 0, 1, 2))
+    kernel = kernel if kernel.ndim > 3 else reshape(kernel, (1, *kernel.shape))
+    return transpose(kernel, (-1, *range(kernel.ndim - 1)))
 
 
 @operation
@@ -61,12 +63,12 @@ def conv(
     """`kernel` is (*window, in / groups, out). `padding` may also be "causal"."""
     x, kernel = promote(inputs, kernel, at_least="float32")
     image, filters = _image(x, data_format), _filters(kernel, x)
-    groups, rest = divmod(x.shape[-1], kernel.shape[-2])
+    groups, rest = divmod(image.shape[-1], kernel.shape[-2])
     if rest or kernel.shape[-1] % groups:
-        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {x.shape[-1]} channels.")
-    steps, dilation = _pair(strides, x, "strides"), _pair(dilation_rate, x, "dilation_rate")
+        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {image.shape[-1]} channels.")
+    steps, dilation = _sizes(strides, x, "strides"), _sizes(dilation_rate, x, "dilation_rate")
     window = Window.over(_extent(image), _extent(filters), steps, padding.lower(), dilation)
-    return _like(convolution.conv(image, filters, window, groups), x)
+    return _like(convolution.conv(image, filters, window, groups), x, data_format)
 
 
 @operation
@@ -80,7 +82,7 @@ def depthwise_conv(
 ) -> Tensor:
     """`kernel` is (*window, in, multiplier)."""
     x, kernel = promote(inputs, kernel)
-    if kernel.shape[-2:-1] != x.shape[-1:]:
+    if kernel.shape[-2:-1] != (x.shape[channel_axis(data_format)],):
         raise ValueError(f"A depthwise kernel of shape {kernel.shape} does not fit inputs of shape {x.shape}.")
     return conv(x, reshape(kernel, (*kernel.shape[:-2], 1, -1)), strides, padding, data_format, dilation_rate)
 
@@ -97,7 +99,7 @@ def separable_conv(
 ) -> Tensor:
     """`depthwise_conv`, and then a 1x1 `conv` that mixes the channels."""
     spatial = depthwise_conv(inputs, depthwise_kernel, strides, padding, data_format, dilation_rate)
-    return conv(spatial, pointwise_kernel)
+    return conv(spatial, pointwise_kernel, data_format=data_format)
 
 
 @operation
@@ -113,14 +115,14 @@ def conv_transpose(
     """`kernel` is (*window, out, in). This is the gradient of the convolution that goes the other way."""
     x, kernel = promote(inputs, kernel, at_least="float32")
     image, filters = _image(x, data_format), _filters(kernel, x)
-    if kernel.shape[-1] != x.shape[-1]:
-        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {x.shape[-1]} channels.")
-    steps, dilation = _pair(strides, x, "strides"), _pair(dilation_rate, x, "dilation_rate")
-    extra = (None, None) if output_padding is None else _pair(output_padding, x, "output_padding", least=0)
+    if kernel.shape[-1] != image.shape[-1]:
+        raise ValueError(f"A kernel of shape {kernel.shape} does not fit inputs with {image.shape[-1]} channels.")
+    steps, dilation = _sizes(strides, x, "strides"), _sizes(dilation_rate, x, "dilation_rate")
+    extra = [None] * len(steps) if output_padding is None else _sizes(output_padding, x, "output_padding", least=0)
     axes = zip(_extent(image), _extent(filters), steps, dilation, extra, strict=True)
     result, before, after = zip(*(_undone(*axis, padding.lower()) for axis in axes), strict=True)
     window = Window(result, _extent(filters), steps, dilation, before, after)
-    return _like(convolution.conv_input_grad(image, filters, window), x)
+    return _like(convolution.conv_input_grad(image, filters, window), x, data_format)
 
 
 def _undone(
@@ -140,8 +142,8 @@ def _undone(
 
 
 def _pooling(image: Tensor, x: Tensor, pool_size: Any, strides: Any, padding: str) -> Window:
-    size = _pair(pool_size, x, "pool_size")
-    steps = size if strides is None else _pair(strides, x, "strides")
+    size = _sizes(pool_size, x, "pool_size")
+    steps = size if strides is None else _sizes(strides, x, "strides")
     return Window.over(_extent(image), size, steps, padding.lower())
 
 
@@ -152,7 +154,7 @@ def max_pool(
     """The greatest value in each window. `strides` defaults to `pool_size`."""
     (x,) = promote(inputs, at_least="float32")
     image = _image(x, data_format)
-    return _like(pooling.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x)
+    return _like(pooling.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x, data_format)
 
 
 @operation
@@ -163,6 +165,4 @@ def average_pool(
     x = to_tensor(inputs)
     image = widen(_image(x, data_format))
     window = _pooling(image, x, pool_size, strides, padding)
-    counts = pooling.cells_counted(window)
-    share = constant(1 / (counts.max() if counts.min() == counts.max() else counts), image.dtype)
-    return _like(rounded_like(pooling.sum_pool(image, window) * share, x), x)
+    return _like(rounded_like(pooling.average_pool(image, window), x), x, data_format)

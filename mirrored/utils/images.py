@@ -8,10 +8,11 @@ import numpy as np
 
 from mirrored import ops
 from mirrored.graph.tensor import Array
+from mirrored.ops import data_formats
 from mirrored.ops.checks import one_of
 from mirrored.utils.file_datasets import FileBatching
 from mirrored.utils.folders import FileType, list_samples
-from mirrored.utils.pictures import COLOR_MODES, converted, opened, pillow
+from mirrored.utils.pictures import COLOR_MODES, converted, img_to_array, opened, pillow
 
 _IMAGES = FileType(
     "images",
@@ -49,19 +50,20 @@ def image_dataset_from_directory(
     Hidden files and folders are skipped. A class with no images, or an image that is left out, gets a warning.
     """
     one_of("color_mode", color_mode, COLOR_MODES)
-    one_of("data_format", data_format, (None, "channels_last"))
+    data_format = data_formats.standardize(data_format)
     one_of("format", format, ("tf", "grain"))
     batching = FileBatching(label_mode, batch_size, shuffle, seed, validation_split, subset)
     pillow()
 
     def resize(pixels: Array) -> Any:
-        return ops.image.resize(pixels, image_size, interpolation, False, crop_to_aspect_ratio, pad_to_aspect_ratio)
+        fitting = crop_to_aspect_ratio, pad_to_aspect_ratio
+        return ops.image.resize(pixels, image_size, interpolation, False, *fitting, data_format=data_format)
 
     def read(path: str) -> Array:
         with opened(path) as image:
-            pixels = np.asarray(converted(image, color_mode), np.float32)
-        return np.asarray(resize(np.atleast_3d(pixels)))
+            pixels = img_to_array(converted(image, color_mode), data_format)
+        return np.asarray(resize(pixels))
 
-    resize(np.zeros((2, 2, 1), np.float32))  # so that it refuses bad arguments now
+    resize(np.zeros((2, 2, 2), np.float32))  # so that it refuses bad arguments now
     listing = list_samples(directory, _IMAGES, labels, class_names, follow_links)
     return batching.datasets(listing, lambda paths: np.stack(list(map(read, paths))), _IMAGES.noun, verbose)

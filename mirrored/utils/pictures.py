@@ -9,7 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from mirrored.graph.tensor import Array
-from mirrored.ops.checks import channels_last, one_of
+from mirrored.ops import data_formats
+from mirrored.ops.checks import one_of
 
 COLOR_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "hamming", "box", "lanczos")
@@ -86,21 +87,25 @@ def _middle(size: tuple[int, int], like: tuple[int, int]) -> tuple[int, int, int
     return left, top, left + width, top + height
 
 
+def _channel_axis(data_format: str | None) -> int:
+    return 0 if data_formats.standardize(data_format) == "channels_first" else -1
+
+
 def img_to_array(img: Any, data_format: str | None = None, dtype: Any = None) -> Array:
-    """The pixels as (height, width, channels), by default in float32."""
-    channels_last(data_format)
+    """The pixels as (height, width, channels), or with the channels first, by default in float32."""
     pixels = np.asarray(img, dtype or "float32")
     if pixels.ndim not in (2, 3):
         raise ValueError(f"`img` must be one image, but has shape {pixels.shape}.")
-    return np.atleast_3d(pixels)
+    return np.moveaxis(np.atleast_3d(pixels), -1, _channel_axis(data_format))
 
 
 def array_to_img(x: Any, data_format: str | None = None, scale: bool = True, dtype: Any = None) -> Any:
-    """A Pillow image of (height, width, channels). `scale` stretches the values to span 0 to 255."""
-    channels_last(data_format)
-    pixels = np.asarray(x, dtype or "float32")
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
-        raise ValueError(f"`x` must be one image with 1, 3 or 4 channels last, but has shape {pixels.shape}.")
+    """A Pillow image of what `img_to_array` gives. `scale` stretches the values to span 0 to 255."""
+    pixels, axis = np.asarray(x, dtype or "float32"), _channel_axis(data_format)
+    if pixels.ndim != 3 or pixels.shape[axis] not in (1, 3, 4):
+        place = "last" if axis else "first"
+        raise ValueError(f"`x` must be one image with 1, 3 or 4 channels {place}, but has shape {pixels.shape}.")
+    pixels = np.moveaxis(pixels, axis, -1)
     if scale:
         pixels = pixels - pixels.min()
         pixels = pixels / (pixels.max() or 1) * 255

@@ -185,6 +185,11 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
         specs = ((4, 10, 9, ins), dtype), ((outs, *size, ins // groups), dtype)
         case(f"conv-{name}-{dtype}", with_gradients(conv), *specs)
 
+for strides in ((1, 1, 1), (2, 1, 2)):
+    conv = partial(convolution.conv, window=Window.over((5, 6, 7), (3, 3, 3), strides, "same"))
+    specs = ((3, 5, 6, 7, 8), "float16"), ((8, 3, 3, 3, 8), "float16")
+    case(f"conv-volume-{strides[0]}-float16", with_gradients(conv), *specs)
+
 heads = with_gradients(lambda x: attention.attention(*custom.split(x, [2, 2, 2], 2), scale=0.2))
 case("attention-one-product-float16", heads, ((3, 40, 6, 32), "float16"))
 

@@ -101,7 +101,10 @@ def test_the_cases_reach_every_handwritten_kernel():
         ((7, 5), ("unary-float16", "unary-int32", "binary-bfloat16", "binary-int64", "casts-float64", "uniform")),
         ((9, 0), ("views", "many-tasks", "reduce-(20000, 64)-0-float32", "normalize-(8, 20, 256)-float16")),
         ((7, 5), ("transpose-float16", "lookup-16-float16", "pool-wide", "conv-thin-float16", "reduce-int64")),
-        ((9, 0), ("transpose-bfloat16", "finite-bfloat16", "scatter-int", "conv-plain-bfloat16")),
+        (
+            (9, 0),
+            ("transpose-bfloat16", "finite-bfloat16", "scatter-int", "conv-plain-bfloat16", "conv-volume-2-float16"),
+        ),
     ],
 )
 def test_kernels_compile(names, capability, tmp_path, monkeypatch):

@@ -37,6 +37,31 @@ def convolutions_2d(K, L, x):
     ]
 
 
+def volumes(K, L, x):
+    x = L.Reshape((5, 3, 4, 2))(x)
+    return [
+        L.Conv3D(4, (3, 2, 2), (2, 1, 2), "same", groups=2, activation="tanh")(x),
+        L.Conv3DTranspose(2, (2, 3, 1), 2, "same")(x),
+        L.MaxPooling3D(2, padding="same")(L.ZeroPadding3D(((1, 0), (0, 1), (2, 2)))(x)),
+        L.AveragePooling3D((3, 2, 2), 2, "same")(L.UpSampling3D((1, 2, 1))(x)),
+        L.GlobalMaxPooling3D()(L.Cropping3D((1, 0, 1))(x)),
+        L.GlobalAveragePooling3D(keepdims=True)(L.SpatialDropout3D(0.0)(x)),
+    ]
+
+
+def channels_first(K, L, x):
+    first = {"data_format": "channels_first"}
+    row, volume = L.Reshape((5, -1))(x), L.Reshape((5, 3, 4, 2))(x)
+    return [
+        L.Conv1D(3, 2, padding="causal", activation="softmax", **first)(L.ZeroPadding1D(**first)(row)),
+        L.GlobalAveragePooling1D(**first)(L.MaxPooling1D(2, **first)(L.DepthwiseConv1D(2, **first)(row))),
+        L.Flatten(**first)(L.SeparableConv2D(3, 2, **first)(L.UpSampling2D((1, 2), **first)(x))),
+        L.Cropping2D((1, 0), **first)(L.Conv2DTranspose(2, 3, 2, **first)(L.AveragePooling2D(2, **first)(x))),
+        L.GlobalMaxPooling3D(**first)(L.Conv3D(2, 2, **first)(L.ZeroPadding3D(**first)(volume))),
+        L.CenterCrop(2, 3, **first)(L.Resizing(3, 8, **first)(x)),
+    ]
+
+
 def resizing(K, L, x):
     return [
         L.UpSampling2D((1, 3))(x),
@@ -125,7 +150,7 @@ def transformers(K, L, x):
 
 
 SEQUENCES = (convolutions_1d, masked_sequences, transformers)
-IMAGES = (convolutions_2d, resizing, features, products, attention_axes)
+IMAGES = (convolutions_2d, volumes, channels_first, resizing, features, products, attention_axes)
 
 
 def model_of(K, make, shape):

@@ -161,7 +161,7 @@ def test_symbolic_arguments_take_the_call():
         (lambda x: ops.einsum("abc->aa", x), "no formula"),
         (lambda x: ops.einsum("abc,acb", x, x), "do not fit"),
         (lambda x: ops.conv(x, np.ones((2, 4, 3))), "6 channels"),
-        (lambda x: ops.max_pool(x, 2, data_format="channels_first"), "channels_last"),
+        (lambda x: ops.max_pool(x, 2, data_format="NCHW"), "channels_last"),
         (lambda x: ops.categorical_crossentropy(x[..., 0], x), "use sparse_categorical"),
         (lambda x: ops.sparse_categorical_crossentropy(x, x), "use categorical"),
     ],
