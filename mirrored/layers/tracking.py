@@ -9,6 +9,7 @@ import numpy as np
 from mirrored import tree
 from mirrored.graph.tensor import Array
 from mirrored.layers.reads import Observed
+from mirrored.runtime.storage import exclusive
 from mirrored.serialization import Configurable
 from mirrored.variables import Tally, Variable
 
@@ -42,7 +43,7 @@ class Tracker(Observed, Configurable):
 
     def _attributes(self, cls: type[T]) -> list[T]:
         """What its attributes hold, in the order of arrival: a layer appended to a list arrives when made."""
-        attributes = {name: value for name, value in vars(self).items() if name not in _BOOKKEEPING}
+        attributes = {name: value for name, value in vars(self).copy().items() if name not in _BOOKKEEPING}
         arrivals = [
             (max(self._assigned_at.get(name, 0), item._created_at if isinstance(item, Tracker) else 0), item)
             for name, item in self._finder.find(attributes, cls, _newest)
@@ -113,8 +114,10 @@ class Tracker(Observed, Configurable):
         return self.non_trainable_weights
 
     def get_weights(self) -> list[Array]:
-        """Copies of the `weights`, as NumPy arrays."""
-        return [weight.numpy() for weight in self.weights]
+        """Copies of the `weights`, as NumPy arrays. While another thread trains, all are from the same step."""
+        weights = self.weights
+        with exclusive(weight.storage for weight in weights):
+            return [weight.numpy() for weight in weights]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """The inverse of `get_weights`. If any array does not fit, no weight changes."""
@@ -128,5 +131,6 @@ class Tracker(Observed, Configurable):
                     f"Weight {variable.path!r} of layer {self.name!r} needs real numbers of shape "
                     f"{variable.shape}, but got {array.dtype.name} of shape {array.shape}."
                 )
-        for variable, array in zip(variables, arrays, strict=True):
-            variable.assign(array)
+        with exclusive(variable.storage for variable in variables):
+            for variable, array in zip(variables, arrays, strict=True):
+                variable.assign(array)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mirrored.backends.base import Workspace
 from mirrored.compiler.program import Program
 from mirrored.config import Settings
-from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.all_gather import AllGather
 from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 
@@ -33,10 +33,10 @@ class AccumulatingStep(Step):
         returned: Any,
         workspace: Workspace,
         settings: Settings,
-        completer: Completer,
+        all_gather: AllGather,
     ) -> None:
-        super().__init__(program, state, returned, workspace, settings, completer)
-        self._light = Step(lull.program, state, returned, workspace, settings, completer, outputs=self.blocks)
+        super().__init__(program, state, returned, workspace, settings, all_gather)
+        self._light = Step(lull.program, state, returned, workspace, settings, all_gather, outputs=self.blocks)
         self._lull, self._left = lull, 0
 
     def run(self) -> None:

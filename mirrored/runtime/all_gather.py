@@ -1,5 +1,6 @@
-"""Making a variable whole again on every replica, after steps that left it in shares."""
+"""Making a variable whole again on every replica, after steps that left it in shards."""
 
+import threading
 from collections.abc import Callable, Sequence
 from itertools import count
 
@@ -15,18 +16,26 @@ from mirrored.devices.interconnect import Topology
 _STATE = Slot("state")
 
 
-class Completer:
-    """It has a workspace of its own, because variables keep it, and they may outlive their model's arenas."""
+class AllGather:
+    """Gathers variables. It has a workspace of its own, because they keep it, and may outlive their model's arenas."""
 
     def __init__(self, backend: Backend, topology: Topology, algorithm: str) -> None:
         self._workspace, self._topology, self._algorithm = Workspace(backend), topology, algorithm
+        self._lock = threading.RLock()  # for the workspace
 
     def load(self, blocks: Sequence[Block], dtype: str, shares: Shares) -> Callable[[], None]:
-        """A function that copies each replica's share of its block to the others."""
+        """A function that copies each replica's shard of its block to the others."""
         program = self._program(dtype, shares)
         bound = {(replica, _STATE): block for replica, block in enumerate(blocks)}
-        bound |= {(r, HOST): self._workspace.reserve(r, HOST, n) for r, n in enumerate(program.host_bytes) if n}
-        return self._workspace.backend.load(program, bound, self._workspace, config.current())
+        with self._lock:
+            bound |= {(r, HOST): self._workspace.reserve(r, HOST, n) for r, n in enumerate(program.host_bytes) if n}
+            run = self._workspace.backend.load(program, bound, self._workspace, config.current())
+
+        def run_alone() -> None:
+            with self._lock:
+                run()
+
+        return run_alone
 
     def _program(self, dtype: str, shares: Shares) -> Program:
         numbers, size = count(), shares.parts[-1].stop

@@ -25,7 +25,7 @@ from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Trace, tracing
 from mirrored.runtime import capacity
 from mirrored.runtime.accumulating import AccumulatingStep, Lull
-from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.all_gather import AllGather
 from mirrored.runtime.faults import Faults
 from mirrored.runtime.fingerprints import fingerprint
 from mirrored.runtime.step import Step
@@ -96,8 +96,8 @@ class Function:
     def _load(self, plan: _Plan, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
         grown = workspace.copy()
-        completer = Completer(self.backend, plan.topology, self.placement.all_reduce)
-        rest = plan.state, plan.returned, grown, config.current(), completer
+        all_gather = AllGather(self.backend, plan.topology, self.placement.all_reduce)
+        rest = plan.state, plan.returned, grown, config.current(), all_gather
         step = AccumulatingStep(plan.program, plan.lull, *rest) if plan.lull else Step(plan.program, *rest)
         step.fingerprint = plan.fingerprint
         workspace.adopt(grown)

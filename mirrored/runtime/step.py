@@ -13,8 +13,8 @@ from mirrored.compiler.program import ARENA, HOST, Program, Slot
 from mirrored.config import Settings
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
-from mirrored.runtime.all_gather import Completer
-from mirrored.runtime.storage import Lease, Mirror, Storage, Use
+from mirrored.runtime.all_gather import AllGather
+from mirrored.runtime.storage import Access, Lease, Mirror, Storage, exclusive
 
 
 class Step:
@@ -29,7 +29,7 @@ class Step:
         returned: Any,
         workspace: Workspace,
         settings: Settings,
-        completer: Completer | None = None,
+        all_gather: AllGather | None = None,
         outputs: Blocks | None = None,
     ) -> None:
         """`outputs` are another step's blocks, if this one is to leave its results in the same place."""
@@ -39,7 +39,7 @@ class Step:
         self.backend = workspace.backend
         self.blocks: dict[tuple[int, Slot], Block] = {}
         self._lease = Lease()
-        self._loans = self._bind_state(state, completer)
+        self._loans = self._bind_state(state, all_gather)
         self._bind_the_rest(workspace)
         self.blocks.update({key: block for key, block in (outputs or {}).items() if key[1].kind == "output"})
         self._load = partial(self.backend.load, program, self.blocks, workspace, settings)
@@ -50,7 +50,9 @@ class Step:
         self.backend.synchronize()
         self._run, self.has_run = self._load(), False
 
-    def _bind_state(self, state: Sequence[Storage], completer: Completer | None) -> list[tuple[Storage, Mirror, Use]]:
+    def _bind_state(
+        self, state: Sequence[Storage], all_gather: AllGather | None
+    ) -> list[tuple[Storage, Mirror, Access]]:
         reads: dict[int, set[str]] = defaultdict(set)
         writes: dict[int, set[str]] = defaultdict(set)
         for instruction in self.program.instructions:
@@ -63,8 +65,8 @@ class Step:
             for dtype, blocks in mirror.blocks.items():
                 self.blocks.update({(r, Slot("state", number, dtype)): block for r, block in enumerate(blocks)})
             completed = [slot.dtype for slot in self.program.completed if slot.number == number]
-            use = Use(reads[number], writes[number], self.program.spread.get(number), completer, completed)
-            loans.append((state[number], mirror, use))
+            access = Access(reads[number], writes[number], self.program.spread.get(number), all_gather, completed)
+            loans.append((state[number], mirror, access))
         return loans
 
     def _bind_the_rest(self, workspace: Workspace) -> None:
@@ -82,7 +84,7 @@ class Step:
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
     def writes(self, storage: Storage) -> bool:
-        return any(lent is storage and use.writes for lent, _, use in self._loans)
+        return any(lent is storage and access.writes for lent, _, access in self._loans)
 
     @property
     def is_undisturbed(self) -> bool:
@@ -101,11 +103,15 @@ class Step:
 
     def run(self) -> None:
         """Start the step. It may still be running when this returns."""
-        if not self._lease.valid:
-            for storage, mirror, use in self._loans:
-                storage.lend(self._lease, mirror, use)
-            self._lease.valid = True
-        self._run()
+        with self._lease.lock:
+            if is_leased := self._lease.valid:
+                self._run()
+        if not is_leased:
+            with exclusive(storage for storage, _, _ in self._loans):
+                for storage, mirror, access in self._loans:
+                    storage.lend(self._lease, mirror, access)
+                self._lease.valid = True
+                self._run()
         self.has_run = True
 
     def download(self, outs: Sequence[Array]) -> None:

@@ -1,6 +1,12 @@
-"""Where a variable's value is: on the host, or on the replicas that last used it."""
+"""Where a variable's value is: on the host, or on the replicas that last used it.
 
-from collections.abc import Callable, Collection, Sequence
+Any thread may read, assign or move a value. Locks are taken in one order, so there is no deadlock: storages by
+their ids, and then one lease at a time.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,20 +18,20 @@ from mirrored.backends.base import Backend, Block
 from mirrored.compiler.layouts import Partial, Shares
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
-from mirrored.runtime.all_gather import Completer
+from mirrored.runtime.all_gather import AllGather
 
 
-class Use(NamedTuple):
-    """The dtypes in which a program reads and writes a variable, and how it spreads it, if it does."""
+class Access(NamedTuple):
+    """The dtypes in which a program reads and writes a variable, and the layout in which it keeps it."""
 
     reads: Collection[str]
     writes: Collection[str]
     layout: Shares | Partial | None = None
-    completer: Completer | None = None  # for shares
-    completed: Collection[str] = ()  # the dtypes that it still needs and leaves whole
+    all_gather: AllGather | None = None  # which makes shards whole again
+    gathered: Collection[str] = ()  # the dtypes that the program leaves whole all the same
 
     def layout_of(self, dtype: str) -> Shares | Partial | None:
-        return None if dtype in self.completed else self.layout
+        return None if dtype in self.gathered else self.layout
 
 
 @dataclass(eq=False)
@@ -37,21 +43,21 @@ class Mirror:
 
     backend: Backend
     blocks: dict[str, list[Block]] = field(default_factory=dict)
-    current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold today's value
-    spread: dict[str, Use] = field(default_factory=dict)  # those of them that no replica has whole, and who did that
-    _completions: dict[tuple[str, Shares], Callable[[], None]] = field(default_factory=dict)
+    current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
+    spread: dict[str, Access] = field(default_factory=dict)  # those that no replica has whole, and their last write
+    _gathers: dict[tuple[str, Shares], Callable[[], None]] = field(default_factory=dict)
 
     def layout(self, dtype: str) -> Shares | Partial | None:
         return self.spread[dtype].layout if dtype in self.spread else None
 
-    def complete(self, dtype: str) -> None:
-        """Give every replica all the shares."""
-        shares, completer = self.spread[dtype].layout, self.spread[dtype].completer
-        assert isinstance(shares, Shares)
-        assert completer
-        if (dtype, shares) not in self._completions:
-            self._completions[dtype, shares] = completer.load(self.blocks[dtype], dtype, shares)
-        self._completions[dtype, shares]()
+    def gather(self, dtype: str) -> None:
+        """Give every replica all the shards."""
+        shards, all_gather = self.spread[dtype].layout, self.spread[dtype].all_gather
+        assert isinstance(shards, Shares)
+        assert all_gather
+        if (dtype, shards) not in self._gathers:
+            self._gathers[dtype, shards] = all_gather.load(self.blocks[dtype], dtype, shards)
+        self._gathers[dtype, shards]()
         del self.spread[dtype]
 
     def fill(self, dtype: str, values: Sequence[Array]) -> None:
@@ -60,20 +66,31 @@ class Mirror:
         self.spread.pop(dtype, None)
 
 
-@dataclass(eq=False)
 class Lease:
-    """A program may run without looking at its variables until one of them is used elsewhere."""
+    """A program's right to run without looking at its variables, until one of them is used elsewhere.
 
-    valid: bool = False
+    The program holds `lock` while it starts a step, so whoever else holds it sees the variables between two steps.
+    """
+
+    def __init__(self) -> None:
+        self.valid = False
+        self.lock = threading.RLock()
+
+    def revoke(self) -> None:
+        with self.lock:
+            self.valid = False
 
 
 class Storage:
+    """A variable's value. It stays on the devices between steps, and is copied to the host only on request."""
+
     def __init__(self, value: Array) -> None:
         self.shape, self.dtype = value.shape, value.dtype.name
         self._value: Array | Mirror = value
         self._parts: Sequence[Array] = ()  # of a value on the host
         self._mirrors: WeakValueDictionary[Backend, Mirror] = WeakValueDictionary()
-        self._lease = Lease()
+        self._lease: Lease | None = None
+        self._lock = threading.RLock()
         self.is_shared = False  # whether the other workers of a cluster are known to have this value
 
     def get(self) -> Array:
@@ -81,81 +98,99 @@ class Storage:
         return self.on_replica(0)
 
     def on_replica(self, replica: int) -> Array:
-        value = self._value
-        if not isinstance(value, Mirror):
-            return value
-        if parts := self.parts():
-            return np.asarray(reduce(np.add, parts))
-        if self.dtype in value.spread:
-            self._lease.valid = False  # so that the next step notes that it spreads the value again
-            value.complete(self.dtype)
-        return self._read(value, replica)
+        with self._lock:
+            if not isinstance(value := self._value, Mirror):
+                return value
+            if parts := self.parts():
+                return np.asarray(reduce(np.add, parts))
+            if self.dtype in value.spread:
+                self._revoke_lease()  # so that the next step notes that it shards the value again
+                value.gather(self.dtype)
+            return self._read(value, [replica])[0]
 
     def parts(self) -> Sequence[Array]:
         """What each replica has accumulated, if the value is the sum of that. Their rounding shapes later steps."""
-        value = self._value
-        if not isinstance(value, Mirror):
-            return self._parts
-        count = len(value.backend.devices) if isinstance(value.layout(self.dtype), Partial) else 0
-        return [self._read(value, replica) for replica in range(count)]
+        with self._lock:
+            if not isinstance(value := self._value, Mirror):
+                return self._parts
+            is_partial = isinstance(value.layout(self.dtype), Partial)
+            return self._read(value, range(len(value.backend.devices))) if is_partial else []
 
-    def _read(self, mirror: Mirror, replica: int) -> Array:
-        return mirror.backend.read(replica, mirror.blocks[self.dtype][replica], self.shape, self.dtype)
+    def _read(self, mirror: Mirror, replicas: Iterable[int]) -> list[Array]:
+        assert self._lease
+        with self._lease.lock:
+            return [mirror.backend.read(r, mirror.blocks[self.dtype][r], self.shape, self.dtype) for r in replicas]
 
     def set(self, value: Array, parts: Sequence[Array] = ()) -> None:
-        self._value, self._parts = value, parts
-        self._lease.valid = self.is_shared = False
+        with self._lock:
+            self._revoke_lease()
+            self._value, self._parts, self.is_shared = value, parts, False
 
     def mark_shared(self) -> None:
-        self.is_shared, self._lease.valid = True, False  # so that a program of this worker alone says if it writes
+        with self._lock:
+            self._revoke_lease()  # so that a program of this worker alone says if it writes
+            self.is_shared = True
+
+    def _revoke_lease(self) -> None:
+        if self._lease:
+            self._lease.revoke()
 
     def mirror(self, backend: Backend, wanted: Collection[str]) -> Mirror:
         """The mirror on `backend`, with memory for the `wanted` dtypes."""
-        mirror = self._mirrors.setdefault(backend, Mirror(backend))
-        for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
-            nbytes = Tensor(self.shape, dtype).nbytes
-            mirror.blocks[dtype] = [backend.allocate_for_program(r, nbytes) for r in range(len(backend.devices))]
-        return mirror
+        with self._lock:
+            mirror = self._mirrors.setdefault(backend, Mirror(backend))
+            for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
+                nbytes = Tensor(self.shape, dtype).nbytes
+                mirror.blocks[dtype] = [backend.allocate_for_program(r, nbytes) for r in range(len(backend.devices))]
+            return mirror
 
-    def lend(self, lease: Lease, mirror: Mirror, use: Use) -> None:
-        """Bring `mirror` up to date for a program."""
-        if self._lease is not lease:
-            self._lease.valid, self._lease = False, lease
+    def lend(self, lease: Lease, mirror: Mirror, access: Access) -> None:
+        """Bring `mirror` up to date for a program. Call this inside `exclusive`."""
         if self._value is not mirror:
             mirror.current.clear()
             mirror.spread.clear()
-        if isinstance(use.layout, Partial):
-            self._lend_parts(mirror, use)
+        if isinstance(access.layout, Partial):
+            self._lend_parts(mirror, access)
         else:
-            self._lend_whole(mirror, use)
-        if use.writes:
+            self._lend_whole(mirror, access)
+        if access.writes:
             self.is_shared &= mirror.backend.team.size > 1
-            mirror.current = set(use.writes)
-            mirror.spread = {dtype: use for dtype in use.writes if use.layout_of(dtype)}
-        self._value, self._parts = mirror, ()
+            mirror.current = set(access.writes)
+            mirror.spread = {dtype: access for dtype in access.writes if access.layout_of(dtype)}
+        self._value, self._parts, self._lease = mirror, (), lease
 
-    def _lend_whole(self, mirror: Mirror, use: Use) -> None:
-        """Shares will do for the kind of program that left them."""
+    def _lend_whole(self, mirror: Mirror, access: Access) -> None:
+        """The all-gather is skipped if the program shards the value in the same way as the last one."""
         count, is_partial = len(mirror.backend.devices), isinstance(mirror.layout(self.dtype), Partial)
-        if stale := {self.dtype, *use.reads} - (set() if is_partial else mirror.current):
+        if stale := {self.dtype, *access.reads} - (set() if is_partial else mirror.current):
             value = self.get()
             for dtype in stale:
                 with np.errstate(over="ignore"):
                     mirror.fill(dtype, [value.astype(dtypes.to_numpy(dtype), copy=False)] * count)
             mirror.current |= stale
-        for dtype in use.reads:
-            if mirror.layout(dtype) not in (None, use.layout_of(dtype)):
-                mirror.complete(dtype)
+        for dtype in access.reads:
+            if mirror.layout(dtype) not in (None, access.layout_of(dtype)):
+                mirror.gather(dtype)
 
-    def _lend_parts(self, mirror: Mirror, use: Use) -> None:
-        if mirror.layout(self.dtype) == use.layout:
+    def _lend_parts(self, mirror: Mirror, access: Access) -> None:
+        if mirror.layout(self.dtype) == access.layout:
             return
         count, parts = len(mirror.backend.devices), self.parts()
         if len(parts) != count:
             value = self.get()
             parts = [value, *[np.zeros_like(value)] * (count - 1)]
         mirror.fill(self.dtype, parts)
-        mirror.current, mirror.spread = {self.dtype}, {self.dtype: use}
+        mirror.current, mirror.spread = {self.dtype}, {self.dtype: access}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.get(),)
+
+
+@contextmanager
+def exclusive(storages: Iterable[Storage]) -> Iterator[None]:
+    """Inside, no other thread reads or assigns these values, or starts a step that uses one."""
+    with ExitStack() as held:
+        for storage in sorted(storages, key=id):
+            held.enter_context(storage._lock)
+            storage._revoke_lease()
+        yield

@@ -53,7 +53,7 @@ class Rehearsal:
 @contextmanager
 def _unspoilt(model: Any) -> Iterator[Any]:
     """The model to trace. Tracing builds what is not built yet, which draws seeds and makes the optimizer's slots."""
-    with model._turn:
+    with model._lock.held("scaling"):
         drawn = seeds.get_state()
         unbuilt = {optimizer: vars(optimizer) for optimizer in model._attributes(Optimizer) if not optimizer.built}
         try:

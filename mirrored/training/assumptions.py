@@ -5,6 +5,7 @@ import dataclasses
 import dis
 import functools
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
 _MISSING = object()
+_tracing = threading.RLock()  # tracing builds layers, which two threads must not do at once
 
 
 class Assumptions:
@@ -44,13 +46,14 @@ class Assumptions:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Trace inside. What the trace itself changes does not make it, or earlier ones, stale."""
-        self.version()
-        try:
-            with recording_reads(self._record):
-                yield
-        finally:
-            self._watched = [(reads.owner, _worth_watching(reads)) for reads in self._record.values()]
-            self._values = self._snapshot()
+        with _tracing:
+            self.version()
+            try:
+                with recording_reads(self._record):
+                    yield
+            finally:
+                self._watched = [(reads.owner, _worth_watching(reads)) for reads in self._record.values()]
+                self._values = self._snapshot()
 
     def _snapshot(self) -> list[Any]:
         seen: set[int] = set()

@@ -1,12 +1,17 @@
 """Data sets that make their batches on demand."""
 
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
+
+# In a data set's worker: the threads that wait for its batches.
+waiting_threads: ContextVar[tuple[int, ...]] = ContextVar("waiting_threads", default=())
 
 
 class PyDataset:
@@ -52,7 +57,8 @@ class PyDataset:
         if self.workers <= 1:
             yield from (self[index] for index in indices)
             return
-        pool = ThreadPoolExecutor(self.workers, thread_name_prefix="mirrored-dataset")
+        waiting = (*waiting_threads.get(), threading.get_ident())
+        pool = ThreadPoolExecutor(self.workers, "mirrored-dataset", waiting_threads.set, (waiting,))
         try:
             jobs = (pool.submit(self.__getitem__, index) for index in indices)
             ahead = deque(islice(jobs, self.max_queue_size))

@@ -1,6 +1,5 @@
 """`fit`, `evaluate` and `predict`."""
 
-import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,10 +17,12 @@ from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.feed import Feed
+from mirrored.training.locking import ModelLock
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
 from mirrored.training.loop.polling import Watch
 from mirrored.training.planning import Plan, batch_specs, summarize
+from mirrored.training.py_dataset import waiting_threads
 from mirrored.training.recovery.resuming import course_of
 from mirrored.training.steps import Trainable
 
@@ -32,17 +33,19 @@ class Trainer(Trainable):
     history: History | None = None
     stop_training = stop_evaluating = stop_predicting = False
     _programs: Compiled | None = None
+    _spare_programs: Compiled | None = None  # for predictions while another thread runs the model
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._turn = threading.RLock()
+        self._lock, self._spare_lock = ModelLock(), ModelLock()
         self._remember_scope()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_turn", "_programs", "_placement")}
+        local = ("_lock", "_spare_lock", "_programs", "_spare_programs", "_placement")
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _turn=threading.RLock())
+        vars(self).update(state, _lock=ModelLock(), _spare_lock=ModelLock())
         self._remember_scope()
 
     def fit(
@@ -133,7 +136,7 @@ class Trainer(Trainable):
         """The outputs for every row of `x`, in order, as arrays."""
         check_counts(1, batch_size=batch_size, steps=steps)
         data = Reader.of(self).read(x)
-        with self._running("predict") as programs:
+        with self._predicting("predict") as programs:
             feed = feed_for(data, programs.workspace.backend, batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
                 return predict(Watch(programs, "predict", feed), steps or (feed.rows and feed.steps), hooks)
@@ -156,7 +159,7 @@ class Trainer(Trainable):
     def predict_on_batch(self, x: Any) -> Any:
         """The outputs for `x` as one batch, as arrays. Unlike `model(x)`, it runs on the model's devices."""
         data = Reader.of(self).arrays(x)
-        with self._running("predict_on_batch") as programs:
+        with self._predicting("predict_on_batch") as programs:
             feed = feed_for(data, programs.workspace.backend, len(data))
             return predict(Watch(programs, "predict", feed), 1, CallbackList())
 
@@ -168,7 +171,7 @@ class Trainer(Trainable):
         """
         check_count("batch_size", batch_size)
         self._require_compiled("plan")
-        with self._turn:
+        with self._lock.held("plan"):
             placement, specs = self._next_placement(), batch_specs(self, int(batch_size))
             topology = links.usable(placement, machine)
             return summarize(Compiled(self, placement).function("train").program_for(specs, topology), topology)
@@ -196,18 +199,41 @@ class Trainer(Trainable):
 
     @contextmanager
     def _running(self, method: str, **arguments: object) -> Iterator[Compiled]:
-        with self._turn, spans.recording(None):  # a Timeline neither sees an inner run, nor outlasts its own
+        with self._lock.held(method):
             placement = self._next_placement()
             self._remember_use(placement)
-            if self._programs is None or self._programs.placement != placement:
-                self._programs = Compiled(self, placement)
-            programs = self._programs
-            try:
-                with lockstep.running(placement.team, self, method, arguments):
+            programs = self._programs = self._programs_for(placement, self._programs)
+            with _using(programs), lockstep.running(placement.team, self, method, arguments):
+                yield programs
+
+    @contextmanager
+    def _predicting(self, method: str) -> Iterator[Compiled]:
+        """As `_running`, but it never waits for the thread that has the model, which may be waiting for this one."""
+        placement = self._next_placement()
+        with self._lock.held_if_free() as is_free:
+            if is_free and not (waiting_threads.get() and placement.team.size > 1):
+                with self._running(method) as programs:
                     yield programs
-            except BaseException:
-                programs.clear_faults()  # or one that nobody has seen yet would void the next run
-                raise
+                return
+        if placement.team.size > 1:  # the other workers are not making this call at this moment
+            placement = Placement(placement.devices)
+        with self._spare_lock.held(method):
+            programs = self._spare_programs = self._programs_for(placement, self._spare_programs)
+            with _using(programs):
+                yield programs
+
+    def _programs_for(self, placement: Placement, known: Compiled | None) -> Compiled:
+        return known if known and known.placement == placement else Compiled(self, placement)
+
+
+@contextmanager
+def _using(programs: Compiled) -> Iterator[None]:
+    with spans.recording(None):  # a Timeline neither sees an inner run, nor outlasts its own
+        try:
+            yield
+        except BaseException:
+            programs.clear_faults()  # or one that nobody has seen yet would void the next run
+            raise
 
 
 def _steps_in(feed: Feed, most: int | None) -> int | None:
