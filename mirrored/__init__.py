@@ -40,6 +40,7 @@ from mirrored.losses import Loss
 from mirrored.metrics import Metric
 from mirrored.models import Model, Sequential, load_model, multi_gpu_model
 from mirrored.omitted import explain_omitted
+from mirrored.ops.control import remat
 from mirrored.optimizers import Optimizer
 from mirrored.regularizers import Regularizer
 from mirrored.speedup import scaling
@@ -92,6 +93,7 @@ __all__ = [
     "random",
     "regularizers",
     "release_memory",
+    "remat",
     "saving",
     "scaling",
     "set_memory_limit",
@@ -111,7 +113,7 @@ _INSTEAD = {
     "DTypePolicy FloatDTypePolicy dtype_policies": "Use `mixed_precision.Policy`.",
     "export quantizers Quantizer distillation wrappers": "Save the model as `.keras`, and do this in Keras.",
     "Function Operation": "Use a `Model`, or a subclass of `Layer`.",
-    r"\w+Scope name_scope remat": "Call the layers directly: every step is traced and compiled.",
+    r"\w+Scope name_scope": "Call the layers directly: every step is traced and compiled.",
     "visualization": "Use matplotlib.",
     "legacy src": "Use the names in `mirrored` itself.",
 }

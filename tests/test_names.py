@@ -41,7 +41,7 @@ def test_mapping_over_several_nests():
         ("config.enable_unsafe_deserialization", "custom_objects"),
         ("losses.MSE", "mean_squared_error"),
         ("mixed_precision.LossScaleOptimizer", "optimizers"),
-        ("ops.while_loop", "fori_loop"),
+        ("ops.select", "switch"),
         ("ops.image.pad_images", "ops.pad"),
         ("preprocessing.text", "pad_sequences"),
         ("ops.linalg.eig", "eigh"),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mirrored.compiler.program import ARENA, HOST, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import ARENA, HOST, SELECTOR, Instruction, Lane, Program, Slot
 from mirrored.devices.interconnect import Topology
 from mirrored.devices.links import NO_ACCESS
 
@@ -28,12 +28,13 @@ def check(program: Program, topology: Topology) -> None:
     for position, instruction in enumerate(program.instructions):
         _check_devices(position, instruction, topology)
     earlier = _ancestors(program)
+    _check_paths(program)
     for (replica, home), uses in _uses(program).items():
         _check_order(uses, earlier)
         if home in (ARENA, HOST):
             size = (program.arena_bytes if home == ARENA else program.host_bytes)[replica]
             _check_contents(uses, size)
-            _check_reuse(uses)
+            _check_reuse([*uses, *_needed_next_iteration(program, uses)])
 
 
 def _check_devices(position: int, instruction: Instruction, topology: Topology) -> None:
@@ -51,15 +52,44 @@ def _ancestors(program: Program) -> list[int]:
     """For each instruction, a bit for each one that is sure to have finished before it starts."""
     earlier: list[int] = []
     last: dict[Lane, int] = {}
+    starts, start = {block.positions.start for block in program.basic_blocks}, 0
     for position, instruction in enumerate(program.instructions):
-        bits = 0
+        if position in starts:  # a basic block starts once the one before it has ended
+            start, last = position, {}
+        bits = (1 << start) - 1
         for other in (*instruction.waits, *([last[instruction.lane]] if instruction.lane in last else [])):
-            if not 0 <= other < position:  # which also rules out every cycle
+            if not start <= other < position:  # which also rules out every cycle
                 raise UnsafeProgramError(f"Instruction {position} waits for {other}, which is not issued before it.")
             bits |= earlier[other] | 1 << other
         earlier.append(bits)
         last[instruction.lane] = position
     return earlier
+
+
+def _check_paths(program: Program) -> None:
+    """Whichever way the host goes, each choice has its selector, and each temporary is written before it is read."""
+    written: dict[int, set[tuple[int, Slot]]] = {0: set()}  # on every way into a block
+    for number, block in enumerate(program.basic_blocks):
+        known = written[number] - {(SELECTOR.replica, SELECTOR.slot)}
+        for position in block.positions:
+            for buffer, writes in program.instructions[position].accesses():
+                if writes:
+                    known.add((buffer.replica, buffer.slot))
+                elif (buffer.replica, buffer.slot) not in known and program.locate(buffer)[0] == ARENA:
+                    raise UnsafeProgramError(f"Instruction {position} reads what nothing has written on some path.")
+        if len(block.successors) > 1 and (SELECTOR.replica, SELECTOR.slot) not in known:
+            raise UnsafeProgramError(f"Block {number} has several successors, but selects none.")
+        written.update({later: known & written.get(later, known) for later in block.successors if later > number})
+
+
+def _needed_next_iteration(program: Program, uses: list[_Use]) -> Iterator[_Use]:
+    """What a loop reads of slots from before it must last to its end, as if it were read again there."""
+    for number, block in enumerate(program.basic_blocks):
+        for first in (program.basic_blocks[n] for n in block.successors if n <= number):
+            loop = range(first.positions.start, block.positions.stop)
+            older = {use.slot for use in uses if use.position < loop.start and use.slot.kind == "temporary"}
+            reads = (use for use in uses if use.position in loop and use.slot in older and not use.writes)
+            yield from (use._replace(position=loop[-1]) for use in reads)
 
 
 def _uses(program: Program) -> dict[tuple[int, Slot], list[_Use]]:

@@ -1,13 +1,14 @@
 """Copying views into dense memory for the nodes that cannot read them as they lie."""
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.primitives import ALL_REDUCE
+from mirrored.compiler.primitives import ALL_REDUCE, RETURN
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor
 
 # From this size a transposition of the last axis gets a kernel of its own, which goes through tiles.
 _TILED_SIZE = 1 << 14
+_COPYING = (PAD, CONCATENATE, RETURN)
 
 
 def make_dense(graph: Graph) -> Graph:
@@ -27,7 +28,7 @@ def make_dense(graph: Graph) -> Graph:
     def takes_view(node: Node, view: Node) -> bool:
         if (axis := node.op.strided_axis) is not None:
             return _is_run_along(view, axis) and view.inputs[0] not in strided
-        return node.op.is_fusible or _is_striding(node) or node.op in (PAD, CONCATENATE) or _only_unit_axes(node)
+        return node.op.is_fusible or _is_striding(node) or node.op in _COPYING or _only_unit_axes(node)
 
     def readable(x: Tensor, node: Node) -> Tensor:
         if node.op is ALL_REDUCE:  # which works in place

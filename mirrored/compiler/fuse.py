@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from mirrored.compiler.formula import Formula, Term
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.inlining import MOST_REPEATED_OPS, Expression, inline, is_literal
-from mirrored.compiler.primitives import FUSED, STORE
+from mirrored.compiler.primitives import FUSED, RETURN, STORE
+from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.tensor import Node, Tensor
 
@@ -63,6 +64,7 @@ class _Grouper:
         self.groups: list[_Group] = []
         self.makers: dict[Tensor, _Group] = {}
         self.readers: dict[Hashable, list[_Group]] = defaultdict(list)  # by `sharing_keys`
+        self.in_body = bool(graph.nodes) and graph.nodes[-1].op is RETURN
         self.from_batch = {x for x, slot in graph.sources.items() if slot.kind == "input"}
         for node in graph.nodes:
             if not self.from_batch.isdisjoint(node.inputs):
@@ -81,6 +83,8 @@ class _Grouper:
             self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
         if group.open:
             group.position = position
+            if self.in_body:
+                self.absorb_makers(group, expression)
         if node.op.is_reduction:
             group.reduction = node
         group.members[node.output] = expression
@@ -92,6 +96,25 @@ class _Grouper:
             if group not in self.readers[key][-1:]:
                 self.readers[key].append(group)
 
+    def absorb_makers(self, group: _Group, expression: Expression) -> None:
+        """Join the other open groups that the expression reads. In a loop, launches cost more than arithmetic does."""
+        viewed = {self.makers.get(self.graph.base(x)) for x in expression.leaves if x in self.graph.views}
+        for other in dict.fromkeys(self.makers[x] for x in expression.leaves if x in self.makers):
+            if other is not group and other not in viewed and self.can_join(group, other, expression):
+                group.members = other.members | group.members
+                group.leaves |= other.leaves
+                group.ops += other.ops
+                self.makers.update(dict.fromkeys(other.members, group))
+                self.groups.remove(other)
+                other.domain = None  # which admits nothing
+
+    def can_join(self, group: _Group, other: _Group, expression: Expression) -> bool:
+        if group.domain is None or other.domain is None or not other.open or not self.alike(group.domain, other.domain):
+            return False
+        buffers = len(group.leaves.union(other.leaves, group.members, other.members, expression.leaves))
+        small = buffers < _MOST_BUFFERS and group.ops + other.ops + expression.ops <= _MOST_OPS
+        return small and not (group.reduction or other.reduction or expression.node.op.is_reduction)
+
     def consume(self, tensors: tuple[Tensor, ...], consumer: _Group) -> None:
         for base in map(self.graph.base, tensors):
             if (maker := self.makers.get(base)) and maker is not consumer:
@@ -101,7 +124,13 @@ class _Grouper:
         """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
         if domain.size == 1:  # those that need no batch stay apart, so that they can start with the step
             return [(domain.shape, expression.node.output in self.from_batch)]
-        return [self.graph.base(x) for x in expression.leaves if x.size == domain.size]
+        return [self.shared_as(x) for x in expression.leaves if x.size == domain.size]
+
+    def shared_as(self, x: Tensor) -> Tensor:
+        """Its base, but not past a barrier: work that is recomputed must not move up into the forward pass."""
+        while x in self.graph.views and not is_barrier(self.graph.views[x]):
+            x = self.graph.views[x].inputs[0]
+        return x
 
     def candidates(self, expression: Expression, domain: Tensor) -> Iterator[_Group]:
         if not expression.node.attrs.get("alone"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mirrored.compiler.layouts import Layout, Partial
-from mirrored.compiler.primitives import ALL_REDUCE, STORE
+from mirrored.compiler.primitives import ALL_REDUCE, RETURN, STORE
 from mirrored.compiler.program import Slot
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.primitive import Primitive
@@ -19,13 +19,13 @@ def stored_state(node: Node) -> int | None:
     return node.attrs["slot"].number if node.op is STORE and node.attrs["slot"].kind == "state" else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     nodes: list[Node]
     sources: dict[Tensor, Slot]  # what is there before the step
     weights: frozenset[int] = frozenset()  # the state slots whose gradients were taken
     accumulators: frozenset[int] = frozenset()  # those that sum gradients, of which each replica keeps its own part
-    results: tuple[Tensor, ...] = ()  # of the stores to its outputs, in order
+    results: tuple[Tensor, ...] = ()  # of the stores to its outputs in order or, in a body, of its return
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
     aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
@@ -35,7 +35,7 @@ class Graph:
         needed: set[Tensor] = set()
         live = []
         for node in reversed(nodes):
-            if node.op is STORE or not needed.isdisjoint(node.outputs):
+            if node.op is STORE or node.op is RETURN or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 live.append(node)
         return replace(self, nodes=live[::-1])

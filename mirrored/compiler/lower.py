@@ -1,9 +1,11 @@
 """From one graph of the whole batch to instructions on each replica's own buffers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import count
 
 from mirrored.compiler import exchange, formula, placement
+from mirrored.compiler.control.lowering import Places, lower_control
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Partial, Shares, Split, local_shape
@@ -36,20 +38,35 @@ class _Lowering:
     def __init__(self, graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> None:
         # A worker's program has one replica, which is number `first` of them all.
         self.first, self.shards = topology._rank, (shards[topology._rank],) if topology._nodes else shards
-        self.graph, self.replicas = graph, range(len(self.shards))
-        self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in graph.sources.items()}
+        self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
-        self.known: list[dict[Tensor, Buffer]] = [{} for _ in self.replicas]
         self.collectives = exchange.Collectives(topology, algorithm, self.new_slot)
         self.network = NetworkCollectives(shards, self.first, self.new_slot) if topology._nodes else None
-        direct = placement.direct_stores(graph)
-        self.homes.update({x: (slot, 0) for x, slot in direct.items()})
+        self.start_on(graph, graph.sources | placement.direct_stores(graph))
+
+    def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
+        """Set up what belongs to one graph. The rest is shared with the bodies of its loops and branches."""
+        self.graph = graph
+        self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in slots.items()}
+        self.known: list[dict[Tensor, Buffer]] = [{} for _ in self.replicas]
         for node in graph.nodes:
             if node.op is ALL_REDUCE:
                 slot, offsets = self.new_slot("mailbox"), placement.bucket_offsets(node)
                 self.homes.update({graph.base(x): (slot, at) for x, at in zip(node.inputs, offsets, strict=False)})
-        self.parts = placement.concatenated_parts(graph, self.homes)
+        self.parts = placement.concatenated_parts(graph, {*self.homes, *keep_whole})
+
+    def nested(
+        self, body: Graph, arguments: Sequence[Places], homes: dict[Tensor, Places], keep_whole: set[Tensor]
+    ) -> "_Lowering":
+        """The lowering of a body, whose inputs are at `arguments`, and which computes some tensors in `homes`."""
+        inner = copy(self)
+        inner.start_on(body, {}, keep_whole)
+        for replica, known in enumerate(inner.known):
+            for x, places in (*zip(body.inputs, arguments, strict=True), *homes.items()):
+                at = places[replica]
+                known[x] = Buffer.dense(replica, at.slot, inner.shape(x, replica), x.dtype, at.offset)
+        return inner
 
     def run(self) -> Program:
         stores = {x: slot for node in self.graph.nodes for x, slot in node.attrs.get("slots", {}).items()}
@@ -68,7 +85,7 @@ class _Lowering:
         }
         split = {slot for x, slot in stores.items() if self.is_split(x)}
         before, after, completed = self.completions(spread, instructions)
-        useful = [i for i in (*before, *instructions, *after) if any(0 not in y.shape for y in i.outputs)]
+        useful = [i for i in (*before, *instructions, *after) if i.has_effect]
         host_bytes = self.collectives.host_bytes[: len(self.shards)]
         return Program(useful, self.shards, self.constants, bound, split, host_bytes, spread, completed)
 
@@ -86,8 +103,8 @@ class _Lowering:
             if slot and isinstance(layout, Shares) and self.graph.layouts.get(x) != layout:
                 copies[slot], sizes[slot] = self.collectives.complete(self.wholes(x, slot), layout.parts), x.nbytes
         hidden = hidden_by_updates(instructions, sizes, Costs(self.collectives.topology)) if sizes else []
-        after = [copy for slot in hidden for copy in copies.pop(slot)]
-        return [copy for own in copies.values() for copy in own], after, frozenset(hidden)
+        after = [each for slot in hidden for each in copies.pop(slot)]
+        return [each for own in copies.values() for each in own], after, frozenset(hidden)
 
     def wholes(self, x: Tensor, slot: Slot) -> tuple[Buffer, ...]:
         return tuple(Buffer.dense(replica, slot, (x.size,), x.dtype) for replica in self.replicas)
@@ -98,6 +115,8 @@ class _Lowering:
     def instructions(self, node: Node) -> Iterator[Instruction]:
         if node.op is ALL_REDUCE:
             yield from self.all_reduce(node)
+        elif node.op.is_control_flow:
+            yield from lower_control(node, self)
         elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             yield from (self.network or self.collectives).all_gather(pieces, results, node.attrs["background"])

@@ -2,16 +2,18 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM, Program, Slot, aligned
+from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM, Instruction, Program, Slot, aligned
 
 _Key = tuple[int, Slot]
 _SMALL_BYTES = 1 << 14
 
 
 def plan_memory(program: Program) -> Program:
-    sizes, lives = _lives(program)
+    instructions = list(_in_line(program.instructions))
+    sizes, lives = _lives(instructions, len(program.shards))
     born: dict[int, list[_Key]] = defaultdict(list)
     dying: dict[int, list[_Key]] = defaultdict(list)
     for key, (birth, death) in lives.items():
@@ -19,7 +21,7 @@ def plan_memory(program: Program) -> Program:
         dying[death].append(key)
     arenas = [_Arena() for _ in program.shards]
     offsets = {}
-    for position in range(len(program.instructions)):
+    for position in range(len(instructions)):
         for key in born[position]:
             offsets[key] = arenas[key[0]].take(sizes[key])
         for key in dying[position]:
@@ -27,16 +29,25 @@ def plan_memory(program: Program) -> Program:
     return replace(program, offsets=offsets, arena_bytes=[arena.size for arena in arenas])
 
 
-def _lives(program: Program) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
+def _in_line(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """A loop or a branch comes both before and after its bodies, so that its own buffers last through them."""
+    for instruction in instructions:
+        yield instruction
+        if instruction.bodies:
+            yield from _in_line(each for body in instruction.bodies for each in body)
+            yield instruction
+
+
+def _lives(instructions: list[Instruction], replicas: int) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
     """Each temporary's size, and the first and last positions at which it needs its memory."""
     sizes: dict[_Key, int] = {}
     lives: dict[_Key, tuple[int, int]] = {}
-    never = len(program.instructions)
-    products = [[0] for _ in program.shards]
-    for position, instruction in enumerate(program.instructions):
+    never = len(instructions)
+    products = [[0] for _ in range(replicas)]
+    for position, instruction in enumerate(instructions):
         if instruction.lane.stream == MAIN_STREAM and instruction.primitive.is_library_call:
             products[instruction.lane.replica].append(position)
-    for position, instruction in enumerate(program.instructions):
+    for position, instruction in enumerate(instructions):
         birth = death = position
         travels = instruction.lane.stream not in (MAIN_STREAM, SIDE_STREAM)
         if instruction.lane.stream != MAIN_STREAM:

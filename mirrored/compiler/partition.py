@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from mirrored.compiler import accumulation, axes
+from mirrored.compiler.control.partitioning import partition_control
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Own, Partial, Split
-from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, PER_REPLICA, SHARD, STORE
+from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, PER_REPLICA, RETURN, SHARD, STORE
 from mirrored.graph import dtypes
 from mirrored.graph.apart import LAID_LIKE, OWN_TOTAL
-from mirrored.graph.elementwise import ADD, CAST, MULTIPLY, SUBTRACT, UNIFORM
+from mirrored.graph.elementwise import ADD, CAST, DIVIDE, MULTIPLY, SUBTRACT, UNIFORM
 from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE, SUM
 from mirrored.graph.shapes import CONCATENATE, RESHAPE, reshaping
@@ -31,7 +32,11 @@ def partition(
 
     With `whole_outputs`, each replica ends with every row of the step's results, and not only its own.
     """
-    return _Partitioner(replace(graph, layouts={}), shards, gathered, whole_outputs).run()
+    layouts: dict[Tensor, Layout] = {}
+    for x, slot in graph.sources.items():
+        is_partial = slot.kind == "state" and slot.number in graph.accumulators
+        layouts[x] = Split(0) if slot.kind == "input" else Partial() if is_partial else None
+    return _Partitioner(replace(graph, layouts=layouts), shards, gathered, whole_outputs).run()
 
 
 class _Partitioner:
@@ -47,11 +52,9 @@ class _Partitioner:
         self.accumulating = accumulation.accumulating(graph)
         self.accumulated = {x for node in self.accumulating for x in node.inputs}
         self.can_wait = False  # whether only a weight's gradient needs what is being gathered
+        self.returned: Sequence[Layout] | None = None  # in a body: the layouts that its first results must have
 
     def run(self) -> Graph:
-        for x, slot in self.graph.sources.items():
-            is_partial = slot.kind == "state" and slot.number in self.graph.accumulators
-            self.layouts[x] = Split(0) if slot.kind == "input" else Partial() if is_partial else None
         for node in self.graph.nodes:
             self.can_wait = node.output in self.gathered
             if node.op in (OWN_TOTAL, LAID_LIKE):
@@ -59,9 +62,16 @@ class _Partitioner:
             elif node.op is ALL_FINITE and not self.accumulated.isdisjoint(node.inputs):
                 inputs = tuple(x if x in self.accumulated else self.convert(x, None) for x in node.inputs)
                 self.nodes += self.graph.checked_by_all(inputs, node.output)
+            elif node.op.is_control_flow:
+                self.place(*partition_control(node, [self.layouts.get(x) for x in node.inputs], self.partition_body))
             else:
                 self.place(node, self.choose(node))
         return self.graph.with_nodes(self.nodes)
+
+    def partition_body(self, body: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> Graph:
+        inner = _Partitioner(replace(body, layouts=dict(zip(body.inputs, inputs, strict=True))), self.shards, (), False)
+        inner.returned = results
+        return inner.run()
 
     def keep_apart(self, node: Node) -> None:
         """The two primitives of `graph/apart.py`."""
@@ -91,6 +101,10 @@ class _Partitioner:
         if node.op is STORE:
             stays_split = node.attrs["slot"].kind == "output" and given == [Split(0)] and not self.whole_outputs
             return [Split(0)] * 2 if stays_split else whole
+        if self.returned is not None and node.op is RETURN:
+            return [*self.returned, *given[len(self.returned) :]] * 2
+        if self.returned is not None and _scales_partial_sum(node, given):  # so a sum of means needs one exchange
+            return [*given, Partial()]
         if self.stays_partial(node, given):
             return [*given, given[0]]
         if node.op is UNIFORM and node.output.shape[:1] == (self.batch,) and not any(given):
@@ -128,6 +142,8 @@ class _Partitioner:
         layout = self.layouts.get(x)
         if layout == wanted or (layout == Own() and wanted is None):  # it stands in for a replicated value
             return x
+        if wanted == Own():
+            return self.convert(x, None)
         if (id(x), wanted) not in self.converted:
             if isinstance(wanted, Split):
                 result = self.shard(self.convert(x, None), wanted, depth)
@@ -177,6 +193,15 @@ class _Partitioner:
     def add(self, op: Primitive, x: Tensor, layout: Layout, **attrs: Any) -> Tensor:
         self.nodes.append(self.graph.new_node(op, (x,), layout, **attrs))
         return self.nodes[-1].output
+
+
+def _scales_partial_sum(node: Node, given: list[Layout]) -> bool:
+    """Whether the node multiplies or divides a partial sum by a constant that is neither zero nor infinite."""
+    orders = [[Partial(), None], [None, Partial()]][: {DIVIDE: 1, MULTIPLY: 2}.get(node.op, 0)]
+    if given not in orders or node.output.dtype in dtypes.HALVES:
+        return False
+    factor = node.inputs[given.index(None)]
+    return factor.data is not None and factor.size == 1 and 0 < abs(float(factor)) < math.inf
 
 
 def _split_label(node: Node, label: object, like: Split) -> list[Layout]:

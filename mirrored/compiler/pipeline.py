@@ -7,6 +7,9 @@ from typing import Any
 
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
+from mirrored.compiler.control.bodies import at_every_depth
+from mirrored.compiler.control.linearizing import linearize
+from mirrored.compiler.control.optimize import optimize_control_flow
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.decomposition import decompose
 from mirrored.compiler.density import make_dense
@@ -48,21 +51,32 @@ def compile_graph(
     topology: Topology,
     placement: Placement,
     has_kernel: Callable[[Node], bool],
+    rolled: bool = False,
 ) -> Program:
-    """For a replica on each device of `topology`."""
+    """For a replica on each device of `topology`.
+
+    A `rolled` program cannot run, but tells what it would take, and costs no more to make for a longer loop.
+    """
     shards = shard_rows(batch, len(topology.names))
     is_split = len(shards) > 1 and batch > 1
-    graph = _run(decompose, graph, has_kernel, is_split)
-    for rewrite in (simplify, sink_transposes, keep_half_copies):
-        graph = _run(rewrite, graph)
+    graph = _run(optimize_control_flow, graph)
+    graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
+    for rewrite in (simplify, sink_transposes):
+        graph = _run_in_bodies_too(rewrite, graph)
+    graph = _run(keep_half_copies, graph)
     if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)
-    for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse, overlap):
-        graph = _run(rewrite, graph)
-    graph = _run(bucket, graph, Costs(topology).bucket_bytes)
+    for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse):
+        graph = _run_in_bodies_too(rewrite, graph)
+    graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._nodes:
         graph = _run(give_way, graph)
-    program = add_waits(plan_memory(lower(graph, shards, topology, placement.all_reduce)))
+    program = plan_memory(lower(graph, shards, topology, placement.all_reduce))
+    return program if rolled else linearize(program, partial(_schedule, topology=topology))
+
+
+def _schedule(program: Program, topology: Topology) -> Program:
+    program = add_waits(program)
     return in_order_of_time(program, topology) if any(program.host_bytes) else program
 
 
@@ -78,8 +92,15 @@ def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gra
     return _run(shard_updates, graph, costs) if may_spread_state else graph
 
 
+def _run_in_bodies_too(rewrite: Callable[..., Graph], graph: Graph, *arguments: Any) -> Graph:
+    return _observed(at_every_depth(rewrite, graph, *arguments), rewrite.__name__)
+
+
 def _run(rewrite: Callable[..., Graph], graph: Graph, *arguments: Any) -> Graph:
-    graph = rewrite(graph, *arguments)
+    return _observed(rewrite(graph, *arguments), rewrite.__name__)
+
+
+def _observed(graph: Graph, stage: str) -> Graph:
     for observer in observers:
-        observer(graph, rewrite.__name__)
+        observer(graph, stage)
     return graph

@@ -1,11 +1,11 @@
 """Letting kernels write their results where they are wanted, so that no copy has to follow."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.primitives import FUSED
+from mirrored.compiler.primitives import ALL_REDUCE, FUSED
 from mirrored.compiler.program import Slot, aligned
 from mirrored.graph.shapes import CONCATENATE, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
@@ -22,15 +22,45 @@ class Part(NamedTuple):
 
 def direct_stores(graph: Graph) -> dict[Tensor, Slot]:
     """The stores that can go straight into their slots, because nothing reads the old value afterwards."""
-    direct = {}
+    return {
+        y: slot
+        for node, read_later in _with_later_reads(graph)
+        for y, slot in node.attrs.get("slots", {}).items()
+        if slot not in read_later
+    }
+
+
+def direct_results(body: Graph, carries: int, aligned: Sequence[bool]) -> dict[Tensor, int]:
+    """The tensors that a body can compute in the place of one of its results, and that result's number.
+
+    The first `carries` results take the places of as many inputs, so nothing may read such an input afterwards.
+    """
+    numbers = {_unreshaped(body, y): n for n, y in enumerate(body.nodes[-1].inputs) if aligned[n]}
+    in_buckets = {body.base(x) for node in body.nodes if node.op is ALL_REDUCE for x in (*node.inputs, *node.outputs)}
+    slots = list(body.sources.values())
+    return {
+        y: numbers[y]
+        for node, read_later in _with_later_reads(body)
+        for y in node.outputs
+        if y in numbers and y not in in_buckets and (numbers[y] >= carries or slots[numbers[y]] not in read_later)
+    }
+
+
+def _with_later_reads(graph: Graph) -> Iterator[tuple[Node, set[Slot | None]]]:
+    """Each node, from the last, with the sources that are still read once it has begun to write."""
     read_later: set[Slot | None] = set()
     for node in reversed(graph.nodes):
         slots = {x: graph.sources.get(graph.base(x)) for x in node.inputs}
         # A pointwise kernel reads each element before it overwrites it, unless it reads through a view.
         read_later.update(slot for x, slot in slots.items() if x in graph.views or not _is_pointwise(node))
-        direct.update({y: slot for y, slot in node.attrs.get("slots", {}).items() if slot not in read_later})
+        yield node, read_later
         read_later.update(slots.values())
-    return direct
+
+
+def _unreshaped(graph: Graph, x: Tensor) -> Tensor:
+    while x in graph.views and graph.views[x].op is RESHAPE:
+        x = graph.views[x].inputs[0]
+    return x
 
 
 def bucket_offsets(bucket: Node) -> list[int]:
@@ -53,8 +83,7 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
         axis = node.attrs["axis"]
         for x, stop in zip(node.inputs, accumulate(x.shape[axis] for x in node.inputs), strict=True):
             span = range(stop - x.shape[axis], stop)
-            while x in graph.views and graph.views[x].op is RESHAPE:
-                x = graph.views[x].inputs[0]
+            x = _unreshaped(graph, x)
             if span and x in made and x not in placed:
                 parts[x] = Part(node.output, axis, span, x not in dense)
     return parts

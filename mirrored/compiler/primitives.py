@@ -17,6 +17,8 @@ def _fused_specs(*operands: Tensor, domain: Tensor, specs: list[Spec], **attrs: 
 STORE = Primitive(
     "store", Kind.ELEMENTWISE, lambda x, slot: (x.shape, slot.dtype or x.dtype), lambda x, slot: x, axes=trailing_axes
 )
+# The last node of a body. Its operands are the body's results.
+RETURN = Primitive("return", Kind.LIGHT, lambda *results: [(y.shape, y.dtype) for y in results])
 # A replica's part of a replicated tensor. The result's layout says which part.
 SHARD = Primitive("shard", Kind.VIEW, like_first)
 # A scalar that is `values[r]` on replica r.

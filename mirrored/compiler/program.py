@@ -1,8 +1,8 @@
 """A compiled step, as plain data that either back end can run."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -121,6 +121,16 @@ class Instruction:
     def primitive(self) -> Primitive:
         return PRIMITIVES[self.op]
 
+    @property
+    def bodies(self) -> Sequence[list["Instruction"]]:
+        """Those of a loop or a branch. Only a program that has not been linearized has such instructions."""
+        return self.attrs.get("bodies", ())
+
+    @property
+    def has_effect(self) -> bool:
+        """A replica that has no rows has nothing to write for most nodes."""
+        return any(0 not in y.shape for y in self.outputs)
+
     def accesses(self) -> list[tuple[Buffer, bool]]:
         """Each buffer that has elements, and whether it is written."""
         read = [(buffer, False) for buffer in self.inputs if 0 not in buffer.shape]
@@ -128,6 +138,29 @@ class Instruction:
 
     def after(self, waits: Iterable[int]) -> "Instruction":
         return Instruction(self.op, self.lane, self.inputs, self.outputs, self.attrs, tuple(waits), self.is_replicated)
+
+    def shifted(self, places: int) -> "Instruction":
+        """For a list in which every position is that much greater."""
+        return self.after(position + places for position in self.waits) if self.waits and places else self
+
+
+class BasicBlock(NamedTuple):
+    """Instructions that always run together. The program starts with the first block, and ends after the last."""
+
+    positions: range
+    successors: tuple[int, ...]  # blocks, by number. If there are several, the value in SELECTOR picks one.
+
+
+SELECTOR = Buffer.dense(0, Slot("selector"), (), "int32")
+
+
+def with_repeats(instructions: Iterable[Instruction], times: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each plain instruction, and how often it runs. The body of a `while`, and every branch, count once."""
+    for instruction in instructions:
+        if not instruction.bodies:
+            yield instruction, times
+        for body in instruction.bodies:
+            yield from with_repeats(body, times * len(instruction.attrs.get("steps", [0])))
 
 
 @dataclass
@@ -142,6 +175,12 @@ class Program:
     completed: frozenset[Slot] = frozenset()  # except for these dtypes of it, which the step ends by gathering
     arena_bytes: list[int] = field(default_factory=list)
     offsets: dict[tuple[int, Slot], int] = field(default_factory=dict)  # by replica, for what lies in the arena
+    basic_blocks: tuple[BasicBlock, ...] = ()  # none if it has no `while` and no branch
+
+    def part(self, block: BasicBlock) -> "Program":
+        """One basic block, as a program of its own in the same memory."""
+        instructions = [self.instructions[position].shifted(-block.positions.start) for position in block.positions]
+        return replace(self, instructions=instructions, basic_blocks=())
 
     def locate(self, buffer: Buffer) -> tuple[Slot, int]:
         """The bound slot or the arena that holds the buffer's slot, and where in it that starts."""

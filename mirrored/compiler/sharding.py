@@ -102,6 +102,8 @@ class _Finder:
         gradients = [node for x in operands if (node := self.makers.get(x)) and not _is_pointwise(node)]
         if any(node.op.is_elementwise for node in gradients):  # a broadcast, as of a constraint's norms
             return None
+        if any(node.op.is_control_flow for node in gradients):  # which has other results too
+            return None
         values = _closure((node.output for node in gradients), self._results)
         users = [node for x in values for node in self.consumers[x]]
         is_closed = gradients and all(_is_pointwise(node) or _takes_shares(node) for node in users)

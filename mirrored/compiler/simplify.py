@@ -6,6 +6,7 @@ from dataclasses import replace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import STORE
 from mirrored.graph import dtypes
+from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST, MULTIPLY, WHERE
 from mirrored.graph.primitive import Kind
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE, transposing
@@ -46,6 +47,8 @@ def _composed(maker: Node, transpose: Node) -> Node:
 
 def _bypassing(maker: Node, reshape: Node) -> Node:
     """A reshape of a reshape, or of a broadcast scalar, is one node."""
+    if is_barrier(maker) or is_barrier(reshape) or not maker.inputs:
+        return reshape
     source = maker.inputs[0]
     if maker.op is RESHAPE or (maker.op is BROADCAST and source.size == 1 and source.ndim <= reshape.output.ndim):
         return Node(maker.op, (source,), reshape.outputs, reshape.attrs)
@@ -60,7 +63,7 @@ def _unchanged_operands(node: Node) -> tuple[Tensor, ...]:
     """The operands that the node merely passes on, if that is all it does."""
     if node.op.kind is Kind.ALIAS:
         return node.inputs[: len(node.outputs)]
-    if node.op is RESHAPE and node.inputs[0].shape == node.output.shape:
+    if node.op is RESHAPE and node.inputs[0].shape == node.output.shape and not is_barrier(node):
         return node.inputs
     if node.op is WHERE:
         condition, a, b = node.inputs

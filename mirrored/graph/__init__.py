@@ -2,3 +2,4 @@
 
 # Importing a family registers its primitives, and `methods` gives tensors their operators.
 from mirrored.graph import apart, attention, convolution, fourier, linalg, methods, pooling, volumes  # noqa: F401
+from mirrored.graph.control import recomputation, scan, switch, while_loop  # noqa: F401

@@ -1,6 +1,7 @@
 """Reverse-mode differentiation of traced nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from mirrored.graph import dtypes
 from mirrored.graph.custom import STOP_GRADIENT
@@ -49,6 +50,15 @@ def downstream(nodes: Sequence[Node], sources: Iterable[Tensor]) -> set[Tensor]:
     return varying
 
 
+def upstream(nodes: Sequence[Node], targets: Iterable[Tensor]) -> set[Tensor]:
+    """The float tensors to which a gradient can flow back from one of the targets."""
+    reached = set(targets)
+    for node in reversed(nodes):
+        if node.op.differentiable and not reached.isdisjoint(node.outputs):
+            reached.update(x for x in node.inputs if dtypes.is_float(x.dtype))
+    return reached
+
+
 def _passes_gradient(node: Node, varying: set[Tensor]) -> bool:
     return node.op.differentiable and any(operand in varying for operand in node.inputs)
 
@@ -61,18 +71,19 @@ def _pull_back(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradient
     if op.gradient and all(g is None for g in given[1:]):
         return op.gradient(given[0], node.output, *node.inputs, **node.attrs)
     if op.decomposition:
-        return through_decomposition(node, given, wanted)
+        return gradients_of(partial(op.decomposition, **node.attrs), node.inputs, given, wanted)
     raise NotImplementedError(f"The primitive {op.name!r} has no gradient.")
 
 
-def through_decomposition(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:
-    """The gradients of a node's operands, by tracing its decomposition and differentiating that."""
-    assert node.op.decomposition
+def gradients_of(
+    function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor], given: Gradients, wanted: Sequence[bool]
+) -> Gradients:
+    """Trace `function(*operands)`, and carry the gradients of its results back to the operands that are wanted."""
     trace = active_trace()
     # New tensors, so that an operand that is passed twice has a gradient for each place.
-    operands = [trace.record(STOP_GRADIENT, [x]).output for x in node.inputs]
+    operands = [trace.record(RESHAPE, [x], shape=x.shape).output for x in operands]
     start = len(trace.nodes)
-    results = node.op.decomposition(*operands, **node.attrs)
+    results = function(*operands)
     sources = [x for x, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
     found = differentiate(trace.nodes[start:], zip(results, given, strict=True), sources)
     return [found.get(x) for x in operands]
@@ -80,13 +91,18 @@ def through_decomposition(node: Node, given: Gradients, wanted: Sequence[bool]) 
 
 def _fitted(gradient: Tensor, operand: Tensor, node: Node) -> Tensor:
     """The gradient in the operand's shape and dtype."""
-    is_weight = operand.node is None or operand.node.op is STOP_GRADIENT
-    if node.op is CAST and is_weight:  # for an activation, that would cost twice the memory
-        return _unrounded(gradient, operand.dtype)
+    if node.op is CAST and _may_be_weight(operand):  # for an activation, that would cost twice the memory
+        return unrounded(gradient, operand.dtype)
     return cast(sum_to(gradient, operand.shape), operand.dtype)
 
 
-def _unrounded(g: Tensor, dtype: str) -> Tensor:
+def _may_be_weight(x: Tensor) -> bool:
+    while x.node and x.node.op is RESHAPE and x.node.inputs[0].shape == x.shape:
+        x = x.node.inputs[0]
+    return x.node is None or x.node.op is STOP_GRADIENT
+
+
+def unrounded(g: Tensor, dtype: str) -> Tensor:
     """`g` as `dtype`. A sum or product that was rounded to half precision on its way here is taken whole."""
     node = g.node
     if node is None or g.dtype not in dtypes.HALVES or dtype != "float32":
@@ -97,5 +113,5 @@ def _unrounded(g: Tensor, dtype: str) -> Tensor:
     if node.op is MATMUL:
         return product(source, node.inputs[1], node.attrs["flip"], dtype)
     if node.op.is_view and (node.op is not TRANSPOSE or (source.node and source.node.op in (MATMUL, RESHAPE))):
-        return emit(node.op, [_unrounded(source, dtype)], **node.attrs)
+        return emit(node.op, [unrounded(source, dtype)], **node.attrs)
     return cast(g, dtype)

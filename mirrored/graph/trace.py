@@ -46,6 +46,21 @@ class Trace:
     # Facts that higher layers remember for the length of one trace.
     notes: dict[Any, Any] = field(default_factory=dict)
     token: object = field(default_factory=object)
+    # For the body of a loop or a branch: the trace that it is in.
+    outer: "Trace | None" = None
+
+    def nested(self) -> "Trace":
+        """One for a body, which may use this trace's tensors."""
+        return Trace(differentiated=self.differentiated, keeps_apart=self.keeps_apart, notes=self.notes, outer=self)
+
+    def can_use(self, tensor: Tensor) -> bool:
+        is_own = tensor.data is not None or tensor.origin is self.token
+        return is_own or (self.outer is not None and self.outer.can_use(tensor))
+
+    def variable_values(self) -> set[Tensor]:
+        """The tensors that stand for the values of variables."""
+        own = {value for values in self.versions.values() for value in values}
+        return own | self.outer.variable_values() if self.outer else own
 
     def placeholder(self, shape: Shape, dtype: str) -> Tensor:
         return Tensor(tuple(shape), dtype, origin=self.token)
@@ -74,13 +89,23 @@ class Trace:
 
     def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
         for tensor in inputs:
-            if tensor.data is None and tensor.origin is not self.token:
+            if tensor.origin is not self.token and not self.can_use(tensor):
                 raise _escaped(tensor)
         node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in op.result_specs(inputs, attrs)), attrs)
         for output in node.outputs:
             output.node = node
         self.nodes.append(node)
         return node
+
+
+class ScratchTrace(Trace):
+    """Nodes on the tensors of any trace, which the caller then puts where they belong."""
+
+    def can_use(self, tensor: Tensor) -> bool:
+        return True
+
+    def read(self, cell: Cell) -> Tensor:
+        return self.outer.read(cell) if self.outer else super().read(cell)
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -137,6 +162,6 @@ def _worth_folding(op: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any
 
 def _escaped(tensor: Tensor) -> RuntimeError:
     return RuntimeError(
-        f"{tensor!r} was kept from another traced call, where alone it has a meaning. "
-        "To carry a value from one step to the next, `assign` it to a weight."
+        f"{tensor!r} was kept from another traced call, or from the body of a loop, where alone it has a meaning. "
+        "To carry a value from one step to the next, `assign` it to a weight. From a loop, return it."
     )

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from mirrored import tree
+from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.layers.context import enclosing_call, setting
@@ -123,7 +125,10 @@ class _Prober:
         return outputs
 
     def _trace(self, sizes: _Sizes) -> Any:
-        trace, inputs = Trace(notes={probe: sizes}), symbols(self._arguments)
+        return with_unrolling_fallback(lambda: Trace(notes={probe: sizes}), partial(self._run_in, sizes=sizes))
+
+    def _run_in(self, trace: Trace, sizes: _Sizes) -> Any:
+        inputs = symbols(self._arguments)
 
         def placeholder(x: KerasTensor, is_first: bool) -> Any:
             tensor = trace.placeholder(sizes.fill(x.shape, is_first), x.dtype)

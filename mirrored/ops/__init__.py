@@ -112,10 +112,10 @@ from mirrored.ops.bits import (
     right_shift,
 )
 from mirrored.ops.blocks import adaptive_average_pool, adaptive_max_pool, depth_to_space, fold, space_to_depth, unfold
+from mirrored.ops.control import cond, switch, while_loop
 from mirrored.ops.core import (
     array,
     cast,
-    cond,
     convert_to_numpy,
     convert_to_tensor,
     custom_gradient,
@@ -261,9 +261,9 @@ __all__ = [
     "sinh", "size", "slice", "slice_update", "slogdet", "soft_shrink", "softmax", "softplus", "softsign", "solve",
     "solve_triangular", "sort", "space_to_depth", "sparse_categorical_crossentropy", "sparse_plus", "sparse_sigmoid",
     "sparsemax", "split", "sqrt", "square", "squareplus", "squeeze", "stack", "std", "stft", "stop_gradient",
-    "subtract", "sum", "svd", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tanh_shrink",
+    "subtract", "sum", "svd", "swapaxes", "swish", "switch", "take", "take_along_axis", "tan", "tanh", "tanh_shrink",
     "tensordot", "threshold", "tile", "top_k", "trace", "transpose", "tri", "tril", "triu", "true_divide", "trunc",
-    "unfold", "unstack", "var", "where", "zeros", "zeros_like",
+    "unfold", "unstack", "var", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -271,9 +271,8 @@ if not TYPE_CHECKING:  # a type checker would take it to mean that every name ex
     __getattr__ = explain_omitted(
         __name__,
         {
-            "while_loop": "The number of rounds must be known while tracing: use `fori_loop` or `scan`, with `where`.",
             "vectorized_map vectorize": "Write it for whole arrays, or use `map`.",
-            "switch select": "Use `where` or `cond`.",
+            "select": "Use `where` or `switch`.",
             "grad jvp": "Use `GradientTape`, in a `train_step`.",
             "nonzero unique": "Shapes cannot depend on values: keep a mask, and use `where`.",
             "eig": "Tensors are never complex. Use `eigh`, or `numpy.linalg`.",

@@ -1,4 +1,4 @@
-"""Conversion, inspection, and control over gradients and branches."""
+"""Conversion, inspection, and control over gradients."""
 
 import math
 import operator
@@ -12,7 +12,6 @@ from mirrored import tree
 from mirrored.graph import custom, dtypes, elementwise, shapes
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Array, Shape, Tensor, as_tensor
-from mirrored.graph.trace import Trace, current_trace
 from mirrored.ops.dispatch import operation
 
 
@@ -118,33 +117,3 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         return tree.pack_like(result, custom.with_gradient(outputs, inputs, rule))
 
     return decorated
-
-
-def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
-    """The result and the assignments of one of two functions.
-
-    In a compiled step both run and `where` chooses, so both need finite gradients.
-    """
-    taken, trace = shapes.reshape(cast(pred, "bool"), ()), current_trace()
-    if taken.data is not None or trace is None:
-        return true_fn() if taken else false_fn()
-    a, b = _branch(trace, taken, true_fn), _branch(trace, ~taken, false_fn)
-    layouts = [tree.map_structure(lambda x: None if x is None else shape(x), nest) for nest in (a, b)]
-    if layouts[0] != layouts[1]:
-        raise ValueError(f"The branches of cond must give equal shapes, not {layouts[0]} and {layouts[1]}.")
-    pairs = zip(tree.flatten(a), tree.flatten(b), strict=True)
-    return tree.pack_like(a, [None if x is None else elementwise.where(taken, x, y) for x, y in pairs])
-
-
-def _branch(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> Any:
-    """Trace `function` so that its assignments and checks count only if it is `taken`."""
-    before, checks = {cell: values[-1] for cell, values in trace.versions.items()}, len(trace.checks)
-    result = function()
-    for cell, values in trace.versions.items():
-        old = before.get(cell, values[0])
-        if values[-1] is not old:
-            trace.undo_unless(taken, cell, old)
-    trace.checks[checks:] = [
-        (elementwise.where(taken, worst, -np.inf), message) for worst, message in trace.checks[checks:]
-    ]
-    return result

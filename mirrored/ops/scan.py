@@ -1,14 +1,15 @@
-"""Loops. They unroll while tracing, so their lengths are static and the compiler fuses across their steps."""
+"""Loops of a fixed length."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from mirrored import tree
+from mirrored.graph.control.unrolling import unrolled_scan, users_scan
 from mirrored.graph.tensor import Tensor
+from mirrored.ops.control import while_loop
 from mirrored.ops.core import to_tensor
 from mirrored.ops.dispatch import operation
-from mirrored.ops.shapes import stack, unstack
+from mirrored.ops.nests import carried_on, present, refilled, tensors
 
 
 @operation
@@ -23,41 +24,42 @@ def scan(
     """`carry, y = f(carry, x)` for each `x` along axis 0 of `xs`. Returns the last carry and the stacked `y`s.
 
     All of these may be nests. With `reverse` it starts at the end, and each `y` stays in its `x`'s place.
+    A compiled step traces `f` as one body for all the steps or, with `unroll=True`, calls it for each. An integer
     `unroll` is a hint that changes nothing.
     """
     if not callable(f):
         raise TypeError(f"scan needs a function `f(carry, x)`, but got {f!r}.")
     if not isinstance(unroll, int) or (unroll < 1 and unroll is not False):
         raise ValueError(f"`unroll` must be a positive integer or a boolean, but got {unroll!r}.")
-    sequences = tree.flatten(_tensors(xs))
-    steps = range(_length([x for x in sequences if x is not None], length))
-    slices = [[None] * len(steps) if x is None else unstack(x) for x in sequences]
-    carry, ys = _tensors(init), {}
-    for t in reversed(steps) if reverse else steps:
-        new, ys[t] = f(carry, tree.pack_like(xs, (x[t] for x in slices)))
-        carry = _same_kind("scan", carry, new)
-    columns = zip(*(tree.flatten(ys[t]) for t in steps), strict=True)
-    return carry, tree.pack_like(ys[0], (None if column[0] is None else stack(column) for column in columns))
+    carry, sequences, ys = tensors(init), tensors(xs), None
+
+    def step(carries: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nonlocal ys
+        new, ys = f(refilled(carry, carries), refilled(sequences, slices))
+        return carried_on("scan", carry, new), present(tensors(ys))
+
+    run = unrolled_scan if unroll is True else users_scan
+    last, stacked = run(step, present(carry), present(sequences), _length(present(sequences), length), reverse)
+    return refilled(carry, last), refilled(ys, stacked)
 
 
 @operation
-def fori_loop(lower: int, upper: int, body_fun: Callable[[int, Any], Any], init_val: Any) -> Any:
-    """`value = body_fun(i, value)` for each `i` in `range(lower, upper)`. The bounds must be known while tracing."""
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any) -> Any:
+    """`value = body_fun(i, value)` for each `i` in `range(lower, upper)`.
+
+    With bounds that are known while tracing, `i` is a Python integer and the loop is unrolled: for a long one, `scan`
+    compiles faster. With bounds that depend on data, it is a `while_loop`.
+    """
+    value = tensors(init_val)
+    if any(to_tensor(bound).data is None for bound in (lower, upper)):
+        return while_loop(lambda i, _: i < upper, lambda i, x: (i + 1, body_fun(i, x)), (lower, value))[1]
     try:
         steps = range(operator.index(lower), operator.index(upper))
     except TypeError as error:
-        raise TypeError(
-            f"fori_loop needs integer bounds that are known while tracing, but got {lower!r} and {upper!r}. "
-            "Loop to the greatest bound, and keep the old value with `ops.where` once past the real one."
-        ) from error
-    value = _tensors(init_val)
+        raise TypeError(f"fori_loop needs integer bounds, but got {lower!r} and {upper!r}.") from error
     for i in steps:
-        value = _same_kind("fori_loop", value, body_fun(i, value))
+        value = refilled(value, carried_on("fori_loop", value, body_fun(i, value)))
     return value
-
-
-def _tensors(nest: Any) -> Any:
-    return tree.map_structure(lambda leaf: None if leaf is None else to_tensor(leaf), nest)
 
 
 def _length(sequences: list[Tensor], length: int | None) -> int:
@@ -68,11 +70,3 @@ def _length(sequences: list[Tensor], length: int | None) -> int:
             f"but got length={length} and shapes {[x.shape for x in sequences]}."
         )
     return lengths.pop()
-
-
-def _same_kind(loop: str, old: Any, new: Any) -> Any:
-    new = _tensors(new)
-    before, after = ([getattr(x, "shape", None) for x in tree.flatten(nest)] for nest in (old, new))
-    if tree.form(old) != tree.form(new) or before != after:
-        raise ValueError(f"What {loop} carries must keep its structure and shapes, but went from {before} to {after}.")
-    return new

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import Program
+from mirrored.compiler.program import Program, with_repeats
+from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Tensor
 
 
@@ -17,7 +18,9 @@ def fingerprint(graph: Graph, program: Program) -> str:
     for part in _parts(graph):
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
     exchanged = [
-        (i.op, i.outputs[0].shape, i.outputs[0].dtype) for i in program.instructions if i.primitive.is_collective
+        (i.op, i.outputs[0].shape, i.outputs[0].dtype)
+        for i, _ in with_repeats(program.instructions)
+        if i.primitive.is_collective
     ]
     digest.update(repr(exchanged).encode())
     numbers = sum(x.size for x, slot in graph.sources.items() if slot.kind == "state")
@@ -29,7 +32,7 @@ def _parts(graph: Graph) -> Iterator[object]:
     for x, slot in graph.sources.items():
         numbers[x] = len(numbers)
         yield slot, x.shape, x.dtype
-    for node in graph.nodes:
+    for node in all_nodes(graph.nodes):
         yield from (np.ascontiguousarray(x.data).tobytes() for x in node.inputs if x.data is not None)
         places = [numbers.setdefault(x, len(numbers)) if x.data is None else -1 for x in (*node.inputs, *node.outputs)]
         yield node.op, places, [(y.shape, y.dtype) for y in node.outputs], _plain(list(node.attrs.items()))

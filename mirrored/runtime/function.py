@@ -20,6 +20,7 @@ from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.devices.memory import OutOfMemoryError
 from mirrored.graph import dtypes
+from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Trace, tracing
@@ -80,9 +81,9 @@ class Function:
         self.latest_specs = specs
         return self._steps[key]
 
-    def program_for(self, specs: Any, topology: Topology) -> Program:
+    def program_for(self, specs: Any, topology: Topology, rolled: bool = False) -> Program:
         """The step's program, for these devices or for others. It takes none of their memory."""
-        return self._plan(specs, topology).program
+        return self._plan(specs, topology, rolled).program
 
     def _compile(self, specs: Any) -> Step:
         plan = self._plan(specs)
@@ -108,24 +109,31 @@ class Function:
         step = self._load(self._plan(resized), self.workspace.copy())
         return step.program, capacity.room(self.backend)
 
-    def _plan(self, specs: Any, topology: Topology | None = None) -> _Plan:
+    def _plan(self, specs: Any, topology: Topology | None = None, rolled: bool = False) -> _Plan:
         topology, leaves = topology or links.usable(self.placement), tree.flatten(specs)
         batch = leaves[0].shape[0] if leaves and leaves[0].shape else 1
-        trace = Trace(keeps_apart=not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1)
-        inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in leaves]
-        with tracing(trace):
-            returned = self._body(tree.pack_like(specs, inputs))
-            returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
-            self.faults.guard(trace)
-            graph = _graph(trace, inputs, [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)])
-        build = partial(
-            compile_graph, batch=batch, topology=topology, placement=self.placement, has_kernel=self.backend.has_kernel
+        keeps_apart = not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1
+        trace, returned, graph = with_unrolling_fallback(
+            lambda: Trace(keeps_apart=keeps_apart), partial(self._trace, specs)
         )
+
+        def build(graph: Graph) -> Program:
+            return compile_graph(graph, batch, topology, self.placement, self.backend.has_kernel, rolled)
+
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, returned)
         program = build(graph)
         lull = None if topology._nodes else _lull(trace, graph, build)  # workers exchange in every step
         mark = fingerprint(graph, program) if topology._nodes else ""
         return _Plan(program, list(trace.versions), bare, batch, topology, lull, mark)
+
+    def _trace(self, specs: Any, trace: Trace) -> tuple[Trace, Any, Graph]:
+        inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
+        with tracing(trace):
+            returned = self._body(tree.pack_like(specs, inputs))
+            returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
+            self.faults.guard(trace)
+            outputs = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
+            return trace, returned, _graph(trace, inputs, outputs)
 
 
 def _lull(trace: Trace, graph: Graph, build: Callable[[Graph], Program]) -> Lull | None:

@@ -1,5 +1,6 @@
 """Refusing steps with tensors that are too large for some kernel, alike on every back end."""
 
+from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace
 
@@ -12,7 +13,7 @@ def check_sizes(trace: Trace, inputs: list[Tensor]) -> None:
             raise ValueError(
                 f"One row of the data has shape {x.shape[1:]}: 2^31 elements or more. Split it into several."
             )
-    for node in trace.nodes:
+    for node in all_nodes(trace.nodes):
         for x in (*node.inputs, *node.outputs):
             if x.size >= _LIMIT and (max(x.shape) >= _LIMIT or not node.op.takes_huge_tensors):
                 unit = "along one axis" if node.op.takes_huge_tensors else "in a tensor"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mirrored import tree
-from mirrored.compiler.program import HOST, Program
+from mirrored.compiler.program import HOST, Program, with_repeats
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Tensor
 from mirrored.training.objectives import Outputs, map_spec
@@ -20,7 +20,10 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Each figure is that of the replica for which it is largest. It prints as a table of them all."""
+    """Each figure is that of the replica for which it is largest. It prints as a table of them all.
+
+    The body of a `while_loop` counts once, and so does each branch of a `cond` or `switch`.
+    """
 
     _rows: tuple[_Row, ...]
 
@@ -47,15 +50,16 @@ class Plan:
 
 
 def summarize(program: Program, topology: Topology) -> Plan:
-    sources = [i.inputs[0] for i in program.instructions if i.op == "copy" and i.inputs[0].slot != HOST]
-    networked = sum(instruction.attrs.get("bytes_sent", 0) for instruction in program.instructions)
+    counted = list(with_repeats(program.instructions))
+    copies = [(i.inputs[0], times) for i, times in counted if i.op == "copy" and i.inputs[0].slot != HOST]
+    networked = sum(times * instruction.attrs.get("bytes_sent", 0) for instruction, times in counted)
     rows = (
         _Row(
             name,
             len(program.shards[replica]),
             program.bytes_held(replica),
-            networked + sum(source.nbytes for source in sources if source.replica == replica),
-            sum(instruction.lane.replica == replica for instruction in program.instructions),
+            networked + sum(times * source.nbytes for source, times in copies if source.replica == replica),
+            sum(times for instruction, times in counted if instruction.lane.replica == replica),
         )
         for replica, name in enumerate(topology.names[topology._rank :][: len(program.shards)])
     )

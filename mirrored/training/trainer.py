@@ -174,7 +174,9 @@ class Trainer(Trainable):
         with self._lock.held("plan"):
             placement, specs = self._next_placement(), batch_specs(self, int(batch_size))
             topology = links.usable(placement, machine)
-            return summarize(Compiled(self, placement).function("train").program_for(specs, topology), topology)
+            return summarize(
+                Compiled(self, placement).function("train").program_for(specs, topology, rolled=True), topology
+            )
 
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")

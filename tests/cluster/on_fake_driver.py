@@ -9,7 +9,7 @@ from mirrored.backends.cuda import driver, libraries, nccl
 from mirrored.graph.dtypes import ITEMSIZE
 from tests import fake_driver
 from tests.cluster.jobs import rank
-from tests.cluster.scripts import classifier, data, failure
+from tests.cluster.scripts import Pondering, classifier, data, failure
 from tests.fake_driver.kernels import Work
 
 _ITEMSIZES = {number: ITEMSIZE[dtype] for dtype, number in nccl._TYPES.items()}
@@ -95,6 +95,16 @@ def train():
     vars(machine.driver).pop("cuGraphInstantiate", None)
     with strategy:
         return results | {"timed": timed_products(), "races": machine.races}
+
+
+def loop():
+    """The calls to NCCL, and how many had been made when the first basic block was replayed."""
+    machine, library = install(2)
+    launch, seen = machine.driver.cuGraphLaunch, []
+    machine.driver.cuGraphLaunch = lambda *arguments: seen.append(len(library.calls)) or launch(*arguments)
+    with mirrored.MultiWorkerMirroredStrategy():
+        Pondering().predict_on_batch(data(4)[0])
+    return list(library.calls), seen[0]
 
 
 def hang(cause):

@@ -83,6 +83,27 @@ def rows_that_mix(strategy):
         return model.fit(x, x[:, :4], 7, 2, verbose=0).history, model.get_weights()
 
 
+class Pondering(mirrored.Model):
+    """It reads a row as a sequence, and then refines the result for as long as any worker's rows need."""
+
+    def __init__(self):
+        super().__init__()
+        self.reader, self.refiner = layers.GRU(4), layers.Dense(4, "tanh")
+
+    def call(self, x):
+        h = self.reader(x[..., None])
+        return ops.while_loop(lambda h: ops.max(h) > 0.2, lambda h: self.refiner(h) / 2, h, maximum_iterations=3)
+
+
+@alike
+def loops_that_depend_on_all_rows(strategy):
+    x, _ = data(10)
+    with strategy:
+        model = Pondering()
+        model.compile("sgd", "mse")
+        return model.fit(x, x[:, :4], 5, 2, verbose=0).history, model.get_weights()
+
+
 @alike
 def gathered_operands(strategy):
     rng = np.random.default_rng(0)

@@ -25,6 +25,14 @@ def test_each_worker_drives_its_own_card_and_all_call_nccl_alike(tmp_path):
     assert all((*call[:3], "plain") in calls[:n] for n, call in enumerate(calls) if call[3] == "captured")
 
 
+def test_every_block_of_a_loop_connects_before_the_step_starts(tmp_path):
+    job = launch(2, on_fake_driver.loop, folder=tmp_path)
+    assert job.status == 0
+    (calls, before_the_step), other = job.results
+    assert sum(call[-1] == "plain" for call in calls) >= 3  # before, in and after the loop
+    assert (before_the_step, calls) == (len(calls), other[0])
+
+
 @pytest.mark.parametrize(("cause", "words"), [("silence", "Timed out after 2 s"), ("network", "a network error")])
 def test_a_collective_that_never_ends_ends_the_job(cause, words, tmp_path):
     job = launch(2, on_fake_driver.hang, cause, folder=tmp_path)

@@ -3,11 +3,23 @@ import random
 import numpy as np
 
 from mirrored.backends.numpy.backend import bind
+from mirrored.compiler.program import SELECTOR
 
 
 def run_in_random_order(step, seed):
-    """Any order that the lanes and the waits allow."""
-    program, choose = step.program, random.Random(seed).choice
+    """Any order that the basic blocks, the lanes and the waits allow."""
+    program, choose, selector = step.program, random.Random(seed).choice, np.zeros(1, "int32")
+    blocks = step.blocks | {(0, SELECTOR.slot): selector}
+    if not program.basic_blocks:
+        run_straight(program, blocks, choose)
+    successors = [0] if program.basic_blocks else []
+    while successors:
+        block = program.basic_blocks[successors[selector[0] if len(successors) > 1 else 0]]
+        run_straight(program.part(block), blocks, choose)
+        successors = block.successors
+
+
+def run_straight(program, blocks, choose):
     lanes, done = {}, set()
     for position, instruction in enumerate(program.instructions):
         lanes.setdefault(instruction.lane, []).append(position)
@@ -16,5 +28,5 @@ def run_in_random_order(step, seed):
         lane = choose(ready)
         while lane and done.issuperset(program.instructions[lane[0]].waits):  # as far ahead as it can get
             with np.errstate(all="ignore"):
-                bind(program.instructions[lane[0]], program, step.blocks)()
+                bind(program.instructions[lane[0]], program, blocks)()
             done.add(lane.pop(0))

@@ -12,6 +12,7 @@ from weakref import ref
 import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
+from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, load_sources
@@ -80,9 +81,16 @@ class CudaBackend(Backend):
         return device_api.view(block, shape, dtypes.to_numpy(dtype))
 
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
-        if self.team.size > 1:
-            return WorkerExecutable(program, blocks, workspace, settings, self._queues, self.team).run
-        return Executable(program, blocks, workspace, settings, self._queues).run
+        executables: list[Executable] = []
+
+        def load_part(part: Program, blocks: Blocks) -> Callable[[], None]:
+            common = part, blocks, workspace, settings, self._queues
+            executables.append(WorkerExecutable(*common, self.team) if self.team.size > 1 else Executable(*common))
+            return executables[-1].run
+
+        if not program.basic_blocks:
+            return load_part(program, blocks)
+        return partial(_connect_and_run, executables, BranchingProgram(program, blocks, workspace, load_part))
 
     def write(self, replica: int, block: Block, array: Array) -> None:
         data = _bytes(np.ascontiguousarray(array))
@@ -157,6 +165,12 @@ class CudaBackend(Backend):
             self._staging.drain()
         for queue in self._queues:
             queue.synchronize()
+
+
+def _connect_and_run(parts: Sequence[Executable], program: BranchingProgram) -> None:
+    for part in parts:  # connecting overwrites buffers, so it cannot wait until the step is under way
+        part.connect()
+    program.run()
 
 
 def _send(chunk: PinnedChunk, jobs: Sequence[Future[None]], destinations: Sequence[_Destination]) -> list[Event]:

@@ -44,6 +44,9 @@ class Executable:
         self._kernels = self._load_kernels()
         self._graph = self._capture(self._enqueue)
 
+    def connect(self) -> None:
+        """Get ready to exchange with other processes, of which there are none here. Call it between steps."""
+
     def run(self) -> None:
         if (runs := spans.recorder.get()) is None:
             self._start(self._graph, self._enqueue)

@@ -33,9 +33,12 @@ class WorkerExecutable(Executable):
         self._collectives: list[LibraryCall] = []
         super().__init__(program, blocks, workspace, settings, queues)
 
-    def run(self) -> None:
+    def connect(self) -> None:
         if self._collectives and not self._connection:
             self._connect()
+
+    def run(self) -> None:
+        self.connect()
         super().run()
 
     def _start(self, graph: driver.GraphExec | None, enqueue: Callable[[Stream], object]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mirrored.backends import spans
 from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
+from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.host_rows import copy_rows
 from mirrored.backends.numpy.formulas import bind_formula
 from mirrored.backends.numpy.worker_calls import worker_calls
@@ -44,6 +45,9 @@ class NumpyBackend(Backend):
         return _dense(block, shape, dtype)
 
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
+        if program.basic_blocks:
+            load_part = partial(self.load, workspace=workspace, settings=settings)
+            return BranchingProgram(program, blocks, workspace, load_part).run
         if self.team.size > 1:
             calls = worker_calls(program, blocks, self.team.transport, bind)
         else:

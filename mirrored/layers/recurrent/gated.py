@@ -1,15 +1,16 @@
 """What the built-in cells share: their weights, their dropout, and the products that feed their gates."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from mirrored import activations, constraints, initializers, ops, random, regularizers, tree
 from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Shape, Tensor
+from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer
-from mirrored.layers.recurrent.loop import Step, held_masks
-from mirrored.layers.recurrent.products import LoopedProduct, affine
+from mirrored.layers.recurrent.loop import HeldMasks, Step, held_masks
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
 from mirrored.variables import Variable
@@ -84,12 +85,12 @@ class GatedCell(Layer):
 
     def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, Step]:
         """What (time, batch, features) inputs add to the gates, all at once, and the step that is left to do."""
-        length, batch, features = xs.shape
+        _, batch, features = xs.shape
         inputs = [widen(xs) * mask for mask in self._masks("dropout", (batch, features), training)] or [xs]
         kernels, biases = (self._blocks(weight, len(inputs)) for weight in (self.kernel.value, self._biases()[0]))
-        projected = ops.concatenate(list(map(affine, inputs, kernels, biases)), -1)
+        projected = ops.concatenate(list(map(_affine, inputs, kernels, biases)), -1)
         masks = self._masks("recurrent_dropout", (batch, self.units), training)
-        advance = self._step(lambda gates: self._feedback(gates, masks, length, batch))
+        advance = self._step(lambda gates: self._feedback(gates, masks))
 
         def step(x: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             new = advance(_gates(x, self.gates), [widen(state) for state in states])
@@ -97,19 +98,19 @@ class GatedCell(Layer):
 
         return projected, step
 
-    def _feedback(self, gates: range, masks: list[Tensor], length: int, batch: int) -> Feedback:
+    def _feedback(self, gates: range, masks: list[Tensor]) -> Feedback:
         """One product for all of these gates or, if each has a dropout mask, one for each."""
         columns, count = slice(gates.start * self.units, gates.stop * self.units), len(gates) if masks else 1
         bias = self._biases()[1]
         kernels = self._blocks(self.recurrent_kernel.value[:, columns], count)
         biases = self._blocks(None if bias is None else bias[columns], count)
-        products = [LoopedProduct(*weights, length, batch) for weights in zip(kernels, biases, strict=True)]
+        products = [partial(_affine, kernel=kernel, bias=bias) for kernel, bias in zip(kernels, biases, strict=True)]
         if not masks:
             return lambda h: _gates(products[0](h), len(gates))
         return lambda h: [widen(product(h * masks[gate])) for product, gate in zip(products, gates, strict=True)]
 
     def _step(self, feedback: Callable[[range], Feedback]) -> GatedStep:
-        """The cell's formula. `feedback(gates)` makes a product with the recurrent kernel, to use once a step."""
+        """The cell's formula. `feedback(gates)` makes a product with the recurrent kernel."""
         raise NotImplementedError
 
     def _blocks(self, weight: Tensor | None, count: int) -> list[Any]:
@@ -129,11 +130,19 @@ class GatedCell(Layer):
         rate, held = getattr(self, option), held_masks.get()
         if not training or not rate:
             return []
-        held = {} if held is None else held
-        if (self, option) not in held:
-            count = self.gates if self._mask_per_gate else 1
-            held[self, option] = [random.dropout(ops.ones(shape), rate, seed=self.seed_generator) for _ in range(count)]
-        return held[self, option]
+        held = held or HeldMasks(current_trace(), {})
+        if (self, option) not in held.masks:
+            with tracing(held.trace):
+                held.masks[self, option] = [
+                    random.dropout(ops.ones(shape), rate, seed=self.seed_generator)
+                    for _ in range(self.gates if self._mask_per_gate else 1)
+                ]
+        return held.masks[self, option]
+
+
+def _affine(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    y = ops.matmul(ops.cast(x, kernel.dtype), kernel)
+    return y if bias is None else y + bias
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:

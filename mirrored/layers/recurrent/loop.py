@@ -2,19 +2,38 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from mirrored import ops, tree
+from mirrored.graph.control.scan import Step as ScanStep
+from mirrored.graph.control.scan import scan
+from mirrored.graph.control.unrolling import unrolled_scan
 from mirrored.graph.tensor import Tensor
+from mirrored.graph.trace import Trace, current_trace
 from mirrored.layers.arguments import parameters
 from mirrored.layers.layer import Layer
 from mirrored.layers.masks import aligned
 
 # From one step's input and the states, as a flat list, to its output and the new states.
 Step = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
+Scan = Callable[[ScanStep, list[Tensor], list[Tensor], int], tuple[list[Tensor], list[Tensor]]]
 
-# While a sequence runs: the dropout masks that its cells have drawn, which hold for all its steps.
-held_masks: ContextVar[dict[Any, list[Tensor]] | None] = ContextVar("held_masks", default=None)
+
+class HeldMasks(NamedTuple):
+    """The dropout masks that hold for all the steps of a sequence, and the trace outside its loop that draws them."""
+
+    trace: Trace | None
+    masks: dict[Any, list[Tensor]]
+
+
+held_masks: ContextVar[HeldMasks | None] = ContextVar("held_masks", default=None)
+
+
+class Outcome(NamedTuple):
+    outputs: Tensor  # of all the steps
+    last_output: Tensor
+    states: list[Tensor]
 
 
 def check_cell(cell: Any) -> None:
@@ -59,17 +78,38 @@ def step_of(cell: Any, training: bool | None) -> Step:
     return step
 
 
-def unroll(step: Step, xs: Tensor, states: list[Tensor], mask: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
-    """Each step's output, and the last states. A masked step keeps the states and repeats the output."""
-    outputs: list[Tensor] = []
-    counts = [None] * len(xs) if mask is None else ops.unstack(mask)
-    for x, counted in zip(ops.unstack(xs), counts, strict=True):
-        output, new = step(x, states)
-        if counted is not None:
-            # An output that is also a state has a value before the first step. Others start from zero.
-            old = next((s for s, n in zip(states, new, strict=True) if n is output), outputs[-1] if outputs else 0)
-            output = ops.where(aligned(counted, output), output, old)
-            new = [ops.where(aligned(counted, n), n, s) for s, n in zip(states, new, strict=True)]
-        outputs.append(output)
-        states = new
-    return outputs, states
+def run(scan: Scan, step: Step, xs: Tensor, states: list[Tensor], mask: Tensor | None, dtype: str) -> Outcome:
+    """The outputs are cast to `dtype`. A masked step keeps the states and repeats the output."""
+    output_state: int | None = None
+
+    def masked_step(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nonlocal output_state
+        output, new = step(slices[0], old)
+        output_state = next((n for n, state in enumerate(new) if state is output), None)
+        new = list(map(partial(_unless_masked, slices[1]), new, old)) if mask is not None else new
+        return new, [ops.cast(output if output_state is None else new[output_state], dtype)]
+
+    last, (outputs,) = scan(masked_step, states, [xs] if mask is None else [xs, mask], len(xs))
+    if output_state is not None:
+        return Outcome(outputs, ops.cast(last[output_state], dtype), last)
+    outputs = outputs if mask is None else _repeated_where_masked(outputs, mask)
+    return Outcome(outputs, outputs[-1], last)
+
+
+def scan_once(step: ScanStep, init: list[Tensor], xs: list[Tensor], length: int) -> tuple[list[Tensor], list[Tensor]]:
+    """A scan for our own steps, which are sure to need only one call."""
+    return (scan if current_trace() and length > 1 else unrolled_scan)(step, init, xs, length)
+
+
+def _unless_masked(counted: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return ops.where(aligned(counted, new), new, old)
+
+
+def _repeated_where_masked(outputs: Tensor, mask: Tensor) -> Tensor:
+    """An output that is not a state is zero until the first step that counts."""
+
+    def step(previous: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        output = _unless_masked(*slices, *previous)
+        return [output], [output]
+
+    return scan_once(step, [ops.zeros(outputs.shape[1:], outputs.dtype)], [mask, outputs], len(mask))[1][0]

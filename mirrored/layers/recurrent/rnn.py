@@ -3,6 +3,8 @@
 from typing import Any, ClassVar
 
 from mirrored import ops, tree
+from mirrored.graph.control.unrolling import unrolled_scan, users_scan
+from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.context import setting
@@ -11,7 +13,6 @@ from mirrored.layers.masks import aligned
 from mirrored.layers.probing import probe
 from mirrored.layers.recurrent import loop
 from mirrored.layers.recurrent.gated import GatedCell
-from mirrored.layers.recurrent.products import stack_steps
 from mirrored.layers.recurrent.stacked import StackedRNNCells
 from mirrored.layers.symbolic import PartialShape
 from mirrored.variables import Tally
@@ -43,7 +44,7 @@ class RNN(Recurrent):
     The result is the last output or, with `return_sequences`, all of them in the order that they were made.
     `return_state` adds the last states. A `stateful` layer starts each batch where it ended the last one.
     A masked step keeps the states, and repeats the last output or, with `zero_output_for_mask`, gives zeros.
-    The loop is always unrolled, whatever `unroll` says.
+    A cell of your own is traced as the body of a `scan` or, with `unroll`, called for each step.
     """
 
     _unsupported: ClassVar = {"time_major": (False,)}
@@ -99,12 +100,13 @@ class RNN(Recurrent):
             raise ValueError("expected sequences of shape (batch, time, features), with at least one time step.")
         states = self._starting_states(len(sequences), initial_state)
         xs, counted = self._time_major(sequences), self._step_mask(tree.flatten(mask)[0], sequences)
-        with setting(loop.held_masks, {}):
-            outputs, states = _run_cell(self.cell, xs, states, counted, training)
+        with setting(loop.held_masks, loop.HeldMasks(current_trace(), {})):
+            outcome = self._run_cell(self.cell, xs, states, counted, training, self.compute_dtype)
+        states = outcome.states
         if self.states is not None and not _only_shapes():
             for variable, state in zip(tree.flatten(self.states), states, strict=True):
                 variable.assign(state)
-        output = self._output([ops.cast(y, self.compute_dtype) for y in outputs], counted, sequences.shape[1])
+        output = self._output(outcome, counted, sequences.shape[1])
         last_states = tree.pack_like(self.state_size, (ops.cast(state, self.compute_dtype) for state in states))
         return (output, *last_states) if self.return_state else output
 
@@ -141,8 +143,26 @@ class RNN(Recurrent):
             x = x[:, :1]
         return ops.swapaxes(ops.flip(x, 1) if self.go_backwards else x, 0, 1)
 
-    def _output(self, outputs: list[Tensor], counted: Tensor | None, length: int) -> Tensor:
-        y = stack_steps(outputs, -1) if self.return_sequences else outputs[-1]
+    def _run_cell(
+        self, cell: Any, xs: Tensor, states: list[Tensor], mask: Tensor | None, training: bool | None, dtype: str
+    ) -> loop.Outcome:
+        method = type(cell).call if getattr(cell, "activity_regularizer", None) is None else None
+        if method is GatedCell.call:  # which keeps its states in float32 all along the sequence
+            cell.input_spec.check(Tensor(xs.shape[1:], xs.dtype))
+            xs, step = cell._recurrence(xs, training)
+            return loop.run(loop.scan_once, step, xs, list(map(widen, states)), mask, dtype)
+        if method is StackedRNNCells.call:  # each cell can do the whole sequence before the next one starts
+            last_states = []
+            for inner, own in cell._with_states(states):
+                xs, last_output, own = self._run_cell(inner, xs, own, mask, training, cell.compute_dtype)
+                last_states += own
+            return loop.Outcome(xs, last_output, last_states)
+        return loop.run(
+            unrolled_scan if self.unroll else users_scan, loop.step_of(cell, training), xs, states, mask, dtype
+        )
+
+    def _output(self, outcome: loop.Outcome, counted: Tensor | None, length: int) -> Tensor:
+        y = ops.cast(outcome.outputs if self.return_sequences else outcome.last_output, self.compute_dtype)
         if counted is not None and self.zero_output_for_mask:
             y = ops.where(aligned(counted if self.return_sequences else counted[-1], y), y, 0)
         return ops.swapaxes(ops.broadcast_to(y, (length, *y.shape[1:])), 0, 1) if self.return_sequences else y
@@ -152,22 +172,3 @@ def _only_shapes() -> bool:
     """Whether this call is traced on sample sizes, to find the shapes of its outputs."""
     trace = current_trace()
     return trace is not None and probe in trace.notes
-
-
-def _run_cell(
-    cell: Any, xs: Tensor, states: list[Tensor], mask: Tensor | None, training: bool | None
-) -> tuple[list[Tensor], list[Tensor]]:
-    """`loop.unroll`, with the input's product taken out of the loop if the cell is one of ours."""
-    method = type(cell).call if getattr(cell, "activity_regularizer", None) is None else None
-    if method is GatedCell.call:
-        cell.input_spec.check(Tensor(xs.shape[1:], xs.dtype))
-        xs, step = cell._recurrence(xs, training)
-        return loop.unroll(step, xs, states, mask)
-    if method is StackedRNNCells.call:  # each cell can do the whole sequence before the next one starts
-        last_states = []
-        for inner, own in cell._with_states(states):
-            outputs, own = _run_cell(inner, xs, own, mask, training)
-            xs = stack_steps([ops.cast(y, cell.compute_dtype) for y in outputs], -1)
-            last_states += own
-        return outputs, last_states
-    return loop.unroll(loop.step_of(cell, training), xs, states, mask)

@@ -1,0 +1,1 @@
+"""What the passes do with loops and branches."""

@@ -1,0 +1,65 @@
+"""The rewrites of loops and branches, in order. They come after differentiation, and before all other passes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mirrored.compiler.control.bodies import as_graph, as_subgraph, bodies_as_graphs, map_bodies
+from mirrored.compiler.control.chunking import in_chunks
+from mirrored.compiler.control.code_motion import move_out_of_loop
+from mirrored.compiler.control.pruning import pruned
+from mirrored.compiler.decomposition import traced_nodes
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.simplify import simplify
+from mirrored.graph.control.switch import SWITCH, select_among_all
+from mirrored.graph.primitive import Kind
+from mirrored.graph.subgraph import Subgraph
+from mirrored.graph.tensor import Node, Tensor
+
+# A rule gets a node and what makes each tensor around it. It records another way to the node's results, or declines.
+_Rule = Callable[[Node, dict[Tensor, Node]], Sequence[Tensor] | None]
+
+_CHEAP_ELEMENTS = 1 << 20  # a GPU computes so many in less time than the host takes to choose a branch
+_CHEAP_OPS_PER_RESULT = 16  # and so much arithmetic hides behind the writing of a result
+
+
+def optimize_control_flow(graph: Graph) -> Graph:
+    """Afterwards bodies are graphs, not subgraphs."""
+    if not any(node.op.is_control_flow for node in graph.nodes):
+        return graph
+    for rule in (_select_if_cheap, move_out_of_loop, in_chunks):
+        graph = _tidied(graph)
+        graph = replace(graph, nodes=_rewritten(graph.nodes, rule))
+    return bodies_as_graphs(_tidied(graph))
+
+
+def _tidied(graph: Graph) -> Graph:
+    graph = _simplified(graph)
+    return replace(graph, nodes=pruned(graph.nodes, ()))
+
+
+def _simplified(graph: Graph) -> Graph:
+    nodes = map_bodies(graph.nodes, lambda body: as_subgraph(_simplified(as_graph(body))))
+    return simplify(replace(graph, nodes=nodes))
+
+
+def _rewritten(nodes: Sequence[Node], rule: _Rule) -> list[Node]:
+    def inside(body: Subgraph) -> Subgraph:
+        return as_subgraph(simplify(as_graph(replace(body, nodes=_rewritten(body.nodes, rule)))))
+
+    def replacement(node: Node) -> list[Node]:
+        return (node.op.is_control_flow and traced_nodes(node, lambda: rule(node, makers))) or [node]
+
+    makers = {y: node for node in nodes for y in node.outputs}
+    return [each for node in map_bodies(nodes, inside) for each in replacement(node)]
+
+
+def _select_if_cheap(node: Node, makers: dict[Tensor, Node]) -> Sequence[Tensor] | None:
+    """If-conversion: a real branch waits for the host, which can cost more than running all the branches."""
+    if node.op is not SWITCH:
+        return None
+    work = [each for body in node.attrs["bodies"] for each in body.nodes if not each.op.is_view]
+    if not all(each.op.is_fusible or each.op.kind is Kind.LIGHT for each in work):
+        return None
+    elements = sum(max(x.size for x in (*each.inputs, *each.outputs)) for each in work)
+    is_cheap = elements <= max(_CHEAP_ELEMENTS, _CHEAP_OPS_PER_RESULT * sum(y.size for y in node.outputs))
+    return select_among_all(*node.inputs, **node.attrs) if is_cheap else None

@@ -1,0 +1,1 @@
+"""Loops, branches and recomputation: the primitives that hold subgraphs."""

@@ -1,0 +1,67 @@
+"""Subgraphs: the bodies of loops and branches, and copying them into a trace."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from mirrored.graph.custom import CUSTOM_GRADIENT, Rule
+from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import ScratchTrace, active_trace, tracing
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subgraph:
+    """A function with no effects, whose nodes read only its inputs, constants and each other's results.
+
+    A control-flow node's bodies have an input for each of its operands, and a result for each of its results.
+    """
+
+    inputs: Sequence[Tensor]
+    nodes: Sequence[Node]
+    results: Sequence[Tensor]
+
+    def __repr__(self) -> str:
+        return f"<{len(self.nodes)} nodes>"
+
+    def inline(self, *operands: Tensor) -> list[Tensor]:
+        """Record its nodes in the trace in force, applied to these operands. Returns its results."""
+        copies = copy_nodes(self.nodes, dict(zip(self.inputs, operands, strict=True)))
+        return [copies.get(y, y) for y in self.results]
+
+
+def copy_nodes(nodes: Iterable[Node], copies: MutableMapping[Tensor, Tensor]) -> MutableMapping[Tensor, Tensor]:
+    """Record the nodes again, on the tensors that `copies` puts in place of theirs. It gains their results."""
+    trace = active_trace()
+    for node in nodes:
+        attrs = node.attrs
+        if node.op is CUSTOM_GRADIENT:
+            attrs = attrs | {"rule": partial(_apply_to_copies, attrs["rule"], copies)}
+        copy = trace.record(node.op, [copies.get(x, x) for x in node.inputs], **attrs)
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return copies
+
+
+def _apply_to_copies(rule: Rule, copies: Mapping[Tensor, Tensor], *gradients: Tensor) -> list[Tensor | None]:
+    """A custom gradient is a closure over the original tensors, so what it records has to be copied too."""
+    scratch = ScratchTrace(outer=active_trace())
+    with tracing(scratch):
+        results = rule(*gradients)
+    known = copy_nodes(scratch.nodes, ChainMap({}, copies))  # type: ignore[arg-type]  # only the first is written
+    active_trace().checks += [(known[worst], message) for worst, message in scratch.checks]
+    return [None if g is None else known.get(g, g) for g in results]
+
+
+def free_tensors(nodes: Sequence[Node], results: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> list[Tensor]:
+    """The traced tensors that the nodes and results use, but that neither the nodes nor the inputs define."""
+    defined = {*inputs, *(y for node in nodes for y in node.outputs)}
+    used = dict.fromkeys([*(x for node in nodes for x in node.inputs), *results])
+    return [x for x in used if x.data is None and x not in defined]
+
+
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, followed by those of its bodies, at any depth."""
+    for node in nodes:
+        yield node
+        for body in node.attrs.get("bodies", ()):
+            yield from all_nodes(body.nodes)
