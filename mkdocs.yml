@@ -27,6 +27,7 @@ nav:
   - Saving and resuming: saving.md
   - Clusters: clusters.md
   - Writing your own layer: custom-layers.md
+  - Writing your own loop: custom-loops.md
   - Performance: performance.md
   - Troubleshooting: troubleshooting.md
   - Architecture: architecture.md

@@ -45,6 +45,7 @@ from mirrored.optimizers import Optimizer
 from mirrored.regularizers import Regularizer
 from mirrored.speedup import scaling
 from mirrored.tape import GradientTape
+from mirrored.training.functions.decorator import function
 from mirrored.variables import Variable
 from mirrored.version import __version__, version
 
@@ -78,6 +79,7 @@ __all__ = [
     "distribute",
     "enable_peer_access",
     "experiments",
+    "function",
     "initializers",
     "layers",
     "list_devices",
@@ -112,7 +114,7 @@ _INSTEAD = {
     "distribution": "There is no model parallelism. To share each batch among several GPUs, use `MirroredStrategy`.",
     "DTypePolicy FloatDTypePolicy dtype_policies": "Use `mixed_precision.Policy`.",
     "export quantizers Quantizer distillation wrappers": "Save the model as `.keras`, and do this in Keras.",
-    "Function Operation": "Use a `Model`, or a subclass of `Layer`.",
+    "Function Operation": "Use `function`, a `Model`, or a subclass of `Layer`.",
     r"\w+Scope name_scope": "Call the layers directly: every step is traced and compiled.",
     "visualization": "Use matplotlib.",
     "legacy src": "Use the names in `mirrored` itself.",

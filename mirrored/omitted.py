@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 Class = TypeVar("Class", bound=type)
 
-EAGER_LOOPS = "There are no eager training loops: write the step as the `train_step` of a Model, and call `fit`."
+EAGER_LOOPS = "Variables hold the state: write the step with `mirrored.function`, or as the `train_step` of a Model."
 
 _advice_by_module: dict[str, Mapping[str, str]] = {}
 

@@ -21,8 +21,8 @@ class GradientTape:
         trace = current_trace()
         if trace is None:
             raise RuntimeError(
-                "GradientTape works only in a compiled step: there are no eager training loops. "
-                "Put this code in the `train_step` of a Model subclass, and call `fit`."
+                "GradientTape works only in a compiled step. "
+                "Put this code in a `mirrored.function`, or in the `train_step` of a Model subclass."
             )
         self._trace = trace
         self._spans: list[slice] = []

@@ -1,5 +1,6 @@
 """What every back end offers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ Rows = range | Array  # which rows of an array, in which order
 
 CHUNK_BYTES = 4 << 20  # small batches are uploaded several at a time
 CHUNKS_IN_FLIGHT = 3
+_LONGEST_ROW = 1 << 31  # in bytes, that `gather` takes
 
 
 class Transfer(NamedTuple):
@@ -118,6 +120,15 @@ class Backend(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def copy(self, replica: int, pairs: Sequence[tuple[Block, Block]]) -> None:
+        """Copy each source block to the start of its target, on one replica."""
+        small = [Transfer(source, target, source.nbytes) for source, target in pairs if source.nbytes < _LONGEST_ROW]
+        self.gather(replica, small, range(1), None)
+        for source, target in pairs:
+            if source.nbytes >= _LONGEST_ROW:
+                row_bytes = math.gcd(source.nbytes, _LONGEST_ROW // 2)
+                self.gather(replica, [Transfer(source, target, row_bytes)], range(source.nbytes // row_bytes), None)
 
     def read(self, replica: int, block: Block, shape: Shape, dtype: str) -> Array:
         out = np.empty(shape, dtypes.to_numpy(dtype))

@@ -29,6 +29,7 @@ class Graph:
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
     aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
+    whole_inputs: frozenset[int] = frozenset()  # the input slots that are not batches, and that every replica gets
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
         """This graph with other nodes, less those that nothing stored depends on."""

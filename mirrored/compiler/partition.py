@@ -28,14 +28,15 @@ _RECOMPUTE_DEPTH = 32
 def partition(
     graph: Graph, shards: tuple[range, ...], whole_outputs: bool = False, gathered: Collection[Tensor] = ()
 ) -> Graph:
-    """Axis 0 of every input is the batch. The products whose results are `gathered` run on the whole of it.
+    """Axis 0 of an input is the batch, unless it is whole. Products whose results are `gathered` run on all rows.
 
     With `whole_outputs`, each replica ends with every row of the step's results, and not only its own.
     """
     layouts: dict[Tensor, Layout] = {}
     for x, slot in graph.sources.items():
         is_partial = slot.kind == "state" and slot.number in graph.accumulators
-        layouts[x] = Split(0) if slot.kind == "input" else Partial() if is_partial else None
+        is_batch = slot.kind == "input" and slot.number not in graph.whole_inputs
+        layouts[x] = Split(0) if is_batch else Partial() if is_partial else None
     return _Partitioner(replace(graph, layouts=layouts), shards, gathered, whole_outputs).run()
 
 

@@ -1,5 +1,7 @@
 """Reporting bad data from a device that never waits for the host."""
 
+import threading
+
 import numpy as np
 
 from mirrored.graph.elementwise import where
@@ -52,3 +54,25 @@ class Faults:
         if self._messages and (number := int(self._number.get())) >= 0:
             self.clear()
             raise_if_failed(float(self._value.get()), self._messages[number])
+
+
+class Outcome:
+    """Whether one run of a step failed. It must be asked before the next run starts, and it then waits for this one."""
+
+    def __init__(self, faults: Faults | None = None) -> None:
+        self._faults, self._lock = faults, threading.Lock()
+        self._message: str | None = None
+        self._is_reported = False
+
+    def raise_if_failed(self) -> None:
+        with self._lock:
+            if self._faults:
+                self._message, self._faults = self._faults.take(), None
+        if self._message:
+            self._is_reported = True
+            raise ValueError(self._message)
+
+    def raise_once(self) -> None:
+        """The same, unless the failure has been raised already."""
+        if not self._is_reported:
+            self.raise_if_failed()

@@ -1,7 +1,9 @@
 """Tracing and compiling a Python function, once for each shape of its data."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from mirrored.compiler.accumulation import only_accumulating
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import compile_graph
 from mirrored.compiler.primitives import STORE
-from mirrored.compiler.program import Program, Slot
+from mirrored.compiler.program import ARENA, Program, Slot
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
@@ -47,13 +49,18 @@ class _Plan(NamedTuple):
 class Function:
     """`body(data)` for the whole batch, run on one replica for each device of `where`.
 
-    `data` is a nest of arrays, with the batch as axis 0. Functions that share a workspace must take turns.
+    `data` is a nest of arrays, with the batch as axis 0, except in the leaves whose numbers are in `whole_inputs`.
+    Functions that share a workspace must take turns.
     """
 
     def __init__(
-        self, body: Callable[[Any], Any], where: Placement | tuple[Device, ...], workspace: Workspace | None = None
+        self,
+        body: Callable[[Any], Any],
+        where: Placement | tuple[Device, ...],
+        workspace: Workspace | None = None,
+        whole_inputs: frozenset[int] = frozenset(),
     ):
-        self._body = body
+        self._body, self.whole_inputs = body, whole_inputs
         self.placement = where if isinstance(where, Placement) else Placement(where)
         self.workspace = workspace or Workspace(backend_for(self.placement.devices, self.placement.team))
         self.backend = self.workspace.backend
@@ -70,6 +77,15 @@ class Function:
         self.faults.raise_first()
         return step.results()
 
+    @contextmanager
+    def using(self, body: Callable[[Any], Any]) -> Iterator[None]:
+        """Trace `body` inside, and let go of it afterwards, with whatever it refers to."""
+        self._body = body
+        try:
+            yield
+        finally:
+            del self._body
+
     def step_for(self, specs: Any) -> Step:
         """The step for a nest of tensors that give the data's shapes and dtypes."""
         key = config.current(), tree.form(specs), tuple((x.shape, x.dtype) for x in tree.flatten(specs))
@@ -77,9 +93,19 @@ class Function:
             if len(self._steps) == _MOST_STEPS:
                 self._steps.popitem(last=False)
             self._steps[key] = self._compile(specs)
+            self._drop_outgrown(self._steps[key])
         self._steps.move_to_end(key)
         self.latest_specs = specs
         return self._steps[key]
+
+    def _drop_outgrown(self, newest: Step) -> None:
+        """Steps keep the arenas that the workspace has outgrown. Drop them once those outweigh the present one."""
+        arena = newest.blocks[0, ARENA]
+        outgrown = {key: block for key, old in self._steps.items() if (block := old.blocks[0, ARENA]) is not arena}
+        if sum({id(block): block.nbytes for block in outgrown.values()}.values()) > arena.nbytes:
+            self.backend.synchronize()
+            for key in outgrown:
+                del self._steps[key]
 
     def program_for(self, specs: Any, topology: Topology, rolled: bool = False) -> Program:
         """The step's program, for these devices or for others. It takes none of their memory."""
@@ -105,13 +131,15 @@ class Function:
         return step
 
     def _room_with(self, specs: Any, batch: int) -> tuple[Program, Counter[Device]]:
-        resized = tree.map_structure(lambda x: Tensor((batch, *x.shape[1:]), x.dtype) if x.shape else x, specs)
-        step = self._load(self._plan(resized), self.workspace.copy())
+        resized = {x: Tensor((batch, *x.shape[1:]), x.dtype) for x in self._batches(specs)}
+        step = self._load(self._plan(tree.map_structure(lambda x: resized.get(x, x), specs)), self.workspace.copy())
         return step.program, capacity.room(self.backend)
 
+    def _batches(self, specs: Any) -> list[Tensor]:
+        return [x for number, x in enumerate(tree.flatten(specs)) if x.shape and number not in self.whole_inputs]
+
     def _plan(self, specs: Any, topology: Topology | None = None, rolled: bool = False) -> _Plan:
-        topology, leaves = topology or links.usable(self.placement), tree.flatten(specs)
-        batch = leaves[0].shape[0] if leaves and leaves[0].shape else 1
+        topology, batch = topology or links.usable(self.placement), next(map(len, self._batches(specs)), 1)
         keeps_apart = not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1
         trace, returned, graph = with_unrolling_fallback(
             lambda: Trace(keeps_apart=keeps_apart), partial(self._trace, specs)
@@ -133,7 +161,7 @@ class Function:
             returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
             self.faults.guard(trace)
             outputs = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
-            return trace, returned, _graph(trace, inputs, outputs)
+            return trace, returned, replace(_graph(trace, inputs, outputs), whole_inputs=self.whole_inputs)
 
 
 def _lull(trace: Trace, graph: Graph, build: Callable[[Graph], Program]) -> Lull | None:

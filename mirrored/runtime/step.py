@@ -131,6 +131,6 @@ class Step:
         self.backend.synchronize()
         return self.pack(arrays)
 
-    def pack(self, arrays: Sequence[Array]) -> Any:
+    def pack(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
         return tree.map_structure(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, self.returned)

@@ -52,7 +52,8 @@ class Reader:
         x, y = map(_stack_rows, (_by_column(x, self.input_names), y), self.counts)
         data = Data.of(x, y, sample_weight, self.floats, names)
         if self.largest_id <= EXACT_UP_TO["float64"]:  # a vocabulary of larger ids has wrapped in the same way
-            data.refuse_wrapping()
+            for field in data.fields:
+                field.refuse_wrapping()
         if self.largest_id > EXACT_UP_TO["float32"]:
             data = data.with_exact_ids()
         return self.class_weight.add_to(data) if self.class_weight else data

@@ -2,21 +2,21 @@
 
 import argparse
 import dataclasses
-import dis
 import functools
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mirrored.graph.operators import Operators
 from mirrored.layers.reads import Observed, Reads, Record, recording_reads
 from mirrored.serialization import Configurable
+from mirrored.training.bytecode import attributes_read, first_parameter, global_names
 from mirrored.variables import Variable
 
 # Larger values count as unchanged while they are the same object of the same size, so that a check stays quick.
@@ -24,6 +24,7 @@ _MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
 _MISSING = object()
+T = TypeVar("T")
 _tracing = threading.RLock()  # tracing builds layers, which two threads must not do at once
 
 
@@ -36,29 +37,67 @@ class Assumptions:
         self._values: list[Any] = []
         self._version = 0
 
-    def version(self) -> int:
-        """A number that goes up when one of the values has changed. Traces from before that are stale."""
-        if self._values != self._snapshot():
-            self._record, self._watched, self._values = {}, [], []
+    def version(self, roots: Sequence[Any] = ()) -> int:
+        """A number that goes up when one of the values or `roots` has changed. Earlier traces are then stale."""
+        if self._values != self._snapshot(roots):
+            self._record, self._watched = {}, []
+            self._values = self._snapshot(roots)
             self._version += 1
         return self._version
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, roots: Callable[[], Sequence[Any]] = tuple) -> Iterator[None]:
         """Trace inside. What the trace itself changes does not make it, or earlier ones, stale."""
         with _tracing:
-            self.version()
+            self.version(roots())
+            before = self._snapshot(roots())[: len(roots())]
             try:
                 with recording_reads(self._record):
                     yield
             finally:
                 self._watched = [(reads.owner, _worth_watching(reads)) for reads in self._record.values()]
-                self._values = self._snapshot()
+                self._values = self._snapshot(roots())
+                self._values[: len(before)] = map(_without_scratch, before, self._values)
 
-    def _snapshot(self) -> list[Any]:
+    def _snapshot(self, roots: Sequence[Any]) -> list[Any]:
         seen: set[int] = set()
         with recording_reads(None):
-            return [_attributes(owner(), names, seen) for owner, names in self._watched]
+            values = [_summary(root, set(), _MOST_DEPTH) for root in roots]
+            return values + [_attributes(owner(), names, seen) for owner, names in self._watched]
+
+
+def reachable(value: Any, cls: type[T]) -> list[T]:
+    """The instances of `cls` that `value` holds or that its code refers to, nearest first."""
+    seen: dict[int, Any] = {}
+    level = [value]
+    for _ in range(_MOST_DEPTH):
+        fresh = {id(item): item for item in level if type(item) not in _PLAIN and id(item) not in seen}
+        seen |= fresh
+        level = [part for item in fresh.values() for part in _contents(item)]
+    return [item for item in seen.values() if isinstance(item, cls)]
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict | set):
+        return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
+    return [value.__func__, value.__self__] if isinstance(value, types.MethodType) else _parts(value)
+
+
+def used_by(function: Any, name: str, value: Any) -> Any:
+    """What of `value` matters to a function that knows it by `name`: the attributes that it reads, or else all of it.
+
+    So a counter or a history beside those attributes can change freely.
+    """
+    is_users = isinstance(value, types.SimpleNamespace | argparse.Namespace) or not _is_library(type(value))
+    if not is_users or isinstance(value, Observed | type) or not name.isidentifier():
+        return value
+    names = attributes_read(function, name, type(value))
+    if names is None:
+        return value
+    own = getattr(value, "__dict__", {})
+    found = [own[each] if each in own else getattr(type(value), each, _MISSING) for each in names]
+    is_hidden = any(item is _MISSING or isinstance(item, types.MemberDescriptorType) for item in found)
+    return value if is_hidden else [_Same(value), *found]
 
 
 def _worth_watching(reads: Reads) -> list[str]:
@@ -91,9 +130,29 @@ class _Same:
         return isinstance(other, _Same) and self._id == other._id and self._kept() is other._kept()
 
 
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _without_scratch(before: Any, after: Any) -> Any:
+    """The summary from `after` a trace, blind to the counters and containers that the trace itself has changed.
+
+    Otherwise two functions that append to one list would make each other stale at every call.
+    """
+    match before, after:
+        case list(), list():
+            return list(map(_without_scratch, before, after)) if len(before) == len(after) else _Anything()
+        case (_Same(), list(old)), (_Same() as same, list(new)) if before[0] == same:
+            return same, [*map(_without_scratch, old, new), *new[len(old) :]]
+        case (type(), int(old)), (type(), int(new)) if old != new and after[0] is int:
+            return _Anything()
+    return after
+
+
 def _summary(value: Any, seen: set[int], depth: int) -> Any:
     """Something that compares equal for as long as `value` would give the same trace."""
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or isinstance(value, _Same):
         return type(value), value
     if isinstance(value, np.ndarray | np.generic):
         return (value.shape, value.dtype, value.tobytes()) if value.nbytes <= _MOST_BYTES else _Same(value)
@@ -104,8 +163,10 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return [_summary(item, seen, depth - 1) for item in items]
     if isinstance(value, types.MethodType):  # each lookup makes a new one
-        return _summary([value.__func__, value.__self__], seen, depth)
-    if id(value) in seen or not depth:
+        return _summary(
+            [value.__func__, used_by(value.__func__, first_parameter(value.__func__), value.__self__)], seen, depth
+        )
+    if (id(value) in seen and not isinstance(value, Variable)) or not depth:
         return _Same(value)
     seen.add(id(value))
     return _Same(value), [_summary(part, seen, depth - 1) for part in _parts(value)]
@@ -118,7 +179,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, Observed | Operators | type | types.ModuleType):
         return []
     if isinstance(value, types.FunctionType):
-        return [] if _is_library(value) else _free_variables(value)
+        return [] if _is_library(value) else [*_free_variables(value), value.__defaults__, value.__kwdefaults__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     holds_settings = isinstance(value, Configurable | types.SimpleNamespace | argparse.Namespace)
@@ -133,15 +194,8 @@ def _is_library(definition: Any) -> bool:
 
 
 def _free_variables(function: types.FunctionType) -> list[Any]:
-    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
-    for cell in function.__closure__ or ():
+    values = {name: function.__globals__.get(name) for name in global_names(function.__code__)}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
-            values.append(cell.cell_contents)
-    return values
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _global_names(part)]
-    return list(dict.fromkeys(own + inner))
+            values[name] = cell.cell_contents
+    return [used_by(function.__code__, name, value) for name, value in values.items()]

@@ -7,11 +7,9 @@ from typing import Any
 from mirrored import tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
-from mirrored.compiler.program import ARENA
 from mirrored.devices.device import Placement
 from mirrored.graph.trace import current_trace
 from mirrored.runtime.function import Function
-from mirrored.runtime.step import Step
 from mirrored.training.assumptions import Assumptions
 from mirrored.training.data.arrays import with_nones
 from mirrored.training.health import Health
@@ -39,17 +37,6 @@ class StepFunction(Function):
             return returned
 
         super().__init__(body, placement, workspace)
-
-    def _compile(self, specs: Any) -> Step:
-        """Steps keep the arenas that the workspace has outgrown. Drop them once those outweigh the present one."""
-        step = super()._compile(specs)
-        arena = step.blocks[0, ARENA]
-        outgrown = {key: block for key, old in self._steps.items() if (block := old.blocks[0, ARENA]) is not arena}
-        if sum({id(block): block.nbytes for block in outgrown.values()}.values()) > arena.nbytes:
-            self.backend.synchronize()
-            for key in outgrown:
-                del self._steps[key]
-        return step
 
 
 class Compiled:

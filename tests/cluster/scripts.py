@@ -9,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 
 import mirrored
 from mirrored import callbacks, layers, ops, optimizers, utils
@@ -59,6 +60,30 @@ def model_from_outside_the_scope(strategy):
         model.fit(x, y, 16, 2, verbose=0)
         losses = [model.train_on_batch(x[:rows], y[:rows]) for rows in (5, 2, 1)]
         return model.get_weights(), losses, model.test_on_batch(x, y), model.predict_on_batch(x[:2])
+
+
+@alike
+def own_loop(strategy):
+    """The model is built by the first call. Results feed the next one, and the last batch has one row."""
+    (x, y), optimizer, scale = data(17), optimizers.SGD(0.05, 0.9), 1.0
+    model = mirrored.Sequential([layers.Dense(8, "tanh"), layers.Dropout(0.25), layers.Dense(3, "softmax")])
+    squash = mirrored.function(ops.tanh)
+
+    @mirrored.function(whole=["scale", "shift"])
+    def step(x, y, scale, shift):
+        with mirrored.GradientTape() as tape:
+            outputs = model(x * scale + shift, training=True)
+            loss = ops.mean(mirrored.losses.sparse_categorical_crossentropy(y, outputs))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return outputs, loss
+
+    with strategy:
+        shift = np.full(6, 0.5 + getattr(strategy, "rank", 0))  # the chief's counts
+        for rows in (slice(0, 7), slice(7, 14), slice(14, 16), slice(16, 17)):
+            outputs, scale = step(squash(x[rows]), y[rows], scale, shift)
+        with pytest.raises(ValueError, match="Label 3"):
+            float(step(x[:7], y[:7] * 0 + 3, scale, shift)[1])
+    return model.get_weights(), np.asarray(outputs), float(scale)
 
 
 class Contrastive(mirrored.Model):

@@ -45,6 +45,12 @@ class Field:
         copy_rows(out, *self.locate(rows))
         return out
 
+    def refuse_wrapping(self) -> None:
+        """uint64 travels as int64, in which its upper half would be negative."""
+        values = self.values
+        if isinstance(values, np.ndarray) and values.dtype.name == "uint64" and values.max(initial=0) >= 2**63:
+            raise ValueError(f"`{self.name}` has {values.max()}, but the widest integers here are int64.")
+
 
 @dataclass(frozen=True)
 class Data:
@@ -101,20 +107,13 @@ class Data:
         nest = tree.map_structure(lambda field: replace(field, values=field.values[rows]), self.nest)
         return Data(nest, self.first_row + rows.start)
 
-    def refuse_wrapping(self) -> None:
-        """uint64 travels as int64, in which its upper half would be negative."""
-        for field in self.fields:
-            values = field.values
-            if isinstance(values, np.ndarray) and values.dtype.name == "uint64" and values.max(initial=0) >= 2**63:
-                raise ValueError(f"`{field.name}` has {values.max()}, but the widest integers here are int64.")
-
     def with_exact_ids(self) -> "Data":
-        """Inputs in float64 stay so if they hold numbers that float32 would round to another integer."""
+        return replace(self, nest=(tree.map_structure(with_exact_ids, self.nest[0]), *self.nest[1:]))
 
-        def exact(field: Field) -> Field:
-            return replace(field, dtype="float64") if _has_large_floats(field.values) else field
 
-        return replace(self, nest=(tree.map_structure(exact, self.nest[0]), *self.nest[1:]))
+def with_exact_ids(field: Field) -> Field:
+    """An input in float64 stays so if it holds numbers that float32 would round to another integer."""
+    return replace(field, dtype="float64") if _has_large_floats(field.values) else field
 
 
 def _has_large_floats(values: Array | Stored) -> bool:
@@ -145,6 +144,10 @@ def _fields(name: str, value: Any, floats: str) -> Any:
         return {key: _fields(f"{name}[{key!r}]", item, floats) for key, item in value.items()}
     if isinstance(value, list | tuple) and not is_plain(value):
         return tree.rebuild(value, (_fields(f"{name}[{index}]", item, floats) for index, item in enumerate(value)))
+    return field_of(name, value, floats)
+
+
+def field_of(name: str, value: Any, floats: str) -> Field:
     values = to_rows(name, value)
     own = values.dtype.name
     dtype = {"float64": floats, "uint64": "int64"}.get(own, own if own in dtypes.ITEMSIZE else floats)

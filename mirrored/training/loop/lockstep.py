@@ -86,11 +86,36 @@ def _sample(feed: ArrayFeed) -> bytes:
     return hashlib.blake2b(b"".join(picked), digest_size=8).digest()
 
 
-class _News(NamedTuple):
-    changed: list[int]
+class _Status(NamedTuple):
+    """What a worker tells the others before a step."""
+
+    changed: list[int]  # the variables that it has assigned
     is_new: bool  # whether the step has yet to run
     is_timed: bool
     ended: bool
+
+
+def describe(tensors: Any) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in tree.flatten(tensors))
+
+
+def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bool = False) -> list[_Status]:
+    """Check that all workers are about to run the same step, and give it the same variables, unless one has `ended`."""
+    team = step.backend.team
+    own = _Status(sharing.changed(step.state), not step.has_run, spans.recorder.get() is not None, ended)
+    statuses: dict[int, _Status] = team.meet(doing, {**facts, "the model": step.fingerprint}, own if any(own) else None)
+    if not any(each.ended for each in statuses.values()):
+        sharing.share(team, step.state, {rank: each.changed for rank, each in statuses.items()})
+        if step.has_run and any(each.is_new for each in statuses.values()):
+            with team.transport.committed():
+                step.reload()  # NCCL's graphs must be captured together
+    return list(statuses.values())
+
+
+def run(step: Step) -> None:
+    """Start a step that the other workers, if there are any, count on."""
+    with step.backend.team.transport.committed() if step.backend.team.size > 1 else nullcontext():
+        step.run()
 
 
 class Lockstep:
@@ -102,25 +127,18 @@ class Lockstep:
         self._doing = f"at a {watch.mode} step"
 
     def before_step(self, batch: Batch, step: Step) -> None:
-        shapes = [f"{x.dtype}{list(x.shape)}" for x in tree.flatten(batch.specs)]
-        own = _News(sharing.changed(step.state), not step.has_run, spans.recorder.get() is not None, self._watch.ended)
-        facts = {"the next batch": ", ".join(shapes), "the model": step.fingerprint}
-        news: dict[int, _News] = self._team.meet(self._doing, facts, own if any(own) else None)
-        if any(each.ended for each in news.values()):
+        statuses = agree_on_step(step, self._doing, {"the next batch": describe(batch.specs)}, self._watch.ended)
+        if any(each.ended for each in statuses):
             self._watch.look()
             return
-        self._step, self._must_time = step, not own.is_timed and any(each.is_timed for each in news.values())
-        sharing.share(self._team, step.state, {rank: each.changed for rank, each in news.items()})
-        if step.has_run and any(each.is_new for each in news.values()):
-            with self._team.transport.committed():
-                step.reload()  # NCCL's graphs must be captured together
+        self._step, self._must_time = step, spans.recorder.get() is None and any(each.is_timed for each in statuses)
         if len(batch.rows) == 1:  # every worker computes this row, so it must be the very same
             step.write_inputs(self._team.from_chief(self._doing, lambda: tree.flatten(batch.data.take(batch.rows))))
 
     def run(self) -> None:
         """If one worker times the step, all do, since that takes a graph of its own."""
-        with self._team.transport.committed(), spans.recording([]) if self._must_time else nullcontext():
-            self._step.run()
+        with spans.recording([]) if self._must_time else nullcontext():
+            run(self._step)
 
     def after_step(self) -> None:
         raised = [flag for flag in self._flags if getattr(self._model, flag)] + ["ended"] * self._watch.ended

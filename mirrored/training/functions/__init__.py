@@ -1,0 +1,1 @@
+"""`mirrored.function`: users' own functions, compiled as a model's steps are."""
