@@ -24,6 +24,7 @@ nav:
   - Devices: devices.md
   - Mixed precision: mixed-precision.md
   - Data: data.md
+  - Text and string columns: text.md
   - Saving and resuming: saving.md
   - Clusters: clusters.md
   - Writing your own layer: custom-layers.md

@@ -43,7 +43,7 @@ def test_mapping_over_several_nests():
         ("mixed_precision.LossScaleOptimizer", "optimizers"),
         ("ops.select", "switch"),
         ("ops.image.pad_images", "ops.pad"),
-        ("preprocessing.text", "pad_sequences"),
+        ("preprocessing.text", "TextVectorization"),
         ("ops.linalg.eig", "eigh"),
         ("ops.nn.polar", "compose it"),
         ("ops.vander", "compose it"),
@@ -74,8 +74,8 @@ def test_what_is_left_out(name, advice):
         ("from mirrored.datasets import mnist, reuters", "get_file"),
         ("from mirrored import distribution", "MirroredStrategy"),
         ("from mirrored.applications.resnet import ResNet50", "load_model"),
-        ("from mirrored.layers import Dense, TextVectorization", "pad_sequences"),
-        ("from mirrored.preprocessing.text import Tokenizer", "pad_sequences"),
+        ("from mirrored.layers import Dense, HashedCrossing", "Hashing"),
+        ("from mirrored.preprocessing.text import Tokenizer", "TextVectorization"),
         ("from mirrored.preprocessing.image import ImageDataGenerator", "RandomFlip"),
         ("from mirrored.backend import mean", "mirrored.ops"),
         ("from mirrored.layers import Dence", "cannot import name"),
@@ -113,9 +113,3 @@ def test_a_layer_may_use_a_name_that_is_left_out():
     assert not hasattr(layer, "quantize")
     layer.quantize = True
     assert layer.quantize
-
-
-@pytest.mark.parametrize("dtype", ["string", str, object])
-def test_an_input_of_text_says_what_to_do(dtype):
-    with pytest.raises(TypeError, match="Map the words to integers"):
-        keras.Input((1,), dtype=dtype)

@@ -30,7 +30,7 @@ def standardize(dtype: Any) -> str:
     else:
         name = "float32" if dtype is float else "int32" if dtype is int else np.dtype(dtype).name
     if name.startswith(("str", "bytes", "object")):
-        raise TypeError(f"Tensors hold only numbers, not {name!r}. Map the words to integers before the model.")
+        raise TypeError(f"Tensors hold only numbers, not {name!r}. Use `StringLookup` or `TextVectorization`.")
     if name not in ITEMSIZE:
         raise TypeError(f"The dtype {name!r} is not supported. Use one of: {', '.join(ITEMSIZE)}.")
     return name

@@ -1,11 +1,7 @@
 """What to do in place of the Keras layers that are left out."""
 
 ADVICE = {
-    r"TextVectorization|StringLookup": (
-        "Tensors hold only numbers: map the words to integers before `fit`, pad them with "
-        "`utils.pad_sequences`, and start the model with `Embedding`."
-    ),
-    r"Hashing|HashedCrossing": "Hash the keys before `fit`, or use `IntegerLookup` with several `num_oov_indices`.",
+    r"HashedCrossing": "Join the columns into one column of strings, and use `Hashing`.",
     r"ConvLSTM\dD": "Use `TimeDistributed(Conv2D(...))` followed by `LSTM`, or `RNN` with a cell of your own.",
     r"Adaptive\w+Pooling\dD": "Use a global pool, or a pool whose `pool_size` gives the size that you want.",
     r"Group(ed)?QueryAttention": "Use `MultiHeadAttention`, or `ops.dot_product_attention` with fewer key heads.",

@@ -9,19 +9,28 @@ import numpy as np
 
 from mirrored import tree
 from mirrored.graph.tensor import Array
+from mirrored.layers.strings import holds_text
 
 _CHUNK = 2**20  # numbers in a piece, so that a wider copy of one stays small
 
 
-def pieces(data: Any, dtype: str, steps: int | None = None) -> Iterator[Array]:
-    """The rows of an array or a table, or the inputs in the first `steps` of some batches. No piece is empty."""
-    if hasattr(data, "__array__") or (isinstance(data, list) and all(map(np.isscalar, tree.flatten(data[:1])))):
+def batches(data: Any, steps: int | None = None) -> Iterator[Any]:
+    """An array, a table or a plain list as one batch, or else the inputs in the first `steps` of some batches."""
+    is_plain = isinstance(data, list) and all(map(np.isscalar, tree.flatten(data[:1])))
+    if hasattr(data, "__array__") or is_plain or isinstance(data, str | bytes):
         data = [data]
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):  # a PyDataset need not know where it ends
         data = map(data.__getitem__, range(len(data)))
     for batch in islice(data, steps):
-        is_pair = isinstance(batch, tuple | list) and batch and hasattr(batch[0], "shape")
-        array = np.atleast_1d(batch[0] if is_pair else batch)
+        has_array = isinstance(batch, tuple | list) and batch and hasattr(batch[0], "shape")
+        has_labelled_text = isinstance(batch, tuple) and holds_text(batch[:1]) and not all(map(holds_text, batch))
+        yield batch[0] if has_array or has_labelled_text else batch
+
+
+def pieces(data: Any, dtype: str, steps: int | None = None) -> Iterator[Array]:
+    """The numbers in `batches`, a few rows at a time. No piece is empty."""
+    for batch in batches(data, steps):
+        array = np.atleast_1d(batch)
         rows = max(_CHUNK // max(math.prod(array.shape[1:]), 1), 1)
         yield from (_numbers(array[start : start + rows], dtype) for start in range(0, len(array), rows))
 
@@ -33,5 +42,5 @@ def _numbers(array: Array, dtype: str) -> Array:
     except (ValueError, TypeError, FloatingPointError) as error:
         raise ValueError(
             f"`adapt` needs numbers that fit {dtype} ({error}). Fill in what is missing, and encode text first, "
-            "for instance with `pandas.factorize`."
+            "for instance with `StringLookup`."
         ) from None

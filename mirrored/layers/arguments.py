@@ -11,6 +11,7 @@ from mirrored import tree
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import cast
 from mirrored.graph.tensor import Tensor, as_tensor, constant
+from mirrored.layers.strings import Text, holds_text
 
 
 @lru_cache(maxsize=1024)
@@ -80,8 +81,10 @@ def _all_numbers(nest: Any) -> bool:
 
 def _converted(leaf: Any, keeps_float64: Callable[[], bool]) -> Any:
     is_array = any(hasattr(leaf, name) for name in ("__array__", "__cuda_array_interface__"))
-    if not is_array or isinstance(leaf, Tensor | np.generic):
+    if not is_array or isinstance(leaf, Tensor | Text | np.generic):
         return leaf
+    if holds_text(leaf):
+        return Text.of(leaf)
     dtypes_of_columns = leaf.dtypes if hasattr(leaf, "iloc") and leaf.ndim == 2 else [getattr(leaf, "dtype", None)]
     if any(dtype == "float64" for dtype in dtypes_of_columns) and keeps_float64():
         return cast(leaf, "float64")

@@ -35,7 +35,7 @@ class Categorical(Layer):
         self._integer_dtype = name if (name := policy_name(dtype)) in ("int32", "int64") else None
         super().__init__(sparse=sparse, dtype=None if self._integer_dtype else dtype, **kwargs)
         self.autocast = False
-        mode = "multi_hot" if output_mode == "binary" else output_mode
+        mode = {"binary": "multi_hot", "tf-idf": "tf_idf"}.get(output_mode, output_mode)
         self.output_mode, self.sparse = keyword("output_mode", mode, self._output_modes), sparse
 
     def _encode(self, numbers: Tensor, depth: int, weights: Tensor | None = None) -> Tensor:

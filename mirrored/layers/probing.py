@@ -13,6 +13,7 @@ from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.layers.context import enclosing_call, setting
+from mirrored.layers.strings import STRING, Text
 from mirrored.layers.symbolic import KerasTensor, PartialShape, symbols
 
 _BATCH, _OTHER_BATCH = 13, 17
@@ -131,6 +132,8 @@ class _Prober:
         inputs = symbols(self._arguments)
 
         def placeholder(x: KerasTensor, is_first: bool) -> Any:
+            if x.dtype == STRING:
+                return Text(trace.placeholder(sizes.fill(x.shape, is_first), "uint8"))
             tensor = trace.placeholder(sizes.fill(x.shape, is_first), x.dtype)
             tensor.mask = None if x.mask is None else placeholder(x.mask, is_first)
             return tensor
@@ -173,12 +176,20 @@ def is_probing() -> bool:
     return _sizes_in_force() is not None
 
 
+def sample_length() -> int:
+    """In a probe: what stands for a length on axis 1 that only the data will tell."""
+    sizes = _sizes_in_force()
+    assert sizes is not None
+    sizes.sampled.add((1, sizes.length))
+    return sizes.length
+
+
 def declared_shape(x: Any) -> PartialShape | None:
     """The shape that `build` is told: inside a probe, a sample size is None again.
 
     The features on the last axis are left alone, since their number may equal a sample by chance.
     """
-    if not isinstance(x, Tensor | KerasTensor):
+    if not isinstance(x, Tensor | KerasTensor | Text):
         return None
     sampled = sizes.sampled if (sizes := _sizes_in_force()) else ()
     return tuple(None if (a, size) in sampled and a < max(x.ndim - 1, 1) else size for a, size in enumerate(x.shape))
@@ -189,7 +200,7 @@ def _merge(first: Any, second: Any) -> Any:
         raise ValueError("The number of outputs depends on a size that is None. Give that size to `Input`.")
 
     def symbol(a: Any, b: Any) -> Any:
-        if not isinstance(a, Tensor | KerasTensor):
+        if not isinstance(a, Tensor | KerasTensor | Text):
             return a
         result = KerasTensor([m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)], a.dtype)
         result.mask = symbol(a.mask, b.mask)

@@ -11,6 +11,7 @@ import numpy as np
 from mirrored import tree
 from mirrored.graph import dtypes
 from mirrored.graph.operators import Operators
+from mirrored.layers.strings import STRING, is_string_dtype
 from mirrored.layers.tracking import clock
 from mirrored.ops.dispatch import OPERATIONS
 
@@ -27,7 +28,7 @@ class KerasTensor(Operators):
 
     def __init__(self, shape: Sequence[int | None], dtype: Any = "float32", name: str | None = None) -> None:
         self.shape: PartialShape = as_shape(shape)
-        self.dtype = dtypes.standardize(dtype)
+        self.dtype = STRING if is_string_dtype(dtype) else dtypes.standardize(dtype)
         self.name = name or "keras_tensor"
         self.node: LayerCall | None = None
         self.mask: KerasTensor | None = None  # the shape of the mask that it will carry

@@ -11,13 +11,14 @@ from mirrored.graph.tensor import Shape, Tensor, as_tensor
 from mirrored.layers.arguments import recast
 from mirrored.layers.context import enclosing_call
 from mirrored.layers.masks import with_masks
+from mirrored.layers.strings import STRING, Text, holds_text, separate_texts
 from mirrored.layers.symbolic import KerasTensor, symbols
 
 
 def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Any]:
     """A tensor of the right shape and dtype for each of the `declared` inputs."""
     wanted = symbols(declared)
-    given = matched(declared, inputs)
+    given = matched(declared, separate_texts(inputs, len(wanted)))
     if len(given) != len(wanted):
         names = ", ".join(repr(x.name) for x in wanted)
         raise ValueError(f"expected {len(wanted)} input(s) ({names}), but got {len(given)}.")
@@ -27,6 +28,8 @@ def conform(declared: Any, inputs: Any, mask: Any = None) -> list[Any]:
 
 def matched(declared: Any, given: Any) -> list[Any]:
     """The leaves of `given` in the order of the declared ones. Whatever has names is matched by name."""
+    if isinstance(given, list | tuple) and holds_text(given):  # one array, written as a list
+        return [given]
     parts = declared if isinstance(declared, dict) else {x.name: x for x in symbols(declared)}
     names = getattr(declared, "_fields", list(parts))
     if set(getattr(given, "_fields", [None])) == set(names):  # a named tuple
@@ -50,9 +53,13 @@ def matched(declared: Any, given: Any) -> list[Any]:
 
 
 def _fitted(symbol: KerasTensor, given: Any) -> Any:
-    x = as_tensor(given)
+    x = Text.of(given) if holds_text(given) else given if isinstance(given, Text) else as_tensor(given)
+    if symbol.dtype == STRING and not isinstance(x, Text):
+        raise ValueError(f"input {symbol.name!r} must hold strings, but got {x.dtype}.")
+    if symbol.dtype != STRING and isinstance(x, Text):
+        x.refuse(f'Give input {symbol.name!r} dtype="string", and pass it through')
     shape = _fitted_shape(symbol, x.shape)
-    return _fitted_dtype(symbol, x if shape == x.shape else ops.reshape(x, shape))
+    return _fitted_dtype(symbol, x if shape == x.shape else x.reshape(shape))
 
 
 def _fitted_shape(symbol: KerasTensor, given: Shape) -> Shape:
@@ -69,7 +76,7 @@ def _fitted_shape(symbol: KerasTensor, given: Shape) -> Shape:
     return shape
 
 
-def _fitted_dtype(symbol: KerasTensor, x: Tensor) -> Tensor:
+def _fitted_dtype(symbol: KerasTensor, x: Any) -> Any:
     if x.dtype == symbol.dtype:
         return x
     # Layers round to half precision by themselves, unless the numbers are tokens or labels.

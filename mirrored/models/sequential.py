@@ -8,6 +8,7 @@ from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import with_masks
 from mirrored.layers.probing import declared_shape
+from mirrored.layers.strings import STRING
 from mirrored.layers.symbolic import KerasTensor, is_shape, map_shapes
 from mirrored.models import configs
 from mirrored.models.matching import conform
@@ -79,7 +80,7 @@ class Sequential(Model):
         x = arguments.first
         if (shape := declared_shape(x)) is not None and x.mask is None:
             try:  # floats may come later, even if these are integers
-                self._connect(InputLayer(shape[1:], dtype=self._input_dtype).output)
+                self._connect(InputLayer(shape[1:], dtype=x.dtype if x.dtype == STRING else self._input_dtype).output)
             except TypeError:  # the layers index with them
                 self._connect(InputLayer(shape[1:], dtype=x.dtype).output)
         self.built = True

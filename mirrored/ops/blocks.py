@@ -10,14 +10,15 @@ from mirrored.graph.elementwise import where
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.ops.checks import one_of, positive, positives
+from mirrored.ops import data_formats
+from mirrored.ops.checks import positive, positives
 from mirrored.ops.core import rounded_like, to_tensor
 from mirrored.ops.dispatch import operation
 from mirrored.ops.shapes import reshape, transpose
 
 
 def _is_channels_first(data_format: str | None) -> bool:
-    return one_of("data_format", data_format, [None, "channels_last", "channels_first"]) == "channels_first"
+    return data_formats.standardize(data_format) == "channels_first"
 
 
 def _adaptive(x: Tensor, output_size: Any, data_format: str | None, pool: Callable[..., Tensor]) -> Tensor:

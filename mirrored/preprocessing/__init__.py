@@ -15,6 +15,6 @@ __all__ = [
 __getattr__ = explain_omitted(
     __name__,
     {
-        "text": "Map the words to integers before `fit`, and pad them with `utils.pad_sequences`.",
+        "text": "Use `layers.TextVectorization`, which splits, numbers and pads text.",
     },
 )

@@ -76,6 +76,7 @@ def read(file: Any, size: int) -> Iterator[Contents]:
             config = vetting.parse(b"".join(_pieces(archive, _CONFIG)))
             contents.model_config, contents.compile_config = config, config.pop("compile_config", None) or {}
             contents.vocabularies = _vocabularies(archive, size)
+            contents.idf_weights = _idf_weights(root) if contents.vocabularies else {}
             yield contents
 
 
@@ -85,6 +86,11 @@ def _vocabularies(archive: zipfile.ZipFile, size: int) -> dict[str, bytes]:
     if total > max(_GREATEST_EXPANSION * size, _HARMLESS_SIZE):
         raise ValueError(f"its vocabularies declare {total} bytes, in an archive of {size}.")
     return {path: b"".join(_pieces(archive, name)) for path, name in names.items()}
+
+
+def _idf_weights(root: hdf5.Group) -> dict[str, Any]:
+    owners = (group for group in root.walk() if "vars" in group and hdf5.IDF_WEIGHTS in group.group("vars"))
+    return {group.path[1:].replace("\\", "/"): group.dataset(f"vars/{hdf5.IDF_WEIGHTS}").numpy() for group in owners}
 
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:

@@ -31,6 +31,7 @@ class Contents:
     compile_config: Config = field(default_factory=dict)  # empty if the model is not compiled
     optimizers: dict[str, OptimizerState] = field(default_factory=dict)  # by path from the model
     vocabularies: dict[str, bytes] = field(default_factory=dict)  # that Keras adapted, by path from the model
+    idf_weights: dict[str, Any] = field(default_factory=dict)  # that go with those
     # Keras knows nothing of the rest.
     seeds: Arrays = ()
     structure: Config | None = None  # how each nested layer was built, and what is frozen

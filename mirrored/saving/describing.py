@@ -14,6 +14,7 @@ from mirrored.saving.vetting import UNSAVED
 from mirrored.serialization import serialize, with_shared_layers
 
 _NAMED = "Use a named function with `register_keras_serializable` or `custom_objects`"
+_TEXT = ("name", "vocabulary", "mask_token", "oov_token", "mask_value")  # where "<pad>" is no function
 
 
 def model_config(model: Any) -> Config:
@@ -60,7 +61,7 @@ def _anonymous(value: Any, owner: str) -> Iterator[str]:
     elif isinstance(value, dict):
         if "class_name" in value and isinstance(value.get("config"), dict) and "name" in value["config"]:
             owner = f"{value['class_name']} {value['config']['name']!r}"
-        yield from _anonymous([item for key, item in value.items() if key != "name"], owner)
+        yield from _anonymous([item for key, item in value.items() if key not in _TEXT], owner)
 
 
 def _missing_arguments(layer: Layer) -> str | None:

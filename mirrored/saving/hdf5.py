@@ -19,6 +19,7 @@ from mirrored.saving.window import Window
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
 _GREATEST_REUSE = 4  # how many names the file's bytes may have, on average
+IDF_WEIGHTS = "idf_weights"  # of a "tf_idf" layer: the one array that Keras files by name
 _PLAIN_TYPES = (h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING)
 
 
@@ -91,7 +92,7 @@ class Group:
     def numbered(self, path: str) -> list[Dataset]:
         """The datasets `0`, `1`... of a group."""
         group = self.group(path)
-        return [group.dataset(str(index)) for index, _ in enumerate(group)]
+        return [group.dataset(str(index)) for index in range(len(set(group) - {IDF_WEIGHTS}))]
 
     def listed(self, path: str) -> list[Dataset]:
         """The datasets that a group names in its attribute `weight_names`."""

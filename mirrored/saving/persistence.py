@@ -13,6 +13,7 @@ from mirrored.devices.device import placement_in_force
 from mirrored.layers.categories import IntegerLookup
 from mirrored.layers.context import setting, weight_limit
 from mirrored.layers.layer import catalog
+from mirrored.layers.text.vocabulary import VocabularyLayer
 from mirrored.saving import describing, files, keras2, matching, optimizer_states, structure, vetting
 from mirrored.saving.contents import Config, Contents
 from mirrored.saving.matching import Pairs
@@ -119,6 +120,8 @@ def _rebuild(config: Config, contents: Contents) -> Any:
         for path, part in structure.parts(model).items():
             if isinstance(part, IntegerLookup):
                 part._load_vocabulary(contents.vocabularies.get(path))
+            elif isinstance(part, VocabularyLayer):
+                part._load_vocabulary(contents.vocabularies.get(path), contents.idf_weights.get(path))
         if contents.structure is None or hasattr(model, "build_from_config"):
             structure.build_from_config(model, config.get("build_config"))
         if contents.structure is not None:

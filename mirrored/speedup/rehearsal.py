@@ -14,12 +14,14 @@ from mirrored.backends.base import Workspace
 from mirrored.compiler.program import Program
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
-from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.tensor import Array
+from mirrored.layers.strings import STRING
 from mirrored.optimizers.optimizer import Optimizer
 from mirrored.optimizers.slots import Slots
 from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 from mirrored.training.compiled import Compiled
+from mirrored.training.data.arrays import Data, Field
 
 _ROUNDS, _ROUND_SECONDS = 3, 0.05
 
@@ -28,10 +30,13 @@ class Rehearsal:
     """The training step on one `batch`, a nest of arrays, compiled for `topology` with the options of `placement`."""
 
     def __init__(self, model: Any, batch: Any, placement: Placement, topology: Topology) -> None:
-        self._arrays: list[Array] = tree.flatten(batch)
-        specs = tree.map_structure(lambda array: Tensor(array.shape, array.dtype.name), batch)
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        data = Data(tree.map_structure(lambda x: Field("x", x, STRING if x.dtype == object else x.dtype.name), parts))
         with _unspoilt(model) as traced:
-            self._plan = Compiled(traced, placement).function("train")._plan(specs, topology)
+            programs = Compiled(traced, placement)
+            data = programs.preparer("train")(data)
+            self._plan = programs.function("train")._plan(data.specs(len(data)), topology)
+        self._arrays: list[Array] = tree.flatten(data.take(range(len(data))))
         self.program = self._plan.program
 
     @property

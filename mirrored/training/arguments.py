@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.backends.base import Backend
 from mirrored.layers.ids import EXACT_UP_TO, largest_id
+from mirrored.layers.strings import separate_texts
 from mirrored.layers.symbolic import symbols
 from mirrored.ops.integers import LONG_INTEGERS
+from mirrored.training.compiled import Compiled
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import NAMES, Data
 from mirrored.training.data.class_weights import ClassWeights
@@ -49,7 +50,7 @@ class Reader:
         return Reader(floats, (len(inputs), len(outputs)), names, largest, ClassWeights.of(class_weight, model))
 
     def arrays(self, x: Any, y: Any = None, sample_weight: Any = None, names: tuple[str, ...] = NAMES) -> Data:
-        x, y = map(_stack_rows, (_by_column(x, self.input_names), y), self.counts)
+        x, y = map(_stack_rows, (separate_texts(_by_column(x, self.input_names), self.counts[0]), y), self.counts)
         data = Data.of(x, y, sample_weight, self.floats, names)
         if self.largest_id <= EXACT_UP_TO["float64"]:  # a vocabulary of larger ids has wrapped in the same way
             for field in data.fields:
@@ -100,13 +101,19 @@ class Stream:
 
 
 def feed_for(
-    data: Data | Stream, backend: Backend, batch_size: int | None, steps: int | None = None, reused: bool = False
+    data: Data | Stream,
+    programs: Compiled,
+    mode: str,
+    batch_size: int | None,
+    steps: int | None = None,
+    reused: bool = False,
 ) -> Feed:
     """As in Keras, ready-made batches keep their own size."""
+    backend, prepare, size = programs.workspace.backend, programs.preparer(mode), int(batch_size or _DEFAULT_BATCH_SIZE)
     feed = (
-        IterableFeed(data.source, data.name, data.reader.arrays, backend, steps)
+        IterableFeed(data.source, data.name, lambda *parts: prepare(data.reader.arrays(*parts)), backend, steps)
         if isinstance(data, Stream)
-        else ArrayFeed(data, int(batch_size or _DEFAULT_BATCH_SIZE), backend, reused)
+        else ArrayFeed(prepare(data, size), size, backend, reused)
     )
     agree_on_data(feed, steps)
     return feed

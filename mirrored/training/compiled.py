@@ -1,7 +1,8 @@
 """A model's compiled steps on one set of devices."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 from mirrored import tree
@@ -11,7 +12,8 @@ from mirrored.devices.device import Placement
 from mirrored.graph.trace import current_trace
 from mirrored.runtime.function import Function
 from mirrored.training.assumptions import Assumptions
-from mirrored.training.data.arrays import with_nones
+from mirrored.training.data import text
+from mirrored.training.data.arrays import Data, with_nones
 from mirrored.training.health import Health
 from mirrored.training.limits import check_sizes
 from mirrored.training.steps import Trainable
@@ -25,9 +27,12 @@ class StepFunction(Function):
     ) -> None:
         health = self.health = Health()
 
-        def body(data: Any) -> Any:
+        def step(data: Any) -> Any:
             with assumptions.recording():
-                returned = getattr(model, f"{mode}_step")(with_nones(data))
+                return getattr(model, f"{mode}_step")(with_nones(data))
+
+        def body(data: Any) -> Any:
+            returned = step(text.unpack(data))
             trace, inputs = current_trace(), tree.flatten(data)
             assert trace is not None
             check_sizes(trace, inputs)
@@ -37,6 +42,7 @@ class StepFunction(Function):
             return returned
 
         super().__init__(body, placement, workspace)
+        self.host_stage = text.HostStage(step)
 
 
 class Compiled:
@@ -56,6 +62,11 @@ class Compiled:
             function = StepFunction(self.model, mode, self.placement, self.workspace, self._assumptions)
             known = self._functions[mode] = state, function
         return known[1]
+
+    def preparer(self, mode: str) -> Callable[..., Data]:
+        """`HostStage.prepare` for this mode, which costs nothing where no layer runs on the host."""
+        always, stage = text.hashes_numbers(self.model), cache(lambda: self.function(mode).host_stage)
+        return lambda data, *batch_size: stage().prepare(data, *batch_size) if always or text.has_text(data) else data
 
     def training_specs(self) -> Any:
         """The shapes and dtypes of the last batch that was trained on, if there was one."""

@@ -74,7 +74,7 @@ def batch_specs(model: Any, rows: int) -> Any:
 
 def _declared_specs(model: Any) -> Any:
     inputs, outputs = getattr(model, "inputs", []), getattr(model, "outputs", [])
-    if not inputs or any(None in x.shape[1:] for x in (*inputs, *outputs)):
+    if not inputs or any(None in x.shape[1:] or x.dtype == "string" for x in (*inputs, *outputs)):
         raise ValueError(
             f"`plan` needs the shapes of a batch, which model {model.name!r} does not declare. "
             "Start it with an `Input` of fixed shape, or call `train_on_batch` once first."

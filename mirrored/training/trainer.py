@@ -82,11 +82,12 @@ class Trainer(Trainable):
         unscoped.warn_of_separate_fits(self._next_placement())
         schedule = {"epochs": epochs, "initial_epoch": initial_epoch, "shuffle": bool(shuffle)}
         with self._running("fit", **schedule, validation_data=held_out is not None) as programs:
-            backend, reused, validation = programs.workspace.backend, epochs - initial_epoch > 1, None
-            feed = feed_for(data, backend, batch_size, steps_per_epoch, reused)
+            reused, validation = epochs - initial_epoch > 1, None
+            feed = feed_for(data, programs, "train", batch_size, steps_per_epoch, reused)
             watch = Watch(programs, "train", feed, any(isinstance(c, TerminateOnNaN) for c in tree.flatten(callbacks)))
             if held_out is not None:
-                test_feed = feed_for(held_out, backend, validation_batch_size or batch_size, validation_steps, reused)
+                size = validation_batch_size or batch_size
+                test_feed = feed_for(held_out, programs, "test", size, validation_steps, reused)
                 validation = Validation(Watch(programs, "test", test_feed), validation_steps, validation_freq)
             history, seed, steps = History(), seeds.next_seed(), steps_per_epoch or feed.steps
             start = Position(seed if shuffle else None, initial_epoch)
@@ -120,7 +121,7 @@ class Trainer(Trainable):
         data = Reader.of(self).read(x, y, sample_weight)
         self._require_compiled("evaluate")
         with self._running("evaluate") as programs:
-            feed = feed_for(data, programs.workspace.backend, batch_size, steps)
+            feed = feed_for(data, programs, "test", batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
                 logs = evaluate(Watch(programs, "test", feed), steps, hooks)
         return logs if return_dict else _as_values(logs)
@@ -137,7 +138,7 @@ class Trainer(Trainable):
         check_counts(1, batch_size=batch_size, steps=steps)
         data = Reader.of(self).read(x)
         with self._predicting("predict") as programs:
-            feed = feed_for(data, programs.workspace.backend, batch_size, steps)
+            feed = feed_for(data, programs, "predict", batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
                 return predict(Watch(programs, "predict", feed), steps or (feed.rows and feed.steps), hooks)
 
@@ -160,7 +161,7 @@ class Trainer(Trainable):
         """The outputs for `x` as one batch, as arrays. Unlike `model(x)`, it runs on the model's devices."""
         data = Reader.of(self).arrays(x)
         with self._predicting("predict_on_batch") as programs:
-            feed = feed_for(data, programs.workspace.backend, len(data))
+            feed = feed_for(data, programs, "predict", len(data))
             return predict(Watch(programs, "predict", feed), 1, CallbackList())
 
     def plan(self, batch_size: int, machine: str | None = None) -> Plan:
@@ -181,7 +182,7 @@ class Trainer(Trainable):
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")
         with self._running(f"{mode}_on_batch") as programs:
-            feed = feed_for(data, programs.workspace.backend, len(data))
+            feed = feed_for(data, programs, mode, len(data))
             logs = run_epoch(Watch(programs, mode, feed), feed.batches(), CallbackList())
         assert logs is not None
         return logs if return_dict else _as_values(logs)

@@ -259,3 +259,9 @@ def test_categories(mode, shape, rng):
         theirs = getattr(keras.layers, type(layer).__name__).from_config(layer.get_config())
         np.testing.assert_array_equal(layer(x), theirs(x), strict=True)
         np.testing.assert_array_equal(type(layer).from_config(theirs.get_config())(x), layer(x))
+
+
+def test_string_layers_feed_a_model_of_keras():
+    vectorize, texts = layers.TextVectorization(vocabulary=["a", "b"]), ["b a", "c"]
+    model = keras.Sequential([keras.layers.Embedding(4, 2)])
+    np.testing.assert_array_equal(model.predict(vectorize(texts), verbose=0), model(np.array([[3, 2], [1, 0]])))

@@ -229,6 +229,6 @@ def test_mistakes_are_explained(mistake, message):
 
 
 def test_a_layer_that_is_left_out_names_what_to_do():
-    with pytest.raises(AttributeError, match="Embedding"):
-        L.TextVectorization()
+    with pytest.raises(AttributeError, match="Hashing"):
+        L.HashedCrossing()
     assert not hasattr(L, "Dence")

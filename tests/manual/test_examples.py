@@ -80,6 +80,16 @@ def test_the_text_model_looks_back_but_not_ahead(run, monkeypatch):
     np.testing.assert_array_equal(*(model.predict_on_batch(row)[:, :16] for row in (x[:1], other_ending)))
 
 
+def test_raw_sentences_are_told_apart(run):
+    output, names = run("raw_text.py")
+    assert figure("Held-out accuracy", output) > max(85, 100 * names["y"].mean() + 10)
+
+
+def test_the_u_net_finds_the_balls(run):
+    output, _ = run("unet_3d.py", "--size", "8", "--filters", "4", "--epochs", "3")
+    assert figure("over union", output) > 45
+
+
 def save_from_keras(path):
     """A classifier of the digits 0 to 4, in colour and at another size."""
     keras = pytest.importorskip("keras")

@@ -13,6 +13,7 @@ from mirrored.backends.host_rows import copy_rows
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.layers.ids import EXACT_UP_TO
+from mirrored.layers.strings import STRING, holds_text, to_strings
 from mirrored.training.data.conversion import column_names, to_rows
 from mirrored.training.data.stored import Stored
 
@@ -41,6 +42,8 @@ class Field:
 
     def take(self, rows: Rows) -> Array:
         """These rows as the device would see them."""
+        if self.dtype == STRING:
+            return np.asarray(self.values)[rows]
         out = np.empty((len(rows), *self.values.shape[1:]), dtypes.to_numpy(self.dtype))
         copy_rows(out, *self.locate(rows))
         return out
@@ -144,6 +147,8 @@ def _fields(name: str, value: Any, floats: str) -> Any:
         return {key: _fields(f"{name}[{key!r}]", item, floats) for key, item in value.items()}
     if isinstance(value, list | tuple) and not is_plain(value):
         return tree.rebuild(value, (_fields(f"{name}[{index}]", item, floats) for index, item in enumerate(value)))
+    if holds_text(value) and (strings := to_strings(f"`{name}`", value)).ndim:
+        return Field(name, strings, STRING)
     return field_of(name, value, floats)
 
 

@@ -35,6 +35,10 @@ class ClassWeights:
                 "`class_weight` needs one array as `y`, and no `sample_weight`. Use `sample_weight` alone."
             )
         y = tree.flatten(data.nest[1])[0].values
+        if y.dtype == object:
+            raise ValueError(
+                "`class_weight` needs class numbers as `y`, but got text. Call a `StringLookup` on it first."
+            )
         y = y.read(range(len(y))) if isinstance(y, Stored) else y
         classes = np.round(_labels(y, *self._objective(data.nest[1])).astype(np.float64))
         weights = np.ones(classes.shape, np.float32)

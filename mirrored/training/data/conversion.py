@@ -11,7 +11,7 @@ from mirrored.training.data.stored import SparseRows, Stored, open_hdf5
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__", "tocsr")
 _NOT_NUMBERS = {
-    **dict.fromkeys("UST", ("text", "Encode it as numbers first, for instance with `pandas.factorize`.")),
+    **dict.fromkeys("UST", ("text", "Give text an input of its own, with `StringLookup` or `TextVectorization`.")),
     **dict.fromkeys("Mm", ("dates or times", "Turn them into numbers first, such as days since a start.")),
     "c": ("complex numbers", "Pass the real and imaginary parts as two features."),
     "V": ("records", "Pass a dict of its fields, or stack them."),

@@ -95,7 +95,8 @@ class IterableFeed(Feed):
                 dataset.on_epoch_end()
 
     def _data(self, index: int, item: Any) -> Data:
-        parts = item if isinstance(item, list | tuple) else (item,)
+        is_text = isinstance(item, list) and item and isinstance(item[0], str | bytes)
+        parts = item if isinstance(item, list | tuple) and not is_text else (item,)
         try:
             if not 1 <= len(parts) <= 3:
                 raise ValueError(f"A batch must be x, (x, y) or (x, y, sample_weight), but has {len(parts)} parts.")

@@ -1,0 +1,7 @@
+"""Layers that turn strings into numbers. That part of their work runs on the host, ahead of the step."""
+
+from mirrored.layers.text.hashing import Hashing
+from mirrored.layers.text.lookup import StringLookup
+from mirrored.layers.text.vectorization import TextVectorization
+
+__all__ = ["Hashing", "StringLookup", "TextVectorization"]
