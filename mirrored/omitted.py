@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 Class = TypeVar("Class", bound=type)
 
 EAGER_LOOPS = "Variables hold the state: write the step with `mirrored.function`, or as the `train_step` of a Model."
+KERAS_BACKEND = "Use it from Keras itself, which runs on our devices after `mirrored.set_as_keras_backend()`."
 
 _advice_by_module: dict[str, Mapping[str, str]] = {}
 

@@ -57,7 +57,8 @@ def test_mapping_over_several_nests():
         ("Model.export", "from Keras"),
         ("Optimizer.stateless_apply", "train_step"),
         ("Metric.stateless_update_state", "train_step"),
-        ("Variable.argmax", "ops.argmax"),
+        ("Variable.transpose", "ops.transpose"),
+        ("layers.ConvLSTM3D", "set_as_keras_backend"),
         ("layers.Dence", "no attribute"),
     ],
 )

@@ -1,11 +1,14 @@
 """Python's operators and the commonest methods of an array, for everything that stands for a tensor."""
 
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any, Self
+
+import numpy as np
 
 from mirrored.omitted import omits
 
-# What each operator computes. `methods.py` fills this in, since the primitives are defined above the tensors.
+# What each operator computes. `methods.py` and `mirrored.ops`, which are defined above the tensors, fill this in.
 METHODS: dict[str, Callable[..., Any]] = {}
 
 
@@ -17,8 +20,28 @@ def _reflected(op: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._dispatch(op, other, self)
 
 
-# NumPy's functions would hand their work to methods of these names, and then give tensors in place of arrays.
-@omits({"all any argmax argmin clip cumsum max mean min prod round std sum transpose var": "Use `ops.{name}(x)`."})
+def _method(op: str, summary: str, **defaults: Any) -> Callable[..., Any]:
+    """The function `op` of `mirrored.ops` as a method, with these parameters."""
+    names = {"self": Parameter.empty, **defaults}
+    signature = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=names[name]) for name in names])
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:  # `np.mean(x)` and its kin hand their work to the method, and should still give arrays
+            return getattr(np.asarray(self), op)(*args, **kwargs)
+        arguments = signature.bind(self, *args, **kwargs)
+        arguments.apply_defaults()
+        return self._operate(op, *arguments.args)
+
+    method.__name__, method.__doc__, vars(method)["__signature__"] = op, summary, signature
+    return method
+
+
+def _reduction(op: str, summary: str) -> Callable[..., Any]:
+    return _method(op, f"{summary}, along `axis` or over all axes.", axis=None, keepdims=False)
+
+
+# `np.transpose` would hand its work to a method of that name, and then give a tensor in place of an array.
+@omits({"transpose": "Use `x.T` or `ops.transpose(x)`."})
 class Operators:
     """Sends each operator to `_operate`, under the name that it has in `mirrored.ops`."""
 
@@ -44,6 +67,27 @@ class Operators:
     def flatten(self) -> Any:
         """All the elements along one axis."""
         return self.reshape(-1)
+
+    sum = _reduction("sum", "The sum")
+    prod = _reduction("prod", "The product")
+    mean = _reduction("mean", "The mean")
+    var = _reduction("var", "The biased variance")
+    std = _reduction("std", "The square root of the biased variance")
+    max = _reduction("max", "The greatest value")
+    min = _reduction("min", "The least value")
+    argmax = _reduction("argmax", "The index of the first greatest value")
+    argmin = _reduction("argmin", "The index of the first least value")
+    all = _reduction("all", "Whether every value is true")
+    any = _reduction("any", "Whether some value is true")
+    cumsum = _method("cumsum", "The running sum along `axis`, or of the flattened values.", axis=None)
+    round = _method("round", "Rounded to so many decimals, with halves to even.", decimals=0)
+
+    def clip(self, min: Any = None, max: Any = None, **numpy_options: Any) -> Any:
+        """The values, brought within the bounds that are given."""
+        if numpy_options:
+            return np.asarray(self).clip(min, max, **numpy_options)
+        raised = self if min is None else self._dispatch("maximum", self, min)
+        return raised if max is None else raised._dispatch("minimum", raised, max)
 
     def _dispatch(self, op: str, *operands: Any) -> Any:
         ours = (operand for operand in operands if isinstance(operand, Operators))

@@ -1,9 +1,10 @@
-"""Multi-head attention."""
+"""Multi-head and grouped-query attention."""
 
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from operator import attrgetter
+from typing import Any, ClassVar, cast
 
 from mirrored import ops
 from mirrored.graph.attention import attention, attention_weights, weighted_values
@@ -54,6 +55,7 @@ class MultiHeadAttention(Affine):
     """
 
     _unsupported: ClassVar = {"sliding_window": (None,), "use_gate": (False,)}
+    _ends_masks = True
 
     def __init__(
         self,
@@ -125,12 +127,7 @@ class MultiHeadAttention(Affine):
                 "query, key and value need one batch size, and key and value the same steps, "
                 f"but got shapes {query.shape}, {key.shape} and {value.shape}."
             )
-        query.mask = key.mask = value.mask = None  # Keras's models were trained without them downstream
-        if query is key is value and self.key_dim == self.value_dim:
-            q, k, v = self._project_together(rows.fold(query))
-        else:
-            q = self.query_dense(rows.fold(query))
-            k, v = self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
+        q, k, v = self._heads(rows, columns, query, key, value)
         mask = _joint_mask(rows, columns, query_mask, [value_mask, key_mask], attention_mask)
         scale = self.key_dim**-0.5
         if mask is None and not (training and self.dropout) and not return_attention_scores:
@@ -145,6 +142,17 @@ class MultiHeadAttention(Affine):
             return y
         return y, ops.reshape(weights, (*rows.stack, self.num_heads, *rows.steps, *columns.steps))
 
+    def _heads(
+        self, rows: "_Positions", columns: "_Positions", query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The three projections, each as (stack, steps, heads, size)."""
+        if self._ends_masks:
+            query.mask = key.mask = value.mask = None  # Keras's models were trained without them downstream
+        if query is key is value and self.key_dim == self.value_dim:
+            return self._project_together(rows.fold(query))
+        q = self.query_dense(rows.fold(query))
+        return q, self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
+
     def _project_together(self, x: Tensor) -> tuple[Tensor, ...]:
         """Query, key and value from one wide product, which is quicker than three, and so are its gradients."""
         projections = self.query_dense, self.key_dense, self.value_dense
@@ -152,11 +160,59 @@ class MultiHeadAttention(Affine):
         y = x @ ops.reshape(ops.concatenate([p.kernel for p in projections], axis=1), (x.shape[-1], -1))
         if self.use_bias:
             y = y + ops.reshape(ops.concatenate([p.bias for p in projections]), (-1,))
-        return split(ops.reshape(y, (*x.shape[:-1], -1, self.key_dim)), [self.num_heads] * 3, axis=2)
+        return split(ops.reshape(y, (*x.shape[:-1], -1, self.key_dim)), [p.target[0] for p in projections], axis=2)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """That of the query."""
         return previous_mask
+
+
+@catalog.add("GroupQueryAttention")
+class GroupedQueryAttention(MultiHeadAttention):
+    """Attention over `(batch, steps, features)` in which each key and value head serves several query heads.
+
+    It is called as `MultiHeadAttention` is, but leaves its inputs their masks.
+    """
+
+    _ends_masks = False
+    _not_in_config = ("num_heads", "key_dim", "value_dim", "output_shape", "attention_axes")
+    # Files go by the names of attributes, and in this layer Keras's are private.
+    query_dense, key_dense, value_dense, output_dense = (
+        cast(Projection, property(attrgetter(f"_{name}_dense"))) for name in ("query", "key", "value", "output")
+    )
+
+    def __init__(
+        self,
+        head_dim: int,
+        num_query_heads: int,
+        num_key_value_heads: int,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """The other arguments are `seed`, and the kernels' and biases' initializers, regularizers and constraints."""
+        heads, size = positive("num_query_heads", num_query_heads), positive("head_dim", head_dim)
+        super().__init__(heads, size, size, dropout, use_bias, None, None, **kwargs)
+        self.head_dim, self.num_query_heads = size, heads
+        self.num_key_value_heads = positive("num_key_value_heads", num_key_value_heads)
+        if heads % self.num_key_value_heads:
+            raise ValueError(f"`num_key_value_heads` must divide {heads} query heads, but got {num_key_value_heads}.")
+
+    def build(
+        self, query_shape: PartialShape, value_shape: PartialShape, key_shape: PartialShape | None = None
+    ) -> None:
+        if len(query_shape) != 3 or value_shape is None:
+            raise ValueError("expected a query and a value, each of shape (batch, steps, features).")
+        query, key, value = (known_size(s, -1) for s in (query_shape, key_shape or value_shape, value_shape))
+        own, shared = (self.num_query_heads, self.head_dim), (self.num_key_value_heads, self.head_dim)
+        self._query_dense = self._projection("query", (query,), own)
+        self._key_dense = self._projection("key", (key,), shared)
+        self._value_dense = self._projection("value", (value,), shared)
+        self._output_dense = self._projection("attention_output", own, (query,))
+
+    def _heads(self, *arguments: Any) -> tuple[Tensor, ...]:
+        q, *shared = super()._heads(*arguments)
+        return q, *(ops.repeat(x, self.num_query_heads // self.num_key_value_heads, 2) for x in shared)
 
 
 class _Positions:

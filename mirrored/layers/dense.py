@@ -10,6 +10,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.layers.ids import require_exact
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer, catalog
+from mirrored.layers.masks import with_masks
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import positive
 from mirrored.variables import Variable
@@ -141,3 +142,46 @@ class Embedding(Layer):
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return ops.not_equal(inputs, 0) if self.mask_zero else None
+
+
+@catalog.add()
+class ReversibleEmbedding(Embedding):
+    """An `Embedding` that, called with `reverse=True`, turns vectors into a logit for each token.
+
+    That uses the same table, or with `tie_weights=False` a second one. `logit_soft_cap` bounds the logits by a tanh.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        tie_weights: bool = True,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        reverse_dtype: Any = None,
+        logit_soft_cap: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.tie_weights, self.reverse_dtype, self.logit_soft_cap = tie_weights, reverse_dtype, logit_soft_cap
+        options = embeddings_initializer, embeddings_regularizer, embeddings_constraint, mask_zero
+        super().__init__(input_dim, output_dim, *options, **kwargs)
+        self.supports_masking = False  # `call` masks its own results, since only it knows the direction
+
+    def build(self, input_shape: PartialShape | None = None) -> None:
+        super().build(input_shape)
+        if not self.tie_weights:
+            shape = (self.output_dim, self.input_dim)
+            self.reverse_embeddings = self.add_weight(shape, self.embeddings_initializer, name="reverse_embeddings")
+
+    def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+        if not reverse:
+            return with_masks(super().call(inputs), super().compute_mask(inputs))
+        dtype = self.reverse_dtype or self.compute_dtype
+        table = ops.cast(self.embeddings if self.tie_weights else self.reverse_embeddings, dtype)
+        logits = ops.einsum("...d,td->...t" if self.tie_weights else "...d,dt->...t", ops.cast(inputs, dtype), table)
+        return logits if self.logit_soft_cap is None else ops.tanh(logits / self.logit_soft_cap) * self.logit_soft_cap
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return None

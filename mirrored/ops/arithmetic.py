@@ -9,6 +9,7 @@ import numpy as np
 from mirrored.graph import dtypes, elementwise
 from mirrored.graph.elementwise import apply, promote
 from mirrored.graph.normalization import widen
+from mirrored.graph.operators import METHODS
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import rounded_like, to_tensor
 from mirrored.ops.dispatch import operation
@@ -223,3 +224,6 @@ def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
     if x1 is None or x2 is None:
         raise ValueError("where needs both x1 and x2: a compiled step cannot have a shape that depends on its data.")
     return elementwise.where(condition, x1, x2)
+
+
+METHODS["round"] = round  # the primitive of that name takes no `decimals`

@@ -9,6 +9,7 @@ from mirrored.graph import dtypes, normalization, reductions, shapes
 from mirrored.graph.custom import stop_gradient
 from mirrored.graph.elementwise import apply, where
 from mirrored.graph.normalization import widen
+from mirrored.graph.operators import METHODS
 from mirrored.graph.reductions import Axes, reduce
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import cast, rounded_like, to_tensor
@@ -175,3 +176,6 @@ def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
 @operation
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     return _running("multiply", 1, x, axis, dtype)
+
+
+METHODS.update({op.__name__: op for op in (sum, prod, mean, var, std, max, min, argmax, argmin, all, any, cumsum)})

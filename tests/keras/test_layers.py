@@ -149,13 +149,25 @@ def transformers(K, L, x):
     ]
 
 
-SEQUENCES = (convolutions_1d, masked_sequences, transformers)
+def language_models(K, L, x):
+    y, pool = L.Dense(4)(L.Masking()(x)), L.GlobalAveragePooling1D
+    tokens = K.ops.argmax(x, -1)
+    tied, untied = L.ReversibleEmbedding(5, 4, mask_zero=True), L.ReversibleEmbedding(4, 4, False, logit_soft_cap=0.5)
+    return [
+        pool()(L.add([y, L.GroupQueryAttention(3, 4, 2)(y, y, use_causal_mask=True)])),
+        *L.GroupQueryAttention(2, 2, 1, use_bias=False)(x, L.Cropping1D((1, 0))(x), return_attention_scores=True),
+        tied(pool()(tied(tokens)), reverse=True),
+        untied(untied(tokens), reverse=True),
+    ]
+
+
+SEQUENCES = (convolutions_1d, masked_sequences, transformers, language_models)
 IMAGES = (convolutions_2d, volumes, channels_first, resizing, features, products, attention_axes)
 
 
 def model_of(K, make, shape):
     x = K.Input(shape)
-    start = x if make in (masked_sequences, transformers) else K.layers.Dense(4)(x)  # so that gradients pass through
+    start = x if make in SEQUENCES[1:] else K.layers.Dense(4)(x)  # so that gradients pass through
     model = K.Model(x, make(K, K.layers, start))
     model.compile(K.optimizers.SGD(0.05), ["mse"] * len(model.outputs))
     return model
@@ -203,7 +215,7 @@ def random_layers(K, L, x):
     ]
 
 
-@pytest.mark.parametrize("make", [convolutions_1d, masked_sequences, random_layers, *IMAGES])
+@pytest.mark.parametrize("make", [convolutions_1d, masked_sequences, language_models, random_layers, *IMAGES])
 def test_configs_cross_over(make):
     def through_json(config):
         return json.loads(json.dumps(config))
@@ -213,6 +225,15 @@ def test_configs_cross_over(make):
             theirs = getattr(keras.layers, type(layer).__name__).from_config(through_json(layer.get_config()))
             back = type(layer).from_config(through_json(theirs.get_config()))
             assert back.get_config() == layer.get_config()
+
+
+def test_files_of_language_models_cross_over(rng, tmp_path):
+    x, ours = rng.normal(size=(3, 5, 4)).astype("float32"), model_of(mirrored, language_models, (5, 4))
+    ours.save(tmp_path / "ours.keras", include_optimizer=False)
+    theirs = keras.saving.load_model(tmp_path / "ours.keras")
+    theirs.save(tmp_path / "theirs.keras")
+    for got, wanted in zip(mirrored.load_model(tmp_path / "theirs.keras")(x), ours(x), strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 @pytest.mark.parametrize("name", [name for name in layers.__all__ if name[0].isupper()])

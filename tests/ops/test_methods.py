@@ -25,6 +25,20 @@ def test_methods_agree_with_numpy(backend, rng, tmp_path):
     assert inputs.reshape(newshape=(4, 6)).shape == (4, 6)
 
 
+def reductions(x):
+    spread = x.clip(-1).clip(max=1).round(1).cumsum(1).std(axis=2) + x.var(-1) * x.max(2) - x.prod(2) + x.argmin(2)
+    return spread + x.mean() + x.sum((0, 2)) + x.min(1, keepdims=True).argmax(-1) + (x > 0).any(2) + (x > -1).all(2)
+
+
+def test_reductions_are_methods_too(backend, rng, tmp_path):
+    x = rng.normal(size=(4, 2, 3)).astype("float32")
+    inputs = mirrored.Input((2, 3))
+    mirrored.Model(inputs, reductions(inputs)).save(tmp_path / "model.keras")
+    results = reductions(mirrored.Variable(x)), compiled(reductions, x, backend=backend, count=2)
+    for got in (*results, mirrored.load_model(tmp_path / "model.keras")(x)):
+        np.testing.assert_allclose(got, reductions(x), atol=1e-5)
+
+
 def test_known_values_become_python_numbers():
     x = ops.array([[1.25, 2.5]])
     assert (x.tolist(), x.item(1), round(x[0, 0], 1), round(x[0, 0])) == ([[1.25, 2.5]], 2.5, 1.2, 1)
@@ -32,7 +46,8 @@ def test_known_values_become_python_numbers():
 
 def test_numpy_functions_still_give_arrays():
     x = ops.ones((2, 3))
-    assert {type(y) for y in (np.mean(x, 0), np.argmax(x, 0), np.transpose(x), np.reshape(x, 6))} == {np.ndarray}
+    results = [f(x, 0) for f in (np.mean, np.argmax, np.sum, np.max, np.std, np.all, np.cumsum, np.round)]
+    assert set(map(type, [*results, np.clip(x, 0, 1), np.transpose(x), np.reshape(x, 6)])) == {np.ndarray}
 
 
 def test_masks_go_by_the_name_in_keras_too():
