@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -9,12 +10,20 @@ from mirrored.compiler import pipeline
 from mirrored.compiler.verifier import verify
 from mirrored.devices.discovery import list_devices
 from tests import fake_driver
+from tests.disguise import Disguise
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pipeline.observers.append(verify)
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("mirrored", "how the tests that are marked `gpu` see the first card").addoption
+    add("--contexts", type=int, default=1, metavar="N", help="as N cards, each a CUDA context of its own")
+    add("--peer-links", action="store_true", help="with peer access between those")
+    add("--capability", metavar="X.Y", help="as a card of this compute capability")
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +43,20 @@ def _known_settings():
     mixed_precision.set_global_policy("float32")
 
 
+_shared_disguise = functools.cache(Disguise)
+
+
+@pytest.fixture(autouse=True)
+def _disguise_from_the_command_line(request):
+    count, linked, capability = map(request.config.getoption, ("contexts", "peer_links", "capability"))
+    if not request.node.get_closest_marker("gpu") or (count == 1 and not capability):
+        return
+    if request.path.parent.name in ("cluster", "experiments", "manual") or request.path.name == "test_other_cards.py":
+        pytest.skip("it starts other processes, or has a disguise of its own")
+    capability = capability and tuple(map(int, capability.split(".")))
+    _shared_disguise(count, linked, capability).wear(request.getfixturevalue("monkeypatch"))
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -44,6 +67,7 @@ def machine(monkeypatch, tmp_path):
     """`machine(4)` puts the real CUDA back end on four fake cards, and returns their record. A race fails the test."""
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("MIRRORED_LOCKS", str(tmp_path))
+    monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path / "cache"))
     for name in ("CUDA_VISIBLE_DEVICES", "MIRRORED_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     installed = []

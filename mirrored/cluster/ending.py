@@ -50,9 +50,9 @@ def exit_after(seconds: float) -> None:
 
 
 @contextmanager
-def deadline(seconds: float, what: str) -> Iterator[None]:
+def deadline(seconds: float, what: str, advice: str = "") -> Iterator[None]:
     """For calls that cannot be interrupted, and that never return if another worker is gone."""
-    watchdog = threading.Timer(min(seconds, threading.TIMEOUT_MAX), abort, [overdue(seconds, what)])
+    watchdog = threading.Timer(min(seconds, threading.TIMEOUT_MAX), abort, [f"{overdue(seconds, what)} {advice}"])
     watchdog.daemon = True
     watchdog.start()
     try:

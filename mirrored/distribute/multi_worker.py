@@ -1,5 +1,6 @@
 """Mirroring a model across processes, on one machine or on many."""
 
+import os
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
@@ -19,7 +20,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
     use the CPU if there are none. All must make the same calls to `fit`, `evaluate` and `predict`, with all the data.
     The job ends if a worker keeps the others waiting for `timeout` seconds.
 
-    NCCL or MPI chooses the algorithm, whatever `all_reduce` is.
+    NCCL or MPI chooses the algorithm. `all_reduce="host"` forbids NCCL peer copies, if it has not started yet.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         if self._team.size > 1:
             self._topology = allotment.topology(offers, chosen, self.rank)
             unscoped.reserve(chosen[self.rank])
+            if self._all_reduce == "host":
+                os.environ["NCCL_P2P_DISABLE"] = "1"  # which NCCL reads once, when it starts
         claims.warn_if_taken([chosen[self.rank]], claims.claimant, stacklevel=5)
         return (chosen[self.rank],)
 

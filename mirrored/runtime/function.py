@@ -11,7 +11,7 @@ import numpy as np
 
 from mirrored import config, tree
 from mirrored.backends import backend_for
-from mirrored.backends.base import Workspace
+from mirrored.backends.base import NoKernelError, Workspace
 from mirrored.compiler.accumulation import only_accumulating
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import compile_graph
@@ -115,6 +115,8 @@ class Function:
         plan = self._plan(specs)
         try:
             return self._load(plan, self.workspace)
+        except NoKernelError:  # this time the primitive is decomposed
+            return self._compile(specs)
         except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
             known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
         reached = Counter({known[0]: capacity.room(self.backend)[known[0]] + known[1]} if known else {})

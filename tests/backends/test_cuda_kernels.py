@@ -9,7 +9,7 @@ import pytest
 from mirrored import config, device, tree
 from mirrored.backends.cuda import expressions, handwritten
 from mirrored.backends.cuda.launches import KernelLaunch
-from mirrored.backends.cuda.planning import LibraryCall, plan_calls
+from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
 from tests.backends.kernel_cases import CASES, ELEMENTWISE, operands
@@ -37,11 +37,11 @@ def test_matches_numpy(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("conv")])
-def test_our_own_convolution_matches_numpy(name, monkeypatch):
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("conv", "matmul", "dense"))])
+def test_our_fallback_matches_numpy(name, monkeypatch):
     from mirrored.backends.cuda import libraries
 
-    monkeypatch.setattr(libraries, "_LIBRARIES", {"matmul": libraries.cublas})
+    monkeypatch.setattr(libraries, "_LIBRARIES", {})
     assert_matches_numpy(name)
 
 
@@ -54,7 +54,7 @@ def test_choices_made_by_timing_are_kept_and_repeat(rng, tmp_path, monkeypatch):
     a, b = (rng.normal(size=shape).astype("float32") for shape in ((256, 8192), (8192, 512)))
     first = compiled(lambda a, b: a @ b, a, b, backend="gpu")
     np.testing.assert_allclose(first, a.astype("float64") @ b, atol=2e-3)
-    libraries._chosen().clear()
+    libraries.findings().kernels.clear()
     monkeypatch.setattr(tuning, "_fastest", lambda *_: pytest.fail("timed again"))
     np.testing.assert_array_equal(compiled(lambda a, b: a @ b, a, b, backend="gpu"), first)
 
@@ -76,11 +76,8 @@ def test_a_memset_still_zeroes_as_a_kernel(sliced, rng, monkeypatch):
 
 
 def launches_of(name):
-    def library(instruction):
-        return LibraryCall(print, 0) if instruction.op == "matmul" else None
-
     program = program_of(CASES[name][0], *operands(name))
-    return [call for _, call in plan_calls(program, lambda buffer: 0, library) if isinstance(call, KernelLaunch)]
+    return [call for _, call in plan_calls(program, lambda buffer: 0, lambda _: None) if isinstance(call, KernelLaunch)]
 
 
 def test_every_elementwise_primitive_has_an_expression():
@@ -103,7 +100,14 @@ def test_the_cases_reach_every_handwritten_kernel():
         ((7, 5), ("transpose-float16", "lookup-16-float16", "pool-wide", "conv-thin-float16", "reduce-int64")),
         (
             (9, 0),
-            ("transpose-bfloat16", "finite-bfloat16", "scatter-int", "conv-plain-bfloat16", "conv-volume-2-float16"),
+            (
+                "transpose-bfloat16",
+                "finite-bfloat16",
+                "scatter-int",
+                "conv-plain-bfloat16",
+                "dense-64-bfloat16",
+                "conv-volume-2-float16",
+            ),
         ),
     ],
 )
@@ -114,6 +118,21 @@ def test_kernels_compile(names, capability, tmp_path, monkeypatch):
     monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
     launches = [launch for name in names for launch in launches_of(name)] + [handwritten.pause(1)]
     binaries = nvrtc.compile_all([handwritten.batch_source(), *(launch.source for launch in launches)], capability)
+    assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("capability", [(6, 1), (7, 5), (12, 0)], ids=["Pascal", "Turing", "Blackwell"])
+def test_every_kernel_compiles(capability, tmp_path, monkeypatch):
+    from mirrored.backends.cuda import nvrtc
+
+    if capability < nvrtc.oldest_capability():
+        pytest.skip("it needs the NVRTC of CUDA 12")
+    monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
+    launches = [launch for name in CASES for launch in launches_of(name)] + [handwritten.pause(1)]
+    sources = [handwritten.batch_source(), handwritten.bytes_source(), *(launch.source for launch in launches)]
+    binaries = nvrtc.compile_all(sources, capability)
+    assert all(binary.startswith(b"\x7fELF") for binary in binaries.values())  # machine code, and not just PTX
     assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import mirrored
 from mirrored.backends.cuda import driver, libraries, nccl
@@ -19,12 +20,17 @@ class Nccl:
     def __init__(self, machine):
         self.driver, self.calls, self.status = machine.driver, [], 0
 
+    def get_version(self):
+        return 22809
+
     def get_unique_id(self):
         return os.urandom(128)
 
     def comm_init_rank(self, size, address, rank):
         assert self.driver.captured is None
-        self.calls.append(("init", size, bytes(address)))
+        self.calls.append(
+            ("init", size, bytes(address), *map(os.environ.get, ("NCCL_GRAPH_REGISTER", "NCCL_P2P_DISABLE")))
+        )
         self.rank, self.size = rank, size
         return self.driver.make("CUmodule")
 
@@ -53,7 +59,7 @@ def install(cards):
     os.environ["MIRRORED_LOCKS"] = os.environ["MIRRORED_CACHE"] = os.getcwd()
     machine = fake_driver.install(cards)
     library = Nccl(machine)
-    nccl.library = lambda: library
+    sys.modules["nccl.bindings"] = SimpleNamespace(nccl=library)
     return machine, library
 
 
@@ -66,9 +72,9 @@ def timed_products():
     mirrored.config.set_autotune(True)
     found = []
     for rows in 6, 1:
-        libraries._chosen().clear()
+        libraries.findings().kernels.clear()
         classifier().predict_on_batch(data(rows)[0])
-        found.append({settings.autotune for _, settings, _ in libraries._chosen()})
+        found.append({settings.autotune for _, settings, _ in libraries.findings().kernels})
     return found
 
 
@@ -77,7 +83,7 @@ def train():
     x, y = data(18)
     results = {"too few": failure(lambda: mirrored.MultiWorkerMirroredStrategy([1, 2]))}
     results["own"] = mirrored.MultiWorkerMirroredStrategy([3 - rank()]).devices[0].name
-    with mirrored.MultiWorkerMirroredStrategy([1, 2, 3]) as strategy:
+    with mirrored.MultiWorkerMirroredStrategy([1, 2, 3], all_reduce="host") as strategy:
         model = classifier()
     model.fit(x, y, 8, 2, verbose=0, callbacks=[mirrored.callbacks.Timeline("trace.json", 1, 0)] * (rank() == 0))
     model.predict(x, 8, verbose=0)

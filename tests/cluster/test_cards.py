@@ -1,5 +1,7 @@
 """The path through NCCL, as far as it can be followed with no GPU."""
 
+import re
+
 import pytest
 
 from tests.cluster.jobs import launch
@@ -20,7 +22,7 @@ def test_each_worker_drives_its_own_card_and_all_call_nccl_alike(tmp_path):
         assert own["calls"] == chief["calls"]
         assert (own["replays"], own["replays after a refusal"]) == (12, 0)
     start, *calls = chief["calls"]
-    assert start[:2] == ("init", 3)
+    assert (*start[:2], *start[3:]) == ("init", 3, "0", "1")  # no graph registration, and no peer copies
     assert {call[0] for call in calls} == {"all_reduce", "all_gather"}
     assert all((*call[:3], "plain") in calls[:n] for n, call in enumerate(calls) if call[3] == "captured")
 
@@ -33,8 +35,10 @@ def test_every_block_of_a_loop_connects_before_the_step_starts(tmp_path):
     assert (before_the_step, calls) == (len(calls), other[0])
 
 
-@pytest.mark.parametrize(("cause", "words"), [("silence", "Timed out after 2 s"), ("network", "a network error")])
+@pytest.mark.parametrize(
+    ("cause", "words"), [("silence", "Timed out after 2 s.*NCCL_P2P_DISABLE"), ("network", "a network error")]
+)
 def test_a_collective_that_never_ends_ends_the_job(cause, words, tmp_path):
     job = launch(2, on_fake_driver.hang, cause, folder=tmp_path)
     assert job.status != 0
-    assert words in job.output
+    assert re.search(words, job.output)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mirrored
-from mirrored import MirroredStrategy, layers
+from mirrored import MirroredStrategy
 from mirrored.devices import cards
 from tests.devices.workloads import fitted, small_data
 from tests.fake_driver import ContextId, uuid_of
@@ -140,23 +140,13 @@ def test_slices_share_one_card_and_one_graph(machine):
             device.split(count)
 
 
-def test_old_cards_fall_back_or_say_what_they_lack(machine):
-    def predict():
-        stack = [mirrored.Input((6, 6, 8)), layers.Conv2D(8, 3), layers.Dense(8)]
-        mirrored.Sequential(stack).predict(np.ones((2, 6, 6, 8)), verbose=0)
-
-    for capability, libraries in [((7, 5), {"conv", "matmul"}), ((6, 1), {"matmul"})]:
-        record = machine(1, capability=capability)
-        predict()
-        assert set(record.library_calls) == libraries
+def test_old_cards_say_what_they_lack(machine):
+    machine(1, capability=(6, 1))
     with pytest.raises(RuntimeError, match=r"Splitting.*7\.0"):
         mirrored.device(0).split(2)
-    mirrored.mixed_precision.set_global_policy("mixed_bfloat16")
-    with pytest.raises(RuntimeError, match=r"6\.1.*bfloat16.*mixed_float16"):
-        predict()
     record = machine(1, capability=(5, 2))
-    with pytest.raises(RuntimeError, match=r"Test Card.*5\.2.*too old"):
-        predict()
+    with pytest.raises(RuntimeError, match=r"gpu:0 is too old.*Test Card.*5\.2"):
+        fitted()
     assert not record.contexts
 
 

@@ -25,12 +25,13 @@ def install(count=2, patch=setattr, **traits):
 
     machine = Machine(count, **traits)
     machine.driver = Driver(real, machine)
+    machine.cublas, machine.cudnn = Library(machine.driver, "cuBLAS", 130601), Library(machine.driver, "cuDNN", 91900)
     fakes = {
         cards.libcuda: Libcuda(machine),
         cards.has_libraries: True,
         nvml.bindings: Nvml(machine),
-        libraries.cublas: Library(machine.driver, 130601),
-        libraries.cudnn: Library(machine.driver, 91900),
+        libraries.cublas: machine.cublas,
+        libraries.cudnn: machine.cudnn,
         device_api.cupy_module: None,
     }
     patch(state, "current", state.ProcessState(fakes))

@@ -251,10 +251,10 @@ class Driver:
         assert card == self.current.card
         self.order.on_host("freeing", self.access(address, data.nbytes, True), after=self.streams_on(card))
         self.order.forget(number)
-        del self.machine.buffers[address]
+        self.machine.free(address)
 
     def cuMemFreeHost(self, address):
-        assert self.machine.buffers.pop(address).card is None
+        assert self.machine.free(address).card is None
 
     def cuMemcpyAsync(self, target, source, nbytes, stream):
         start, to = pair = tuple(self.machine.allocation(address).card for address in (source, target))

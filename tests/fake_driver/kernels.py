@@ -8,7 +8,7 @@ import ctypes
 import struct
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class Kernels:
         ]
         for launch in launches:
             given = set(struct.unpack(f"<{len(launch.args) // 8}q", launch.args))
-            compute = partial(self.evaluate, instructions, addresses) if launch is launches[-1] else None
+            compute = self.computation(instructions, addresses) if launch is launches[-1] else None
             work = Work(launch.name, [span for at, span in touched if at in given], compute)
             self._planned[ctypes.cast(launch.args, ctypes.c_void_p).value] = launch, work
 
@@ -97,13 +97,17 @@ class Kernels:
 
         return Work("gather_batch", spans, compute)
 
-    def evaluate(self, instructions, addresses):
-        """As the NumPy back end would, on the fake cards' memory."""
-        homes = {buffer: self.machine.allocation(at) for buffer, at in addresses.items() if buffer.size}
-        blocks = {(buffer.replica, buffer): home.data for buffer, home in homes.items()}
-        layout = SimpleNamespace(locate=lambda b: (b, addresses[b] - homes[b].address - b.offset))
-        for instruction in instructions:
-            bind(_with_numpy_rule(instruction), layout, blocks)()
+    def computation(self, instructions, addresses):
+        """A function that does what the NumPy back end would, on the fake cards' memory."""
+
+        @cache
+        def bound():
+            homes = {buffer: self.machine.allocation(at) for buffer, at in addresses.items() if buffer.size}
+            blocks = {(buffer.replica, buffer): home.data for buffer, home in homes.items()}
+            layout = SimpleNamespace(locate=lambda b: (b, addresses[b] - homes[b].address - b.offset))
+            return [bind(_with_numpy_rule(instruction), layout, blocks) for instruction in instructions]
+
+        return lambda: [call() for call in bound()]
 
 
 def _with_numpy_rule(instruction):

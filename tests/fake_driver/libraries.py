@@ -1,30 +1,43 @@
 """cuBLASLt and cuDNN."""
 
 from functools import partial
+from typing import NamedTuple
 
 from tests.fake_driver.kernels import Work, spans_of
+
+
+class Candidate(NamedTuple):
+    scratch_bytes: int = 4096
+    error: Exception | None = None  # which running it raises
 
 
 class Library:
     """Its kernels belong to the context that was current when they were made."""
 
-    def __init__(self, driver, version):
-        self.driver, self.number = driver, version
+    def __init__(self, driver, name, release):
+        self.driver, self.NAME, self.release = driver, name, release
+        self.offers = lambda context, instruction: [Candidate()]
+        self.ran = []  # the card and the candidate's number, for each call
 
     def version(self):
-        return self.number
+        return self.release
 
     def candidates(self, context, instruction, tf32):
         from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
 
-        handle = self.driver.make("CUmodule")
-        return Candidates(1, lambda number: LibraryKernel(partial(self._run, handle, instruction, 4096), 4096))
+        handle, offered = self.driver.make("CUmodule"), self.offers(context, instruction)
 
-    def _run(self, handle, instruction, scratch_bytes, addresses, stream, scratch):
-        self.driver.check_own(handle)
+        def run(number, addresses, stream, scratch):
+            self.driver.check_own(handle)
+            if offered[number].error:
+                raise offered[number].error
+            self.ran.append((self.driver.current.card, number))
+            self._launch(instruction, addresses, stream, (scratch, offered[number].scratch_bytes, True))
+
+        return Candidates(len(offered), lambda n: LibraryKernel(partial(run, n), offered[n].scratch_bytes))
+
+    def _launch(self, instruction, addresses, stream, scratch):
         at = dict(zip((*instruction.inputs, *instruction.outputs), addresses, strict=True))
-        spans = [*spans_of(instruction, at.get), (scratch, scratch_bytes, True)]
-        self.driver.launch(
-            stream, Work(instruction.op, spans, partial(self.driver.kernels.evaluate, [instruction], at))
-        )
+        compute = self.driver.kernels.computation([instruction], at)
+        self.driver.launch(stream, Work(instruction.op, [*spans_of(instruction, at.get), scratch], compute))
         self.driver.machine.library_calls[instruction.op] += 1

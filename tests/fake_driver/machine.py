@@ -1,5 +1,6 @@
 """The fake cards: what they are like, and what has happened to them."""
 
+import bisect
 import itertools
 import os
 import uuid
@@ -45,6 +46,7 @@ class Machine:
         self.synchronized = []
         self.peers = set()
         self.buffers = {}  # the Allocations, by address
+        self._starts = []  # those addresses, in order
         self.races = []  # in words
         self.is_faulty = False  # whether the test has planted races
         self.programs = {}  # card: the pids of other programs that compute on it
@@ -71,13 +73,19 @@ class Machine:
     def allocate(self, card, nbytes):
         data = np.zeros(nbytes, np.uint8)
         self.buffers[data.ctypes.data] = Allocation(card, data, data.ctypes.data, next(self._numbers))
+        bisect.insort(self._starts, data.ctypes.data)
         return data.ctypes.data
 
+    def free(self, address):
+        self._starts.remove(address)
+        return self.buffers.pop(address)
+
     def allocation(self, address):
-        for start, each in list(self.buffers.items()):
-            if start <= address < start + each.data.nbytes:
-                return each
-        raise AssertionError(f"no memory has the address {address:#x}")
+        starts = self._starts.copy()  # a finalizer may change it at any time
+        home = self.buffers.get(starts[bisect.bisect_right(starts, address) - 1])
+        assert home, f"no memory has the address {address:#x}"
+        assert home.address <= address < home.address + home.data.nbytes, f"no memory has the address {address:#x}"
+        return home
 
     def bytes_at(self, address):
         """From there to the end of its allocation."""

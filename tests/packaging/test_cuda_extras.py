@@ -15,10 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from mirrored.backends.cuda import handwritten
 from mirrored.devices import cards
-from tests.backends.kernel_cases import CASES
-from tests.backends.test_cuda_kernels import launches_of
 
 MAJOR = os.environ.get("MIRRORED_TEST_CUDA")
 ROOT = Path(__file__).parents[2]
@@ -62,6 +59,19 @@ def test_every_library_is_loaded_from_the_extra_and_none_from_a_toolkit(tmp_path
     assert loaded - brought == set()
 
 
+def test_a_cudnn_on_the_search_path_does_not_displace_the_extras(tmp_path, monkeypatch):
+    """These are no libraries at all, so loading any of them would fail."""
+    for part in ("", "_graph", "_ops", "_cnn", "_heuristic"):
+        (tmp_path / f"libcudnn{part}.so.9").write_bytes(bytes(4096))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    code = "import ctypes, os; from mirrored.backends.cuda import cudnn; ctypes.CDLL('libcudnn_heuristic.so.9');"
+    version, path = python(
+        "-c", code + "print(cudnn.version(), os.environ['LD_LIBRARY_PATH'])", cache=tmp_path
+    ).stdout.split()
+    major, minor, patch = map(int, metadata.version(f"nvidia-cudnn-cu{MAJOR}").split(".")[:3])
+    assert (int(version), path) == (10000 * major + 100 * minor + patch, str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("file", "alias", "library"),
     [
@@ -78,16 +88,6 @@ def test_the_names_that_we_use_exist(file, alias, library):
     assert chains
     for chain in chains:
         operator.attrgetter(chain)(module)
-
-
-def test_every_kernel_compiles_for_the_oldest_card(tmp_path, monkeypatch):
-    from mirrored.backends.cuda import nvrtc
-
-    monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
-    launches = [launch for name in CASES for launch in launches_of(name)] + [handwritten.pause(1)]
-    sources = [handwritten.batch_source(), handwritten.bytes_source(), *(launch.source for launch in launches)]
-    binaries = nvrtc.compile_all(sources, {"12": (6, 0), "13": (7, 5)}[MAJOR])
-    assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
 
 
 def test_it_is_harmless_with_no_driver(tmp_path):

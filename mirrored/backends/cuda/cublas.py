@@ -13,13 +13,15 @@ import numpy as np
 from nvmath.bindings import cublasLt as api
 
 from mirrored.backends.cuda.driver import Context
-from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
+from mirrored.backends.cuda.tuning import Candidates, LibraryKernel, UnsupportedError
 from mirrored.compiler.program import Buffer, Instruction
 
+NAME = "cuBLAS"
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77  # cublasComputeType_t
 _SCRATCH_BYTES = 32 << 20
 _ALGORITHMS = 8
+_REFUSALS = (8, 15)  # CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_NOT_SUPPORTED
 
 
 def version() -> int:
@@ -33,7 +35,12 @@ def _handle(context: Context) -> int:
 
 def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candidates:
     problem = _Problem(context, instruction, tf32)
-    found = problem.algorithms()
+    try:
+        found = problem.algorithms()
+    except api.cuBLASLtError as error:
+        if error.status not in _REFUSALS:
+            raise
+        raise UnsupportedError(str(error)) from None
     kernels = [
         LibraryKernel(partial(problem.run, found[i : i + 1]), int(found[i]["workspace_size"]))
         for i in range(len(found))

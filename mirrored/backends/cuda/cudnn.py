@@ -1,22 +1,16 @@
 """Convolutions and fused attention through cuDNN's graph API."""
 
-import os
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
-from cuda.pathfinder import load_nvidia_dynamic_lib
-
+from mirrored.backends.cuda import loading
 from mirrored.backends.cuda.driver import Context
-from mirrored.backends.cuda.tuning import Candidates, LibraryKernel
+from mirrored.backends.cuda.tuning import Candidates, LibraryKernel, UnsupportedError
 from mirrored.compiler.program import Buffer, Instruction
 
-# cuDNN looks for these by bare name, which finds a wheel's copy only once that is loaded.
-_runtime, *_ = map(load_nvidia_dynamic_lib, ("cudart", "nvrtc", "cublasLt", "cudnn"))
-if _runtime.abs_path:  # or else a system's CUDA 12 would be taken in place of the extra's 13
-    os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", _runtime.abs_path)
-
-import cudnn as api  # noqa: E402
+NAME = "cuDNN"
+api = loading.cudnn_frontend()
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
 # cuDNN's order of the axes, in terms of ours.
@@ -45,22 +39,23 @@ def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candid
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
-    except _REFUSALS:
-        return Candidates(0, lambda _: None)
+    except _REFUSALS as refusal:
+        raise UnsupportedError(str(refusal)) from None
     graph.deselect_numeric_notes(_unwanted_notes(strict=dtype == "float32" and not tf32))
     if is_conv:  # these take seconds to build, and are seldom quicker
         graph.deselect_behavior_notes([api.behavior_note.RUNTIME_COMPILATION])
     limit = max(_LEAST_SCRATCH_LIMIT, 2 * sum(buffer.nbytes for buffer, _ in instruction.accesses()))
 
     @cache
-    def build(index: int) -> LibraryKernel | None:
+    def build(index: int) -> LibraryKernel:
         try:
             graph.build_plan_at_index(index)
-        except _REFUSALS:
-            return None
+        except _REFUSALS as refusal:
+            raise UnsupportedError(str(refusal)) from None
         scratch_bytes = graph.get_workspace_size_plan_at_index(index)
-        too_large = is_conv and scratch_bytes > limit
-        return None if too_large else LibraryKernel(partial(_run, context, graph, index, tensors), scratch_bytes)
+        if is_conv and scratch_bytes > limit:
+            raise UnsupportedError(f"its kernel would take {scratch_bytes:,} bytes of scratch memory")
+        return LibraryKernel(partial(_run, context, graph, index, tensors), scratch_bytes)
 
     return Candidates(graph.get_execution_plan_count(), build)
 

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from mirrored.backends import spans
 from mirrored.backends.base import Blocks, Workspace
-from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc, support
+from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc
 from mirrored.backends.cuda.driver import Context, Event, Stream
 from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch
 from mirrored.backends.cuda.memsets import replace_memsets
@@ -90,10 +90,11 @@ class Executable:
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
         queue = self._queues[instruction.lane.replica]
-        support.check_instruction(queue.context.device, instruction)
-        if support.needs_own_convolution(queue.context.device, instruction):
-            return None
-        return libraries.library_call(instruction, self._address, queue, self._settings_for(instruction))
+        must_match = instruction.is_replicated and self._has_other_replicas()
+        return libraries.library_call(instruction, self._address, queue, self._settings_for(instruction), must_match)
+
+    def _has_other_replicas(self) -> bool:
+        return len(self._queues) > 1
 
     def _settings_for(self, instruction: Instruction) -> Settings:
         return self._settings

@@ -142,8 +142,17 @@ def plain_conv(instruction: Instruction, address: Address) -> Iterator[KernelLau
     yield _launch(source, op, blocks, *fields, *_axes(instruction.attrs["window"]))
 
 
+def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    (a, b, *bias), (y,), flips = instruction.inputs, instruction.outputs, instruction.attrs["flip"]
+    fields = [address(a), address(b), address(bias[0]) if bias else 0, address(y)]
+    fields += [math.prod(y.shape[:-2]), *y.shape[-2:], a.shape[-2 if flips[0] else -1]]
+    source = source_of("matmul.cu", T=a.dtype, Out=y.dtype)
+    yield _launch(source, "matmul", blocks_for(y.size), *fields, *flips, instruction.attrs.get("relu", False))
+
+
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "all_finite": all_finite,
+    "matmul": plain_matmul,
     "patches": patches,
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),

@@ -1,6 +1,7 @@
 """Every NCCL call, and a thread that ends the job if one never finishes."""
 
 import atexit
+import os
 import threading
 import time
 from typing import Any
@@ -15,6 +16,11 @@ _TYPES = {"uint8": 1, "int32": 2, "int64": 4, "float16": 6, "float32": 7, "float
 _SUM = 0
 _SOUND = (0, 7)  # ncclSuccess, ncclInProgress
 _POLL_SECONDS = 0.1
+ADVICE = (
+    "If all the workers are running, NCCL is probably stuck on a link. On one node the usual cause is the IOMMU or "
+    "PCIe ACS: try all_reduce='host', which sets NCCL_P2P_DISABLE=1. Between nodes, name the right network in "
+    "NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO tells more."
+)
 
 
 @per_process
@@ -24,6 +30,8 @@ def _communicators() -> dict[Context, "Communicator"]:
 
 @per_process
 def library() -> Any:
+    # With the buffers of a graph registered, NCCL can hang when a large all-gather follows small collectives.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     try:
         from nccl.bindings import nccl
 
@@ -53,7 +61,7 @@ class Communicator:
         self._nccl, self._team = library(), team
         with context:
             address = team.from_chief("starting NCCL", lambda: bytes(self._nccl.get_unique_id()))
-            with deadline(team.transport.timeout, "for the other workers to start NCCL"):
+            with deadline(team.transport.timeout, "for the other workers to start NCCL", ADVICE):
                 self._handle = self._nccl.comm_init_rank(team.size, bytearray(address), team.rank)
         self._latest: Event | None = None
         self._closing = threading.Event()
@@ -88,7 +96,8 @@ class Communicator:
             abort(f"The GPU of worker {self._team.rank} has failed:\n{described(error)}")
 
     def _await(self, event: Event) -> None:
-        with deadline(self._team.transport.timeout, f"for the other workers' GPUs, on worker {self._team.rank}"):
+        what = f"for the other workers' GPUs, on worker {self._team.rank}"
+        with deadline(self._team.transport.timeout, what, ADVICE):
             while not event.has_passed():
                 if (status := int(self._nccl.comm_get_async_error(self._handle))) not in _SOUND:
                     raise RuntimeError(f"NCCL: {self._nccl.get_error_string(status)}. NCCL_DEBUG=INFO tells more.")

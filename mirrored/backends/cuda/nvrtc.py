@@ -19,6 +19,11 @@ def compile_all(sources: Iterable[str], capability: tuple[int, int]) -> dict[str
         return dict(zip(unique, pool.map(lambda source: _cached(source, capability), unique), strict=True))
 
 
+def oldest_capability() -> tuple[int, int]:
+    """Of the cards that this NVRTC can compile for."""
+    return divmod(min(*_checked(api.nvrtcGetSupportedArchs())), 10)
+
+
 def _cached(source: str, capability: tuple[int, int]) -> bytes:
     target = _target(capability)
     key = f"{_checked(api.nvrtcVersion())} {target} {_OPTIONS}\n{source}"
@@ -28,7 +33,7 @@ def _cached(source: str, capability: tuple[int, int]) -> bytes:
 def _target(capability: tuple[int, int]) -> str:
     """Machine code, or PTX for the driver to finish if the card is newer than the compiler."""
     wanted, (known,) = 10 * capability[0] + capability[1], _checked(api.nvrtcGetSupportedArchs())
-    if wanted < min(known):
+    if capability < oldest_capability():
         raise RuntimeError(
             f"This CUDA version cannot compile for compute capability {capability[0]}.{capability[1]}. "
             "The cuda12 extra supports older cards than cuda13 does."

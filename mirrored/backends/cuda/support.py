@@ -1,36 +1,67 @@
-"""What old cards cannot do."""
+"""What old cards cannot do, and what certain releases of NVIDIA's libraries do wrong."""
 
-from mirrored.backends.cuda import libraries
-from mirrored.compiler.program import Instruction
+from typing import NamedTuple
+
 from mirrored.devices.device import Device
 
 _OLDEST = (6, 0)
 _CUDNN_WITHOUT_PASCAL_AND_VOLTA = 91100
 
 
+class _BadRelease(NamedTuple):
+    library: str
+    versions: range
+    capability: tuple[int, int] | None  # of the cards that it harms, if not all
+    fault: str
+
+
+# The extras in pyproject.toml exclude these, but another package may have brought one.
+_BAD_RELEASES = (
+    _BadRelease("cuDNN", range(92300, 92400), (8, 6), "has convolutions whose results do not repeat"),
+    _BadRelease("cuBLAS", range(120902), None, "can give wrong products, or hang"),
+    _BadRelease("cuBLAS", range(130500, 130601), (12, 0), "can reach outside its memory in convolutions"),
+)
+
+
+def release_name(library: str, version: int) -> str:
+    """Both libraries give 9.19.1 as 91901."""
+    return f"{library} {version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def release_fault(device: Device, library: str, version: int) -> str | None:
+    """What is known to be wrong with that release on that card."""
+    for bad in _BAD_RELEASES:
+        if bad.library == library and version in bad.versions and bad.capability in (None, device.capability):
+            fixed = release_name(library, bad.versions.stop)
+            return f"{release_name(library, version)} {bad.fault} on {device.model}. Install {fixed} or later."
+    return None
+
+
 def _described(device: Device) -> str:
-    return f"{device.name} ({device.model}) has compute capability {device.capability[0]}.{device.capability[1]}"
+    return f"{device.model} has compute capability {device.capability[0]}.{device.capability[1]}"
 
 
 def check_card(device: Device) -> None:
     if device.capability < _OLDEST:
         raise RuntimeError(
-            f"{_described(device)}, which is too old: mirrored needs {_OLDEST[0]}.{_OLDEST[1]} (Pascal) or later. "
-            "Hide it with `set_visible_devices` or MIRRORED_DEVICES, which may also be 'cpu'."
+            f"{device.name} is too old: {_described(device)}, and mirrored needs {_OLDEST[0]}.{_OLDEST[1]} (Pascal) or "
+            "later. Hide it with `set_visible_devices` or MIRRORED_DEVICES, which may also be 'cpu'."
         )
 
 
-def check_instruction(device: Device, instruction: Instruction) -> None:
-    if device.capability < (8, 0) and instruction.op == "matmul" and instruction.inputs[0].dtype == "bfloat16":
-        raise RuntimeError(
-            f"{_described(device)}, and products in bfloat16 need 8.0. Use the 'mixed_float16' or 'float32' policy."
-        )
+def obstacle(device: Device, library: str, version: int, dtype: str) -> str | None:
+    """Why the library should not even be asked for a kernel on this card."""
+    if dtype == "bfloat16" and device.capability < (8, 0):
+        return f"{_described(device)}, and bfloat16 needs 8.0. Use the 'mixed_float16' or 'float32' policy"
+    if library == "cuDNN" and device.capability < (7, 5) and version >= _CUDNN_WITHOUT_PASCAL_AND_VOLTA:
+        return f"{_described(device)}, which cuDNN 9.11 dropped. Run: pip install 'nvidia-cudnn-cu12<9.11'"
+    return None
 
 
-def needs_own_convolution(device: Device, instruction: Instruction) -> bool:
-    """Whether this is a convolution that cuDNN cannot do on this card."""
-    if not instruction.op.startswith("conv") or device.capability >= (8, 0):
-        return False
-    if instruction.inputs[0].dtype == "bfloat16":
-        return True
-    return device.capability < (7, 5) and libraries.cudnn().version() >= _CUDNN_WITHOUT_PASCAL_AND_VOLTA
+def attention_obstacle(device: Device, version: int, is_gradient: bool, keys: int) -> str | None:
+    """Why cuDNN's fused attention over so many keys must not be used."""
+    if device.capability >= (10, 0) and version < 91800:
+        return "on this card its gradient repeats only from cuDNN 9.18 on"
+    if is_gradient and keys % 128 and version <= 91500:
+        return "up to 9.15.0 it can reach outside its memory, unless the number of keys is a multiple of 128"
+    return None

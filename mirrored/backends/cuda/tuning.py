@@ -1,6 +1,6 @@
 """Choosing among a library's deterministic kernels for one problem."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,6 +10,11 @@ from mirrored.backends.cuda.driver import DeviceMemory, Stream
 # How many more candidates to try, if the library's first choice takes at least so many seconds.
 _RIVALS = ((30e-6, 13), (4e-6, 5), (0, 0))
 _CLEAR_GAIN = 0.97  # so that noise seldom overrules the library's own order
+_TIMED_RUNS = 4
+
+
+class UnsupportedError(Exception):
+    """The library has no kernel for a problem, or one of its kernels turns out not to apply. It says why."""
 
 
 class LibraryKernel(NamedTuple):
@@ -20,45 +25,85 @@ class LibraryKernel(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """A library's kernels, likeliest first. `build` gives None for one that turns out not to apply."""
+    """A library's kernels, likeliest first. `build` may raise UnsupportedError."""
 
     total: int
-    build: Callable[[int], LibraryKernel | None]
+    build: Callable[[int], LibraryKernel]
+
+
+class Choice(NamedTuple):
+    kernel: LibraryKernel  # which has run once, so that it has nothing left to load during a capture
+    is_makeshift: bool  # whether a better one has failed, as it may not next time or on another card
 
 
 def choose(
-    problem: str, candidates: Candidates, addresses: Sequence[int], stream: Stream, autotune: bool
-) -> LibraryKernel | None:
-    """The kernel has run once, on `addresses`, so that it has nothing left to load during a capture.
+    problem: str, candidates: Candidates, addresses: Sequence[int], stream: Stream, autotune: bool, must_match: bool
+) -> Choice:
+    """Candidates run on `addresses`, and one that fails or does not fit is skipped.
 
-    A choice by timing is kept on disk, so that reruns, and all cards of one model, use the same kernel.
+    If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
     """
-    device = stream.context.device
+    trials = _Trials(candidates, addresses, stream)
+    preferred = _fastest_known(problem, trials) if autotune else []
+    order = dict.fromkeys([*preferred, *range(candidates.total)])
+    trials.failures.clear()
+    best = next(trials.of(order, repeats=0), None)
+    if best and not (must_match and trials.failures):
+        return Choice(best.kernel, bool(trials.failures))
+    if must_match and trials.failures:
+        raise trials.failures[0]
+    if shortages := [error for error in trials.failures if isinstance(error, MemoryError)]:
+        raise shortages[0]  # a smaller batch is a better cure than a slow kernel
+    raise UnsupportedError(str(trials.failures[0]) if trials.failures else trials.refusal)
+
+
+class _Trial(NamedTuple):
+    number: int
+    kernel: LibraryKernel
+    seconds: float
+
+
+class _Trials:
+    def __init__(self, candidates: Candidates, addresses: Sequence[int], stream: Stream) -> None:
+        self.candidates, self.addresses, self.stream = candidates, addresses, stream
+        self.failures: list[Exception] = []
+        self.refusal = "it has no deterministic kernel"
+
+    def of(self, numbers: Iterable[int], repeats: int) -> Iterator[_Trial]:
+        """Each of these candidates that runs."""
+        for number in numbers:
+            try:
+                kernel = self.candidates.build(number)
+                trial = _Trial(number, kernel, _time(kernel, self.addresses, self.stream, repeats))
+            except UnsupportedError as refusal:
+                self.refusal = str(refusal)
+            except Exception as error:  # each library has types of its own
+                self.stream.synchronize()  # raises if the error was fatal to the context
+                self.failures.append(error.with_traceback(None))  # whose frames would keep the scratch memory
+            else:
+                yield trial
+
+
+def _fastest_known(problem: str, trials: _Trials) -> list[int]:
+    """Its number, which is kept on disk so that reruns, and all cards of one model, use the same kernel.
+
+    With no cache there is none, since only the library's own choice would repeat.
+    """
+    device = trials.stream.context.device
     key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
-    known = cache.load("choices", key) if autotune else None
-    order = (
-        [int(known), *range(candidates.total)] if known and int(known) < candidates.total else range(candidates.total)
-    )
-    built = ((number, kernel) for number in order if (kernel := candidates.build(number)))
-    first = next(built, None)
-    if first is None:
+    if cache.load("choices", key) is None and (best := _fastest(trials)):
+        cache.store("choices", key, b"%d" % best.number)
+    known = cache.load("choices", key)
+    return [int(known)] if known and int(known) < trials.candidates.total else []
+
+
+def _fastest(trials: _Trials) -> _Trial | None:
+    timed = trials.of(range(trials.candidates.total), _TIMED_RUNS)
+    if (best := next(timed, None)) is None:
         return None
-    seconds = _time(first[1], addresses, stream, repeats=0 if known or not autotune else 4)
-    if known or not autotune:
-        return first[1]
-    others = islice(built, next(count for least, count in _RIVALS if seconds >= least))
-    cache.store("choices", key, b"%d" % _fastest(first[0], seconds, others, addresses, stream))
-    if cache.load("choices", key) is None:  # with no cache, only the library's own choice would repeat
-        return first[1]
-    return choose(problem, candidates, addresses, stream, autotune)
-
-
-def _fastest(
-    best: int, seconds: float, others: Iterable[tuple[int, LibraryKernel]], addresses: Sequence[int], stream: Stream
-) -> int:
-    for number, kernel in others:
-        if (measured := _time(kernel, addresses, stream, repeats=4)) < seconds * _CLEAR_GAIN:
-            best, seconds = number, measured
+    for rival in islice(timed, next(count for least, count in _RIVALS if best.seconds >= least)):
+        if rival.seconds < best.seconds * _CLEAR_GAIN:
+            best = rival
     return best
 
 

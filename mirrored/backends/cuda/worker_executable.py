@@ -46,6 +46,9 @@ class WorkerExecutable(Executable):
         if self._connection:
             self._connection[0].expect(self._queues[0].record())
 
+    def _has_other_replicas(self) -> bool:
+        return True
+
     def _settings_for(self, instruction: Instruction) -> Settings:
         """Timing may favour another kernel on each node, and what every worker computes must have the same bits."""
         return replace(self._settings, autotune=False) if instruction.is_replicated else self._settings
@@ -60,14 +63,14 @@ class WorkerExecutable(Executable):
     def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
         if not self._connection:
             return None if self._collectives else super()._capture(enqueue)
-        with deadline(self._team.transport.timeout, "for NCCL to capture a step"):
+        with deadline(self._team.transport.timeout, "for NCCL to capture a step", nccl.ADVICE):
             graph = super()._capture(enqueue)
         return None if self._team.meet("capturing a step", news=graph is None) else graph  # all replay, or none
 
     def _connect(self) -> None:
         queue = self._queues[0]
         self._connection.append(nccl.communicator(queue.context, self._team))
-        with deadline(self._team.transport.timeout, "for NCCL to connect the GPUs"):
+        with deadline(self._team.transport.timeout, "for NCCL to connect the GPUs", nccl.ADVICE):
             with queue.context:  # NCCL opens connections on first use. Between steps, the buffers hold nothing.
                 for collective in self._collectives:
                     collective.enqueue(int(queue.handle), 0)
