@@ -38,9 +38,9 @@ from mirrored.ops.activations import mish
 
 __all__ = [
     "celu", "deserialize", "elu", "exponential", "gelu", "get", "glu", "hard_shrink", "hard_sigmoid", "hard_silu",
-    "hard_swish", "hard_tanh", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish", "relu", "relu6",
-    "selu", "serialize", "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign", "sparse_plus",
-    "sparse_sigmoid", "sparsemax", "squareplus", "swish", "tanh", "tanh_shrink", "threshold",
+    "hard_swish", "hard_tanh", "keras2_hard_sigmoid", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish",
+    "relu", "relu6", "selu", "serialize", "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign",
+    "sparse_plus", "sparse_sigmoid", "sparsemax", "squareplus", "swish", "tanh", "tanh_shrink", "threshold",
 ]  # fmt: skip
 
 
@@ -56,6 +56,11 @@ def exponential(x: Any) -> Tensor:
 def gelu(x: Any, approximate: bool = False) -> Tensor:
     """Exact by default, unlike `ops.gelu`."""
     return ops.gelu(x, approximate)
+
+
+def keras2_hard_sigmoid(x: Any) -> Tensor:
+    """`clip(0.2 x + 0.5, 0, 1)`, which is what "hard_sigmoid" means in Keras 2. Keras 3's has a slope of 1/6."""
+    return ops.clip(ops.multiply(x, 0.2) + 0.5, 0, 1)
 
 
 def relu(x: Any, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Tensor:
@@ -75,6 +80,8 @@ for _name in set(__all__) - {"deserialize", "get", "serialize"}:
 
 def get(identifier: Any) -> Callable[..., Any]:
     """An activation from its name, its config or itself. None means `linear`."""
+    if isinstance(identifier, dict) and identifier.get("class_name") != "function":  # a layer, such as `LeakyReLU`
+        identifier = serialization.deserialize_keras_object(identifier)
     activation = linear if identifier is None else _catalog.get(identifier)
     if not callable(activation):
         raise ValueError(f"An activation must be a name such as 'relu' or a function, but got {identifier!r}.")

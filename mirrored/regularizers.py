@@ -13,7 +13,7 @@ __all__ = [
     "orthogonal_regularizer", "serialize",
 ]  # fmt: skip
 
-_catalog: serialization.Catalog[Any] = serialization.Catalog("regularizer")
+catalog: serialization.Catalog[Any] = serialization.Catalog("regularizer")
 
 
 def _wide(x: Any) -> Tensor:
@@ -81,15 +81,15 @@ class OrthogonalRegularizer(Regularizer):
         return self.factor * ops.sum(ops.abs(ops.triu(cosines, 1))) / max(math.comb(count, 2), 1)
 
 
-l1 = _catalog.add("l1")(L1)
-l2 = _catalog.add("l2")(L2)
-l1_l2 = _catalog.add("l1_l2")(L1L2)
-orthogonal_regularizer = _catalog.add("orthogonal_regularizer")(OrthogonalRegularizer)
+l1 = catalog.add("l1")(L1)
+l2 = catalog.add("l2")(L2)
+l1_l2 = catalog.add("l1_l2")(L1L2)
+orthogonal_regularizer = catalog.add("orthogonal_regularizer")(OrthogonalRegularizer)
 
 
 def get(identifier: Any) -> Any:
     """A regularizer from its name, its config or itself. None stays None."""
-    regularizer = _catalog.get(identifier)
+    regularizer = catalog.get(identifier)
     if regularizer is not None and not callable(regularizer):
         raise ValueError(f"A regularizer must be a name or a callable such as `L2(0.01)`, but got {identifier!r}.")
     return regularizer

@@ -21,6 +21,7 @@ _revived: ContextVar[dict[Any, Any] | None] = ContextVar("revived_layers", defau
 _originals: ContextVar[dict[str, Any] | None] = ContextVar("originals", default=None)
 _catalogs: list["Catalog[Any]"] = []
 
+KERAS_2 = "Keras2"  # in configs, the package of what computes as its namesake did in Keras 2
 _SHARED = "shared_object_id"
 _KERAS_MODULES = {"Functional": "keras.src.models.functional", "SeedGenerator": "keras.random"}
 
@@ -100,12 +101,30 @@ def serialize(value: Any) -> Any:
 def _entry(item: Any) -> dict[str, Any]:
     cls = type(item)
     entry = {"class_name": _noted(name_of(cls), cls), "config": serialize(item.get_config())}
+    if name := _name_with_slash(entry["config"], item):
+        entry["name"], entry["config"]["name"] = name, name.replace("/", "_")
     if _is_ours(cls):  # Keras finds its class by this; we never do
         kind = "optimizers.schedules" if "schedule" in cls.__module__ else cls.__module__.split(".")[1]
         entry["module"] = _KERAS_MODULES.get(cls.__name__, f"keras.{kind}")
     if (numbers := _numbers.get()) is not None and hasattr(item, "_sublayers"):
         entry[_SHARED] = numbers.setdefault(item, len(numbers) + 1)
     return entry
+
+
+def _name_with_slash(config: Any, owner: Any) -> str | None:
+    """Keras 2 let layers have such names. A constructor refuses them, so they are set afterwards."""
+    name = config.get("name") if isinstance(config, dict) and hasattr(owner, "_sublayers") else None
+    return name if isinstance(name, str) and "/" in name else None
+
+
+def _from_config(cls: Any, config: dict[str, Any], name: Any = None) -> Any:
+    """`name` is the one beside the config, which `_entry` puts there if it has a slash."""
+    name = _name_with_slash(config, cls) or _name_with_slash({"name": name}, cls)
+    if name is None:
+        return cls.from_config(config)
+    layer = cls.from_config(config | {"name": name.replace("/", "_")})
+    layer.name = name
+    return layer
 
 
 def _noted(name: str, item: Any) -> str:
@@ -156,7 +175,7 @@ def copy_from_config(item: Any) -> Any:
     with _setting(_originals, originals), _setting(_numbers, None):
         config = with_shared_layers(lambda: serialize(item.get_config()))
     with custom_object_scope(originals), _setting(_revived, {}):
-        return type(item).from_config(config)
+        return _from_config(type(item), config)
 
 
 def serialize_keras_object(obj: Any) -> Any:
@@ -248,13 +267,24 @@ class Catalog(Generic[T]):
 
         return register
 
+    def add_variant(self, package: str) -> Callable[[Item], Item]:
+        """Register another meaning of a built-in name. Configs call it "package>name", which Keras refuses."""
+
+        def register(item: Any) -> Any:
+            _registered_names[item] = name = f"{package}>{item.__name__}"
+            self._items[name] = item
+            return item
+
+        return register
+
     def find(self, name: str) -> Any:
         """The user's own come first. Keras 2 put "Custom>" before some built-in names."""
         item = find_custom(name) or self._items.get(name.removeprefix("Custom>"))
         if item is None:
+            built_in = ", ".join(sorted(key for key in self._items if ">" not in key))
             raise ValueError(
                 f"Unknown {self.kind} {name!r}. If it is your own, pass it in `custom_objects` or decorate "
-                f"it with `register_keras_serializable`. Built in: {', '.join(sorted(self._items))}."
+                f"it with `register_keras_serializable`. Built in: {built_in}."
             )
         return item
 
@@ -278,5 +308,5 @@ class Catalog(Generic[T]):
             return next(catalog for catalog in _catalogs if catalog.kind == "loss").get(entry)
         cls = self.find(entry.get("registered_name") or entry["class_name"])
         if hasattr(cls, "from_config"):
-            return cls.from_config(dict(config or {}))
+            return _from_config(cls, dict(config or {}), entry.get("name"))
         return cls(**(config or {})) if isinstance(cls, type) else cls  # a file never gets to call a function

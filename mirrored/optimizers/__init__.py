@@ -5,7 +5,7 @@ from typing import Any
 
 from mirrored import serialization
 from mirrored.omitted import explain_omitted
-from mirrored.optimizers import schedules
+from mirrored.optimizers import keras2, schedules  # noqa: F401  (files name the classes in `keras2`)
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.more_rules import Adadelta, Adagrad, Adamax, Lion, Nadam
 from mirrored.optimizers.optimizer import Optimizer, catalog

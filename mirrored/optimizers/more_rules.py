@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from mirrored import initializers, ops
-from mirrored.graph.tensor import Tensor
+from mirrored.graph.tensor import Array, Tensor
 from mirrored.optimizers.optimizer import Optimizer, catalog
 from mirrored.optimizers.rules import fraction
 from mirrored.variables import Variable
@@ -114,8 +116,12 @@ class Nadam(Optimizer):
         super().build(variables)
         self._product = self.add_variable((), "ones", name="momentum_product")
 
-    def _momentum(self, t: Tensor) -> Tensor:
+    def _momentum(self, t: Any) -> Any:
         return self.beta_1 * (1 - 0.5 * 0.96**t)
+
+    def _product_after(self, steps: int) -> Array:
+        """For files that lack it. After 100,000 steps it is too small to count."""
+        return np.asarray(np.prod(self._momentum(np.arange(1.0, min(steps, 100_000) + 1))))
 
     def _update(self, gradients: list[Tensor], weights: list[Variable]) -> None:
         self._product.assign(self._product * self._momentum(ops.cast(self.iterations + 1, "float32")))

@@ -135,8 +135,11 @@ class RMSprop(Optimizer):
             mean = self._slots.get(variable, "average_gradient")
             mean.assign(mean * self.rho + gradient * (1 - self.rho))
             spread -= mean * mean
-        step = gradient * learning_rate / ops.sqrt(spread + self.epsilon)
+        step = gradient * learning_rate / self._root(spread)
         if self.momentum:
             m = self._slots.get(variable, "momentum")
             step = m.assign(m * self.momentum + step).value
         variable.assign_sub(step)
+
+    def _root(self, spread: Tensor) -> Tensor:
+        return ops.sqrt(spread + self.epsilon)

@@ -33,6 +33,10 @@ class Slots:
     def get(self, weight: Variable, name: str) -> Variable:
         return self._current[weight, name, 0]
 
+    def owners(self) -> list[Variable | None]:
+        """The weight that each of `variables` is for, or None if it is the optimizer's own."""
+        return [weight for weight, _, _ in self._current]
+
     @property
     def variables(self) -> list[Variable]:
         return list(self._current.values())

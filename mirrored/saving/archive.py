@@ -1,5 +1,6 @@
 """Keras 3's `.keras` format: a zip of a config, some metadata and a `.weights.h5`. Nothing is ever extracted."""
 
+import io
 import json
 import os
 import re
@@ -8,7 +9,6 @@ import struct
 import tempfile
 import time
 import zipfile
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -53,10 +53,10 @@ def _write_weights(archive: zipfile.ZipFile, whole: Window, file: Any, contents:
     with writing(window) as writer:
         keyed.write(writer, contents)
     with ThreadPoolExecutor(1) as pool:  # the checksum takes about as long as the disk
-        synced = pool.submit(os.fsync, file.fileno())
-        for piece in window.pieces(0, window.size):
-            member.CRC = zlib.crc32(piece, member.CRC)
-        synced.result()
+        checksum = pool.submit(window.crc32)
+        if isinstance(file, io.FileIO):
+            os.fsync(file.fileno())
+        member.CRC = checksum.result()
     member.file_size = member.compress_size = window.size
     whole.seek(member.header_offset)
     whole.write(member.FileHeader(zip64=True))
@@ -75,6 +75,8 @@ def read(file: Any, size: int) -> Iterator[Contents]:
             contents = keyed.read(root)
             config = vetting.parse(b"".join(_pieces(archive, _CONFIG)))
             contents.model_config, contents.compile_config = config, config.pop("compile_config", None) or {}
+            if _METADATA in archive.namelist():
+                contents.keras_version = vetting.parse(b"".join(_pieces(archive, _METADATA))).get("keras_version")
             contents.vocabularies = _vocabularies(archive, size)
             contents.idf_weights = _idf_weights(root) if contents.vocabularies else {}
             yield contents
@@ -85,12 +87,12 @@ def _vocabularies(archive: zipfile.ZipFile, size: int) -> dict[str, bytes]:
     total = sum(archive.getinfo(name).file_size for name in names.values())
     if total > max(_GREATEST_EXPANSION * size, _HARMLESS_SIZE):
         raise ValueError(f"its vocabularies declare {total} bytes, in an archive of {size}.")
-    return {path: b"".join(_pieces(archive, name)) for path, name in names.items()}
+    return {keyed.standard_path(path): b"".join(_pieces(archive, name)) for path, name in names.items()}
 
 
 def _idf_weights(root: hdf5.Group) -> dict[str, Any]:
     owners = (group for group in root.walk() if "vars" in group and hdf5.IDF_WEIGHTS in group.group("vars"))
-    return {group.path[1:].replace("\\", "/"): group.dataset(f"vars/{hdf5.IDF_WEIGHTS}").numpy() for group in owners}
+    return {keyed.standard_path(group.path[1:]): group.dataset(f"vars/{hdf5.IDF_WEIGHTS}").numpy() for group in owners}
 
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
@@ -124,7 +126,10 @@ def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[Window]
         start = member.header_offset + _HEADER.size + name + extra
         if signature != b"PK\x03\x04" or start + member.file_size > size:
             raise ValueError(f"the member {_WEIGHTS!r} is damaged.")
-        yield Window(file, start, member.file_size)
+        window = Window(file, start, member.file_size)
+        if window.crc32() != member.CRC:
+            raise ValueError(f"the member {_WEIGHTS!r} is damaged: its checksum (CRC-32) does not match.")
+        yield window
         return
     with tempfile.TemporaryFile() as nameless:
         nameless.writelines(_pieces(archive, _WEIGHTS))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KERAS_VERSION = "3.0.0"  # the dialect of the configs
 
 Config = dict[str, Any]
@@ -17,7 +17,6 @@ class OptimizerState:
     variables: Arrays
     loss_scale: Arrays = ()
     covers: list[int] | None = None  # the positions in `model.weights` that it has slots for, if known
-    from_keras_2: bool = False
 
 
 @dataclass
@@ -32,7 +31,11 @@ class Contents:
     optimizers: dict[str, OptimizerState] = field(default_factory=dict)  # by path from the model
     vocabularies: dict[str, bytes] = field(default_factory=dict)  # that Keras adapted, by path from the model
     idf_weights: dict[str, Any] = field(default_factory=dict)  # that go with those
+    names: dict[str, str] = field(default_factory=dict)  # of the layers by path, if `keyed` and the file has them
+    keras_version: str | None = None  # that wrote the file, if it says
+    backend: str | None = None
     # Keras knows nothing of the rest.
     seeds: Arrays = ()
     structure: Config | None = None  # how each nested layer was built, and what is frozen
+    weight_names: dict[Any, str] = field(default_factory=dict)  # to write, where a weight's `path` says too little
     positions: dict[str, list[int]] = field(default_factory=dict)  # of a layer's arrays in its `weights`

@@ -10,7 +10,7 @@ from typing import Any
 from mirrored.layers.layer import Layer
 from mirrored.saving import structure
 from mirrored.saving.contents import Config
-from mirrored.saving.vetting import UNSAVED
+from mirrored.saving.vetting import UNSAVED, check_work
 from mirrored.serialization import serialize, with_shared_layers
 
 _NAMED = "Use a named function with `register_keras_serializable` or `custom_objects`"
@@ -47,6 +47,11 @@ def _described(whole: str, get_config: Callable[[], Config]) -> Config:
     except (ValueError, TypeError, AttributeError, NotImplementedError, RecursionError) as error:
         _warn(f"the config of {whole} could not be made: {error!r}")
         return {"class_name": UNSAVED, "config": f"the config of {whole}"}
+    try:
+        check_work(config)
+    except ValueError as error:
+        _warn(str(error).removesuffix("."))
+        return config
     for owner in dict.fromkeys(_anonymous(config, whole)):
         _warn(f"{owner} uses an anonymous function, and files hold no code. {_NAMED}")
     return config

@@ -3,12 +3,14 @@
 h5py is slow to import, so the formats are imported when they are first used.
 """
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from mirrored.saving import streams
 from mirrored.saving.atomic import replacing
 from mirrored.saving.contents import Contents
 from mirrored.saving.window import Window
@@ -34,42 +36,53 @@ def creating(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def opening(path: Path) -> Iterator[tuple[Any, int]]:
-    """An unbuffered file and its size. Whatever goes wrong, in the block too, is a ValueError that names it."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"Cannot load {path}: it is not a plain file. Folders, such as a SavedModel, are not read.")
-    with path.open("rb", buffering=0) as file:  # a missing or forbidden file gets Python's own error
+def opening(source: Any) -> Iterator[tuple[Any, int]]:
+    """A path or an open file, ready to read, and its size.
+
+    Whatever goes wrong, in the block too, is a ValueError that names the file.
+    """
+    is_path = isinstance(source, Path)
+    if is_path and source.exists() and not source.is_file():
+        raise ValueError(f"Cannot load {source}: it is not a plain file. Folders, such as a SavedModel, are not read.")
+    name = source if is_path else getattr(source, "name", None) or f"the {type(source).__name__}"
+    # A missing or forbidden file gets Python's own error.
+    with source.open("rb", buffering=0) if is_path else nullcontext(streams.seekable(source)) as file:
         try:
-            yield file, os.fstat(file.fileno()).st_size
+            file.seek(0, os.SEEK_END)
+            yield file, file.tell()
         except Warning:
             raise
         except Exception as error:  # damage can surface in h5py, in zipfile or in any constructor
             cause = str(error) if isinstance(error, ValueError | OSError) else repr(error)
-            raise ValueError(f"Cannot load {path}: {cause}") from error
+            raise ValueError(f"Cannot load {name}: {cause}") from error
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Path, contents: Contents, stream: Any = None) -> None:
+    """To `path` or, in the format that it names, to an open file. That gets nothing until all is ready."""
     from mirrored.saving import archive, keyed, legacy
     from mirrored.saving.writer import writing
 
-    with creating(path) as file:
+    with creating(path) if stream is None else nullcontext(io.BytesIO()) as file:
         if path.suffix == ".keras":
             archive.write(file, contents)
         else:
             with writing(Window(file)) as writer:
                 (keyed if contents.keyed else legacy).write(writer, contents)
+        if stream is not None:
+            streams.fill(stream, file)
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Contents]:
-    """The arrays can be fetched until the block ends."""
+def read(source: Any) -> Iterator[Contents]:
+    """From a path or an open file. The arrays can be fetched until the block ends."""
     from mirrored.saving import archive, extras, hdf5, keyed, legacy
 
-    with opening(path) as (file, size):
-        if file.read(2) == b"PK":
+    with opening(source) as (file, size):
+        window = Window(file, 0, size)
+        if window.read(2) == b"PK":
             with archive.read(file, size) as contents:
                 yield contents
         else:
-            with hdf5.open_root(Window(file, 0, size)) as root:
+            with hdf5.open_root(window) as root:
                 extras.version(root)
                 yield (legacy if legacy.recognizes(root) else keyed).read(root)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array
 from mirrored.saving import vetting
 from mirrored.saving.heaps import Checked, check_strings
@@ -20,6 +22,8 @@ _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
 _GREATEST_REUSE = 4  # how many names the file's bytes may have, on average
 IDF_WEIGHTS = "idf_weights"  # of a "tf_idf" layer: the one array that Keras files by name
+_GREATEST_DEPTH = 400  # of groups: more than a model can have before calling it exhausts Python's stack
+_OPAQUE_BFLOAT16 = np.dtype("V2")  # HDF5 has no name for that type, so Keras stores its two bytes
 _PLAIN_TYPES = (h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING)
 
 
@@ -32,18 +36,20 @@ class _Source:
 class Dataset:
     """A numeric array whose bytes are all in the file."""
 
-    def __init__(self, dataset: Any, path: str, source: _Source) -> None:
-        layout = dataset.id.get_create_plist()
+    def __init__(self, dataset: Any, group: str, name: str, source: _Source) -> None:
+        path, layout = f"{group}/{name}", dataset.id.get_create_plist()
         if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
             raise ValueError(f"{path} keeps its data in another file.")
         filters = {layout.get_filter(i)[0] for i in range(layout.get_nfilters())}
         if filters - _BUILT_IN_FILTERS:
             raise ValueError(f"{path} needs an HDF5 plug-in filter.")
-        if dataset.shape is None or dataset.dtype.kind not in "biuf":
+        self._is_bfloat16 = dataset.dtype == _OPAQUE_BFLOAT16
+        if dataset.shape is None or not (dataset.dtype.kind in "biuf" or self._is_bfloat16):
             raise ValueError(f"{path} is not an array of numbers.")
-        if dataset.dtype.kind != "b" and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+        if dataset.dtype.kind in "iuf" and dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
             raise ValueError(f"{path} has numbers of no standard type.")
         self.path, self.shape, self.dtype = path, dataset.shape, dataset.dtype
+        self.name = name  # as its group lists it
         self._dataset, self._window = dataset, source.window
         self._nbytes = math.prod(self.shape) * self.dtype.itemsize
         declared = max(self._nbytes, math.prod(dataset.chunks or (0,)) * self.dtype.itemsize)
@@ -57,10 +63,11 @@ class Dataset:
 
     def numpy(self) -> Array:
         if self._offset is None:
-            return np.asarray(self._dataset[()])
-        array = np.empty(self.shape, self.dtype)
-        self._window.fill(array.reshape(-1).view("uint8"), self._offset)
-        return array
+            array = np.asarray(self._dataset[()])
+        else:
+            array = np.empty(self.shape, self.dtype)
+            self._window.fill(array.reshape(-1).view("uint8"), self._offset)
+        return array.view(dtypes.to_numpy("bfloat16")) if self._is_bfloat16 else array
 
     def check(self) -> None:
         """Raise whatever reading it would, and keep nothing."""
@@ -87,7 +94,7 @@ class Group:
         return Group(self._open(path, h5py.Group), f"{self.path}/{path}", self._source)
 
     def dataset(self, path: str) -> Dataset:
-        return Dataset(self._open(path, h5py.Dataset), f"{self.path}/{path}", self._source)
+        return Dataset(self._open(path, h5py.Dataset), self.path, path, self._source)
 
     def numbered(self, path: str) -> list[Dataset]:
         """The datasets `0`, `1`... of a group."""
@@ -106,8 +113,8 @@ class Group:
             group = pending.pop()
             if group._group.id in seen:
                 raise ValueError(f"{group.path} is linked twice, as in a cycle.")
-            if group.path.count("/") > vetting.GREATEST_DEPTH:
-                raise ValueError(f"its groups are nested more than {vetting.GREATEST_DEPTH} deep.")
+            if group.path.count("/") > _GREATEST_DEPTH:
+                raise ValueError(f"its groups are nested more than {_GREATEST_DEPTH} deep.")
             seen.add(group._group.id)
             yield group
             members = {name: group._open(name, h5py.HLObject) for name in group if name != "vars"}
@@ -145,7 +152,7 @@ class Group:
 
     def _open(self, path: str, kind: type) -> Any:
         item = self._group
-        for part in path.split("/"):
+        for part in re.split("/+", path.rstrip("/")):  # as HDF5 reads a name such as "block//dense/"
             if part in ("", ".", "..") or "\0" in part:
                 raise ValueError(f"{path!r} is not a plain relative name.")
             if not isinstance(item, h5py.Group) or not item.id.links.exists(part.encode()):

@@ -10,7 +10,9 @@ _INNER = "inner_optimizer"
 
 def write(writer: Writer, contents: Contents) -> None:
     for path, variables in contents.layers.items():
-        writer.numbered(writer.root, f"{path}/vars", variables)
+        group = writer.numbered(writer.root, f"{path}/vars", variables)
+        if (name := contents.names.get(path, "")).isprintable() and name:
+            group.attrs["name"] = name
     wrapped = (contents.compile_config.get("optimizer") or {}).get("class_name") == "LossScaleOptimizer"
     for path, state in contents.optimizers.items():
         variables = state.variables
@@ -21,15 +23,20 @@ def write(writer: Writer, contents: Contents) -> None:
     extras.write(writer, contents)
 
 
+def standard_path(path: str) -> str:
+    """On Windows, Keras joins paths with backslashes. Keras 2 has another word for a model's layers."""
+    return path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
+
+
 def read(root: Group) -> Contents:
-    groups: dict[str, Arrays] = {
-        group.path[1:].replace("_layer_checkpoint_dependencies", "layers"): group.numbered("vars")
-        for group in root.walk()
-        if "vars" in group
-    }
+    owners = {standard_path(group.path[1:]): group for group in root.walk() if "vars" in group}
+    groups: dict[str, Arrays] = {path: group.numbered("vars") for path, group in owners.items()}
     if not groups:
         raise ValueError("it is an HDF5 file, but holds no weights in any layout of Keras.")
     contents = Contents(groups, keyed=True)
+    contents.names = {
+        path: str(name) for path, group in owners.items() if (name := group.group("vars").attribute("name"))
+    }
     # Nothing marks an optimizer, so any group may be one.
     for path, arrays in groups.items():
         inner = groups.get(f"{path}/{_INNER}")

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +11,15 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.layers.layer import Layer
-from mirrored.saving import structure
-from mirrored.saving.contents import Arrays, Contents
+from mirrored.saving import by_names, conversions, structure
+from mirrored.saving.contents import Arrays, Config, Contents
 from mirrored.variables import Variable
 
 
 @dataclass
 class Pairs:
     skip_mismatch: bool = False
+    reordered: bool = False  # whether names overruled the order of the layers, which an optimizer's state follows
     _pairs: deque[tuple[Variable, Any]] = field(default_factory=deque)
 
     def add(self, owner: str, variables: Sequence[Variable], arrays: Arrays) -> None:
@@ -26,6 +27,10 @@ class Pairs:
             self._pairs += zip(variables, arrays, strict=True)
         else:
             self.mismatch(f"{owner} needs arrays of shapes {_shapes(variables)}, but the file has {_shapes(arrays)}.")
+
+    def sources(self) -> dict[Variable, Any]:
+        """The array that each variable is to get."""
+        return dict(self._pairs)
 
     def mismatch(self, problem: str) -> None:
         if not self.skip_mismatch:
@@ -67,14 +72,15 @@ def own_file_order(model: Layer) -> list[Variable]:
     return sorted(model._own_weights(), key=lambda weight: not weight.trainable)
 
 
-def match_weights(model: Any, contents: Contents, pairs: Pairs, by_name: bool = False) -> None:
+def match_weights(model: Any, contents: Contents, pairs: Pairs, by_name: bool = False, rebuilt: bool = False) -> None:
+    """A model that is `rebuilt` from the file's config has the file's names, automatic ones too."""
     if contents.keyed:
         _match_paths(model, contents, pairs)
         return
     layers = [layer for layer in model.layers if layer.weights]
     names = [name for name, arrays in contents.layers.items() if arrays]
-    if by_name:
-        layers = [layer for layer in layers if layer.name in names]
+    if by_name or (rebuilt and {layer.name for layer in layers} == set(names) and len(layers) == len(names) > 0):
+        layers = [layer for layer in layers if contents.layers.get(layer.name)]
         names = [layer.name for layer in layers]
         if not layers:
             raise ValueError("no layer with weights has the same name in the model and in the file.")
@@ -83,25 +89,46 @@ def match_weights(model: Any, contents: Contents, pairs: Pairs, by_name: bool = 
     elif len(layers) == 1 < len(names) and hasattr(layers[0], "layers") and not model._own_weights():
         match_weights(layers[0], contents, pairs)
         return
+    for layer, name in zip(layers, _in_order_of(layers, names), strict=True):
+        _match_group(layer, name, contents, pairs)
+    if model not in layers and not (by_name and not contents.own_weights):
+        own, positions = model._own_weights(), contents.positions.get("")
+        variables = _named(own, contents.own_weights) or _permuted(own, positions) or own_file_order(model)
+        pairs.add(f"model {model.name!r}", variables, contents.own_weights)
+
+
+def _in_order_of(layers: list[Layer], names: list[str]) -> list[str]:
     if len(layers) != len(names):
         raise ValueError(
             f"the model has {len(layers)} layers with weights, but the file has {len(names)}. "
             "To load only some, pass `by_name=True` to `load_weights`."
         )
-    for layer, name in zip(layers, names, strict=True):
-        _match_group(layer, contents.layers[name], contents.positions.get(name), pairs)
-    if model not in layers and not (by_name and not contents.own_weights):
-        own, positions = model._own_weights(), contents.positions.get("")
-        variables = _permuted(own, positions) or own_file_order(model)
-        pairs.add(f"model {model.name!r}", variables, contents.own_weights)
+    names, own = [names[i] for i in by_names.reordered(layers, names)], [layer.name for layer in layers]
+    if names != own and sorted(names) == sorted(own):
+        moved = [name for name, other in zip(own, names, strict=True) if name != other]
+        warnings.warn(
+            f"The file has the layers {moved[:5]} in another order. Their names are automatic, so they are paired "
+            "by position. To pair them by name, pass `by_name=True` to `load_weights`.",
+            stacklevel=2,
+        )
+    return names
+
+
+def _named(weights: list[Variable], arrays: Arrays) -> list[Variable]:
+    """The weights in the order of the arrays, if both have the same names."""
+    named = {weight.name: weight for weight in weights}
+    names = [array.name.rpartition("/")[2].removesuffix(":0") for array in arrays]
+    return [named[name] for name in names] if sorted(names) == sorted(w.name for w in weights) == sorted(named) else []
 
 
 def _permuted(weights: list[Variable], positions: list[int] | None) -> list[Variable]:
     return [weights[i] for i in positions] if positions and sorted(positions) == list(range(len(weights))) else []
 
 
-def _match_group(layer: Layer, arrays: Arrays, positions: list[int] | None, pairs: Pairs) -> None:
-    variables = _permuted(layer.weights, positions) or _likely_order(layer, arrays)
+def _match_group(layer: Layer, name: str, contents: Contents, pairs: Pairs) -> None:
+    arrays = contents.layers[name]
+    variables = _order_in_file(layer, name, contents)
+    arrays = conversions.converted(layer, variables, arrays, contents.backend)
     if pairs.skip_mismatch and len(variables) == len(arrays):
         for variable, array in zip(variables, arrays, strict=True):
             pairs.add(f"weight {variable.path!r}", [variable], [array])
@@ -109,27 +136,73 @@ def _match_group(layer: Layer, arrays: Arrays, positions: list[int] | None, pair
         pairs.add(f"layer {layer.name!r}", variables, arrays)
 
 
+def _order_in_file(layer: Layer, name: str, contents: Contents) -> list[Variable]:
+    """The weights in the order of a group's arrays, by the best evidence that there is."""
+    arrays, recorded = contents.layers[name], _permuted(layer.weights, contents.positions.get(name))
+    automatic = [part for part in layer._flatten_layers() if by_names.is_automatic(part)]
+    if recorded:  # automatic names can add nothing to that
+        attempts = [dict.fromkeys(automatic, "")]
+    else:
+        entry = _entry_named(name, contents) if hasattr(layer, "layers") else None
+        aliases = by_names.aliases_from_config(layer, entry) if entry else by_names.aliases_from_numbers(layer, arrays)
+        attempts = [{part: aliases[part] for part in automatic if part in aliases}, aliases]
+    named = (by_names.weights_for(layer, arrays, aliases) for aliases in attempts)
+    return next(filter(None, named), None) or recorded or _likely_order(layer, arrays)
+
+
+def _entry_named(name: str, contents: Contents) -> Config | None:
+    config = (contents.model_config or {}).get("config")
+    entries = config.get("layers", ()) if isinstance(config, dict) else config if isinstance(config, list) else ()
+    return next((e for e in entries if isinstance(e["config"], dict) and e["config"].get("name") == name), None)
+
+
 def _likely_order(layer: Layer, arrays: Arrays) -> list[Variable]:
     """Keras's order depends on what was frozen: what is frozen now, or else nothing, or everything."""
-    current = file_order(layer)
     declared = {weight: made for part in layer._flatten_layers() for weight, made in part._declared.items()}
-    orders = [current, sorted(layer.weights, key=lambda weight: not declared[weight]), layer.weights]
-    names = [array.path.rpartition("/")[2].removesuffix(":0") for array in arrays]
-    return max(orders, key=lambda order: (fits(order, arrays), [weight.name for weight in order] == names))
+    orders = [file_order(layer), sorted(layer.weights, key=lambda weight: not declared[weight]), layer.weights]
+    names = [array.name.rpartition("/")[2].removesuffix(":0") for array in arrays]
+    shapes = conversions.stored_shapes(layer)
+
+    def evidence(order: list[Variable]) -> tuple[bool, bool]:
+        fitting = all(array.shape in shapes[weight] for weight, array in zip(order, arrays, strict=False))
+        return fitting, [weight.name for weight in order] == names
+
+    return max(orders, key=evidence)
 
 
 def _match_paths(model: Layer, contents: Contents, pairs: Pairs) -> None:
     wanted = structure.own_weights_by_path(model)
-    groups = _unwrapped({path: arrays for path, arrays in contents.layers.items() if _is_layer(path, arrays)}, wanted)
+    stored = {path: arrays for path, arrays in contents.layers.items() if _is_layer(path, arrays)}
+    groups = _unwrapped(stored, wanted)
     everything = contents.layers | groups
     public = {path.replace("/_", "/"): path for path in everything}  # early Keras 3 had `_query_dense`
+    places = _places(model, contents.names if groups is stored else {})
     used = set(wanted)
-    for path, variables in wanted.items():
+    for own_path, variables in wanted.items():
         if variables:
+            path = places[own_path]
+            pairs.reordered |= path != own_path
             used.add(found := path if path in everything else public.get(path, path))
             pairs.add(f"layer {variables[0].path.rpartition('/')[0]!r} ({path})", variables, everything.get(found, ()))
     if unused := sorted(groups.keys() - used):
         pairs.mismatch(f"the file has weights for {unused[:5]}, which the model lacks. `skip_mismatch` allows that.")
+
+
+def _places(model: Layer, names: dict[str, str]) -> dict[str, str]:
+    """Each layer's path in the file: its own, unless the file's names show that it changed places in a list."""
+    layers = {path: part for path, part in structure.parts(model).items() if isinstance(part, Layer)}
+    members = defaultdict(list)
+    for path in filter(None, layers):
+        members[path.rpartition("/")[0]].append(path)
+    places = {"": ""}
+    for parent, paths in members.items():  # parents come first
+        owner = parent
+        while owner not in places:
+            owner = owner.rpartition("/")[0]
+        own = [places[owner] + path.removeprefix(owner) for path in paths]
+        known = [] if parent in layers else [names.get(path) for path in own]  # an attribute is a name itself
+        places |= zip(paths, [own[i] for i in by_names.reordered([layers[p] for p in paths], known)], strict=True)
+    return places
 
 
 def _is_layer(path: str, arrays: Arrays) -> bool:

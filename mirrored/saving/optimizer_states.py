@@ -26,7 +26,7 @@ def _covers(model: Any, optimizer: Optimizer) -> list[int] | None:
 def prepare(model: Any, optimizer: Optimizer, state: OptimizerState) -> None:
     """Make the slots that `state` has values for."""
     if state.covers is None:
-        has_slots = len(state.variables) + state.from_keras_2 > len(optimizer.variables)
+        has_slots = len(state.variables) > len(optimizer.variables)
         weights = model.trainable_weights if has_slots and not optimizer.built else []
     else:
         everything = model.weights
@@ -42,9 +42,8 @@ def prepare(model: Any, optimizer: Optimizer, state: OptimizerState) -> None:
 def match(model: Any, optimizer: Optimizer, state: OptimizerState, pairs: Pairs) -> bool:
     """Add the state to `pairs`, if it fits."""
     variables, arrays = optimizer.variables, state.variables
-    if state.from_keras_2:  # it saves no learning rate, and momenta even for an SGD that has no momentum
-        variables = [variable for variable in variables if variable is not optimizer._learning_rate]
-        arrays = arrays[:1] if len(variables) == 1 else arrays
+    if pairs.reordered and optimizer._slots.variables:
+        return False
     if not fits(variables, arrays) or (state.covers and state.covers != _covers(model, optimizer)):
         return False
     pairs.add("the optimizer", variables, arrays)

@@ -3,56 +3,89 @@
 import math
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mirrored import naming
 from mirrored.cluster.joining import joined
-from mirrored.cluster.team import Team
+from mirrored.cluster.team import ALONE, Team
 from mirrored.devices.device import placement_in_force
 from mirrored.layers.categories import IntegerLookup
 from mirrored.layers.context import setting, weight_limit
 from mirrored.layers.layer import catalog
 from mirrored.layers.text.vocabulary import VocabularyLayer
-from mirrored.saving import describing, files, keras2, matching, optimizer_states, structure, vetting
+from mirrored.saving import (
+    by_names,
+    describing,
+    files,
+    keras2,
+    keras_slots,
+    matching,
+    optimizer_states,
+    streams,
+    structure,
+    vetting,
+)
 from mirrored.saving.contents import Config, Contents
+from mirrored.saving.keras2 import Origin
 from mirrored.saving.matching import Pairs
 from mirrored.serialization import custom_object_scope, reviving
 from mirrored.variables import Variable
 
-FilePath = str | os.PathLike[str]
+FilePath = str | os.PathLike[str] | IO[bytes]
 
 
 def save_model(
     model: Any, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, include_optimizer: bool = True
 ) -> None:
-    """Write a model's architecture, weights and training state to a `.keras` or `.h5` file, atomically."""
-    path = Path(filepath)
+    """Write a model's architecture, weights and training state to a `.keras` or `.h5` file, atomically.
+
+    An open file, such as an `io.BytesIO`, gets the `.keras` format unless its name ends in `.h5`.
+    """
+    path, stream = _destination(filepath, "model.keras")
     if zipped is False:
         raise ValueError("`zipped=False` is not supported: a folder cannot be replaced atomically. Leave it out.")
     if path.name.endswith(".weights.h5"):
         raise ValueError(f"Cannot save {path}: that name is for weights alone. Call `save_weights`, or use `.keras`.")
-    with (team := _team_of(model)).in_turn("write", path):
+    with (team := _team_of(model) if stream is None else ALONE).in_turn("write", path):
         if team.is_chief:
-            contents = _contents(model, path, overwrite, include_optimizer)
+            contents = _contents(model, path, overwrite or stream is not None, include_optimizer)
             contents.model_config = describing.model_config(model)
             contents.compile_config = describing.compile_config(model) if include_optimizer else {}
-            files.write(path, contents)
+            files.write(path, contents, stream)
 
 
 def save_weights(model: Any, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None) -> None:
-    """Write a model's weights and training state to a `.weights.h5` file, atomically.
+    """Write a model's weights and training state to a `.weights.h5` file, atomically, or to an open file.
 
     Any other name that ends in `.h5` gets Keras 2's layout, and no optimizer state.
     """
-    path = Path(filepath)
+    path, stream = _destination(filepath, "model.weights.h5")
     if max_shard_size is not None:
         raise ValueError("`max_shard_size` is not supported. Leave it out: arrays are written one at a time.")
     if path.suffix not in (".h5", ".hdf5"):
         raise ValueError(f"Cannot save {path}: the name must end in `.weights.h5`. For a whole model, call `save`.")
-    with (team := _team_of(model)).in_turn("write", path):
+    with (team := _team_of(model) if stream is None else ALONE).in_turn("write", path):
         if team.is_chief:
-            files.write(path, _contents(model, path, overwrite, files.is_keyed(path)))
+            files.write(path, _contents(model, path, overwrite or stream is not None, files.is_keyed(path)), stream)
+
+
+def _destination(filepath: Any, default_name: str) -> tuple[Path, Any]:
+    """The name that chooses the format, and the open file to write to if there is one."""
+    if streams.is_open_file(filepath):
+        return streams.name_of(filepath, default_name), filepath
+    return Path(filepath), None
+
+
+@contextmanager
+def _reading(filepath: Any) -> Iterator[Contents]:
+    """An open file is this worker's own, so only a path waits for the chief."""
+    source = filepath if streams.is_open_file(filepath) else Path(filepath)
+    turn = _team_of().in_turn("read", source) if isinstance(source, Path) else nullcontext()
+    with turn, files.read(source) as contents:
+        yield contents
 
 
 def _team_of(model: Any = None) -> Team:
@@ -69,7 +102,7 @@ def _contents(model: Any, path: Path, overwrite: bool, include_optimizer: bool) 
     contents.optimizers = optimizer_states.collect(model) if include_optimizer else {}
     contents.seeds, contents.structure = structure.seeds(model), structure.describe(model)
     if contents.keyed:
-        contents.layers = {**structure.own_weights_by_path(model)}
+        contents.layers, contents.names = {**structure.own_weights_by_path(model)}, structure.names_by_path(model)
         return contents
     contents.own_weights = matching.own_file_order(model)
     contents.positions[""] = _positions(matching.own_file_order(model), model._own_weights())
@@ -78,6 +111,8 @@ def _contents(model: Any, path: Path, overwrite: bool, include_optimizer: bool) 
             raise ValueError(f"Cannot save {path}: two layers are called {layer.name!r}. Rename one, or use `.keras`.")
         contents.layers[layer.name] = order = matching.file_order(layer)
         contents.positions[layer.name] = _positions(order, layer.weights)
+        for weight, chain in by_names.owners(layer).items():
+            contents.weight_names[weight] = "/".join([*(owner.name for owner in chain or [layer]), weight.name])
     return contents
 
 
@@ -99,24 +134,31 @@ def load_model(
     Your own classes and functions must be registered, or named in `custom_objects`. No code in a file is
     ever run, whatever `safe_mode` says.
     """
-    path = Path(filepath)
-    with _team_of().in_turn("read", path), files.read(path) as contents, custom_object_scope(custom_objects):
+    with _reading(filepath) as contents, custom_object_scope(custom_objects):
         if contents.model_config is None:
             raise ValueError("it holds weights but no `model_config`. Build the model, and call `load_weights`.")
-        model, pairs = _rebuild(contents.model_config, contents), Pairs()
-        matching.match_weights(model, contents, pairs)
+        origin = _origin(contents)
+        model, pairs = _rebuild(contents.model_config, contents, origin), Pairs()
+        matching.match_weights(model, contents, pairs, rebuilt=True)
         _match_seeds(model, contents, pairs)
         if compile:
-            _compile(model, contents, pairs)
+            _compile(model, contents, origin, pairs)
         pairs.assign(all_or_none=False)
     model._remember_scope()
     return model
 
 
-def _rebuild(config: Config, contents: Contents) -> Any:
+def _origin(contents: Contents) -> Origin | None:
+    """Which Keras wrote the file, or None if we did."""
+    if contents.structure is not None and not str(contents.keras_version).startswith("2."):
+        return None
+    return Origin.of(contents.keras_version, contents.model_config, contents.backend)
+
+
+def _rebuild(config: Config, contents: Contents, origin: Origin | None) -> Any:
     arrays = [array for group in [*contents.layers.values(), contents.own_weights] for array in group]
     with setting(weight_limit, max((math.prod(array.shape) for array in arrays), default=0)):
-        model = _revive(config, is_ours=contents.structure is not None)
+        model = _revive(config, origin)
         for path, part in structure.parts(model).items():
             if isinstance(part, IntegerLookup):
                 part._load_vocabulary(contents.vocabularies.get(path))
@@ -129,30 +171,38 @@ def _rebuild(config: Config, contents: Contents) -> Any:
     return model
 
 
-def _revive(config: Config, is_ours: bool) -> Any:
-    vetting.check(config)
+def _revive(config: Config, origin: Origin | None) -> Any:
+    vetting.check_work(config)
+    config = keras2.upgraded_model(config, origin) if origin else config
+    vetting.check_no_code(config)
     with reviving():
-        model = catalog.get(config if is_ours else keras2.upgraded(config))
+        model = catalog.get(config)
     if not hasattr(model, "compile_from_config"):
         raise ValueError(f"it holds a {type(model).__name__}, which is not a model.")
     naming.reserve(model.name)
     return model
 
 
-def _compile(model: Any, contents: Contents, pairs: Pairs) -> None:
+def _compile(model: Any, contents: Contents, origin: Origin | None, pairs: Pairs) -> None:
     if config := contents.compile_config:
         try:
-            vetting.check(config)
-            model.compile_from_config(config if contents.structure else keras2.upgraded(config))
-        except ValueError as error:
-            raise ValueError(f"{error} With `compile=False`, the model loads without this.") from error
+            vetting.check_work(config)
+            vetting.check_no_code(config)
+            model.compile_from_config(keras2.upgraded_compile_config(config, origin) if origin else config)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{str(error).removesuffix('.')}. With `compile=False`, the model loads without this."
+            ) from error
     for path, optimizer in structure.optimizers(model).items():
         if (state := contents.optimizers.get(path)) and state.variables:
+            if origin:
+                state = keras_slots.arranged(model, optimizer, state, pairs.sources(), origin)
             optimizer_states.prepare(model, optimizer, state)
             if not optimizer_states.match(model, optimizer, state, pairs):
                 warnings.warn(
-                    f"The saved state of `{path}` does not fit the trainable weights, so it starts afresh. "
-                    "This happens when Keras saves a model whose layers were frozen or thawed after training.",
+                    f"The saved state of `{path}` does not fit the trainable weights, so it starts afresh: it has "
+                    f"{len(state.variables)} arrays, and {type(optimizer).__name__} needs {len(optimizer.variables)}. "
+                    "One cause is a file from Keras whose layers were frozen or thawed after training.",
                     stacklevel=3,
                 )
 
@@ -170,14 +220,19 @@ def load_weights(model: Any, filepath: FilePath, skip_mismatch: bool = False, by
     `.weights.h5` or `.keras` file too.
     """
     _require_built(model, "loading weights")
-    with _team_of().in_turn("read", Path(filepath)), files.read(Path(filepath)) as contents:
+    with _reading(filepath) as contents:
         if by_name and contents.keyed:
             raise ValueError("`by_name` is for `.h5` files, and this format has no names. Try `skip_mismatch=True`.")
         pairs = Pairs(skip_mismatch)
         matching.match_weights(model, contents, pairs, by_name)
         _match_seeds(model, contents, pairs)
+        origin = _origin(contents)
+        if origin and origin.is_keras_2:
+            keras2.warn_of_changed_activations(model, contents, origin, pairs.sources())
         for path, optimizer in structure.optimizers(model).items() if contents.keyed else ():
             state = contents.optimizers.get(path)
+            if state and origin and origin.is_keras_2 and optimizer.built:
+                state = keras_slots.arranged(model, optimizer, state, pairs.sources(), origin)
             if state and not optimizer_states.match(model, optimizer, state, pairs):
                 warnings.warn(
                     f"The weights are loaded, but not the state of `{path}`, whose variables differ from the file's. "
@@ -193,7 +248,9 @@ def model_from_json(json_string: str, custom_objects: dict[str, Any] | None = No
     try:
         config = vetting.parse(json_string)
         with custom_object_scope(custom_objects):
-            model = _revive(config, is_ours="keras_version" not in config)
+            is_from_keras = "keras_version" in config or keras2.spells_as_keras_2(config)
+            origin = Origin.of(config.get("keras_version"), config, config.get("backend")) if is_from_keras else None
+            model = _revive(config, origin)
             structure.build_from_config(model, config.get("build_config"))
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         cause = error if isinstance(error, ValueError) else repr(error)

@@ -58,6 +58,10 @@ def own_weights_by_path(model: Layer) -> dict[str, list[Variable]]:
     return {path: part._own_weights() for path, part in parts(model).items() if isinstance(part, Layer)}
 
 
+def names_by_path(model: Layer) -> dict[str, str]:
+    return {path: part.name for path, part in parts(model).items() if isinstance(part, Layer)}
+
+
 def optimizers(model: Layer) -> dict[str, Optimizer]:
     return {path: part for path, part in parts(model).items() if isinstance(part, Optimizer)}
 

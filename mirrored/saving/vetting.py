@@ -7,42 +7,51 @@ from typing import Any
 from mirrored.saving.contents import Config
 from mirrored.serialization import objects_in
 
-GREATEST_DEPTH = 100
+GREATEST_DEPTH = 200  # of JSON, in which each nested model takes three levels
 GREATEST_CALLS = 100_000
 GREATEST_METRIC_SIZE = 1_000_000
 UNSAVED = "__unsaved__"  # the class name of a stand-in for what a config could not express
 
 _CODE = ("__lambda__", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
-_WAY_OUT = "Build the model in code, and call `load_weights` on this file."
+WAY_OUT = "Build the model in code, and call `load_weights` on this file."
+_TOO_DEEP = f"its config is nested more than {GREATEST_DEPTH} deep."
 
 
 def parse(text: str | bytes) -> Any:
-    too_deep = ValueError(f"its config is nested more than {GREATEST_DEPTH} deep.")
     try:
-        config = json.loads(text)
+        return json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         raise ValueError(f"its config is not valid JSON: {error}.") from error
-    level = [config]
-    for _ in range(GREATEST_DEPTH):
-        nests = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [child for nest in nests for child in nest]):
-            return config
-    raise too_deep
 
 
-def check(config: Any) -> None:
+def check_work(config: Any) -> None:
+    """Refuse a config that would take endless time or memory to build."""
+    _check_depth(config)
+    for entry in objects_in(config):
+        if isinstance(options := entry.get("config"), dict) and _metric_size(options) > GREATEST_METRIC_SIZE:
+            raise ValueError(f"its {entry['class_name']} would have more than {GREATEST_METRIC_SIZE:,} thresholds.")
+    _calls(config, {})
+
+
+def check_no_code(config: Any) -> None:
     for entry in objects_in(config):
         kind, options = entry["class_name"], entry.get("config")
         if kind in _CODE or (kind == "Lambda" and _holds_bytecode(options)):
             name = options.get("name") if isinstance(options, dict) else None
-            raise ValueError(f"the {kind} {name or 'in it'!r} is code, and code in a file is never run. {_WAY_OUT}")
+            raise ValueError(f"the {kind} {name or 'in it'!r} is code, and code in a file is never run. {WAY_OUT}")
         if kind == UNSAVED:
-            raise ValueError(f"it was saved without {options}. {_WAY_OUT}")
-        if isinstance(options, dict) and _metric_size(options) > GREATEST_METRIC_SIZE:
-            raise ValueError(f"its {kind} would have more than {GREATEST_METRIC_SIZE:,} thresholds.")
-    _calls(config, {})
+            raise ValueError(f"it was saved without {options}. {WAY_OUT}")
+
+
+def _check_depth(config: Any) -> None:
+    level = [config]
+    for _ in range(GREATEST_DEPTH):
+        nests = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [child for nest in nests for child in nest]):
+            return
+    raise ValueError(_TOO_DEEP)
 
 
 def _holds_bytecode(options: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,7 +12,7 @@ _READERS = 4
 
 
 class Window(io.RawIOBase):
-    """`size` bytes of the unbuffered `file`, from `start` on.
+    """`size` bytes of the seekable `file`, from `start` on.
 
     HDF5 cannot recover from a failed write: it may crash the process later. So the first failure is kept
     from it, and `check` raises that.
@@ -20,6 +21,7 @@ class Window(io.RawIOBase):
     def __init__(self, file: Any, start: int = 0, size: int = 0) -> None:
         self._file, self._start, self.size = file, start, size
         self._position = 0
+        self._parallel = isinstance(file, io.FileIO) and hasattr(os, "preadv")
         self._failure: BaseException | None = None
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -38,7 +40,7 @@ class Window(io.RawIOBase):
         view = memoryview(buffer)
         if view and not 0 <= offset <= self.size - len(view):
             raise ValueError("it is cut off, or points beyond its end.")
-        if len(view) < _READERS * _PIECE or not hasattr(os, "preadv"):
+        if len(view) < _READERS * _PIECE or not self._parallel:
             self._fill(view, offset)
             return
         share = -(-len(view) // _READERS)
@@ -47,7 +49,7 @@ class Window(io.RawIOBase):
 
     def _fill(self, view: memoryview, offset: int) -> None:
         while view:
-            if hasattr(os, "preadv"):
+            if self._parallel:
                 count = os.preadv(self._file.fileno(), [view], self._start + offset)
             else:
                 self._file.seek(self._start + offset)
@@ -67,6 +69,12 @@ class Window(io.RawIOBase):
         for done in range(0, count, _PIECE):
             self.fill(piece := buffer[: count - done], offset + done)
             yield piece
+
+    def crc32(self) -> int:
+        checksum = 0
+        for piece in self.pieces(0, self.size):
+            checksum = zlib.crc32(piece, checksum)
+        return checksum
 
     def write(self, buffer: Any) -> int:
         rest = view = memoryview(buffer).cast("B")

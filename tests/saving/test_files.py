@@ -37,11 +37,15 @@ def train(model, data):
     return [v.numpy() for v in model.weights + model.optimizer.variables + model.optimizer.loss_scale_variables]
 
 
-@pytest.mark.parametrize("name", ["format_1.h5", "format_2.h5", "format_2.keras", "format_2.weights.h5"])
+@pytest.mark.parametrize(
+    "name", ["format_1.h5", *(f"format_{number}.{end}" for number in (2, 3) for end in ("h5", "keras", "weights.h5"))]
+)
 def test_every_format_opens_whole(name):
     expected = np.load(FILES / f"{name.partition('.')[0]}.npz")
     if "weights" in name:
-        model = small()
+        model = small() if "2" in name else load_model(FILES / "format_3.h5")
+        for variable in model.weights + model.optimizer.variables:
+            variable.assign(np.zeros(variable.shape))
         model.optimizer.build(model.trainable_variables)
         model.load_weights(FILES / name)
     else:

@@ -182,6 +182,16 @@ def test_a_cut_off_file_is_refused(tmp_path, name):
         load_model(path)
 
 
+@pytest.mark.parametrize(
+    "load", [load_model, lambda path: Sequential([Input((64,)), layers.Dense(64)]).load_weights(path)]
+)
+def test_zeroed_weights_are_refused_by_their_checksum(load, tmp_path):
+    (model := Sequential([Input((64,)), layers.Dense(64)])).save(path := tmp_path / "m.keras")
+    path.write_bytes(path.read_bytes().replace(model.get_weights()[0].tobytes()[:4096], bytes(4096)))
+    with pytest.raises(ValueError, match=r"m\.keras.*checksum"):
+        load(path)
+
+
 def damaged(data, rng):
     """Most bytes of a small file are padding, so aim near those that are not."""
     data = np.frombuffer(data, "uint8").copy()
@@ -214,5 +224,5 @@ def test_random_damage_gives_a_model_or_a_named_error(tmp_path, rng, name):
         except ValueError as error:
             errors.append(str(error))
             np.testing.assert_equal(model.get_weights(), before)
-    assert 10 < len(errors) < 100
+    assert 10 < len(errors) < 100 + (name == "m.keras")  # its checksums may catch them all
     assert all(name in error for error in errors)
