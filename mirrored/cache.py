@@ -77,3 +77,8 @@ def store(kind: str, key: str, data: bytes) -> bytes:
             file.flush()
             os.link(file.name, path)
     return load(kind, key) or data
+
+
+def remove(kind: str, key: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(kind, key).unlink()

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import mirrored
-from mirrored.commands import doctor, main
+from mirrored.commands import main
 from mirrored.devices import locks
 from tests.devices.workloads import python, small_model
 from tests.fake_driver import uuid_of
@@ -21,33 +21,6 @@ def test_devices_lists_cards_links_and_holders(machine, capsys):
     assert f"gpu:1 Test Card 9.0 1.0/1.0 {uuid_of(1)} in use by process 4000001" in lines
     assert "gpu:0 - host bridge NVLink" in lines
     assert not record.contexts
-
-
-def test_doctor_finds_all_well(backend, capsys, monkeypatch):
-    if backend == "cpu":
-        monkeypatch.setenv("MIRRORED_DEVICES", "cpu")
-    status, out = main(["doctor"]), capsys.readouterr().out
-    assert status == 0, out
-    assert "alone: the weights agree" in out
-
-
-def test_doctor_finds_a_corrupting_link_and_clashing_packages(machine, capsys, monkeypatch):
-    machine(3).corrupting.add((1, 0))
-    monkeypatch.setattr(doctor, "_versions", lambda: {"cupy-cuda12x": "14", "cupy-cuda13x": "14"})
-    with pytest.warns(UserWarning, match="gpu:0 and gpu:1"):
-        assert main(["doctor"]) == 1
-    out = capsys.readouterr().out
-    assert "Installation: FAILED. cupy-cuda12x and cupy-cuda13x" in out
-    assert "Copies between gpu:0 and gpu:1: FAILED" in out
-    assert "Copies between gpu:1 and gpu:2: random bytes arrived intact" in out
-    assert "gpu:0 against the CPU: FAILED" in out  # fake cards compute nothing
-
-
-@pytest.mark.gpu
-def test_the_copy_that_doctor_tries_works_between_slices():
-    from mirrored.backends.cuda.probe import copy_is_faithful
-
-    assert copy_is_faithful(*mirrored.device("gpu").split(2))
 
 
 def test_summary_prints_a_file_or_one_line_of_error(tmp_path, capsys):

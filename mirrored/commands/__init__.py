@@ -26,7 +26,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mirrored {__version__}")
     add = parser.add_subparsers(required=True, metavar="COMMAND").add_parser
     add("devices", help="list the cards, their links and who holds them").set_defaults(action=devices.show)
-    add("doctor", help="check the installation, copies between cards, and training").set_defaults(action=doctor.check)
+
+    checks = add("doctor", help="check the installation, copies between cards, and training")
+    checks.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write a report there, or else print it")
+    checks.set_defaults(action=doctor.check)
 
     summary = add("summary", help="print the layers of a saved model")
     summary.add_argument("file")

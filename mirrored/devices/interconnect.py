@@ -32,11 +32,16 @@ class Speeds(NamedTuple):
     pcie: LinkModel = PCIE[4]
     alike: bool = True
     network: LinkModel = ETHERNET_OR_INFINIBAND
+    timed: tuple[tuple[str, float], ...] = ()  # kinds of link, each with the bytes a second of its slowest pair
 
     @property
     def within_device(self) -> LinkModel:
         """Such a copy reads and writes the one memory."""
         return LinkModel(self.processor.memory_bytes / 2, 4e-6)
+
+    def with_timings(self, through_host: float, peers: dict[str, float]) -> "Speeds":
+        """Latencies stay nominal: a copy that the host starts by itself tells little of one in a graph."""
+        return self._replace(pcie=self.pcie._replace(bytes_a_second=2 * through_host), timed=tuple(peers.items()))
 
     @property
     def through_host(self) -> LinkModel:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from mirrored.devices import cards, discovery, nvml
+from mirrored import config
+from mirrored.devices import cards, discovery, measured, nvml
 from mirrored.devices.device import Device, Placement, api_of
 from mirrored.devices.interconnect import NVLINK, PCIE, LinkModel, Speeds, Topology
 from mirrored.devices.speeds import speeds_of
@@ -83,7 +84,8 @@ def link_model(topology: Topology, a: int, b: int) -> LinkModel:
         NO_ACCESS: speeds.through_host,
         NETWORK: speeds.network,
     }
-    return special.get(topology.links[a][b], speeds.pcie)
+    nominal = special.get(link := topology.links[a][b], speeds.pcie)
+    return nominal._replace(bytes_a_second=dict(speeds.timed).get(link, nominal.bytes_a_second))
 
 
 def uniform(names: Sequence[str], link: str) -> Topology:
@@ -122,7 +124,21 @@ def _chosen(devices: Iterable[discovery.Name] | None) -> Sequence[Device]:
 
 def _described(devices: Sequence[Device]) -> Topology:
     links = _tabulated([device.name for device in devices], lambda i, j: _link(devices[i].whole, devices[j].whole))
-    return replace(links, _speeds=speeds_of(devices))
+    return replace(links, _speeds=_with_timings(speeds_of(devices), devices))
+
+
+def _with_timings(nominal: Speeds, devices: Sequence[Device]) -> Speeds:
+    """Only if every path has been timed, and if results may depend on the cache."""
+    gpus = dict.fromkeys(device.whole for device in devices if device.kind == "gpu")
+    if len(gpus) < 2 or not config.current().autotune:
+        return nominal
+    slowest: dict[str, float] = {}
+    for pair in combinations(gpus, 2):
+        for link in dict.fromkeys((NO_ACCESS, _link(*pair))):
+            if (speed := measured.speed(*pair, link)) is None:
+                return nominal
+            slowest[link] = min(speed, slowest.get(link, speed))
+    return nominal.with_timings(slowest.pop(NO_ACCESS), slowest)
 
 
 def _tabulated(names: Sequence[str], link: Callable[[int, int], str]) -> Topology:

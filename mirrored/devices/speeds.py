@@ -1,4 +1,4 @@
-"""Rough speeds of devices and links. They are looked up and never timed, so that what they decide repeats."""
+"""Nominal speeds of devices and links. They are looked up and never timed, so that what they decide repeats."""
 
 from collections.abc import Sequence
 

@@ -355,3 +355,9 @@ def everything():
             results[script.__name__] = script(strategy)
         yield results
     yield results | {"options": options(mirrored.MultiWorkerMirroredStrategy)}
+
+
+def command_line(*arguments):
+    from mirrored.commands import main
+
+    return main(arguments)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import struct
 import threading
 from collections import Counter
@@ -267,9 +268,10 @@ class Driver:
 
         def copy():
             data = self.machine.bytes_at(source)[:nbytes]
-            self.machine.bytes_at(target)[:nbytes] = 0 if pair in self.machine.corrupting else data
+            self.machine.bytes_at(target)[:nbytes] = 0 if self.machine.corrupts(pair, nbytes) else data
 
         spans = [(source, nbytes, False), (target, nbytes, True)]
+        self.clocks[int(stream)] += 1000 * nbytes / self.machine.speeds.get(pair, math.inf)
         self.enqueue(stream, Work(f"a copy from {start} to {to}", spans, copy), is_copy=True)
 
     def cuMemsetD8Async(self, address, value, nbytes, stream):

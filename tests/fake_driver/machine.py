@@ -53,7 +53,9 @@ class Machine:
         self.displays = {}  # card: the pids of those that only draw on it
         self.nvlinks = set()  # pairs of cards
         self.corrupting = set()  # (source, target) pairs of cards whose copies deliver zeros
-        self.hanging = set()  # likewise, whose copies never end
+        self.corrupting_from = 0  # bytes, below which those copies are sound
+        self.speeds = {}  # bytes a second, for the (source, target) pairs that take time to move them
+        self.hanging = set()  # pairs whose copies never end
         self.is_frozen = False  # whether events never pass
         self.islands = [range(count)]  # groups of cards that can be peers
         self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
@@ -63,6 +65,9 @@ class Machine:
     def can_reach(self, card, peer):
         assert card != peer
         return any(card in island and peer in island for island in self.islands)
+
+    def corrupts(self, pair, nbytes):
+        return pair in self.corrupting and nbytes >= self.corrupting_from
 
     def level(self, *pair):
         return self.levels.get(tuple(sorted(pair)), 30)

@@ -5,11 +5,13 @@ import time
 import numpy as np
 
 from mirrored.backends.cuda import driver
+from mirrored.backends.cuda.driver import Stream
 from mirrored.devices.device import Device
 from mirrored.devices.state import per_process
 
 _BYTES = 2 << 20
 _PATIENCE_SECONDS = 20.0
+_TIMINGS = 3
 
 
 @per_process
@@ -30,26 +32,58 @@ def connect(first: Device, second: Device) -> str | None:
 
 
 def copy_is_faithful(source: Device, target: Device) -> bool:
-    """Whether fresh random bytes survive the copy that a training step makes, which the target issues."""
-    sender, receiver = driver.Stream(driver.context_of(source)), driver.Stream(driver.context_of(target))
-    here, there = driver.DeviceMemory(sender.context, _BYTES), driver.DeviceMemory(receiver.context, _BYTES)
-    sent, received = driver.PinnedMemory(sender.context, _BYTES), driver.PinnedMemory(receiver.context, _BYTES)
-    sent.bytes[:] = np.frombuffer(np.random.default_rng().bytes(_BYTES), np.uint8)
-    sender.copy(here.address, sent.address, _BYTES)
-    sender.synchronize()
-    receiver.copy(there.address, here.address, _BYTES)
-    receiver.copy(received.address, there.address, _BYTES)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not receiver.is_idle():
-        if time.monotonic() > deadline:
-            _stuck().append((sender, receiver, here, there, sent, received))
-            raise TimeoutError(
-                f"A copy from {source.name} to {target.name} has not ended after {_PATIENCE_SECONDS:g} s. The usual "
-                "cause is the IOMMU or PCIe ACS. Turn that off in the machine's firmware, or start again with "
-                "MirroredStrategy(all_reduce='host'), which makes no peer copies."
-            )
-        time.sleep(0.0005)
-    return np.array_equal(sent.bytes, received.bytes)
+    return TrialCopy(source, target, _BYTES).is_faithful()
+
+
+class TrialCopy:
+    """Fresh random bytes on one card, and the copy by which a step takes them to another. The target issues it."""
+
+    def __init__(self, source: Device, target: Device, nbytes: int, by_host: bool = False) -> None:
+        self._name, self._nbytes = f"from {source.name} to {target.name}", nbytes
+        sender, receiver = self._sender, self._receiver = [Stream(driver.context_of(d)) for d in (source, target)]
+        self._here, self._there = (driver.DeviceMemory(each.context, nbytes) for each in (sender, receiver))
+        self._sent, self._received = (driver.PinnedMemory(each.context, nbytes) for each in (sender, receiver))
+        self._between = driver.PinnedMemory(sender.context, nbytes) if by_host else None
+        self._sent.bytes[:] = np.frombuffer(np.random.default_rng().bytes(nbytes), np.uint8)
+        sender.copy(self._here.address, self._sent.address, nbytes)
+        sender.synchronize()
+
+    def is_faithful(self) -> bool:
+        """Whether the same bytes arrive."""
+        self._copy()
+        self._receiver.copy(self._received.address, self._there.address, self._nbytes)
+        self._finish()
+        return np.array_equal(self._sent.bytes, self._received.bytes)
+
+    def seconds(self) -> float:
+        """The least that it takes, in a few tries."""
+        times = []
+        for _ in range(_TIMINGS):
+            start = self._receiver.record(timed=True)
+            self._sender.wait(start)
+            self._copy()
+            end = self._receiver.record(timed=True)
+            self._finish()
+            times.append(end.seconds_since(start))
+        return min(times)
+
+    def _copy(self) -> None:
+        if self._between:
+            self._sender.copy(self._between.address, self._here.address, self._nbytes)
+            self._receiver.wait(self._sender.record())
+        self._receiver.copy(self._there.address, (self._between or self._here).address, self._nbytes)
+
+    def _finish(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._receiver.is_idle():
+            if time.monotonic() > deadline:
+                _stuck().append(self)
+                raise TimeoutError(
+                    f"A copy {self._name} has not ended after {_PATIENCE_SECONDS:g} s. The usual cause is the IOMMU "
+                    "or PCIe ACS. Turn that off in the machine's firmware, or start again with "
+                    "MirroredStrategy(all_reduce='host'), which makes no peer copies."
+                )
+            time.sleep(0.0005)
 
 
 def _reach_each_other(first: Device, second: Device) -> None:
