@@ -22,10 +22,11 @@ from workloads import WORKLOADS, random_data
 import mirrored
 from mirrored.backends import backend_for
 from mirrored.runtime.faults import Faults
+from mirrored.training import compiled
+from mirrored.training.checks.nan_check import NanCheck
 from mirrored.training.data import stored
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import Data
-from mirrored.training.health import Health
 
 
 def workload(name: str) -> mirrored.Model:
@@ -55,7 +56,9 @@ def checks(arguments: argparse.Namespace) -> None:
 
         def run(model: mirrored.Model, bare: bool, x=x, y=y, batch_size=batch_size) -> float:
             with ExitStack() as stack:
-                for owner, method in [(Health, "add_to"), (Faults, "guard")] if bare else []:
+                for owner, method in (
+                    [(NanCheck, "add_to"), (compiled, "require_finite"), (Faults, "guard")] if bare else []
+                ):
                     stack.enter_context(patch.object(owner, method, lambda *_: None))
                 return epoch_seconds(model, x, y, batch_size, 4)
 

@@ -15,6 +15,7 @@ from mirrored.graph.trace import current_trace, tracing
 from mirrored.runtime.storage import Storage
 
 _compute_dtype: ContextVar[str | None] = ContextVar("compute_dtype", default=None)
+_assigned: ContextVar[set[Storage] | None] = ContextVar("assigned", default=None)
 
 
 @contextmanager
@@ -25,6 +26,17 @@ def autocast(dtype: str | None) -> Iterator[None]:
         yield
     finally:
         _compute_dtype.reset(previous)
+
+
+@contextmanager
+def recording_assignments() -> Iterator[set[Storage]]:
+    """The variables that traced code assigns inside, other than those that never revert. They must stay finite."""
+    assigned: set[Storage] = set()
+    previous = _assigned.set(assigned)
+    try:
+        yield assigned
+    finally:
+        _assigned.reset(previous)
 
 
 class Variable(Operators):
@@ -88,6 +100,8 @@ class Variable(Operators):
             self.storage.set(tensor.numpy() if tensor.data is None else tensor.data)
         else:
             trace.write(self.storage, tensor, self._revocable)
+            if self._revocable and (assigned := _assigned.get()) is not None:
+                assigned.add(self.storage)
         return self
 
     def assign_add(self, value: Any) -> Self:

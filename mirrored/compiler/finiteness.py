@@ -1,37 +1,97 @@
-"""Looking for overflow in as few bytes as will tell."""
+"""Checking for overflow on the smallest tensors that would show it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from mirrored.compiler.graph import Graph
 from mirrored.graph import dtypes
-from mirrored.graph.elementwise import CAST
+from mirrored.graph.elementwise import CAST, MULTIPLY
+from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL
-from mirrored.graph.reductions import ALL_FINITE, SUM
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.primitive import PRIMITIVES, Primitive
+from mirrored.graph.reductions import ALL_FINITE, MAX_ABS, SUM
+from mirrored.graph.shapes import SLICE
+from mirrored.graph.tensor import Node, Tensor, constant
+
+_BYTES_A_KERNEL = 4 << 20  # what could be read in the time that one more kernel takes to start
 
 
 def cheapen_checks(graph: Graph) -> Graph:
-    makers = graph.producers()
+    checks = _Checks(graph)
+    rewrites = {ALL_FINITE: checks.all_finite, MAX_ABS: checks.max_abs}
+    return graph.with_nodes(
+        [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]
+    )
 
-    def origin(x: Tensor) -> Tensor:
-        while (node := makers.get(x)) and _keeps_every_value(node):
+
+class _Checks:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.makers = graph, graph.producers()
+
+    def origin(self, x: Tensor) -> Tensor:
+        while (node := self.makers.get(x)) and _keeps_every_value(node):
             x = node.inputs[0]
         return x
 
-    def witnesses(x: Tensor, vouched: set[Tensor]) -> list[Tensor]:
+    def all_finite(self, check: Node) -> list[Node]:
+        checked = [self.origin(x) for x in check.inputs]
+        # A bias's gradient is a sum of the very tensor that the kernel's is a product of.
+        vouched = {self.origin(node.inputs[0]) for x in checked if (node := self.makers.get(x)) and node.op is SUM}
+        inputs = tuple(dict.fromkeys(y for x in checked for y in self.witnesses(x, vouched)))
+        return [Node(check.op, inputs, check.outputs)]
+
+    def witnesses(self, x: Tensor, vouched: set[Tensor]) -> list[Tensor]:
         """Tensors that, with those `vouched` for, are all finite exactly when `x` is."""
-        node = makers.get(x)
+        node = self.makers.get(x)
         # No sum of products of float16s overflows float32, and none hides an infinity.
         if not node or node.op is not MATMUL or (node.inputs[0].dtype, x.dtype) != ("float16", "float32"):
             return [x]
-        operands = [y for y in node.inputs if origin(y) not in vouched]
-        return operands if sum(y.nbytes for y in operands) <= x.nbytes / 2 else [x]
+        operands = [y for y in node.inputs if self.origin(y) not in vouched]
+        return operands if _nbytes(operands) <= x.nbytes / 2 else [x]
 
-    def cheaper(check: Node) -> Node:
-        checked = [origin(x) for x in check.inputs]
-        # A bias's gradient is a sum of the very tensor that the kernel's is a product of.
-        vouched = {origin(node.inputs[0]) for x in checked if (node := makers.get(x)) and node.op is SUM}
-        return Node(check.op, tuple(dict.fromkeys(y for x in checked for y in witnesses(x, vouched))), check.outputs)
+    def max_abs(self, check: Node) -> list[Node]:
+        """An element of a product is at most its number of terms times the largest element of each operand."""
+        measured = self.rejoined(list(dict.fromkeys(map(self.origin, check.inputs))))
+        products = {x: found for x in measured if (found := self.factors(x))}
+        saved = sum(x.nbytes - _nbytes(factors) for x, (factors, _) in products.items())
+        if saved < 4 * _BYTES_A_KERNEL:
+            return [Node(MAX_ABS, tuple(measured), check.outputs)]
+        nodes: list[Node] = []
 
-    return graph.with_nodes([cheaper(node) if node.op is ALL_FINITE else node for node in graph.nodes])
+        def add(op: Primitive, inputs: Iterable[Tensor]) -> Tensor:
+            nodes.append(self.graph.new_node(op, dict.fromkeys(inputs), self.graph.layouts.get(check.output)))
+            return nodes[-1].output
+
+        left, right = (add(MAX_ABS, side) for side in zip(*(factors for factors, _ in products.values()), strict=True))
+        terms = constant(max(terms for _, terms in products.values()), "float32")
+        bound = add(MULTIPLY, [add(MULTIPLY, [left, right]), terms])
+        rest = add(MAX_ABS, [x for x in measured if x not in products] or [constant(0.0)])
+        return [*nodes, Node(PRIMITIVES["maximum"], (bound, rest), check.outputs)]
+
+    def rejoined(self, tensors: list[Tensor]) -> list[Tensor]:
+        """With the whole in place of slices that make it up, as the gradients of a joint projection do."""
+        wholes = {x: node.inputs[0] for x in tensors if (node := self.makers.get(x)) and node.op is SLICE}
+        covered: Counter[Tensor] = Counter()
+        for x, whole in wholes.items():
+            covered[whole] += x.size
+        joined = {x: self.origin(whole) for x, whole in wholes.items() if covered[whole] == whole.size}
+        return list(dict.fromkeys(joined.get(x, x) for x in tensors))
+
+    def factors(self, x: Tensor) -> tuple[Sequence[Tensor], int] | None:
+        """If `x` is a product of far smaller tensors: those, and how many terms each of its elements has at most."""
+        node = self.makers.get(x)
+        if not node or node.op not in (MATMUL, SCATTER_ADD) or x.dtype != "float32":
+            return None
+        first = node.inputs[0]
+        if node.op is MATMUL:
+            factors, terms = list(map(self.origin, node.inputs)), first.shape[-2 if node.attrs["flip"][0] else -1]
+        else:
+            factors, terms = [constant(1.0), self.origin(first)], first.shape[1]
+        return (factors, terms) if _nbytes(factors) <= x.nbytes / 2 else None
+
+
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(x.nbytes for x in tensors)
 
 
 def _keeps_every_value(node: Node) -> bool:

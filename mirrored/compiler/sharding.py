@@ -19,7 +19,7 @@ from mirrored.compiler.program import Instruction, Lane, Slot
 from mirrored.graph.elementwise import BROADCAST
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.primitive import Primitive
-from mirrored.graph.reductions import ALL_FINITE
+from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
 from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
@@ -71,7 +71,7 @@ def _is_sum(node: Node) -> bool:
 
 
 def _takes_shares(node: Node) -> bool:
-    is_total = node.op is ALL_FINITE or (node.op.is_reduction and node.output.size == 1)
+    is_total = node.op in (ALL_FINITE, MAX_ABS) or (node.op.is_reduction and node.output.size == 1)
     return is_total or stored_state(node) is not None
 
 
@@ -164,8 +164,9 @@ class _Rewriter:
         elif node.op is ALL_FINITE:
             self.nodes += self.graph.checked_by_all(tuple(inputs), y)
         else:
-            own = self.add(node.op, inputs, Partial(node.op.name), axes=(0,))
-            total = self.add(ALL_REDUCE, [own], None, reduction=node.op.name)
+            reduction, attrs = ("max", {}) if node.op is MAX_ABS else (node.op.name, {"axes": (0,)})
+            own = self.add(node.op, inputs, Partial(reduction), **attrs)
+            total = self.add(ALL_REDUCE, [own], None, reduction=reduction)
             self.nodes.append(reshaping(total, y))
 
     def share(self, x: Tensor, layout: Shares) -> Tensor:

@@ -46,6 +46,15 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     return emit(ALL_FINITE, floats) if floats else constant(True)
 
 
+def max_abs(tensors: Sequence[Tensor]) -> Tensor:
+    """At least the largest magnitude in these tensors, as a float32, or NaN if one holds that. It takes one kernel.
+
+    The compiler may put a looser bound in its place, where that reads far less.
+    """
+    present = [tensor for tensor in tensors if tensor.size]
+    return emit(MAX_ABS, present) if present else constant(0.0)
+
+
 def require(valid: Tensor, values: Tensor, message: str) -> None:
     """Raise ValueError unless all of `valid` holds. One of the offending `values` replaces "{value}".
 
@@ -113,5 +122,12 @@ ALL_FINITE = Primitive(
     Kind.LIGHT,
     infer=lambda *tensors: ((), "bool"),
     evaluate=lambda *arrays: all(np.isfinite(array).all() for array in arrays),
+    differentiable=False,
+)
+MAX_ABS = Primitive(
+    "max_abs",
+    Kind.LIGHT,
+    infer=lambda *tensors: ((), "float32"),
+    evaluate=lambda *arrays: np.max([np.abs(array).max() for array in arrays]),
     differentiable=False,
 )

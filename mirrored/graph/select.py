@@ -11,6 +11,8 @@ def select(condition: Array, a: Array, b: Array) -> Array:
         return a if condition else b
     if condition.size < 1024:
         return np.where(condition, a, b)
+    if a.shape == b.shape == condition.shape and condition.all():  # as when it checks for NaN
+        return a
     bits = np.dtype(f"u{a.itemsize}")
     if b.size == 1 and b.ndim <= a.ndim and not b.view(bits):
         return (a.view(bits) * condition).view(a.dtype)

@@ -22,7 +22,7 @@ from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.ops.integers import LONG_INTEGERS
 from mirrored.serialization import Catalog, Configurable, serialize
-from mirrored.variables import Tally, Variable
+from mirrored.variables import Tally, Variable, recording_assignments
 
 catalog: Catalog[Any] = Catalog("metric")
 functions: Catalog[Any] = Catalog("metric function")
@@ -36,7 +36,8 @@ def _noting_updates(update_state: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(update_state)
     def wrapper(self: "Metric", *args: Any, **kwargs: Any) -> Any:
         before = {variable: variable.value for variable in self._plain_variables()}
-        result = update_state(self, *args, **kwargs)
+        with recording_assignments():  # apart from the step's, since a metric may be NaN
+            result = update_state(self, *args, **kwargs)
         self._updated.update(variable for variable, old in before.items() if _differs(old, variable.value))
         return result
 

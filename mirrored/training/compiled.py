@@ -12,11 +12,13 @@ from mirrored.devices.device import Placement
 from mirrored.graph.trace import current_trace
 from mirrored.runtime.function import Function
 from mirrored.training.assumptions import Assumptions
+from mirrored.training.checks.finite_state import require_finite
+from mirrored.training.checks.nan_check import NanCheck
+from mirrored.training.checks.sizes import check_sizes
 from mirrored.training.data import text
 from mirrored.training.data.arrays import Data, with_nones
-from mirrored.training.health import Health
-from mirrored.training.limits import check_sizes
 from mirrored.training.steps import Trainable
+from mirrored.variables import recording_assignments
 
 
 class StepFunction(Function):
@@ -25,20 +27,20 @@ class StepFunction(Function):
     def __init__(
         self, model: Trainable, mode: str, placement: Placement, workspace: Workspace, assumptions: Assumptions
     ) -> None:
-        health = self.health = Health()
+        nan_check = self.nan_check = NanCheck()
 
         def step(data: Any) -> Any:
             with assumptions.recording():
                 return getattr(model, f"{mode}_step")(with_nones(data))
 
         def body(data: Any) -> Any:
-            returned = step(text.unpack(data))
+            with recording_assignments() as assigned:
+                returned = step(text.unpack(data))
             trace, inputs = current_trace(), tree.flatten(data)
             assert trace is not None
             check_sizes(trace, inputs)
-            if mode != "predict":
-                weights = [weight.storage for weight in model.trainable_weights] if mode == "train" else None
-                health.add_to(trace, returned, inputs, weights)
+            is_sound = None if mode == "predict" else nan_check.add_to(trace, returned, mode == "train")
+            require_finite(trace, assigned, is_sound)
             return returned
 
         super().__init__(body, placement, workspace)

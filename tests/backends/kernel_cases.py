@@ -18,7 +18,7 @@ from mirrored.graph import (
 )
 from mirrored.graph.elementwise import apply, cast
 from mirrored.graph.primitive import PRIMITIVES
-from mirrored.graph.reductions import all_finite, reduce
+from mirrored.graph.reductions import all_finite, max_abs, reduce
 from mirrored.graph.tensor import constant
 from mirrored.graph.trace import emit
 from mirrored.graph.window import Window
@@ -131,6 +131,12 @@ for dtype in FLOATS:
     case(
         f"finite-{dtype}",
         lambda a, b, *good: [all_finite(xs) for xs in (good, [*good, a], [b, *good])],
+        *specs,
+        *[((1 + 900 * n,), (dtype, "float32")[n == 3]) for n in range(35)],
+    )
+    case(
+        f"magnitude-{dtype}",
+        lambda a, b, *good: [max_abs(good), max_abs(good[:1]), *(max_abs([*good, x]) < np.inf for x in (a, b))],
         *specs,
         *[((1 + 900 * n,), (dtype, "float32")[n == 3]) for n in range(35)],
     )

@@ -10,6 +10,7 @@ from mirrored import MirroredStrategy, layers, optimizers
 from mirrored.compiler import lower
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.layouts import Shares
+from mirrored.compiler.program import ALIGNMENT
 from mirrored.devices import links
 from mirrored.devices.interconnect import Speeds
 from mirrored.devices.speeds import speeds_of
@@ -122,7 +123,8 @@ def test_half_precision_gradients_travel_as_they_are_if_that_loses_nothing(backe
         with MirroredStrategy(replicas(backend, 2).devices, all_reduce=algorithm):
             model = wide(mirrored.Input((4, 4, 16)), layers.Conv2D(32, 3, use_bias=False))
             model.fit(x, y, epochs=3, verbose=0)
-        return model.get_weights(), model.plan(6).bytes_sent / model.count_params()
+        largest = ALIGNMENT * (form == "sharded")  # the replicas exchange the largest element of their shards
+        return model.get_weights(), (model.plan(6).bytes_sent - largest) / model.count_params()
 
     (wanted, whole), (got, shared) = trained("reduced"), trained("sharded")
     assert_close(got, wanted, tolerance=0)

@@ -84,19 +84,30 @@ def transposition(instruction: Instruction, address: Address) -> KernelLaunch | 
 
 
 def all_finite(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    (flag,) = instruction.outputs
-    fill = generated.generate(formula.fill(flag, True), address)
+    return _over_tensors(instruction, address, "finite.cu", "check_finite", True)
+
+
+def max_abs(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    return _over_tensors(instruction, address, "magnitude.cu", "raise_to_largest", 0)
+
+
+def _over_tensors(
+    instruction: Instruction, address: Address, file: str, name: str, start_value: float
+) -> Iterator[KernelLaunch]:
+    """A kernel that folds many tensors into one scalar."""
+    (result,) = instruction.outputs
+    fill = generated.generate(formula.fill(result, start_value), address)
     assert isinstance(fill, generated.Task)
     yield from generated.pointwise([fill])
     for dtype in dict.fromkeys(x.dtype for x in instruction.inputs):
-        source = source_of("finite.cu", T=dtype, TENSORS=_FINITE_TENSORS, BLOCK_ELEMENTS=_FINITE_BLOCK_ELEMENTS)
+        source = source_of(file, T=dtype, TENSORS=_FINITE_TENSORS, BLOCK_ELEMENTS=_FINITE_BLOCK_ELEMENTS)
         tensors = [x for x in instruction.inputs if x.dtype == dtype]
         for start in range(0, len(tensors), _FINITE_TENSORS):
-            part, fields, blocks = tensors[start : start + _FINITE_TENSORS], [address(flag)], 0
+            part, fields, blocks = tensors[start : start + _FINITE_TENSORS], [address(result)], 0
             for x in part:
                 fields += [address(x), x.size, blocks]
                 blocks += blocks_for(x.size, _FINITE_BLOCK_ELEMENTS)
-            yield _launch(source, "check_finite", blocks, *fields, *[0, 0, blocks] * (_FINITE_TENSORS - len(part)))
+            yield _launch(source, name, blocks, *fields, *[0, 0, blocks] * (_FINITE_TENSORS - len(part)))
 
 
 def lookup(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
@@ -153,6 +164,7 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "all_finite": all_finite,
     "matmul": plain_matmul,
+    "max_abs": max_abs,
     "patches": patches,
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),

@@ -20,9 +20,11 @@ from mirrored.layers.layer import Layer
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
 from mirrored.training.assumptions import Assumptions, reachable, used_by
+from mirrored.training.checks.finite_state import require_finite
+from mirrored.training.checks.sizes import check_sizes
 from mirrored.training.functions.arguments import Arguments, FloatPolicy
-from mirrored.training.limits import check_sizes
 from mirrored.training.steps import Trainable
+from mirrored.variables import recording_assignments
 
 
 class Variant:
@@ -75,9 +77,10 @@ class Variant:
         return function, step
 
     def _trace(self, arguments: Arguments, inputs: list[Tensor]) -> Any:
-        with self._assumptions.recording(lambda: self._roots(arguments)):
+        with self._assumptions.recording(lambda: self._roots(arguments)), recording_assignments() as assigned:
             results = tree.map_structure(_as_result, call(self._body, arguments.with_tensors(inputs)))
         check_sizes(active_trace(), [x for x, at in zip(inputs, arguments.inputs, strict=True) if not at.is_whole])
+        require_finite(active_trace(), assigned)
         return results, [y.mask for y in tree.flatten(results) if isinstance(y, Tensor)]
 
 

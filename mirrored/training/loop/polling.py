@@ -6,12 +6,13 @@ import warnings
 
 import numpy as np
 
+from mirrored.training.checks.finite_state import NOT_FINITE
+from mirrored.training.checks.nan_check import losses_in
 from mirrored.training.compiled import Compiled
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.diagnosis import bad_rows
 from mirrored.training.data.feed import Batch, Feed
-from mirrored.training.health import NOT_FINITE, losses_in
 
 # A look stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.
 _SECONDS = 0.5
@@ -38,7 +39,7 @@ class Watch:
         """Begin an epoch at its step `first`, or whatever else resets the metrics."""
         self._first = first
         self.function = self.programs.function(self.mode)
-        self.function.health.reset()
+        self.function.nan_check.reset()
         self._recent.clear()
         self._seen, self._left, self._looked = 0, 1.0, time.monotonic()
 
@@ -64,11 +65,11 @@ class Watch:
         """Raise the first fault since the last look, if there was one. This waits for the devices."""
         if not self._recent:
             return
-        health, fault = self.function.health, self.function.faults.take()
-        if noted := self._batch(health.first_noted()):
+        nan_check, fault = self.function.nan_check, self.function.faults.take()
+        if noted := self._batch(nan_check.first_noted()):
             self._report_loss(noted)
         if fault:
-            self._report_fault(fault, health.steps())
+            self._report_fault(fault, nan_check.steps())
         self._seen += len(self._recent)
         self._left, self._looked = self._patience(self._recent[-1]), time.monotonic()
         self._recent.clear()

@@ -1,0 +1,96 @@
+"""Keeping NaN and infinity out of variables. A step that would store one fails, and so changes nothing."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import reduce
+from operator import and_
+
+from mirrored.graph import dtypes
+from mirrored.graph.elementwise import WHERE, apply, where
+from mirrored.graph.reductions import ALL_FINITE, all_finite, require
+from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.trace import Cell, Trace
+from mirrored.training.checks.bounds import Bounds, unaliased
+
+NOT_FINITE = "The loss or its gradient is NaN or infinite, or a variable would become so."
+# Half the gap between the largest float32s. Adding less than this to a finite weight cannot make it infinite.
+_LARGEST_CHANGE = 2.0**103
+
+_Conditions = tuple[tuple[Tensor, bool], ...]  # scalar flags, and the value that each has
+_Candidates = list[tuple[_Conditions, Tensor]]
+
+
+def require_finite(trace: Trace, cells: Collection[Cell], also: Tensor | None = None) -> None:
+    """Finish a trace with a check of all that it assigns to these variables, and of the flag `also`."""
+    changed = [cell for cell, values in trace.versions.items() if cell in cells and len(values) > 1]
+    candidates = {c: _candidates(trace.versions[c][0], trace.read(c)) for c in changed if dtypes.is_float(c.dtype)}
+    trained = _optimizers_state(trace, candidates)
+    bounds = Bounds(trace, {trace.versions[c][0]: [x for _, x in candidates[c]] for c in trained})
+    bounded = [c for c in trained if c in trace.differentiated or all(bounds.follows(x) for _, x in candidates[c])]
+    flags = [] if also is None else [also]
+    flags += _within_bounds(trace, bounds, {cell: candidates.pop(cell) for cell in bounded})
+    flags += _all_finite(trace, candidates)
+    if flags:
+        require(_all(flags), constant(0.0), NOT_FINITE)
+    # The bounds take the old values to be reasonable. If someone has assigned others, an element stays as it was.
+    for cell in bounded:
+        new, old = trace.read(cell), trace.versions[cell][0]
+        trace.write(cell, where(apply("isfinite", new), new, old))
+
+
+def _candidates(old: Tensor, x: Tensor, conditions: _Conditions = ()) -> _Candidates:
+    """The new values that a variable may end with, and when. An update may be skipped, or wait for its turn."""
+    node = (x := unaliased(x)).node
+    if node and node.op is WHERE and not node.inputs[0].shape:
+        flag, a, b = node.inputs
+        return _candidates(old, a, (*conditions, (flag, True))) + _candidates(old, b, (*conditions, (flag, False)))
+    return [] if x is old or any(holds and _vouches(flag, x) for flag, holds in conditions) else [(conditions, x)]
+
+
+def _vouches(flag: Tensor, x: Tensor) -> bool:
+    """Whether the flag says that `x` is finite, as that of loss scaling does of the moving statistics."""
+    return flag.node is not None and flag.node.op is ALL_FINITE and x in set(map(unaliased, flag.node.inputs))
+
+
+def _optimizers_state(trace: Trace, cells: Collection[Cell]) -> list[Cell]:
+    """The float32 weights among these variables, and those that their updates read."""
+    needed = {trace.read(cell) for cell in cells if cell in trace.differentiated}
+    for node in reversed(trace.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    found = [cell for cell in cells if not needed.isdisjoint(trace.versions[cell]) and cell not in trace.accumulators]
+    return [cell for cell in found if cell.dtype == "float32" and trace.read(cell).size > 1]
+
+
+def _within_bounds(trace: Trace, bounds: Bounds, candidates: dict[Cell, _Candidates]) -> Iterator[Tensor]:
+    limits: dict[_Conditions, dict[Tensor, float]] = defaultdict(dict)
+    for cell, own in candidates.items():
+        for conditions, x in own:
+            is_sum = cell in trace.differentiated and bounds.follows(x)
+            limits[conditions][x] = _LARGEST_CHANGE if is_sum else float("inf")
+    for conditions, group in limits.items():
+        pairs = zip(bounds.of(list(group)), group.values(), strict=True)
+        yield _under(conditions, _all([bound < limit for bound, limit in pairs]))
+
+
+def _all_finite(trace: Trace, candidates: dict[Cell, _Candidates]) -> Iterator[Tensor]:
+    """An infinity that is there already may stay, as in a running maximum that starts at minus infinity."""
+    groups: dict[_Conditions, list[Tensor]] = defaultdict(list)
+    for cell, own in candidates.items():
+        for conditions, x in own:
+            groups[conditions].append(x if cell in trace.accumulators else where(x == trace.versions[cell][0], 0, x))
+    return (_under(conditions, all_finite(tensors)) for conditions, tensors in groups.items())
+
+
+def _all(flags: list[Tensor]) -> Tensor:
+    """Joined in pairs. Most weights have the same flags, so the compiler then merges most of the pairs."""
+    while len(flags) > 1:
+        flags = [reduce(and_, flags[start : start + 2]) for start in range(0, len(flags), 2)]
+    return flags[0]
+
+
+def _under(conditions: _Conditions, flag: Tensor) -> Tensor:
+    """True unless the conditions hold. A step that only accumulates then drops the check along with the update."""
+    for condition, holds in conditions:
+        flag = where(condition, flag, True) if holds else where(condition, True, flag)
+    return flag
