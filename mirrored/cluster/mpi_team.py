@@ -5,6 +5,7 @@ that strays from the others still meets them, and all learn of it at once instea
 """
 
 import atexit
+import math
 import os
 import sys
 import time
@@ -23,9 +24,7 @@ from mirrored.cluster.transport import Transport
 from mirrored.cluster.turns import Turns
 
 _REPORT_SECONDS = 2
-_CHIEF_TIMEOUTS = (
-    10  # how many times `timeout` the chief may work on alone, to save or evaluate, when the rest are done
-)
+_EXIT_HANDLER_TIMEOUTS = 10
 
 
 class MpiTeam(Team):
@@ -73,7 +72,10 @@ class MpiTeam(Team):
         return reports
 
     def _leave(self) -> None:
-        """Wait for the other workers to end their scripts. A failure ends the job after `timeout`, with its status."""
+        """Wait for the other workers to end their scripts. A failure ends the job after `timeout`, with its status.
+
+        The chief may have hours of work left, so only the others have a limit, which starts when the chief is done.
+        """
         if os.getpid() != self._process or sys.modules["mpi4py.MPI"].Is_finalized():
             return
         own, due = self._exits.latest, time.monotonic() + self.transport.timeout
@@ -83,9 +85,9 @@ class MpiTeam(Team):
                 _abort_for(self.rank, own)
             self._turns.idle()
 
-        short, long = self.transport.timeout, _CHIEF_TIMEOUTS * self.transport.timeout
-        self._reports(Report(EXITING, {}, own), idle, short if self.is_chief and not own.status else long)
-        exit_after(long)  # other exit handlers are still to run, and MPI waits for them
+        self._reports(Report(EXITING, {}, own), idle, None if self.is_chief and not own.status else math.inf)
+        if not self.is_chief:  # other exit handlers are still to run, and MPI waits for them
+            exit_after(_EXIT_HANDLER_TIMEOUTS * self.transport.timeout)
 
     def _end_early(self, reports: list[Report]) -> NoReturn:
         if not self.is_chief:

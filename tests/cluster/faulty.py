@@ -87,3 +87,13 @@ def stall_at_the_end(worker, moment):
         joining.join(timeout=0.2)
     if stalls and moment == "script":
         befall("stall")
+
+
+def work_on_at_the_end():
+    if rank() == 0:
+        atexit.register(time.sleep, 1)
+    mirrored.MultiWorkerMirroredStrategy(timeout=100).broadcast(0)
+    if rank() == 0:
+        time.sleep(2)
+    else:
+        joining.join(timeout=0.05)

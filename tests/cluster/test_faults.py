@@ -42,11 +42,14 @@ def test_the_chief_may_work_on_after_the_others(tmp_path):
     assert launch(2, faulty.finish_alone, 0, folder=tmp_path).status == 0
 
 
+def test_the_chief_has_no_time_limit_at_the_end(tmp_path):
+    assert launch(2, faulty.work_on_at_the_end, folder=tmp_path).status == 0
+
+
 @pytest.mark.parametrize(
     ("worker", "moment", "words"),
     [
         (1, "script", "after 0.2 s of waiting for worker 1 at the end of the script"),
-        (0, "script", "after 2 s of waiting for worker 0 at the end of the script"),
         (1, "atexit", "in befall"),
     ],
 )
