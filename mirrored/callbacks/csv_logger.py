@@ -42,7 +42,7 @@ class CSVLogger(Callback):
             return
         table = CsvTable(self.filename, self.sep)
         header = [] if self._outdated else table.header()
-        table.add_row(header or table.start(self.keys), epoch, logs)
+        table.add_row(header or table.start(self.keys, keep_text=not self._outdated), epoch, logs)
         self._outdated = False
 
     def on_train_end(self, logs: Any = None) -> None:

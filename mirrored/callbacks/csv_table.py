@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from mirrored.saving.atomic import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _EPOCH, _MISSING = "epoch", "NA"
+_OTHER_HEADER = re.compile(r'"?epoch"?\W')
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,27 @@ class CsvTable:
     path: str
     separator: str
 
-    def start(self, names: Iterable[str]) -> list[str]:
-        """Replace the file by a header with these columns, and return that."""
+    def start(self, names: Iterable[str], keep_text: bool) -> list[str]:
+        """Write a header with these columns, after the file's text or in its place, and return that."""
         header = [_EPOCH, *map(_cell, names)]
-        self._write(self.path, "w", [header])
+        if keep_text and any(cell.strip() for row in self._rows() for cell in row):
+            self._append(header)
+        else:
+            self._write(self.path, "w", [header])
         return header
 
     def header(self) -> list[str]:
-        """The names of the columns, of which a blank file has none."""
-        first = ""
+        """The names of the columns, of which a file that is blank or holds only notes has none."""
+        other = ""
         for row in self._rows():
             if _is_header(row):
                 return row
-            first = first or self.separator.join(row).strip()
-        if first:
+            if not other and _OTHER_HEADER.match(line := self.separator.join(row).strip()):
+                other = line
+        if other:
             raise ValueError(
                 f"CSVLogger cannot append to {self.path}: with `separator={self.separator!r}` it has no column "
-                f"{_EPOCH!r}, and starts with {first[:60]!r}. Pass the file's own separator, or name another file."
+                f"{_EPOCH!r}, but the header {other[:60]!r}. Pass the file's own separator, or name another file."
             )
         return []
 
@@ -52,6 +58,9 @@ class CsvTable:
             names += self._add_columns(new)
         row = [cells.get(name, _MISSING) for name in names]
         row.insert(position, epoch)
+        self._append(row)
+
+    def _append(self, row: list[Any]) -> None:
         self._write(self.path, "a", [[], row] if self._ends_in_mid_line() else [row])
 
     def _add_columns(self, names: list[str]) -> list[str]:

@@ -44,12 +44,27 @@ def matched(declared: Any, given: Any) -> list[Any]:
     if isinstance(given, list | tuple) and len(given) == 1:
         return matched(declared, given[0])
     leaves = tree.flatten(given)
-    if len(leaves) > 1 and (keys := tree.unsorted_keys(declared)):
+    if len(leaves) > 1 and (keys := tree.unsorted_keys(declared)) and not _shapes_tell(declared, leaves):
         raise ValueError(
             f"the inputs are a dict with the keys {keys}, so a list is ambiguous: it could be in that order, "
             "or in the order of the sorted keys. Pass a dict."
         )
     return leaves
+
+
+def _shapes_tell(declared: Any, leaves: list[Any]) -> bool:
+    """Whether a list fits the inputs in the order of their sorted keys, and not in the order they were written in."""
+    as_written = [x for _, x in tree.Finder().find({"": declared}, KerasTensor)]
+    return _all_fit(symbols(declared), leaves) and not _all_fit(as_written, leaves)
+
+
+def _all_fit(wanted: list[KerasTensor], leaves: list[Any]) -> bool:
+    try:
+        for symbol, x in zip(wanted, leaves, strict=True):
+            _fitted_shape(symbol, getattr(x, "shape", ()))
+    except ValueError:
+        return False
+    return True
 
 
 def _fitted(symbol: KerasTensor, given: Any) -> Any:

@@ -1,5 +1,6 @@
 """Matching the losses and metrics that `compile` was given to a model's outputs."""
 
+import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -62,9 +63,10 @@ class Outputs:
                 "Give one entry for each output, or a dict by output name."
             )
         if self._unsorted_keys and not _all_alike(given):
-            raise ValueError(
+            warnings.warn(
                 f"The model's outputs are a dict with the keys {self._unsorted_keys}, so a list as `{what}` is "
-                "ambiguous: it could be in that order, or in the order of the sorted keys. Give a dict."
+                f"ambiguous. As in Keras, it is read in the order {sorted(self._unsorted_keys)}. Give a dict.",
+                stacklevel=2,
             )
         return list(given)
 

@@ -1,6 +1,7 @@
 """Single images, between files, Pillow and arrays."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from mirrored.graph.tensor import Array
 from mirrored.ops import data_formats
 from mirrored.ops.checks import one_of
 
+_ORIENTATION = 0x0112  # an EXIF tag
 COLOR_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "hamming", "box", "lanczos")
 
@@ -28,8 +30,8 @@ def pillow() -> Any:
 
 
 @contextmanager
-def opened(path: File) -> Iterator[Any]:
-    """A file's first image, turned as its EXIF tag tells viewers to. Whatever fails inside names the file."""
+def opened(path: File, upright: bool = True) -> Iterator[Any]:
+    """A file's first image, `upright` as its EXIF tag tells viewers to turn it. Whatever fails names the file."""
     library = pillow()
     from PIL import ImageOps
 
@@ -38,8 +40,9 @@ def opened(path: File) -> Iterator[Any]:
         try:
             image = library.open(file)
             image.load()
-            with suppress(Exception):  # damaged tags are common, and leave the pixels good
-                ImageOps.exif_transpose(image, in_place=True)
+            if upright:
+                with suppress(Exception):  # damaged tags are common, and leave the pixels good
+                    ImageOps.exif_transpose(image, in_place=True)
             yield image
         except library.UnidentifiedImageError as error:
             raise type(error)(f"Cannot read the image {path}: it is damaged, or of an unknown format.") from error
@@ -66,18 +69,44 @@ def load_img(
     target_size: tuple[int, int] | None = None,
     interpolation: str = "nearest",
     keep_aspect_ratio: bool = False,
+    *,
+    upright: bool | None = None,
 ) -> Any:
-    """A Pillow image, resized to `target_size` as (height, width). `keep_aspect_ratio` crops it to fit first."""
+    """A Pillow image, resized to `target_size` as (height, width). `keep_aspect_ratio` crops it to fit first.
+
+    With `upright`, a photo is turned as its EXIF tag says, as in `image_dataset_from_directory`. Otherwise it comes as
+    stored, as in Keras: with a warning if it has such a tag, unless `upright` is False.
+    """
     one_of("color_mode", color_mode, COLOR_MODES)
     one_of("interpolation", interpolation, _INTERPOLATIONS)
-    with opened(path) as file:
+    with opened(path, bool(upright)) as file:
+        is_turned = _is_turned(file)
         is_deep_gray = color_mode == "grayscale" and file.mode in ("I", "I;16")
-        image = file.copy() if is_deep_gray else converted(file, color_mode)
+        image = file.copy() if is_deep_gray else converted(_narrowed(file), color_mode)
+    if is_turned and upright is None:
+        warnings.warn(
+            f"The image {path} is stored turned or mirrored, as its EXIF tag says. Pass `upright=True` to get it as "
+            "viewers and `image_dataset_from_directory` do, or `upright=False` to keep it as stored.",
+            stacklevel=2,
+        )
     if target_size is None:
         return image
     size = target_size[1], target_size[0]
     box = _middle(image.size, size) if keep_aspect_ratio else None
     return image.resize(size, pillow().Resampling[interpolation.upper()], box)
+
+
+def _is_turned(image: Any) -> bool:
+    with suppress(Exception):
+        return image.getexif().get(_ORIENTATION) in range(2, 9)
+    return False
+
+
+def _narrowed(image: Any) -> Any:
+    """Deep pixels that all fit in a byte, such as the classes of a mask, keep their values."""
+    if not image.mode.startswith(("I", "F")) or not 0 <= (pixels := np.asarray(image)).min() <= pixels.max() <= 255:
+        return image
+    return pillow().fromarray(pixels.astype(np.uint8)) if image.mode != "F" or pixels.max() > 1 else image
 
 
 def _middle(size: tuple[int, int], like: tuple[int, int]) -> tuple[int, int, int, int]:

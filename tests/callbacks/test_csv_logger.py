@@ -40,6 +40,7 @@ def test_a_log_that_starts_in_a_later_epoch_gets_a_column(tmp_path):
         (',"loss","epoch"\n0,9,7\n', [",loss,epoch,mae", "0,9,7,NA", "NA,1,0,2"]),
         ("My runs\nepoch,loss\n7,9\n\n8", ["My runs", "epoch,loss,mae", "7,9,NA", "8,NA,NA", "0,1,2"]),
         ("epoch,loss\n7,8,9\n", ["epoch,loss,,mae", "7,8,9,NA", "0,1,NA,2"]),
+        ("# run 7", ["# run 7", "epoch,loss,mae,val_loss,val_mae", "0,1,2,NA,NA"]),
         ("\n", ["epoch,loss,mae,val_loss,val_mae", "0,1,2,NA,NA"]),
     ],
 )

@@ -27,6 +27,14 @@ def test_a_list_for_a_dict_of_inputs(run):
     assert run(margin(lambda price, cost: {"cost": cost, "price": price}), [COST, PRICE]).item() == 7
 
 
+def test_a_list_in_sorted_order_will_do_where_only_that_fits():
+    prices, cost = Input((2,)), Input((1,))
+    model = Model({"prices": prices, "cost": cost}, prices - cost)
+    assert model.predict_on_batch([COST, np.array([[10, 5]])]).tolist() == [[7, 2]]
+    with pytest.raises(ValueError, match="ambiguous"):
+        model([np.array([[10, 5]]), COST])
+
+
 @pytest.mark.parametrize("arrange", [lambda **inputs: inputs, lambda price, cost: [price, cost]])
 @pytest.mark.parametrize(
     "x",
@@ -69,10 +77,10 @@ def two_outputs(arrange=lambda **outputs: outputs):
         ({}, {"sample_weight": [np.ones(1), np.zeros(1)]}),
     ],
 )
-def test_a_list_for_a_dict_of_outputs_is_refused(options, data):
+def test_a_list_for_a_dict_of_outputs_gets_a_warning(options, data):
     model = two_outputs()
     model.compile(**{"loss": "mse"} | options)
-    with pytest.raises(ValueError, match=f"list as `{next(iter(options | data))}` is ambiguous"):
+    with pytest.warns(UserWarning, match=f"list as `{next(iter(options | data))}` is ambiguous"):
         model.test_on_batch(np.ones((1, 1)), **{"y": {"price": PRICE, "cost": COST}} | data)
 
 
@@ -84,6 +92,14 @@ def test_targets_go_by_name(arrange):
     model = two_outputs(arrange)
     model.compile(loss=["mse", "mse"], metrics=[["mae"], ["mae"]])  # the order of like entries does not matter
     assert set(model.test_on_batch(np.ones((1, 1)), Swapped(COST, PRICE))) == {0}
+
+
+def test_a_list_for_a_dict_of_outputs_is_in_sorted_order():
+    model = two_outputs()
+    model.compile(loss=["mse", "mae"])
+    with pytest.warns(UserWarning, match="ambiguous"):
+        logs = model.test_on_batch(np.ones((1, 1)), {"price": 0 * PRICE, "cost": 0 * COST}, return_dict=True)
+    assert (logs["cost_loss"], logs["price_loss"]) == (9, 10)
 
 
 def test_one_name_cannot_stand_for_two_targets():

@@ -114,7 +114,17 @@ def test_an_image_is_the_same_however_it_is_saved(name, save, tmp_path, rng):
     (tmp_path / "only").mkdir()
     save(pixels, tmp_path / "only" / name)
     assert_array_equal(everything(tmp_path)[0], [np.dstack([pixels] * 3)])
-    assert_array_equal(utils.load_img(tmp_path / "only" / name), np.dstack([pixels] * 3))
+    assert_array_equal(utils.load_img(tmp_path / "only" / name, upright=True), np.dstack([pixels] * 3))
+
+
+def test_load_img_keeps_the_stored_pixels_as_keras_does(tmp_path, rng):
+    pixels = rng.integers(256, size=(4, 6), dtype="uint8")
+    turned(pixels, path := tmp_path / "photo.png")
+    with pytest.warns(UserWarning, match=r"photo\.png.*upright=True"):
+        assert_array_equal(utils.load_img(path, "grayscale"), np.rot90(pixels))
+    assert_array_equal(utils.load_img(path, "grayscale", upright=False), np.rot90(pixels))
+    Image.fromarray(pixels.astype("uint16")).save(path := tmp_path / "mask.png")
+    assert_array_equal(utils.load_img(path), np.dstack([pixels] * 3))
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "gif", "bmp", "tif", "webp"])
