@@ -16,7 +16,8 @@ from mirrored.graph.normalization import softmax, widen
 from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import transpose
-from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.tables import table
+from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace, emit, emit_many
 
 _HIDDEN = -1e30  # finite, so that a row with every key hidden has no NaN
@@ -49,8 +50,9 @@ def _scores(q: Tensor, k: Tensor, scale: float, causal: bool) -> Tensor:
     scores = product(_swap(q), _swap(k), (False, True), dtypes.widened(q.dtype)) * scale
     if not causal:
         return scores
-    queries, keys = (np.arange(x.shape[1], dtype=np.int32) for x in (q, k))
-    return where(constant(queries[:, None]) >= constant(keys), scores, 2 * _HIDDEN)
+    queries = table((q.shape[1], 1), "int32", lambda: np.arange(q.shape[1]))
+    keys = table((k.shape[1],), "int32", lambda: np.arange(k.shape[1]))
+    return where(queries >= keys, scores, 2 * _HIDDEN)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Sequence[Tensor]:

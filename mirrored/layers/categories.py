@@ -66,10 +66,15 @@ class CategoryEncoding(Categorical):
         super().__init__(output_mode, sparse, **kwargs)
         self.num_tokens = positive("num_tokens", num_tokens)
 
+    @property
+    def _largest_id(self) -> float:  # type: ignore[override]
+        return self.num_tokens - 1
+
     def call(self, inputs: Tensor, count_weights: Any = None) -> Tensor:
         if count_weights is not None and self.output_mode != "count":
             raise ValueError(f'`count_weights` needs `output_mode="count"`, but it is {self.output_mode!r}.')
         x, weights = ops.convert_to_tensor(inputs), None if count_weights is None else ops.array(count_weights)
+        require_exact(x, self)
         message = f"Layer {self.name!r} takes categories from 0 to {self.num_tokens - 1}, but got {{value}}."
         require((x >= 0) & (x < self.num_tokens), x, message)
         return self._encode(ops.cast(x, "int32"), self.num_tokens, weights)

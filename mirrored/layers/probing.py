@@ -10,6 +10,7 @@ from typing import Any
 
 from mirrored import tree
 from mirrored.graph.control.unrolling import with_unrolling_fallback
+from mirrored.graph.tables import SHAPES_ONLY
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.layers.context import enclosing_call, setting
@@ -126,7 +127,9 @@ class _Prober:
         return outputs
 
     def _trace(self, sizes: _Sizes) -> Any:
-        return with_unrolling_fallback(lambda: Trace(notes={probe: sizes}), partial(self._run_in, sizes=sizes))
+        return with_unrolling_fallback(
+            lambda: Trace(notes={probe: sizes, SHAPES_ONLY: True}), partial(self._run_in, sizes=sizes)
+        )
 
     def _run_in(self, trace: Trace, sizes: _Sizes) -> Any:
         inputs = symbols(self._arguments)

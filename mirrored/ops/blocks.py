@@ -1,5 +1,6 @@
 """Ops that cut images into blocks: to pool them to a given size, or to trade pixels for channels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from mirrored.graph import indexing
 from mirrored.graph.elementwise import where
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
+from mirrored.graph.tables import table
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.ops import data_formats
 from mirrored.ops.checks import positive, positives
@@ -26,12 +28,24 @@ def _adaptive(x: Tensor, output_size: Any, data_format: str | None, pool: Callab
     if x.ndim not in (3, 4, 5):
         raise ValueError(f"Adaptive pooling needs a batch, channels and 1 to 3 other axes, but got shape {x.shape}.")
     for axis, size in enumerate(positives("output_size", output_size, x.ndim - 2), 1 + _is_channels_first(data_format)):
-        edges = np.arange(size + 1)[:, None] * x.shape[axis]
-        starts, stops = edges[:-1] // size, -(-edges[1:] // size)
-        cells = starts + np.arange((stops - starts).max())
-        counted = constant((cells < stops).reshape(cells.shape + (1,) * (x.ndim - axis - 1)))
-        x = pool(indexing.take(x, constant(np.minimum(cells, stops - 1)), axis, checked=True), counted, axis + 1)
+        cells, counted = _bins(x.shape[axis], size, x.ndim - axis - 1)
+        x = pool(indexing.take(x, cells, axis, checked=True), counted, axis + 1)
     return x
+
+
+def _bins(length: int, count: int, later_axes: int) -> tuple[Tensor, Tensor]:
+    """The cells of each bin, and which of them are not padding."""
+    # A bin starts a multiple of gcd / count into a cell, so the widest is the one that starts latest.
+    shape = count, -(-(length + count - math.gcd(length, count)) // count)
+
+    def cells() -> Any:
+        return np.arange(count)[:, None] * length // count + np.arange(shape[1])
+
+    def stops() -> Any:
+        return -(-np.arange(1, count + 1)[:, None] * length // count)
+
+    counted = table(shape + (1,) * later_axes, "bool", lambda: cells() < stops())
+    return table(shape, "int64", lambda: np.minimum(cells(), stops() - 1)), counted
 
 
 @operation

@@ -7,6 +7,7 @@ import numpy as np
 from mirrored.graph import dtypes, shapes
 from mirrored.graph.elementwise import broadcast, where
 from mirrored.graph.reductions import reduce
+from mirrored.graph.tables import table
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.ops.core import cast, to_ints, to_tensor
 from mirrored.ops.dispatch import operation
@@ -15,7 +16,7 @@ from mirrored.ops.shapes import diagonal, pad
 
 def positions(size: int, axis: int, ndim: int) -> Tensor:
     """0 to `size` - 1, along one axis of `ndim`."""
-    return constant(np.arange(size).reshape(size, *[1] * (ndim - 1 - shapes.axis_of(axis, ndim))), "int32")
+    return table((size, *[1] * (ndim - 1 - shapes.axis_of(axis, ndim))), "int32", lambda: np.arange(size))
 
 
 @operation

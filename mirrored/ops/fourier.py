@@ -10,7 +10,8 @@ import numpy as np
 from mirrored.graph import dtypes, indexing
 from mirrored.graph.elementwise import promote, where
 from mirrored.graph.fourier import Complex, dft
-from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.tables import table
+from mirrored.graph.tensor import Tensor
 from mirrored.ops.checks import one_of, positive
 from mirrored.ops.core import cast, to_tensor
 from mirrored.ops.creation import ones, zeros_like
@@ -98,7 +99,7 @@ def irfft(x: Any, fft_length: int | None = None) -> Tensor:
 
 
 def _frames(count: int, length: int, stride: int) -> Tensor:
-    return constant(np.arange(count)[:, None] * stride + np.arange(length), "int32")
+    return table((count, length), "int32", lambda: np.arange(count)[:, None] * stride + np.arange(length))
 
 
 @operation

@@ -12,7 +12,8 @@ import numpy as np
 from mirrored.graph import dtypes, indexing
 from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, slice_axis
-from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.graph.tables import table
+from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.window import Sizes, Window
 from mirrored.omitted import explain_omitted
 from mirrored.ops import arithmetic
@@ -68,8 +69,8 @@ def _pair(name: str, value: Any) -> Sizes:
     return numbers[0], numbers[-1]
 
 
-def _pick(x: Tensor, indices: Array, axis: int) -> Tensor:
-    return indexing.take(x, constant(indices, "int32"), axis, checked=True)
+def _pick(x: Tensor, axis: int, shape: Sizes, indices: Callable[[], Array]) -> Tensor:
+    return indexing.take(x, table(shape, "int32", indices), axis, checked=True)
 
 
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
@@ -114,7 +115,8 @@ def crop_center(x: Tensor, height: int, width: int) -> Tensor:
 
 
 def _nearest(x: Tensor, axis: int, size: int) -> Tensor:
-    return x if size == x.shape[axis] else _pick(x, (2 * np.arange(size) + 1) * x.shape[axis] // (2 * size), axis)
+    length = x.shape[axis]
+    return x if size == length else _pick(x, axis, (size,), lambda: (2 * np.arange(size) + 1) * length // (2 * size))
 
 
 def _resampled(x: Tensor, axis: int, size: int, interpolation: str, antialias: bool) -> Tensor:
@@ -123,13 +125,30 @@ def _resampled(x: Tensor, axis: int, size: int, interpolation: str, antialias: b
     if size == length:
         return x
     stretch = max(length / size, 1) if antialias else 1
-    centers = (np.arange(size) + 0.5) * length / size - 0.5
-    taps = np.floor(centers - radius * stretch) + 1 + np.arange(math.ceil(2 * radius * stretch))[:, None]
-    distances = np.abs(taps - centers) / stretch
-    weights = np.where((distances < radius) & (taps >= 0) & (taps < length), weigh(distances), 0)
-    shares = (weights / weights.sum(0)).reshape(taps.shape + (1,) * (-axis - 1))
-    pixels = widen(_pick(x, taps.clip(0, length - 1), axis))
-    return total(pixels * constant(shares, pixels.dtype), axis - 1)
+    shape = math.ceil(2 * radius * stretch), size
+
+    def centers() -> Array:
+        return (np.arange(size) + 0.5) * length / size - 0.5
+
+    def taps() -> Array:
+        return np.floor(centers() - radius * stretch) + 1 + np.arange(shape[0])[:, None]
+
+    def shares() -> Array:
+        distances = np.abs((places := taps()) - centers()) / stretch
+        weights = np.where((distances < radius) & (places >= 0) & (places < length), weigh(distances), 0)
+        return weights / weights.sum(0)
+
+    pixels = widen(_pick(x, axis, shape, lambda: taps().clip(0, length - 1)))
+    return total(pixels * table(shape + (1,) * (-axis - 1), pixels.dtype, shares), axis - 1)
+
+
+def _windows(x: Tensor, axis: int, count: int, size: int, step: int, dilation: int) -> Tensor:
+    """The axis becomes two: `count` windows, and the `size` cells of each."""
+    if (size == 1 or dilation == 1) and (count == 1 or step == size):  # the windows tile the axis
+        return reshape(
+            slice_axis(x, x.ndim + axis, range(count * size)), (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+        )
+    return _pick(x, axis, (count, size), lambda: np.arange(count)[:, None] * step + np.arange(size) * dilation)
 
 
 @operation
@@ -148,13 +167,7 @@ def extract_patches(
     window = Window.over((x.shape[-3], x.shape[-2]), _pair("size", size), steps, padding, dilation)
     x = _padded(x, window.before, window.after)
     for i, axis in enumerate((-3, -2)):
-        cells = np.arange(window.result[i])[:, None] * steps[i] + np.arange(window.size[i]) * dilation[i]
-        if np.array_equal(cells.ravel(), np.arange(cells.size)):  # the windows tile the axis
-            x = reshape(
-                slice_axis(x, x.ndim + axis, range(cells.size)), x.shape[:axis] + cells.shape + x.shape[axis + 1 :]
-            )
-        else:
-            x = _pick(x, cells, axis)
+        x = _windows(x, axis, window.result[i], window.size[i], steps[i], dilation[i])
     patches = reshape(swapaxes(x, -4, -3), (*x.shape[:-5], *window.result, math.prod(window.size) * x.shape[-1]))
     return _in_format(patches, data_format)
 
@@ -188,8 +201,9 @@ def affine_transform(
 
 def pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:
     """The row and the column of every pixel, each of shape (pixels, 1)."""
-    rows, columns = np.indices(images.shape[-3:-1]).reshape(2, -1, 1)
-    return constant(rows, "float32"), constant(columns, "float32")
+    height, width = images.shape[-3:-1]
+    grid = table((2, height * width, 1), "float32", lambda: np.indices((height, width)))
+    return grid[0], grid[1]
 
 
 def sample(
@@ -197,13 +211,13 @@ def sample(
 ) -> Tensor:
     """Float images of the same shape, read at places of shape (batch or 1, pixels, 1)."""
     height, width, channels = images.shape[-3:]
-    table, inside = reshape(images, (math.prod(images.shape[:-3]), height * width, channels)), FILL_MODES[fill_mode]
+    flat, inside = reshape(images, (math.prod(images.shape[:-3]), height * width, channels)), FILL_MODES[fill_mode]
     terms = []
     for row, row_weight in _neighbours(rows, interpolation):
         for column, column_weight in _neighbours(columns, interpolation):
             top, left = inside(row, height), inside(column, width)
             index = top * width + left
-            pixel = widen(indexing.gather(table, reshape(index, index.shape[:2])))
+            pixel = widen(indexing.gather(flat, reshape(index, index.shape[:2])))
             if fill_mode == "constant":
                 pixel = where((top == row) & (left == column), pixel, fill_value)
             terms.append(pixel * row_weight * column_weight)

@@ -1,6 +1,7 @@
 """Ops that rearrange, join, cut and pick elements."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from mirrored.graph import custom, indexing, shapes
 from mirrored.graph.elementwise import broadcast
 from mirrored.graph.reductions import Axes
 from mirrored.graph.shapes import axes_of, axis_of, replaced, slice_axis
-from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.tables import table, wants_shapes_only
+from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import to_ints, to_tensor
 from mirrored.ops.dispatch import operation
 
+_MOST_PARTS = 100_000
 _PAD_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 
@@ -87,7 +90,13 @@ def unstack(x: Any, num: int | None = None, axis: int = 0) -> list[Tensor]:
     x, axis = _along(x, axis)
     if num not in (None, x.shape[axis]):
         raise ValueError(f"unstack was told num={num}, but axis {axis} of shape {x.shape} has another size.")
-    return [squeeze(part, axis) for part in custom.split(x, [1] * x.shape[axis], axis)]
+    return [squeeze(part, axis) for part in custom.split(x, _equal_sizes(1, x.shape[axis]), axis)]
+
+
+def _equal_sizes(size: int, count: int) -> list[int]:
+    if count > _MOST_PARTS and wants_shapes_only():
+        raise ValueError(f"A model may split a tensor into at most {_MOST_PARTS:,} parts, but this makes {count:,}.")
+    return [size] * count
 
 
 @operation
@@ -98,7 +107,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if np.ndim(indices_or_sections):
         sizes = np.diff([0, *(len(range(length)[:cut]) for cut in indices_or_sections), length]).tolist()
     else:
-        sizes = [length // indices_or_sections for _ in range(indices_or_sections)]
+        sizes = _equal_sizes(length // max(indices_or_sections, 1), indices_or_sections)
     if sum(sizes) != length or min(sizes) < 0:
         raise ValueError(
             f"split needs a count that divides the size {length}, or indices in increasing order, "
@@ -122,7 +131,8 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
     x, axis = _along(x, axis)
     counts = to_ints(repeats)
     if len(counts) != 1:
-        return indexing.take(x, constant(np.repeat(np.arange(x.shape[axis]), counts)), axis, checked=True)
+        sources = table((sum(counts),), "int64", lambda: np.repeat(np.arange(x.shape[axis]), counts))
+        return indexing.take(x, sources, axis, checked=True)
     spaced = expand_dims(x, axis + 1)
     copies = broadcast(spaced, replaced(spaced.shape, axis + 1, counts[0]))
     return shapes.reshape(copies, replaced(x.shape, axis, x.shape[axis] * counts[0]))
@@ -162,9 +172,12 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
         return shapes.pad(x, shape, places, 0 if constant_values is None else np.asarray(constant_values).item())
     for axis, pair in enumerate(widths):
         if any(pair):
-            sources = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
-            x = indexing.take(x, constant(sources), axis, checked=True)
+            x = indexing.take(x, _padded_positions(x.shape[axis], pair, mode), axis, checked=True)
     return x
+
+
+def _padded_positions(size: int, widths: list[int], mode: Any) -> Tensor:
+    return table((size + sum(widths),), "int64", lambda: np.pad(np.arange(size), widths, mode))
 
 
 @operation
@@ -175,7 +188,7 @@ def slice(inputs: Any, start_indices: Any, shape: Sequence[int]) -> Tensor:
         raise ValueError(f"slice needs a start and a size for each axis of shape {x.shape}.")
     for axis, (start, size) in enumerate(zip(map(to_tensor, start_indices), to_ints(shape), strict=True)):
         if start.data is None and size >= 0:
-            x = indexing.take(x, start + constant(np.arange(size), "int32"), axis)
+            x = indexing.take(x, start + table((size,), "int32", partial(np.arange, size)), axis)
             continue
         picked = range(x.shape[axis])[int(start) :][: None if size == -1 else size]
         if size not in (-1, len(picked)):
@@ -215,7 +228,7 @@ def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
 @operation
 def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
     x, axis = _along(a, axis)
-    for _ in range(n):
+    for _ in range(min(n, x.shape[axis])):
         x = slice_axis(x, axis, range(x.shape[axis])[1:]) - slice_axis(x, axis, range(x.shape[axis])[:-1])
     return x
 
@@ -223,9 +236,10 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
 @operation
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = moveaxis(x, (axis1, axis2), (-2, -1))
-    cells = np.arange(x.shape[-2] * x.shape[-1]).reshape(x.shape[-2:])
-    flat = shapes.reshape(x, (*x.shape[:-2], cells.size))
-    return indexing.take(flat, constant(cells.diagonal(offset)), -1, checked=True)
+    (rows, columns), top, left = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    count = max(min(rows - top, columns - left), 0)
+    cells = table((count,), "int64", lambda: top * columns + left + np.arange(count) * (columns + 1))
+    return indexing.take(shapes.reshape(x, (*x.shape[:-2], rows * columns)), cells, -1, checked=True)
 
 
 @operation

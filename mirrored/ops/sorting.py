@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,33 +12,39 @@ from mirrored.graph.custom import stop_gradient
 from mirrored.graph.elementwise import broadcast, where
 from mirrored.graph.indexing import gather, take, take_along_axis
 from mirrored.graph.reductions import reduce
-from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.graph.tables import table
+from mirrored.graph.tensor import Array, Tensor
 from mirrored.ops.core import cast, to_tensor
 from mirrored.ops.dispatch import operation
 from mirrored.ops.shapes import expand_dims, reshape, swapaxes
 
 
-def _rounds(size: int) -> Iterator[Array]:
+def _rounds(size: int) -> Iterator[Tensor]:
     """For each round, the partner of each place. Of two partners, the earlier takes the lesser key."""
-    places = np.arange(size)
+
+    def partners(flipped: int) -> Array:
+        places = np.arange(size)
+        return np.where(places ^ flipped < size, places ^ flipped, places)
+
     for level in range(1, max(size - 1, 0).bit_length() + 1):
         for flipped in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
-            yield np.where(places ^ flipped < size, places ^ flipped, places)
+            yield table((size,), "int32", partial(partners, flipped))
 
 
 def _order(x: Tensor, descending: bool = False) -> Tensor:
     """The indices that sort the last axis. Ties keep their order, and NaN is the greatest."""
     size = x.shape[-1]
-    keys, order = stop_gradient(x), constant(np.arange(size), "int32")
+    places = table((size,), "int32", lambda: np.arange(size))
+    keys, order = stop_gradient(x), places
     if dtypes.is_float(x.dtype):  # NaN ties with infinity, and an index moved out of range settles the tie
         keys, order = (
             where(keys != keys, np.inf, keys),
             where(keys != keys, order + (-size if descending else size), order),
         )
     for partners in _rounds(size):
-        rivals, theirs = (take(values, constant(partners, "int32"), -1, checked=True) for values in (keys, order))
+        rivals, theirs = (take(values, partners, -1, checked=True) for values in (keys, order))
         ahead = (rivals > keys if descending else rivals < keys) | ((rivals == keys) & (theirs < order))
-        swap = ahead == constant(partners > np.arange(size))
+        swap = ahead == (partners > places)
         keys, order = where(swap, rivals, keys), where(swap, theirs, order)
     return broadcast(order % max(size, 1), x.shape)
 

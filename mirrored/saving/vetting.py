@@ -1,7 +1,6 @@
 """What a config must not ask for: code, or endless work."""
 
 import json
-import math
 from typing import Any
 
 from mirrored.saving.contents import Config
@@ -9,7 +8,8 @@ from mirrored.serialization import objects_in
 
 GREATEST_DEPTH = 200  # of JSON, in which each nested model takes three levels
 GREATEST_CALLS = 100_000
-GREATEST_METRIC_SIZE = 1_000_000
+GREATEST_COUNT = 1_000_000  # of what takes memory as soon as a layer or a metric is made
+GREATEST_STATEFUL_BATCH = 100_000
 UNSAVED = "__unsaved__"  # the class name of a stand-in for what a config could not express
 
 _CODE = ("__lambda__", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
@@ -29,9 +29,14 @@ def parse(text: str | bytes) -> Any:
 def check_work(config: Any) -> None:
     """Refuse a config that would take endless time or memory to build."""
     _check_depth(config)
-    for entry in objects_in(config):
-        if isinstance(options := entry.get("config"), dict) and _metric_size(options) > GREATEST_METRIC_SIZE:
-            raise ValueError(f"its {entry['class_name']} would have more than {GREATEST_METRIC_SIZE:,} thresholds.")
+    entries = [entry for entry in objects_in(config) if isinstance(entry.get("config"), dict)]
+    for entry in entries:
+        for noun, count in _counts(entry).items():
+            if count > GREATEST_COUNT:
+                raise ValueError(f"its {entry['class_name']} would have more than {GREATEST_COUNT:,} {noun}.")
+    is_stateful = any(entry["config"].get("stateful") for entry in entries)
+    if is_stateful and max(_batch_size(entry["config"]) for entry in entries) > GREATEST_STATEFUL_BATCH:
+        raise ValueError(f"its stateful layers would keep the states of more than {GREATEST_STATEFUL_BATCH:,} rows.")
     _calls(config, {})
 
 
@@ -62,9 +67,23 @@ def _holds_bytecode(options: Any) -> bool:
     )
 
 
-def _metric_size(options: Config) -> float:
-    sizes = [options.get("num_thresholds", 0), options.get("num_labels")]
-    return math.prod(abs(size) for size in sizes if isinstance(size, int | float))
+def _counts(entry: Config) -> dict[str, float]:
+    options = entry["config"]
+    return {
+        "thresholds": _size(options.get("num_thresholds")) * (_size(options.get("num_labels")) or 1),
+        "classes": _size(options.get("num_classes")) if "IoU" in str(entry["class_name"]) else 0,
+        "buckets": _size(options.get("num_oov_indices")),
+    }
+
+
+def _batch_size(options: Config) -> float:
+    shape = options.get("batch_shape") or options.get("batch_input_shape")
+    shape = shape.get("items") if isinstance(shape, dict) else shape
+    return _size(shape[0]) if isinstance(shape, list) and shape else 0
+
+
+def _size(value: Any) -> float:
+    return abs(value) if isinstance(value, int | float) else 0
 
 
 def _calls(value: Any, shared: dict[str, int]) -> int:

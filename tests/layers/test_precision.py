@@ -57,6 +57,12 @@ def test_tokens_reach_their_own_rows(make, policy, backend):
     np.testing.assert_array_equal(np.float32(model(x))[..., 0], TOKENS % 16)
 
 
+def test_categories_reach_their_own_columns():
+    mixed_precision.set_global_policy("mixed_float16")
+    model = Sequential([Input((2,)), L.Flatten(), L.CategoryEncoding(5000, "one_hot")])
+    np.testing.assert_array_equal(model.predict(TOKENS, verbose=0).argmax(-1), TOKENS)
+
+
 def test_tokens_that_may_have_been_rounded_are_refused():
     mixed_precision.set_global_policy("mixed_float16")
     rounded = L.Flatten()(TOKENS.astype("float32"))
@@ -96,6 +102,7 @@ def test_an_input_refuses_what_would_wrap(dtype, value, backend):
 @pytest.mark.parametrize(
     "function",
     [
+        lambda xp, a: xp.matmul(a, a.T),
         lambda xp, a: xp.dot(a, a.T),
         lambda xp, a: xp.outer(a, a),
         lambda xp, a: xp.tensordot(a, a, (0, 0)),
