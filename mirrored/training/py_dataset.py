@@ -2,9 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -12,6 +13,10 @@ import numpy as np
 
 # In a data set's worker: the threads that wait for its batches.
 waiting_threads: ContextVar[tuple[int, ...]] = ContextVar("waiting_threads", default=())
+
+Shard = Callable[[int], range]  # which rows this process uses, of a batch of so many
+# While a worker of a cluster makes a batch for a step: the data set that it has asked, and its shard.
+_asked: ContextVar[tuple["PyDataset", Shard] | None] = ContextVar("asked", default=None)
 
 
 class PyDataset:
@@ -41,6 +46,15 @@ class PyDataset:
     def __iter__(self) -> Iterator[Any]:
         return self._fetch(count() if self.num_batches is None else range(self.num_batches))
 
+    def rows_needed(self, batch_size: int) -> range:
+        """For `__getitem__`: which rows of a batch of this size will be used, so that it need load no others.
+
+        That is all of them, except when a worker of a cluster makes the batch for a step. The batch must still have
+        its whole size, and the other rows may be zeros.
+        """
+        dataset, shard = _asked.get() or (None, range)
+        return shard(batch_size) if dataset is self else range(batch_size)
+
     def on_epoch_begin(self) -> None:
         """Called before each pass over the batches."""
 
@@ -52,15 +66,16 @@ class PyDataset:
         steps = self.num_batches or 0
         return range(steps) if seed is None else np.random.default_rng([seed, number]).permutation(steps).tolist()
 
-    def _fetch(self, indices: Iterable[int]) -> Generator[Any, None, None]:
+    def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
         """These batches, in this order. A worker's exception comes out in the place of its batch."""
+        get = partial(self._get_shard, shard) if shard else self.__getitem__
         if self.workers <= 1:
-            yield from (self[index] for index in indices)
+            yield from (get(index) for index in indices)
             return
         waiting = (*waiting_threads.get(), threading.get_ident())
         pool = ThreadPoolExecutor(self.workers, "mirrored-dataset", waiting_threads.set, (waiting,))
         try:
-            jobs = (pool.submit(self.__getitem__, index) for index in indices)
+            jobs = (pool.submit(get, index) for index in indices)
             ahead = deque(islice(jobs, self.max_queue_size))
             while ahead:
                 batch = ahead.popleft().result()
@@ -68,3 +83,10 @@ class PyDataset:
                 yield batch
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a slow worker
+
+    def _get_shard(self, shard: Shard, index: int) -> Any:
+        previous = _asked.set((self, shard))
+        try:
+            return self[index]
+        finally:
+            _asked.reset(previous)

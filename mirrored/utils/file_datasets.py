@@ -37,8 +37,11 @@ class FileBatching:
         if split and self.shuffle and self.seed is None:
             raise ValueError("`validation_split` with `shuffle` needs a `seed`, or the two subsets would overlap.")
 
-    def datasets(self, listing: Listing, read: ReadFiles, noun: str, verbose: bool) -> Any:
-        """The `subset` that was asked for, or a list of both. `read` makes a batch of files into an array."""
+    def datasets(self, listing: Listing, read: ReadFiles, noun: str, verbose: bool, is_numeric: bool = False) -> Any:
+        """The `subset` that was asked for, or a list of both. `read` makes a batch of files into an array.
+
+        If that `is_numeric`, a worker of a cluster reads only its own files. Text is padded to the batch's longest.
+        """
         paths, labels, names = listing
         targets = _encode(labels, self.label_mode, len(names or ()))
         if verbose:
@@ -50,11 +53,13 @@ class FileBatching:
                     f"`validation_split={self.validation_split}` of {len(paths)} {noun} leaves one part empty."
                 )
 
-            def load(rows: Array) -> Any:
-                inputs = read([paths[number] for number in chosen[rows]])
+            def load(rows: Array, needed: range | None = None) -> Any:
+                files = [paths[number] for number in chosen[rows]]
+                inputs = read(files) if needed is None else _read_only(needed, files, read)
                 return inputs if targets is None else (inputs, targets[chosen[rows]])
 
             samples = Samples(load, len(chosen), self.batch_size, shuffle, self.seed, thread_count())
+            samples._load_rows = load if is_numeric else None
             vars(samples).update(class_names=names, file_paths=[paths[number] for number in chosen])
             return samples
 
@@ -68,6 +73,15 @@ class FileBatching:
         if self.shuffle and self.validation_split:
             np.random.RandomState(self.seed).shuffle(order)  # the generator that gives Keras's split
         return np.split(order, [count - int((self.validation_split or 0) * count)])
+
+
+def _read_only(needed: range, files: list[str], read: ReadFiles) -> Array:
+    """The other rows are zeros. With none needed, the first file is read for its shape."""
+    rows = slice(needed.start, needed.stop) if needed else slice(1)
+    part = read(files[rows])
+    batch = np.zeros((len(files), *part.shape[1:]), part.dtype)
+    batch[rows] = part
+    return batch
 
 
 def _encode(labels: Array | None, mode: str | None, classes: int) -> Array | None:

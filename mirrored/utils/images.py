@@ -66,4 +66,6 @@ def image_dataset_from_directory(
 
     resize(np.zeros((2, 2, 2), np.float32))  # so that it refuses bad arguments now
     listing = list_samples(directory, _IMAGES, labels, class_names, follow_links)
-    return batching.datasets(listing, lambda paths: np.stack(list(map(read, paths))), _IMAGES.noun, verbose)
+    return batching.datasets(
+        listing, lambda paths: np.stack(list(map(read, paths))), _IMAGES.noun, verbose, is_numeric=True
+    )

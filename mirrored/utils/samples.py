@@ -11,7 +11,7 @@ from mirrored import seeds, tree
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.omitted import omits
 from mirrored.training.arguments import check_counts
-from mirrored.training.py_dataset import PyDataset
+from mirrored.training.py_dataset import PyDataset, Shard
 
 
 @omits(
@@ -88,6 +88,9 @@ class Batches(PyDataset):
 class Samples(Batches):
     """`load(numbers)` makes a batch of these samples. With `shuffle`, each pass takes them in a new order."""
 
+    # If it is worth having: a quicker `load`, which is also told the only rows of the batch that will be used.
+    _load_rows: Callable[[Array, range], Any] | None = None
+
     def __init__(
         self,
         load: Callable[[Array], Any],
@@ -109,7 +112,11 @@ class Samples(Batches):
 
     def __getitem__(self, index: int) -> Any:
         start = range(len(self))[index] * (self._batch_size or 1)
-        batch = self._load(self._order[start : start + (self._batch_size or 1)])
+        numbers = self._order[start : start + (self._batch_size or 1)]
+        needed = self.rows_needed(len(numbers))
+        batch = (
+            self._load_rows(numbers, needed) if self._load_rows and len(needed) < len(numbers) else self._load(numbers)
+        )
         return batch if self._batch_size else tree.map_structure(lambda array: array[0], batch)
 
     def _part(self, positions: Array) -> "Samples":
@@ -155,8 +162,8 @@ class _Derived(Batches):
     def __getitem__(self, index: int) -> Any:
         return self._finish(self._source[self._chosen[index]])
 
-    def _fetch(self, indices: Iterable[int]) -> Generator[Any, None, None]:
-        return (self._finish(batch) for batch in self._source._fetch(self._chosen[index] for index in indices))
+    def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
+        return (self._finish(each) for each in self._source._fetch((self._chosen[index] for index in indices), shard))
 
     def _start_pass(self, seed: int | None, number: int) -> Sequence[int]:
         self._chosen = self._choose(self._source._start_pass(seed, number), seed, number)
@@ -173,6 +180,9 @@ class _Mapped(_Derived):
     def __init__(self, source: Batches, function: Callable[..., Any]) -> None:
         self._function = function
         super().__init__(source)
+
+    def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
+        return super()._fetch(indices)  # whole batches, since the function may mix their rows
 
     def _finish(self, batch: Any) -> Any:
         result = self._function(*batch) if isinstance(batch, tuple) else self._function(batch)
@@ -192,7 +202,7 @@ class _Batched(_Derived):
     def __getitem__(self, index: int) -> Any:
         return next(self._fetch([range(len(self))[index]]))
 
-    def _fetch(self, indices: Iterable[int]) -> Generator[Any, None, None]:
+    def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
         groups = [self._chosen[index * self._size : (index + 1) * self._size] for index in indices]
         samples = self._source._fetch(chain.from_iterable(groups))
         return (stacked(list(islice(samples, len(group)))) for group in groups)
@@ -227,7 +237,7 @@ class _Cached(_Derived):
     def __getitem__(self, index: int) -> Any:
         return next(self._fetch([range(len(self))[index]]))
 
-    def _fetch(self, indices: Iterable[int]) -> Generator[Any, None, None]:
+    def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
         wanted = list(indices)
         missing = dict.fromkeys(index for index in wanted if index not in self._kept)
         fresh = super()._fetch(list(missing))

@@ -9,7 +9,7 @@ from mirrored.backends.base import CHUNK_BYTES, Backend, Block, Rows
 from mirrored.graph.tensor import Array
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
-from mirrored.training.data.stored import Stored, shuffled_order
+from mirrored.training.data.stored import Hdf5Rows, Stored, shuffled_order
 
 
 class ArrayFeed(Feed):
@@ -30,6 +30,9 @@ class ArrayFeed(Feed):
         self._store: list[list[Block]] = []  # for each replica; those on one device share theirs
         self._places: Array | None = None  # where in the store each row is, once all are there
         self._indices: list[Block] = []
+        for field in self._fields:
+            if isinstance(field.values, Hdf5Rows):  # the rest of a block is for the other workers
+                field.values.is_sparing = backend.team.size > 1
 
     def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
         order: Rows = range(self.rows)

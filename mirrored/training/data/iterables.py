@@ -85,8 +85,9 @@ class IterableFeed(Feed):
         steps = self.steps or 0
         order = range(number * steps, (number + 1) * steps) if self._is_endless else dataset._start_pass(seed, number)
         left = len(order) - start
+        shard = (lambda rows: self._shards(rows)[0]) if self.backend.team.size > 1 else None
         try:
-            with contextlib.closing(dataset._fetch(order[start:])) as items:
+            with contextlib.closing(dataset._fetch(order[start:], shard)) as items:
                 for pair in zip(order[start:], items, strict=True):
                     left -= 1
                     yield pair

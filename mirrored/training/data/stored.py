@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from mirrored.backends.base import Rows
 from mirrored.graph.tensor import Array
 
 _LEAST_BLOCK_BYTES = 256 << 10  # smaller reads cost more in calls than in bytes
+_PAGE_BYTES = 4096
 _WINDOW_BYTES = 512 << 20
 _LEAST_BLOCKS_A_WINDOW = 16
 
@@ -79,6 +80,8 @@ class Hdf5Rows(Stored):
         whole = chunk_rows * math.ceil(_LEAST_BLOCK_BYTES / (chunk_rows * self.row_bytes))
         most = room_on_host() // (2 * _LEAST_BLOCKS_A_WINDOW * self.row_bytes)
         self.block_rows = max(1, min(whole, most, len(self)))
+        self._chunk_rows = chunk_rows if dataset.chunks else max(1, _PAGE_BYTES // self.row_bytes)
+        self.is_sparing = False  # whether to read only the chunks of a block that are asked for
         self._buffer: Array | None = None
 
     def __getitem__(self, rows: slice) -> Self:
@@ -98,6 +101,7 @@ class Hdf5Rows(Stored):
             self._buffer = np.empty((slots * block_rows, *self.shape[1:]), self.dtype)
             self._slot_of = np.full(self.blocks + 1, -1)  # the extra one is for what empty slots hold
             self._holds: Array = np.full(slots, -1)
+            self._is_read = np.zeros((slots, block_rows), bool)
             self._used, self._clock = np.zeros(slots, np.int64), 0
 
     def read(self, rows: range) -> Array:
@@ -116,11 +120,32 @@ class Hdf5Rows(Stored):
         self._used[slots[slots >= 0]] = self._clock
         if (missing := wanted[slots < 0]).size:
             for block, slot in zip(missing.tolist(), np.argsort(self._used, kind="stable").tolist(), strict=False):
-                values = self.read(range(block * self.block_rows, (block + 1) * self.block_rows))
-                self._buffer[slot * self.block_rows :][: len(values)] = values
+                self._is_read[slot] = False
                 self._slot_of[self._holds[slot]], self._slot_of[block] = -1, slot
                 self._holds[slot], self._used[slot] = block, self._clock
+        for block, run in self._unread(blocks, within):
+            self._fill(block, run)
         return self._buffer, self._slot_of[blocks] * self.block_rows + within
+
+    def _unread(self, blocks: Array, within: Array) -> Iterator[tuple[int, range]]:
+        """The blocks that lack some of these rows, each with a run of its rows to read."""
+        lacking = ~self._is_read[self._slot_of[blocks], within]
+        if not self.is_sparing:
+            yield from ((block, range(self.block_rows)) for block in np.unique(blocks[lacking]).tolist())
+            return
+        for block in np.unique(blocks[lacking]).tolist():
+            first = self._span.start + block * self.block_rows  # in the file, where chunks are counted from
+            chunks = np.unique((first + within[lacking & (blocks == block)]) // self._chunk_rows)
+            for run in np.split(chunks, np.flatnonzero(np.diff(chunks) > 1) + 1):
+                start, stop = (int(end) * self._chunk_rows - first for end in (run[0], run[-1] + 1))
+                yield block, range(max(start, 0), min(stop, self.block_rows))
+
+    def _fill(self, block: int, rows: range) -> None:
+        assert self._buffer is not None
+        slot, first = self._slot_of[block], block * self.block_rows
+        values = self.read(range(first + rows.start, first + rows.stop))
+        self._buffer[slot * self.block_rows + rows.start :][: len(values)] = values
+        self._is_read[slot, rows.start : rows.stop] = True
 
 
 def open_hdf5(dataset: Any) -> Array | Stored:
