@@ -64,38 +64,37 @@ class _Evaluator:
         last_uses = {}
         for number, (op, args, dtype) in enumerate(formula.terms):
             if op == "literal":
-                self.literals[number] = _rounded(np.asarray(literals[args[0]]), dtype)
+                self.literals[number] = widen_array(np.asarray(literals[args[0]]).astype(dtypes.to_numpy(dtype)))
             elif op != "operand":
                 last_uses.update(dict.fromkeys(args, number))
         # Dropping a value at its last use lets the next one take its place in the cache.
-        self.spent: list[list[int]] = [[] for _ in formula.terms]
+        spent: list[list[int]] = [[] for _ in formula.terms]
         for used, number in last_uses.items():
             if used not in formula.results:
-                self.spent[number].append(used)
+                spent[number].append(used)
+        terms = list(enumerate(formula.terms))
+        self.operands = {number: args[0] for number, (op, args, _) in terms if op == "operand"}
+        # Looked up once, since on small tensors that would take longer than the arithmetic.
+        self.steps = [
+            (number, PRIMITIVES[op].evaluate, args, PRIMITIVES[op].is_reduction, dtypes.to_numpy(dtype), spent[number])
+            for number, (op, args, dtype) in terms
+            if op not in ("literal", "operand")
+        ]
 
     def run(self, block: _Block) -> None:
-        values = dict(self.literals)
-        for number, (op, args, dtype) in enumerate(self.formula.terms):
-            if op == "operand":
-                values[number] = widen_array(block.operands[args[0]])
-            elif op != "literal":
-                primitive, operands = PRIMITIVES[op], [values[arg] for arg in args]
-                assert primitive.evaluate
-                if primitive.is_reduction:
-                    result = primitive.evaluate(np.broadcast_to(operands[0], block.shape), self.formula.axes)
-                else:
-                    result = primitive.evaluate(*operands)
-                values[number] = _rounded(result, dtype)
-            for used in self.spent[number]:
+        values = self.literals | {number: widen_array(block.operands[at]) for number, at in self.operands.items()}
+        for number, evaluate, args, is_reduction, dtype, spent in self.steps:
+            assert evaluate
+            if is_reduction:
+                result = evaluate(np.broadcast_to(values[args[0]], block.shape), self.formula.axes)
+            else:
+                result = evaluate(*map(values.__getitem__, args))
+            is_ready = result.dtype is dtype and dtype.itemsize != 2
+            values[number] = result if is_ready else widen_array(result.astype(dtype, copy=False))
+            for used in spent:
                 del values[used]
         results = [values[number] for number in self.formula.results]
         # A later result must not be a view of an operand that an earlier one overwrites.
         results[1:] = [result if result.base is None else result.copy() for result in results[1:]]
         for output, result in zip(block.outputs, results, strict=True):
             output[...] = result
-
-
-def _rounded(value: Array, dtype: str) -> Array:
-    """`value` as `dtype` would hold it, but with halves kept in float32."""
-    value = value.astype(dtypes.to_numpy(dtype), copy=False)
-    return value.astype(np.float32) if dtype in dtypes.HALVES else value
