@@ -26,6 +26,7 @@ nav:
   - Data: data.md
   - Text and string columns: text.md
   - Saving and resuming: saving.md
+  - Exporting to ONNX: export.md
   - Clusters: clusters.md
   - Writing your own layer: custom-layers.md
   - Writing your own loop: custom-loops.md

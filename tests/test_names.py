@@ -54,7 +54,7 @@ def test_mapping_over_several_nests():
         ("initializers.OrthogonalInitializer", "`Orthogonal`"),
         ("saving.CustomObjectScope", "custom_object_scope"),
         ("tree.traverse", "map_structure"),
-        ("Model.export", "from Keras"),
+        ("export", "ONNX"),
         ("Optimizer.stateless_apply", "train_step"),
         ("Metric.stateless_update_state", "train_step"),
         ("Variable.transpose", "ops.transpose"),

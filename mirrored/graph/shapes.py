@@ -10,7 +10,7 @@ import numpy as np
 from mirrored.graph.elementwise import promote
 from mirrored.graph.primitive import Kind, Labels, Primitive, Spec
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
-from mirrored.graph.trace import emit
+from mirrored.graph.trace import emit, is_general
 
 # In the attributes of `slice` and `pad`, None stands for an axis that is left whole.
 _Ranges = Sequence[range | None]
@@ -43,7 +43,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         new = replaced(new, new.index(-1), x.size // known)
     if math.prod(new) != x.size or min(new, default=0) < 0:
         raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(shape)}.")
-    return x if new == x.shape else emit(RESHAPE, [x], shape=new)
+    return x if new == x.shape and not is_general() else emit(RESHAPE, [x], shape=new)
 
 
 def identity(x: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _unless_whole(picked: range, size: int) -> range | None:
 def slice_(x: Tensor, ranges: Sequence[range]) -> Tensor:
     """The elements at one range of indices along each axis."""
     picked = tuple(_unless_whole(r, size) for r, size in zip(ranges, x.shape, strict=True))
-    if all(r is None for r in picked):
+    if all(r is None for r in picked) and not is_general():
         return x
     return emit(SLICE, [x], ranges=picked)
 
@@ -97,7 +97,7 @@ def pad(x: Tensor, shape: Shape, ranges: Sequence[range], value: float = 0) -> T
     """The inverse of `slice_`: a tensor of `shape` with `x` at `ranges` and `value` elsewhere."""
     picked = [_unless_whole(r, size) for r, size in zip(ranges, shape, strict=True)]
     places = tuple(None if r is None else (r, size) for r, size in zip(picked, shape, strict=True))
-    return emit(PAD, [x], places=places, value=value) if any(places) else x
+    return emit(PAD, [x], places=places, value=value) if any(places) or is_general() else x
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -108,11 +108,22 @@ class ScratchTrace(Trace):
         return self.outer.read(cell) if self.outer else super().read(cell)
 
 
+GENERAL = "stands for other sizes too"  # a key among the notes
+
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def current_trace() -> Trace | None:
     return _current.get()
+
+
+def is_general() -> bool:
+    """Whether the trace in force stands for other sizes too, as when a model is exported.
+
+    It then keeps the nodes that do nothing at its own sizes, and each folded constant knows the node that made it.
+    """
+    trace = _current.get()
+    return trace is not None and GENERAL in trace.notes
 
 
 def active_trace() -> Trace:
@@ -145,7 +156,12 @@ def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Te
             raise _escaped(tensor)
         arrays.append(tensor.data)
     values = op.run(arrays, [dtype for _, dtype in results], attrs)
-    return tuple(Tensor(*spec, value) for spec, value in zip(results, values, strict=True))
+    outputs = tuple(Tensor(*spec, value) for spec, value in zip(results, values, strict=True))
+    if trace is not None and GENERAL in trace.notes:
+        node = Node(op, tuple(inputs), outputs, attrs)
+        for output in outputs:
+            output.node = node
+    return outputs
 
 
 def emit(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:

@@ -21,6 +21,7 @@ class Call:
 
     training: bool | None
     largest_id: Callable[[], float]  # that any layer under the outermost call looks up
+    layer: Any = None
 
     def has_ids_beyond(self, dtype: str) -> bool:
         """Whether a cast to this float dtype could turn an id into another."""

@@ -1,7 +1,7 @@
 """What a layer asks of its inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -15,6 +15,7 @@ class InputSpec:
     max_ndim: int | None = None
     min_ndim: int | None = None
     axes: dict[int, int | None] | None = None
+    name: str | None = field(default=None, kw_only=True)  # for an input of an exported model
 
     def check(self, x: Any) -> None:
         """Raise unless `x` fits."""

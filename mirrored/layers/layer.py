@@ -122,7 +122,8 @@ class Layer(Builder):
         if outer is None and (ledger := added_losses()):
             for layer in self._flatten_layers():
                 ledger.pop(layer, None)
-        call = Call(_pass_training(arguments, outer), outer.largest_id if outer else cache(partial(largest_id, self)))
+        largest = outer.largest_id if outer else cache(partial(largest_id, self))
+        call = Call(_pass_training(arguments, outer), largest, self)
         arguments.convert(lambda: self.compute_dtype == "float64" or call.has_ids_beyond("float32"))
         if self.autocast:
             self._cast_inputs(arguments, call)

@@ -2,13 +2,15 @@
 
 import copy
 import json
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, Generic, Self, TypeVar, cast
 
-from mirrored import naming, tree
+from mirrored import exporting, naming, tree
 from mirrored.cluster.joining import joined
+from mirrored.layers.arguments import Arguments
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, symbols
@@ -39,7 +41,6 @@ class _Overridable(Generic[T]):
 @omits(
     {
         "stateless_compute_loss compute_loss_and_updates": EAGER_LOOPS,
-        "export": "Save the model as `.keras`, and export it from Keras.",
         "make_train_function make_test_function make_predict_function": "Leave it out: the first call compiles.",
         "train_function test_function predict_function": "Use `train_on_batch` and its kin.",
         "get_state_tree set_state_tree": "Use `get_weights` and `set_weights`.",
@@ -57,6 +58,7 @@ class Model(Trainer):
     jit_compile, run_eagerly, steps_per_execution = True, False, 1
 
     _network: Network | None = None
+    _first_dtypes: Sequence[str] = ()  # of the inputs that it was built for, which `export` declares
     _was_given_graph: bool  # as opposed to a subclass that makes one from arguments of its own
     _not_in_config: tuple[str, ...] = ("inputs", "outputs")
 
@@ -76,6 +78,10 @@ class Model(Trainer):
         """Make every layer's weights, for inputs of this shape. The first call to the model does this too."""
         if type(self).build is Model.build:  # an override makes the weights by itself
             self.compute_output_shape(input_shape)
+
+    def _build_for(self, arguments: Arguments) -> None:
+        super()._build_for(arguments)
+        self._first_dtypes = [str(x.dtype) for x in tree.flatten(arguments.first) if hasattr(x, "dtype")]
 
     def _build_with(self, shapes: dict[str, Any]) -> None:
         if type(self).build is Model.build:  # its layers are built as they are reached
@@ -178,6 +184,21 @@ class Model(Trainer):
     def load_weights(self, filepath: FilePath, skip_mismatch: bool = False, by_name: bool = False) -> None:
         """Take the weights from a file of any format. If that fails, no weight changes."""
         persistence.load_weights(self, filepath, skip_mismatch, by_name)
+
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "onnx",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        opset_version: int | None = None,
+    ) -> None:
+        """Write what the model computes outside training to an ONNX file, atomically. This needs the extra `onnx`.
+
+        `input_signature` is a list that holds the inputs, with an `InputSpec`, an `Input` or an array for each. It
+        defaults to what the model declares, or was first called with. Sizes that are None stay dynamic.
+        """
+        exporting.export_model(self, filepath, format, verbose, input_signature, opset_version)
 
     def _last_symbols(self) -> Any:
         return self._network and self._network.outputs

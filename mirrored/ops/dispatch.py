@@ -1,6 +1,7 @@
 """What lets an op take the symbolic tensors of the functional API, which is defined far above it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,6 +12,8 @@ Result = TypeVar("Result")
 
 # Model files name ops by these keys, so they must never change.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+# While a model is exported: what to call in place of some ops. Each is first given the op's own definition.
+substitutes: ContextVar[dict[Any, Callable[..., Any]] | None] = ContextVar("substitutes", default=None)
 
 
 def operation(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -21,7 +24,8 @@ def operation(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
         for leaf in tree.flatten([args, kwargs]):
             if hasattr(leaf, "__symbolic_call__"):
                 return leaf.__symbolic_call__(op, args, kwargs)
-        return function(*args, **kwargs)
+        substitute = (table := substitutes.get()) and table.get(op)
+        return substitute(function, *args, **kwargs) if substitute else function(*args, **kwargs)
 
     OPERATIONS[function.__name__] = op
     return op

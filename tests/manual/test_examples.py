@@ -90,6 +90,13 @@ def test_the_u_net_finds_the_balls(run):
     assert figure("over union", output) > 45
 
 
+def test_the_served_model_reads_digits(run):
+    pytest.importorskip("onnxruntime")
+    output, _ = run("serving.py")
+    assert figure("Served accuracy", output) > 85
+    assert figure("from the model", output) < 1e-5
+
+
 def save_from_keras(path):
     """A classifier of the digits 0 to 4, in colour and at another size."""
     keras = pytest.importorskip("keras")
