@@ -45,4 +45,5 @@ def _form(node: Node) -> Hashable:
     attrs = {name: value for name, value in node.attrs.items() if name not in _SIZES}
     if window := attrs.get("window"):
         attrs["window"] = window.size, window.strides, window.dilation, window.padding
-    return node.op, len(node.inputs), len(node.outputs), len(node.attrs.get("bodies", ())), repr(attrs)
+    results = tuple(map(_kind, node.outputs))
+    return node.op, len(node.inputs), results, len(node.attrs.get("bodies", ())), repr(attrs)
