@@ -19,6 +19,7 @@ nav:
   - Examples: examples.md
   - Coming from Keras: keras.md
   - Several GPUs: gpus.md
+  - Large models: large-models.md
   - Scaling: scaling.md
   - One model per GPU: experiments.md
   - Devices: devices.md

@@ -111,7 +111,7 @@ _INSTEAD = {
         "Save the network from Keras with `model.save`, and open that file with `load_model`. "
         "In place of `preprocess_input`, use `layers.Rescaling` or `layers.Normalization`."
     ),
-    "distribution": "There is no model parallelism. To share each batch among several GPUs, use `MirroredStrategy`.",
+    "distribution": "Use `MirroredStrategy`, which shares out each batch, and shards the weights if it must.",
     "DTypePolicy FloatDTypePolicy dtype_policies": "Use `mixed_precision.Policy`.",
     "export": "Use `model.export(path)`, which writes ONNX.",
     "quantizers Quantizer distillation wrappers": "Save the model as `.keras`, and do this in Keras.",

@@ -37,6 +37,13 @@ class Initializer(serialization.Configurable):
     def _values(self, shape: Shape) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(self, shape, dtype=None)`.")
 
+    @property
+    def _repeats(self) -> bool:
+        """Whether it takes any shape, and would give the same values if it were called later."""
+        is_ours = type(self).__module__ == __name__
+        has_generator = isinstance(getattr(self, "_source", None), random.SeedGenerator)
+        return is_ours and not has_generator and not isinstance(self, Constant | Identity | Orthogonal)
+
 
 class Zeros(Initializer):
     def _values(self, shape: Shape) -> Array:

@@ -1,8 +1,11 @@
 """Variables: the state that steps read and update."""
 
+import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +15,9 @@ from mirrored.graph.elementwise import cast
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Array, Shape, Tensor, constant
 from mirrored.graph.trace import current_trace, tracing
-from mirrored.runtime.storage import Storage
+from mirrored.runtime.storage import Deferred, Storage
+
+_LEAST_DEFERRED_ELEMENTS = 1 << 18
 
 _compute_dtype: ContextVar[str | None] = ContextVar("compute_dtype", default=None)
 _assigned: ContextVar[set[Storage] | None] = ContextVar("assigned", default=None)
@@ -140,7 +145,15 @@ class Tally(Variable):
         super().__init__(initializer, shape, dtype, trainable=False, autocast=False, name=name)
 
 
-def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> Array:
+def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> Array | Deferred:
+    is_large = shape is not None and math.prod(shape) >= _LEAST_DEFERRED_ELEMENTS
+    if is_large and shape and getattr(initializer, "_repeats", False):
+        make = partial(_made_now, copy.copy(initializer), shape, dtype)
+        return Deferred(tuple(map(int, shape)), dtypes.to_numpy(dtype or "float32"), make)
+    return _made_now(initializer, shape, dtype)
+
+
+def _made_now(initializer: Any, shape: Shape | None, dtype: str | None) -> Array:
     with tracing(None), autocast(None):
         if callable(initializer):
             if shape is None:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class Workspace:
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
         self._blocks: dict[tuple[int, Slot], Block] = {}
+        self.users: WeakSet[Any] = WeakSet()  # the functions whose steps it is for
 
     def reserve(self, replica: int, slot: Slot, nbytes: int) -> Block:
         """A block of at least `nbytes`. Programs that were bound to a smaller one keep theirs."""
@@ -49,6 +51,16 @@ class Workspace:
             allocate = self.backend.allocate_on_host if slot == HOST else self.backend.allocate_for_program
             block = self._blocks[replica, slot] = allocate(replica, nbytes)
         return block
+
+    def bytes_on(self, replica: int) -> int:
+        return sum(block.nbytes for (owner, slot), block in self._blocks.items() if owner == replica and slot != HOST)
+
+    def clear(self) -> None:
+        """Give up all its memory, and the steps that are bound to it."""
+        self.backend.synchronize()
+        for user in self.users:
+            user.forget_steps()
+        self._blocks = {}
 
     def copy(self) -> "Workspace":
         """One with the same blocks, which grows by itself."""

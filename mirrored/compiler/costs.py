@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from mirrored.compiler.program import Instruction
+from mirrored.compiler.program import Instruction, Program, with_repeats
 from mirrored.devices.interconnect import Processor, Topology
 from mirrored.devices.links import link_model
 from mirrored.graph import dtypes
@@ -36,6 +36,13 @@ class Costs:
     def bucket_bytes(self) -> float:
         """Large enough that latency matters little. The last bucket hides behind nothing, so no larger."""
         return min(4 * self.replicas * self._wire.latency * self._wire.bytes_a_second, _MOST_BUCKET_BYTES)
+
+    def step_seconds(self, program: Program) -> float:
+        """The first replica's kernels, and the part of its transfers that does not hide behind them."""
+        own = [(i, times) for i, times in with_repeats(program.instructions) if i.lane.replica == 0]
+        pulled = sum(times * i.outputs[0].nbytes for i, times in own if i.op == "copy")
+        work = sum(times * instruction_seconds(i, self.processor) for i, times in own if i.op != "copy")
+        return work + self._EXPOSED * pulled / self._wire.bytes_a_second
 
     def passing(self, nbytes: float) -> float:
         """Reading or writing so much memory."""

@@ -31,6 +31,7 @@ from mirrored.graph.primitive import PRIMITIVES
 # Buckets that travel beside the backward pass take turns on one stream, so they can share an inbox.
 _BACKGROUND_INBOX = Slot("mailbox", -1)
 _PIECE_BYTES = 1 << 21
+_HOST_RING_BYTES = 1 << 26
 
 _Places = Sequence[Buffer]  # where one piece of data lies, or is to lie, on each replica
 _Parts = Sequence[range]  # of a flat buffer, one for each replica
@@ -38,12 +39,19 @@ _Journey = tuple[_Places, routes.Route]
 
 
 class Collectives:
-    """Those of one program. "host" is the direct algorithm on a topology with no links."""
+    """Those of one program. "host" is the direct algorithm on a topology with no links.
 
-    def __init__(self, topology: Topology, algorithm: str, new_slot: Callable[[str], Slot]) -> None:
+    With `saves_memory`, buffers are free again soon after an exchange, even if that may make a replica wait.
+    """
+
+    def __init__(
+        self, topology: Topology, algorithm: str, new_slot: Callable[[str], Slot], saves_memory: bool = False
+    ) -> None:
         self.topology, self.algorithm, self.new_slot = topology, algorithm, new_slot
         self.replicas = range(len(topology.names))
+        self.saves_memory = saves_memory
         self.host_bytes = [0 for _ in self.replicas]
+        self._host_offsets = [0 for _ in self.replicas]  # where each replica stages next
 
     def all_reduce(
         self, buckets: _Places, op: str, background: bool = False, sent_as: str | None = None
@@ -76,7 +84,7 @@ class Collectives:
         # Journeys along one tree meet at its forks, where a replica would have two sums to make in a round.
         for turn in [[journey] for journey in journeys] if algorithm == "tree" else [journeys]:
             instructions += self._collect(turn, "sum", stream, inbox)
-        if sent[0].dtype == wide:
+        if sent[0].dtype == wide and not self.saves_memory:
             return instructions, sent[0].slot
         return instructions + [formula.assign(y, pieces[y.replica][y.replica], stream) for y in totals], slot
 
@@ -176,16 +184,23 @@ class Collectives:
         """One round's copies to the host, each made once for all its readers, and then each receiver's copies."""
         staged: dict[Buffer, Buffer] = {}
         copies = defaultdict(list)
+        if self.saves_memory:  # the readers of earlier rounds are listed already, so the staging area can be a ring
+            self._host_offsets = [0 if offset > _HOST_RING_BYTES else offset for offset in self._host_offsets]
         for source, target in sorted(hops, key=lambda hop: self._turn(hop[0].replica, hop[1].replica)):
             if self.topology.links[source.replica][target.replica] != NO_ACCESS:
                 copies[target.replica].append(_copy(source, target, stream))
                 continue
             if source not in staged:
-                staged[source] = source._replace(slot=HOST, offset=self.host_bytes[source.replica])
-                self.host_bytes[source.replica] += aligned(source.nbytes)
+                staged[source] = self._staging_place(source)
             copies[target.replica] += _copies_in_pieces(staged[source], target, stream)
         outward = STAGING_STREAM if stream == EXCHANGE_STREAM else stream
         return [i for source, target in staged.items() for i in _copies_in_pieces(source, target, outward)], copies
+
+    def _staging_place(self, source: Buffer) -> Buffer:
+        replica, offset = source.replica, self._host_offsets[source.replica]
+        self._host_offsets[replica] += aligned(source.nbytes)
+        self.host_bytes[replica] = max(self.host_bytes[replica], self._host_offsets[replica])
+        return source._replace(slot=HOST, offset=offset)
 
 
 def concatenate(parts: _Places, axis: int, result: Buffer, stream: int = MAIN_STREAM) -> Iterator[Instruction]:

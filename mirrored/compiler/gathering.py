@@ -44,6 +44,8 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
         own = max(whole / costs.replicas, costs.passing(sum(node.output.nbytes for node in products)))
         reducing = own + min(costs.reducing(sent) + update, costs.scattering(scattered) + shared_update)
         operands = {x for node in products for x in node.inputs if isinstance(graph.layouts.get(x), Split)}
+        if graph.sharded_state and sum(x.nbytes for x in operands) > 4 * size / costs.replicas:
+            continue  # they are kept until the update, and would take more memory than the gradient's shard
         shared = whole / costs.replicas if [node.op for node in products] == [MATMUL] else whole
         if sum(costs.gathering(x.nbytes) for x in operands) + min(whole + update, shared + shared_update) < reducing:
             chosen.update(node.output for node in products)

@@ -25,6 +25,7 @@ from mirrored.compiler.program import (
 from mirrored.compiler.sharding import hidden_by_updates
 from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
+from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.reductions import ALL_FINITE
 from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
@@ -41,7 +42,7 @@ class _Lowering:
         self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
-        self.collectives = exchange.Collectives(topology, algorithm, self.new_slot)
+        self.collectives = exchange.Collectives(topology, algorithm, self.new_slot, bool(graph.sharded_state))
         self.network = NetworkCollectives(shards, self.first, self.new_slot) if topology._nodes else None
         self.start_on(graph, graph.sources | placement.direct_stores(graph))
 
@@ -84,10 +85,13 @@ class _Lowering:
             if slot.kind == "state" and isinstance(layout := self.graph.layouts.get(x), Shares | Partial)
         }
         split = {slot for x, slot in stores.items() if self.is_split(x)}
-        before, after, completed = self.completions(spread, instructions)
+        in_place = {number: layout for number, layout in spread.items() if number not in self.graph.sharded_state}
+        before, after, completed = self.completions(in_place, instructions)
         useful = [i for i in (*before, *instructions, *after) if i.has_effect]
         host_bytes = self.collectives.host_bytes[: len(self.shards)]
-        return Program(useful, self.shards, self.constants, bound, split, host_bytes, spread, completed)
+        return Program(
+            useful, self.shards, self.constants, bound, split, host_bytes, in_place, completed, self.graph.sharded_state
+        )
 
     def completions(
         self, spread: Mapping[int, Layout], instructions: Sequence[Instruction]
@@ -107,7 +111,12 @@ class _Lowering:
         return [each for own in copies.values() for each in own], after, frozenset(hidden)
 
     def wholes(self, x: Tensor, slot: Slot) -> tuple[Buffer, ...]:
-        return tuple(Buffer.dense(replica, slot, (x.size,), x.dtype) for replica in self.replicas)
+        """All that each replica has of a variable."""
+        parts = self.graph.sharded_state[slot.number].parts if self.is_compact(slot) else None
+        return tuple(Buffer.dense(r, slot, (len(parts[r]) if parts else x.size,), x.dtype) for r in self.replicas)
+
+    def is_compact(self, slot: Slot) -> bool:
+        return slot.kind == "state" and slot.number in self.graph.sharded_state
 
     def new_slot(self, kind: str) -> Slot:
         return Slot(kind, next(self.numbers))
@@ -119,7 +128,8 @@ class _Lowering:
             yield from lower_control(node, self)
         elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
-            yield from (self.network or self.collectives).all_gather(pieces, results, node.attrs["background"])
+            beside = node.attrs["background"] or node.attrs.get("prefetch", False)
+            yield from (self.network or self.collectives).all_gather(pieces, results, beside)
         else:
             for replica in self.replicas:
                 for instruction in self.local(node, replica):
@@ -166,7 +176,8 @@ class _Lowering:
             yield Instruction("fused", Lane(replica), inputs, outputs, attrs)
         else:
             is_replicated = not any(map(self.graph.layouts.get, node.outputs))
-            yield Instruction(node.op.name, Lane(replica), inputs, outputs, node.attrs, is_replicated=is_replicated)
+            attrs = {"size": outputs[0].shape[1]} if node.op is SCATTER_ADD else node.attrs  # the table may be a shard
+            yield Instruction(node.op.name, Lane(replica), inputs, outputs, attrs, is_replicated=is_replicated)
 
     def has_nothing_to_read(self, node: Node, replica: int) -> bool:
         return any(0 in self.shape(x, replica) for x in ([node.attrs["domain"]] if node.op is FUSED else node.inputs))
@@ -184,9 +195,9 @@ class _Lowering:
         return tuple(self.in_slot(x, replica, slot) for replica in self.replicas)
 
     def in_slot(self, x: Tensor, replica: int, slot: Slot, offset: int = 0) -> Buffer:
-        """A variable or a bucket has room for all the shares, and each lies in its own place."""
+        """A bucket, or a variable that is not kept in shards, has room for all the shares, each in its own place."""
         layout = self.graph.layouts.get(x)
-        if isinstance(layout, Shares) and slot.kind != "temporary":
+        if isinstance(layout, Shares) and slot.kind != "temporary" and not self.is_compact(slot):
             return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[replica])
         return Buffer.dense(replica, slot, self.shape(x, replica), x.dtype, offset)
 

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from mirrored.compiler.policy import FASTEST
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM, Instruction, Program, Slot, aligned
 
 _Key = tuple[int, Slot]
@@ -13,20 +16,40 @@ _SMALL_BYTES = 1 << 14
 
 def plan_memory(program: Program) -> Program:
     instructions = list(_in_line(program.instructions))
-    sizes, lives = _lives(instructions, len(program.shards))
+    sizes, lives = _lives(instructions, len(program.shards), bool(program.sharded_state))
+    offsets = (_in_order_of_birth if program.policy == FASTEST else _largest_first)(sizes, lives)
+    ends = [(replica, offset + sizes[replica, slot]) for (replica, slot), offset in offsets.items()]
+    arenas = [max((end for owner, end in ends if owner == r), default=0) for r in range(len(program.shards))]
+    return replace(program, offsets=offsets, arena_bytes=arenas)
+
+
+def _largest_first(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
+    """Each goes as low as those that live at the same time allow. That is slower to plan, but leaves fewer gaps."""
+    keys = sorted(sizes, key=lambda key: -sizes[key])
+    replicas, births, deaths, nbytes = np.array([(k[0], *lives[k], sizes[k]) for k in keys], np.int64).reshape(-1, 4).T
+    starts = np.zeros(len(keys), np.int64)
+    for n in range(len(keys)):
+        beside = np.flatnonzero((replicas[:n] == replicas[n]) & (births[:n] <= deaths[n]) & (deaths[:n] >= births[n]))
+        beside = beside[np.argsort(starts[beside])]
+        free_from = np.maximum.accumulate([0, *(starts[beside] + nbytes[beside])])
+        starts[n] = free_from[np.argmax([*(starts[beside] - free_from[:-1] >= nbytes[n]), True])]
+    return dict(zip(keys, starts.tolist(), strict=True))
+
+
+def _in_order_of_birth(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
     born: dict[int, list[_Key]] = defaultdict(list)
     dying: dict[int, list[_Key]] = defaultdict(list)
     for key, (birth, death) in lives.items():
         born[birth].append(key)
         dying[death].append(key)
-    arenas = [_Arena() for _ in program.shards]
+    arenas: dict[int, _Arena] = defaultdict(_Arena)
     offsets = {}
-    for position in range(len(instructions)):
+    for position in sorted(born.keys() | dying.keys()):
         for key in born[position]:
             offsets[key] = arenas[key[0]].take(sizes[key])
         for key in dying[position]:
             arenas[key[0]].give_back(offsets[key], sizes[key])
-    return replace(program, offsets=offsets, arena_bytes=[arena.size for arena in arenas])
+    return offsets
 
 
 def _in_line(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -38,7 +61,9 @@ def _in_line(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
             yield instruction
 
 
-def _lives(instructions: list[Instruction], replicas: int) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
+def _lives(
+    instructions: list[Instruction], replicas: int, saves_memory: bool
+) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
     """Each temporary's size, and the first and last positions at which it needs its memory."""
     sizes: dict[_Key, int] = {}
     lives: dict[_Key, tuple[int, int]] = {}
@@ -59,7 +84,9 @@ def _lives(instructions: list[Instruction], replicas: int) -> tuple[dict[_Key, i
             if buffer.slot.kind in ("temporary", "mailbox"):
                 key = buffer.replica, buffer.slot
                 size = sizes[key] = max(sizes.get(key, 0), aligned(buffer.span()[1]))
-                lingers = travels or buffer.slot.kind == "mailbox" or (death > position and size <= _SMALL_BYTES)
+                is_small = size <= _SMALL_BYTES
+                is_shared = (travels or buffer.slot.kind == "mailbox") and (is_small or not saves_memory)
+                lingers = is_shared or (death > position and is_small)
                 first, last = lives.get(key, (birth, death))
                 lives[key] = first, never if lingers else max(last, death)
     return sizes, lives

@@ -34,7 +34,7 @@ def _after_the_exchange(graph: Graph, feeding: set[Node]) -> dict[Node, None]:
     for node in graph.nodes:
         if not travelling.isdisjoint(map(graph.base, node.inputs)):
             last[node] = None
-        if node in last or (node not in feeding and node.op.is_collective):
+        if node in last or (node not in feeding and node.op.is_collective and not node.attrs.get("prefetch")):
             travelling.update(node.outputs)
     return last
 
@@ -72,7 +72,7 @@ def _from_weights_alone(graph: Graph) -> dict[Node, None]:
     known = {x for x, slot in graph.sources.items() if slot.kind == "state"}
     early: dict[Node, None] = {}
     for node in graph.nodes:
-        if node.op.kind not in _LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
+        if node.op.kind is not Kind.LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
             continue
         ready = all(x.data is not None or x in known for x in map(graph.base, node.inputs))
         if ready and max(y.size for y in node.outputs) <= 2 * sum(x.size for x in node.inputs):

@@ -37,10 +37,10 @@ def partition(
         is_partial = slot.kind == "state" and slot.number in graph.accumulators
         is_batch = slot.kind == "input" and slot.number not in graph.whole_inputs
         layouts[x] = Split(0) if is_batch else Partial() if is_partial else None
-    return _Partitioner(replace(graph, layouts=layouts), shards, gathered, whole_outputs).run()
+    return Partitioner(replace(graph, layouts=layouts), shards, gathered, whole_outputs).run()
 
 
-class _Partitioner:
+class Partitioner:
     def __init__(
         self, graph: Graph, shards: tuple[range, ...], gathered: Collection[Tensor], whole_outputs: bool
     ) -> None:
@@ -70,7 +70,7 @@ class _Partitioner:
         return self.graph.with_nodes(self.nodes)
 
     def partition_body(self, body: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> Graph:
-        inner = _Partitioner(replace(body, layouts=dict(zip(body.inputs, inputs, strict=True))), self.shards, (), False)
+        inner = Partitioner(replace(body, layouts=dict(zip(body.inputs, inputs, strict=True))), self.shards, (), False)
         inner.returned = results
         return inner.run()
 
@@ -169,15 +169,15 @@ class _Partitioner:
     def reduce(self, x: Tensor, layout: Layout) -> Tensor:
         assert isinstance(layout, Partial)
         if x.dtype in dtypes.HALVES:
-            total = self.reduce(self.add(CAST, x, layout, dtype="float32"), layout)
-            return self.add(CAST, total, None, dtype=x.dtype)
-        return self.add(ALL_REDUCE, x, None, reduction=layout.op)
+            total = self.reduce(self.add(CAST, [x], layout, dtype="float32"), layout)
+            return self.add(CAST, [total], None, dtype=x.dtype)
+        return self.add(ALL_REDUCE, [x], None, reduction=layout.op)
 
     def gather(self, x: Tensor, split: Split) -> Tensor:
         row = split.inner * math.prod(x.shape[split.axis + 1 :])
         shape = (math.prod(x.shape[: split.axis]) * split.outer, self.batch * row)
-        rows = self.add(RESHAPE, x, Split(1, 1, row), shape=shape)
-        return self.add(RESHAPE, self.add(ALL_GATHER, rows, None, background=self.can_wait), None, shape=x.shape)
+        rows = self.add(RESHAPE, [x], Split(1, 1, row), shape=shape)
+        return self.add(RESHAPE, [self.add(ALL_GATHER, [rows], None, background=self.can_wait)], None, shape=x.shape)
 
     def shard(self, x: Tensor, split: Split, depth: int) -> Tensor:
         node = self.producers.get(x)
@@ -186,13 +186,13 @@ class _Partitioner:
             self.place(local, _split_label(local, split.axis - x.ndim, split), depth + 1)
             return local.output
         if split.outer == 1:
-            return self.add(SHARD, x, split)
+            return self.add(SHARD, [x], split)
         shape = (*x.shape[: split.axis], split.outer, self.batch * split.inner, *x.shape[split.axis + 1 :])
-        rows = self.add(SHARD, self.add(RESHAPE, x, None, shape=shape), Split(split.axis + 1, 1, split.inner))
-        return self.add(RESHAPE, rows, split, shape=x.shape)
+        rows = self.add(SHARD, [self.add(RESHAPE, [x], None, shape=shape)], Split(split.axis + 1, 1, split.inner))
+        return self.add(RESHAPE, [rows], split, shape=x.shape)
 
-    def add(self, op: Primitive, x: Tensor, layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, (x,), layout, **attrs))
+    def add(self, op: Primitive, inputs: Sequence[Tensor], layout: Layout, **attrs: Any) -> Tensor:
+        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
         return self.nodes[-1].output
 
 

@@ -26,11 +26,15 @@ from mirrored.compiler.narrowing import narrow_gradients
 from mirrored.compiler.network import give_way
 from mirrored.compiler.overlap import overlap
 from mirrored.compiler.partition import partition
+from mirrored.compiler.policy import FASTEST, MemoryPolicy
 from mirrored.compiler.program import Program
+from mirrored.compiler.recompute import recompute_activations
 from mirrored.compiler.schedule import add_waits, in_order_of_time
-from mirrored.compiler.sharding import shard_updates
+from mirrored.compiler.sharded_tables import look_up_in_shards
+from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sharded_state
 from mirrored.compiler.simplify import keep_half_copies, simplify
 from mirrored.compiler.transposes import sink_transposes
+from mirrored.compiler.weight_gathers import gather_weights
 from mirrored.devices.device import Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Node
@@ -51,11 +55,11 @@ def compile_graph(
     topology: Topology,
     placement: Placement,
     has_kernel: Callable[[Node], bool],
-    rolled: bool = False,
+    policy: MemoryPolicy = FASTEST,
 ) -> Program:
     """For a replica on each device of `topology`.
 
-    A `rolled` program cannot run, but tells what it would take, and costs no more to make for a longer loop.
+    The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
     """
     shards = shard_rows(batch, len(topology.names))
     is_split = len(shards) > 1 and batch > 1
@@ -64,15 +68,30 @@ def compile_graph(
     for rewrite in (simplify, sink_transposes):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run(keep_half_copies, graph)
+    if policy.shards_state:
+        graph = with_sharded_state(graph, len(shards))
     if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)
+    if policy.shards_state:
+        graph = _run(look_up_in_shards, graph, shards)
+    if policy.recomputation:
+        graph = _run(recompute_activations, graph, policy.recomputation)
+    if policy.shards_state:
+        graph = _run(gather_weights, _run(shard_all_updates, graph))
+    elif is_split and not topology._nodes:
+        graph = _run(shard_updates, graph, Costs(topology))
     for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._nodes:
         graph = _run(give_way, graph)
-    program = plan_memory(lower(graph, shards, topology, placement.all_reduce))
-    return program if rolled else linearize(program, partial(_schedule, topology=topology))
+    return plan_memory(replace(lower(graph, shards, topology, placement.all_reduce), policy=policy))
+
+
+@without_collecting()
+def finish(program: Program, topology: Topology) -> Program:
+    """The program as a back end runs it: with plain instructions only, and the waits between its streams."""
+    return linearize(program, partial(_schedule, topology=topology))
 
 
 def _schedule(program: Program, topology: Topology) -> Program:
@@ -87,9 +106,7 @@ def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gra
     graph, costs = spread(), Costs(topology)
     if topology._speeds.alike and (gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype))):
         graph = spread(gathered)
-    if gradient_dtype:
-        graph = _run(narrow_gradients, graph, gradient_dtype)
-    return _run(shard_updates, graph, costs) if may_spread_state else graph
+    return _run(narrow_gradients, graph, gradient_dtype) if gradient_dtype else graph
 
 
 def _run_in_bodies_too(rewrite: Callable[..., Graph], graph: Graph, *arguments: Any) -> Graph:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mirrored.compiler.layouts import Partial, Shares
+from mirrored.compiler.policy import FASTEST, MemoryPolicy
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.tensor import Array, Shape
@@ -163,7 +164,7 @@ def with_repeats(instructions: Iterable[Instruction], times: int = 1) -> Iterato
             yield from with_repeats(body, times * len(instruction.attrs.get("steps", [0])))
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     instructions: list[Instruction]  # in one legal order
     shards: tuple[range, ...]  # each replica's rows of the batch
@@ -173,6 +174,8 @@ class Program:
     host_bytes: list[int]
     spread: dict[int, Shares | Partial] = field(default_factory=dict)  # by number, state that no replica keeps whole
     completed: frozenset[Slot] = frozenset()  # except for these dtypes of it, which the step ends by gathering
+    sharded_state: dict[int, Shares] = field(default_factory=dict)  # state whose slot holds only the replica's part
+    policy: MemoryPolicy = FASTEST
     arena_bytes: list[int] = field(default_factory=list)
     offsets: dict[tuple[int, Slot], int] = field(default_factory=dict)  # by replica, for what lies in the arena
     basic_blocks: tuple[BasicBlock, ...] = ()  # none if it has no `while` and no branch
@@ -186,6 +189,10 @@ class Program:
         """The bound slot or the arena that holds the buffer's slot, and where in it that starts."""
         offset = self.offsets.get((buffer.replica, buffer.slot))
         return (buffer.slot, 0) if offset is None else (ARENA, offset)
+
+    def state_bytes(self, replica: int) -> int:
+        """What the variables take on a replica's device, with their 16-bit copies."""
+        return sum(buffers[replica].nbytes for slot, buffers in self.bound.items() if slot.kind == "state")
 
     def bytes_held(self, replica: int) -> int:
         """What the program and its variables take on a replica's device."""

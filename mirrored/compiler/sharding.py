@@ -16,7 +16,9 @@ from mirrored.compiler.layouts import Layout, Partial, Shares, even_parts
 from mirrored.compiler.narrowing import unwidened
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Lane, Slot
-from mirrored.graph.elementwise import BROADCAST
+from mirrored.compiler.sharded_tables import by_rows, scatter_into_own_rows
+from mirrored.graph.elementwise import BROADCAST, CAST
+from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
@@ -24,6 +26,7 @@ from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 _ALIGNED_ELEMENTS = 64
+_LEAST_SHARDED_ELEMENTS = 4096  # a smaller variable is not worth a gather
 _ALIGNED_ROWS = 8  # for the tensor cores
 
 
@@ -36,6 +39,29 @@ def shard_updates(graph: Graph, costs: Costs) -> Graph:
             if update and all(layout.parts) and finder.saving(update, costs) > 0:
                 shares.update(dict.fromkeys(update.values, layout))
     return _Rewriter(graph, shares).run() if shares else graph
+
+
+def with_sharded_state(graph: Graph, replicas: int) -> Graph:
+    """Decide to keep every large variable in shards. The choice depends only on its shape, so all programs agree."""
+    layouts = {
+        slot.number: shares_of(x.shape, replicas)
+        for x, slot in graph.sources.items()
+        if slot.kind == "state" and x.size >= _LEAST_SHARDED_ELEMENTS
+    }
+    return replace(graph, sharded_state=layouts, accumulators=frozenset())  # so every step adds to their shards
+
+
+def shard_all_updates(graph: Graph) -> Graph:
+    """Store each of those variables in shards, whatever that costs.
+
+    An update that needs all of a weight, as a constraint does, is done on every replica, and each keeps its part.
+    """
+    layouts = graph.sharded_state
+    finder, shares = _Finder(graph), dict[Tensor, Shares]()
+    for node in graph.nodes:
+        if (number := stored_state(node)) in layouts and (update := finder.update(node.inputs[0])):
+            shares.update(dict.fromkeys(update.values, layouts[number]))
+    return _Rewriter(graph, shares).run()
 
 
 def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, int], costs: Costs) -> list[Slot]:
@@ -141,26 +167,41 @@ class _Rewriter:
         self.makers = graph.producers()
         self.nodes: list[Node] = []
         self.known: dict[tuple[int, Shares], Tensor] = {}
+        # What follows from sharded variables alone, element by element, such as the squares in a penalty.
+        self.from_state = {
+            x: layout
+            for x, slot in graph.sources.items()
+            if slot.kind == "state" and (layout := graph.sharded_state.get(slot.number)) and not graph.layouts.get(x)
+        }
 
     def run(self) -> Graph:
         sums = (n for n in self.graph.nodes if _is_sum(n) and n.output in self.shares)
         totals = {unwidened(node, self.makers): node.output for node in sums}
         for node in self.graph.nodes:
-            if _takes_shares(node) and any(x in self.shares for x in node.inputs):
-                self.finish(node)
+            if _takes_shares(node) and any(layouts := self.operand_layouts(node)):
+                self.finish(node, layouts)
                 continue
             self.nodes.append(node)
+            large = [self.from_state.get(x) for x in node.inputs if x.size > 1]
+            if _is_pointwise(node) and large and all(large) and large[0]:
+                self.from_state[node.output] = large[0]
             # Now, so that nothing recurses far, and so that a gradient sets off as soon as it is made.
             for x in (node.output, *(totals[y] for y in node.outputs if y in totals)):
                 if x in self.shares:
                     self.share(x, self.shares[x])
         return self.graph.with_nodes(self.nodes)
 
-    def finish(self, node: Node) -> None:
-        inputs = [self.share(x, self.shares[x]) if x in self.shares else x for x in node.inputs]
+    def operand_layouts(self, node: Node) -> list[Shares | None]:
+        """For a node that can take its operands in shares: those that it should."""
+        if (number := stored_state(node)) is not None and self.graph.sharded_state:
+            return [self.graph.sharded_state.get(number)]
+        return [self.shares.get(x) or self.from_state.get(x) for x in node.inputs]
+
+    def finish(self, node: Node, layouts: Sequence[Shares | None]) -> None:
+        inputs = [self.share(x, layout) if layout else x for x, layout in zip(node.inputs, layouts, strict=True)]
         y = node.output
         if node.op is STORE:
-            self.add(STORE, inputs, self.shares[node.inputs[0]], **node.attrs)
+            self.add(STORE, inputs, layouts[0], **node.attrs)
         elif node.op is ALL_FINITE:
             self.nodes += self.graph.checked_by_all(tuple(inputs), y)
         else:
@@ -179,7 +220,7 @@ class _Rewriter:
 
     def compute(self, x: Tensor, layout: Shares) -> Tensor:
         node, slot, flat = self.makers.get(x), self.graph.sources.get(x), (x.size,)
-        if slot and slot.kind == "state":
+        if slot and slot.kind == "state" and self.graph.sharded_state.get(slot.number, layout) == layout:
             own = Tensor(flat, x.dtype)
             self.graph.sources[own], self.graph.layouts[own] = slot, layout
             return own
@@ -188,12 +229,18 @@ class _Rewriter:
         if node and _is_pointwise(node):
             attrs = {"shape": flat} if node.op is BROADCAST else node.attrs
             return self.add(node.op, [self.share(y, layout) for y in node.inputs], layout, **attrs)
+        if self.graph.sharded_state and x not in self.shares:  # something else needs the whole of it
+            node = None
         if node and _is_sum(node):
             partial = self.add(RESHAPE, [unwidened(node, self.makers)], Partial(), shape=flat)
             return self.add(ALL_REDUCE, [partial], layout, dtype=x.dtype, **node.attrs)
         if node and node.op is MATMUL and x.ndim == 2 and all(part.start % x.shape[1] == 0 for part in layout.parts):
             return self.add(RESHAPE, [self.own_rows(node, layout)], layout, shape=flat)
-        return self.add(SHARD, [self.add(RESHAPE, [x], None, shape=flat)], layout)
+        if node and node.op is SCATTER_ADD and self.graph.sharded_state and (rows := by_rows(layout, x)):
+            return self.add(RESHAPE, [scatter_into_own_rows(node, rows, self.add)], layout, shape=flat)
+        view = self.add(SHARD, [self.add(RESHAPE, [x], None, shape=flat)], layout)
+        # A copy lets the whole tensor go at once, and not only after the update.
+        return self.add(CAST, [view], layout, dtype=x.dtype, alone=True) if self.graph.sharded_state else view
 
     def own_rows(self, product: Node, layout: Shares) -> Tensor:
         (a, b), y = product.inputs, product.output

@@ -21,6 +21,8 @@ class Placement(NamedTuple):
     sync_batch_norm: bool = True
     team: Team = ALONE
     topology: Topology | None = None  # of all the workers, if there are several
+    shard_weights: bool | str = "auto"
+    recompute: bool | str = "auto"
 
 
 # The scopes that this thread is inside, innermost last, each with what its end must undo.

@@ -30,14 +30,23 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         all_reduce: str = "auto",
         gradient_dtype: str | None = None,
         sync_batch_norm: bool = True,
+        shard_weights: bool | str = "auto",
+        recompute: bool | str = "auto",
         timeout: float = 600,
     ) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
             raise ValueError(f"`timeout` must be a number of seconds, more than zero, but got {timeout!r}.")
         self._team: Team = joining.join(float(timeout))
+        if shard_weights is True and self._team.size > 1:
+            raise ValueError("`shard_weights=True` needs all the replicas in one process: use `MirroredStrategy`.")
         with self._team.together():
             super().__init__(
-                devices, all_reduce=all_reduce, gradient_dtype=gradient_dtype, sync_batch_norm=sync_batch_norm
+                devices,
+                all_reduce=all_reduce,
+                gradient_dtype=gradient_dtype,
+                sync_batch_norm=sync_batch_norm,
+                shard_weights=shard_weights,
+                recompute=recompute,
             )
             sharing.share_seeds(self._team)
 
@@ -45,6 +54,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         options = {
             "`gradient_dtype`": self._gradient_dtype,
             "`sync_batch_norm`": self._sync_batch_norm,
+            **{f"`{name}`": value for name, value in self._savings.items()},
             "the kind of device": offered[0].kind,
         }
         offers = list(self._team.meet("making the strategy", options, allotment.offer(offered)).values())

@@ -21,6 +21,10 @@ class MirroredStrategy(Scope):
     bucket from its size and the links. A `gradient_dtype` of "float16" or "bfloat16" halves the bytes that
     gradients take on the way; they are still added in float32. With `sync_batch_norm=False`, each replica's
     BatchNormalization goes by its own rows: that waits less, but the result depends on the number of replicas.
+
+    Two options trade time for memory, and change no result. With `shard_weights`, each replica keeps only its own part
+    of the weights, gradients and optimizer state. With `recompute`, the backward pass makes activations again in place
+    of keeping them. "auto" uses either only as far as a step needs it to fit.
     """
 
     def __init__(
@@ -30,6 +34,8 @@ class MirroredStrategy(Scope):
         all_reduce: str = "auto",
         gradient_dtype: str | None = None,
         sync_batch_norm: bool = True,
+        shard_weights: bool | str = "auto",
+        recompute: bool | str = "auto",
     ) -> None:
         if all_reduce not in _ALGORITHMS:
             raise ValueError(f"`all_reduce` must be one of {list(_ALGORITHMS)}, but got {all_reduce!r}.")
@@ -37,6 +43,10 @@ class MirroredStrategy(Scope):
             raise ValueError(f"`gradient_dtype` must be 'float16', 'bfloat16' or None, but got {gradient_dtype!r}.")
         if not isinstance(sync_batch_norm, bool):
             raise ValueError(f"`sync_batch_norm` must be True or False, but got {sync_batch_norm!r}.")
+        self._savings: dict[str, Any] = {"shard_weights": shard_weights, "recompute": recompute}
+        for name, value in self._savings.items():
+            if not isinstance(value, bool) and value != "auto":
+                raise ValueError(f"`{name}` must be 'auto', True or False, but got {value!r}.")
         self._sync_batch_norm = sync_batch_norm
         self._all_reduce, self._gradient_dtype = all_reduce, gradient_dtype and dtypes.standardize(gradient_dtype)
         offered = discovery.resolve((discovery.list_devices("gpu") or [CPU]) if devices is None else devices)
@@ -75,7 +85,7 @@ class MirroredStrategy(Scope):
 
     @property
     def _placement(self) -> Placement:
-        return Placement(self._devices, self._all_reduce, self._gradient_dtype, self._sync_batch_norm)
+        return Placement(self._devices, self._all_reduce, self._gradient_dtype, self._sync_batch_norm, **self._savings)
 
     def __repr__(self) -> str:
         chosen = self._placement._asdict()

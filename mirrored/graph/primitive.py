@@ -93,6 +93,11 @@ class Primitive:
         return self.kind is Kind.LIBRARY
 
     @property
+    def is_heavy(self) -> bool:
+        """Whether it takes much longer than a pass over its operands, as a product or a loop does."""
+        return self.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.CONTROL)
+
+    @property
     def is_collective(self) -> bool:
         return self.kind is Kind.COLLECTIVE
 

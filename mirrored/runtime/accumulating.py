@@ -39,6 +39,10 @@ class AccumulatingStep(Step):
         self._light = Step(lull.program, state, returned, workspace, settings, all_gather, outputs=self.blocks)
         self._lull, self._left = lull, 0
 
+    def unload(self) -> None:
+        super().unload()
+        self._light.unload()
+
     def run(self) -> None:
         if not self._light.is_undisturbed:  # so this waits for the devices once in a cycle
             self._left = self._lull.length()

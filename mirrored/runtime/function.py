@@ -5,45 +5,35 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mirrored import config, tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import NoKernelError, Workspace
-from mirrored.compiler.accumulation import only_accumulating
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.pipeline import compile_graph
-from mirrored.compiler.primitives import STORE
-from mirrored.compiler.program import ARENA, Program, Slot
+from mirrored.compiler.pipeline import finish
+from mirrored.compiler.program import ARENA, Program
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
-from mirrored.devices.memory import OutOfMemoryError
+from mirrored.devices.memory import OutOfMemoryError, budget_of
 from mirrored.graph import dtypes
 from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.operators import Operators
-from mirrored.graph.tensor import Node, Tensor, as_tensor
+from mirrored.graph.tensor import Tensor, as_tensor
 from mirrored.graph.trace import Trace, tracing
 from mirrored.runtime import capacity
-from mirrored.runtime.accumulating import AccumulatingStep, Lull
+from mirrored.runtime.accumulating import AccumulatingStep
 from mirrored.runtime.all_gather import AllGather
+from mirrored.runtime.capacity import Room
 from mirrored.runtime.faults import Faults
-from mirrored.runtime.fingerprints import fingerprint
+from mirrored.runtime.planner import Planner, allowed_policies
 from mirrored.runtime.step import Step
+from mirrored.runtime.traced import Loadable, Traced, as_graph
 
 _MOST_STEPS = 32
-
-
-class _Plan(NamedTuple):
-    program: Program
-    state: list[Any]
-    returned: Any
-    batch: int
-    topology: Topology
-    lull: Lull | None
-    fingerprint: str
 
 
 class Function:
@@ -64,6 +54,7 @@ class Function:
         self.placement = where if isinstance(where, Placement) else Placement(where)
         self.workspace = workspace or Workspace(backend_for(self.placement.devices, self.placement.team))
         self.backend = self.workspace.backend
+        self.workspace.users.add(self)
         self.faults = Faults()
         self.latest_specs: Any = None
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
@@ -107,54 +98,100 @@ class Function:
             for key in outgrown:
                 del self._steps[key]
 
+    def forget_steps(self) -> None:
+        """Let go of their memory. They are compiled again when they are next needed."""
+        while self._steps:
+            self._steps.popitem()[1].unload()
+
     def program_for(self, specs: Any, topology: Topology, rolled: bool = False) -> Program:
-        """The step's program, for these devices or for others. It takes none of their memory."""
-        return self._plan(specs, topology, rolled).program
+        """The step's program, for these devices or for others. It takes none of their memory.
+
+        A `rolled` one cannot run, but is quicker to make if it has long loops.
+        """
+        program = self._planner(self._traced(specs, topology)).best()
+        return program if rolled else finish(program, topology)
+
+    def loadable_for(self, specs: Any, topology: Topology) -> Loadable:
+        traced = self._traced(specs, topology)
+        return traced.loadable(self._planner(traced).best())
 
     def _compile(self, specs: Any) -> Step:
-        plan = self._plan(specs)
-        try:
-            return self._load(plan, self.workspace)
-        except NoKernelError:  # this time the primitive is decomposed
-            return self._compile(specs)
-        except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
-            known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
-        reached = Counter({known[0]: capacity.room(self.backend)[known[0]] + known[1]} if known else {})
-        raise capacity.shortage(self.backend, plan.program, plan.batch, reached, partial(self._room_with, specs))
+        traced, reached = self._traced(specs), Counter[Hashable]()
+        planner = self._planner(traced)
+        for program in planner.programs():
+            try:
+                return self._load_with_evicting(traced.loadable(program), may_evict=planner.room.holds(program))
+            except NoKernelError:  # this time the primitive is decomposed
+                return self._compile(specs)
+            except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
+                known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
+            reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})
+        trials = partial(self._fits_with, specs), partial(self._fits_on, specs)
+        raise capacity.shortage(self.backend, program, traced.batch, reached, *trials)
 
-    def _load(self, plan: _Plan, workspace: Workspace) -> Step:
+    def _load_with_evicting(self, loadable: Loadable, may_evict: bool) -> Step:
+        """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole."""
+        sharded = [loadable.state[number] for number in loadable.program.sharded_state]
+        if not any(mirror.shards is None for storage in sharded for mirror in storage.mirrors_on(self.backend)):
+            try:
+                return self._load(loadable, self.workspace)
+            except MemoryError:
+                if not may_evict or not any(user._steps for user in self.workspace.users):
+                    raise
+        if may_evict:
+            for storage in sharded:
+                storage.leave_whole_mirror(self.backend)
+            self.workspace.clear()
+        return self._load(loadable, self.workspace)
+
+    def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
-        grown = workspace.copy()
-        all_gather = AllGather(self.backend, plan.topology, self.placement.all_reduce)
-        rest = plan.state, plan.returned, grown, config.current(), all_gather
-        step = AccumulatingStep(plan.program, plan.lull, *rest) if plan.lull else Step(plan.program, *rest)
-        step.fingerprint = plan.fingerprint
+        grown, (program, state, returned, topology, lull, mark) = workspace.copy(), loadable
+        rest = state, returned, grown, config.current(), AllGather(self.backend, topology, self.placement.all_reduce)
+        step = AccumulatingStep(program, lull, *rest) if lull else Step(program, *rest)
+        step.fingerprint = mark
         workspace.adopt(grown)
         return step
 
-    def _room_with(self, specs: Any, batch: int) -> tuple[Program, Counter[Device]]:
+    def _fits_with(self, specs: Any, batch: int) -> bool:
+        """Only loading tells how much scratch memory the libraries want."""
         resized = {x: Tensor((batch, *x.shape[1:]), x.dtype) for x in self._batches(specs)}
-        step = self._load(self._plan(tree.map_structure(lambda x: resized.get(x, x), specs)), self.workspace.copy())
-        return step.program, capacity.room(self.backend)
+        try:
+            traced = self._traced(tree.map_structure(lambda x: resized.get(x, x), specs))
+            step = self._load(traced.loadable(self._planner(traced).best()), self.workspace.copy())
+        except (MemoryError, ValueError):  # the latter if the model takes only certain batch sizes
+            return False
+        left = Room.on(self.backend)
+        return left.headroom(step.program) <= left.free
+
+    def _fits_on(self, specs: Any, cards: int) -> bool:
+        planner = self._planner(self._traced(specs, links.usable(self.placement, f"{cards}xpcie4")))
+        return planner.room.holds(planner.best(), with_headroom=True)
+
+    def _planner(self, traced: Traced) -> Planner:
+        names = traced.topology.names
+        if traced.topology is not self.placement.topology and names != tuple(d.name for d in self.backend.devices):
+            policies = allowed_policies(self.placement, traced.topology, is_sharded=False)
+            replicas = 1 if traced.topology._nodes else len(names)
+            return Planner(traced.compile, policies, traced.topology, Room.on_cards_like(self.backend, replicas))
+        mirrors = [mirror for storage in traced.state for mirror in storage.mirrors_on(self.backend)]
+        held = [
+            self.workspace.bytes_on(r) + sum(blocks[r].nbytes for m in mirrors for blocks in m.blocks.values())
+            for r in range(len(self.backend.devices))
+        ]
+        policies = allowed_policies(self.placement, traced.topology, any(mirror.shards for mirror in mirrors))
+        return Planner(traced.compile, policies, traced.topology, Room.on(self.backend, held))
 
     def _batches(self, specs: Any) -> list[Tensor]:
         return [x for number, x in enumerate(tree.flatten(specs)) if x.shape and number not in self.whole_inputs]
 
-    def _plan(self, specs: Any, topology: Topology | None = None, rolled: bool = False) -> _Plan:
+    def _traced(self, specs: Any, topology: Topology | None = None) -> Traced:
         topology, batch = topology or links.usable(self.placement), next(map(len, self._batches(specs)), 1)
         keeps_apart = not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1
         trace, returned, graph = with_unrolling_fallback(
             lambda: Trace(keeps_apart=keeps_apart), partial(self._trace, specs)
         )
-
-        def build(graph: Graph) -> Program:
-            return compile_graph(graph, batch, topology, self.placement, self.backend.has_kernel, rolled)
-
-        bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, returned)
-        program = build(graph)
-        lull = None if topology._nodes else _lull(trace, graph, build)  # workers exchange in every step
-        mark = fingerprint(graph, program) if topology._nodes else ""
-        return _Plan(program, list(trace.versions), bare, batch, topology, lull, mark)
+        return Traced(trace, graph, returned, batch, topology, self.placement, self.backend.has_kernel)
 
     def _trace(self, specs: Any, trace: Trace) -> tuple[Trace, Any, Graph]:
         inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
@@ -163,29 +200,4 @@ class Function:
             returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
             self.faults.guard(trace)
             outputs = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
-            return trace, returned, replace(_graph(trace, inputs, outputs), whole_inputs=self.whole_inputs)
-
-
-def _lull(trace: Trace, graph: Graph, build: Callable[[Graph], Program]) -> Lull | None:
-    """None, too, if an optimizer is applied twice in a step, since its counter then no longer tells."""
-    cycles: dict[Any, int] = {cycle.counter: cycle.steps for cycle in trace.cycles}
-    if not cycles or len(cycles) < len(trace.cycles):
-        return None
-    return Lull(build(only_accumulating(graph, {cycle.due for cycle in trace.cycles})), list(cycles.items()))
-
-
-def _graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
-    def store(x: Tensor, slot: Slot) -> Node:
-        return trace.record(STORE, [x], slot=slot)
-
-    sources = {x: Slot("input", number) for number, x in enumerate(inputs)}
-    results = tuple(store(x, Slot("output", number)).output for number, x in enumerate(outputs))
-    for number, (cell, versions) in enumerate(trace.versions.items()):
-        sources[versions[0]] = Slot("state", number, cell.dtype)
-        if len(versions) > 1:
-            store(versions[-1], sources[versions[0]])
-    weights, accumulators = (
-        frozenset(number for number, cell in enumerate(trace.versions) if cell in cells)
-        for cells in (trace.differentiated, {c for c in trace.accumulators if c.dtype not in dtypes.HALVES})
-    )
-    return Graph(trace.nodes, sources, weights, accumulators, results)
+            return trace, returned, replace(as_graph(trace, inputs, outputs), whole_inputs=self.whole_inputs)

@@ -1,8 +1,7 @@
 """A program, bound to memory and ready to run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.runtime.all_gather import AllGather
 from mirrored.runtime.storage import Access, Lease, Mirror, Storage, exclusive
+
+_OWN_SLOTS = ("input", "output", "constant")
 
 
 class Step:
@@ -39,16 +40,32 @@ class Step:
         self.backend = workspace.backend
         self.blocks: dict[tuple[int, Slot], Block] = {}
         self._lease = Lease()
-        self._loans = self._bind_state(state, all_gather)
-        self._bind_the_rest(workspace)
+        self._settings, self._all_gather = settings, all_gather
+        self._bind_own_memory(workspace)
         self.blocks.update({key: block for key, block in (outputs or {}).items() if key[1].kind == "output"})
-        self._load = partial(self.backend.load, program, self.blocks, workspace, settings)
-        self._run, self.has_run = self._load(), False
+        self._workspace: Workspace | None = None
+        self._load(workspace)
+
+    def _load(self, workspace: Workspace) -> None:
+        self._loans = self._bind_state(self.state, self._all_gather)
+        for replica, nbytes in enumerate(self.program.arena_bytes):
+            self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
+            if staged := self.program.host_bytes[replica]:
+                self.blocks[replica, HOST] = workspace.reserve(replica, HOST, staged)
+        self._run: Callable[[], None] = self.backend.load(self.program, self.blocks, workspace, self._settings)
+        self._workspace, self.has_run = workspace, False
 
     def reload(self) -> None:
         """Make it as it was before its first run."""
         self.backend.synchronize()
-        self._run, self.has_run = self._load(), False
+        self._load(self._workspace or Workspace(self.backend))
+
+    def unload(self) -> None:
+        """Let go of its arena and its variables' memory, whoever still refers to it. Running it loads it again."""
+        self._lease.revoke()
+        self.blocks = {key: block for key, block in self.blocks.items() if key[1].kind in _OWN_SLOTS}
+        self._loans, self._workspace, self.has_run = [], None, False
+        self._run = _not_loaded
 
     def _bind_state(
         self, state: Sequence[Storage], all_gather: AllGather | None
@@ -61,7 +78,9 @@ class Step:
                     (writes if written else reads)[buffer.slot.number].add(buffer.slot.dtype)
         loans = []
         for number in sorted(reads.keys() | writes.keys()):
-            mirror = state[number].mirror(self.backend, reads[number] | writes[number])
+            mirror = state[number].mirror(
+                self.backend, reads[number] | writes[number], self.program.sharded_state.get(number)
+            )
             for dtype, blocks in mirror.blocks.items():
                 self.blocks.update({(r, Slot("state", number, dtype)): block for r, block in enumerate(blocks)})
             completed = [slot.dtype for slot in self.program.completed if slot.number == number]
@@ -69,11 +88,8 @@ class Step:
             loans.append((state[number], mirror, access))
         return loans
 
-    def _bind_the_rest(self, workspace: Workspace) -> None:
-        for replica, nbytes in enumerate(self.program.arena_bytes):
-            self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
-            if staged := self.program.host_bytes[replica]:
-                self.blocks[replica, HOST] = workspace.reserve(replica, HOST, staged)
+    def _bind_own_memory(self, workspace: Workspace) -> None:
+        for replica in range(len(self.program.shards)):
             for slot, buffers in self.program.bound.items():
                 if slot.kind == "input":
                     self.blocks[replica, slot] = workspace.reserve(replica, slot, buffers[replica].nbytes)
@@ -103,6 +119,8 @@ class Step:
 
     def run(self) -> None:
         """Start the step. It may still be running when this returns."""
+        if self._workspace is None:
+            self.reload()
         with self._lease.lock:
             if is_leased := self._lease.valid:
                 self._run()
@@ -134,3 +152,7 @@ class Step:
     def pack(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
         return tree.map_structure(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, self.returned)
+
+
+def _not_loaded() -> None:
+    raise RuntimeError("A step was unloaded while another thread was starting it.")

@@ -4,6 +4,8 @@ Any thread may read, assign or move a value. Locks are taken in one order, so th
 their ids, and then one lease at a time.
 """
 
+import itertools
+import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +19,7 @@ import numpy as np
 from mirrored.backends.base import Backend, Block
 from mirrored.compiler.layouts import Partial, Shares
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.tensor import Array, Shape
 from mirrored.runtime.all_gather import AllGather
 
 
@@ -38,10 +40,12 @@ class Access(NamedTuple):
 class Mirror:
     """A variable's memory on each replica of a back end, in its own dtype and as half-precision copies.
 
-    Programs bind it by address, so it stays where it is for as long as one of them lives.
+    Programs bind it by address, so it stays where it is for as long as one of them lives. With `shards`, each replica
+    has memory only for its own part of the flattened value.
     """
 
     backend: Backend
+    shards: Shares | None = None
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
     spread: dict[str, Access] = field(default_factory=dict)  # those that no replica has whole, and their last write
@@ -62,8 +66,30 @@ class Mirror:
 
     def fill(self, dtype: str, values: Sequence[Array]) -> None:
         for replica, (block, value) in enumerate(zip(self.blocks[dtype], values, strict=True)):
-            self.backend.write(replica, block, value)
+            self.backend.write(replica, block, self.own_part(replica, value))
         self.spread.pop(dtype, None)
+
+    def own_part(self, replica: int, value: Array) -> Array:
+        """The part of a whole value that a replica has."""
+        if self.shards is None:
+            return value
+        return value.reshape(-1)[self.shards.parts[replica].start : self.shards.parts[replica].stop]
+
+    def assembled(self, shape: Shape, dtype: str) -> Array:
+        """The whole value on the host, from the shards."""
+        value = np.empty(shape, dtypes.to_numpy(dtype))
+        for replica, block in enumerate(self.blocks[dtype]):
+            self.backend.download(replica, block, self.own_part(replica, value))
+        self.backend.synchronize()
+        return value
+
+
+class Deferred(NamedTuple):
+    """A large initial value that is not made until it is needed, so that the host never holds a whole new model."""
+
+    shape: Shape
+    dtype: np.dtype
+    make: Callable[[], Array]
 
 
 class Lease:
@@ -84,11 +110,11 @@ class Lease:
 class Storage:
     """A variable's value. It stays on the devices between steps, and is copied to the host only on request."""
 
-    def __init__(self, value: Array) -> None:
+    def __init__(self, value: Array | Deferred) -> None:
         self.shape, self.dtype = value.shape, value.dtype.name
-        self._value: Array | Mirror = value
+        self._value: Array | Deferred | Mirror = value
         self._parts: Sequence[Array] = ()  # of a value on the host
-        self._mirrors: WeakValueDictionary[Backend, Mirror] = WeakValueDictionary()
+        self._mirrors: WeakValueDictionary[tuple[Backend, Shares | None], Mirror] = WeakValueDictionary()
         self._lease: Lease | None = None
         self._lock = threading.RLock()
         self.is_shared = False  # whether the other workers of a cluster are known to have this value
@@ -99,8 +125,14 @@ class Storage:
 
     def on_replica(self, replica: int) -> Array:
         with self._lock:
+            if isinstance(self._value, Deferred):
+                self._value = self._value.make()
             if not isinstance(value := self._value, Mirror):
                 return value
+            if value.shards:
+                assert self._lease
+                with self._lease.lock:
+                    return value.assembled(self.shape, self.dtype)
             if parts := self.parts():
                 return np.asarray(reduce(np.add, parts))
             if self.dtype in value.spread:
@@ -135,14 +167,25 @@ class Storage:
         if self._lease:
             self._lease.revoke()
 
-    def mirror(self, backend: Backend, wanted: Collection[str]) -> Mirror:
-        """The mirror on `backend`, with memory for the `wanted` dtypes."""
+    def mirror(self, backend: Backend, wanted: Collection[str], shards: Shares | None = None) -> Mirror:
+        """The mirror on `backend`, whole or in `shards`, with memory for the `wanted` dtypes."""
         with self._lock:
-            mirror = self._mirrors.setdefault(backend, Mirror(backend))
+            mirror = self._mirrors.setdefault((backend, shards), Mirror(backend, shards))
+            sizes = list(map(len, shards.parts)) if shards else [math.prod(self.shape)] * len(backend.devices)
             for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
-                nbytes = Tensor(self.shape, dtype).nbytes
-                mirror.blocks[dtype] = [backend.allocate_for_program(r, nbytes) for r in range(len(backend.devices))]
+                nbytes = (size * dtypes.ITEMSIZE[dtype] for size in sizes)
+                mirror.blocks[dtype] = list(itertools.starmap(backend.allocate_for_program, enumerate(nbytes)))
             return mirror
+
+    def mirrors_on(self, backend: Backend) -> list[Mirror]:
+        with self._lock:
+            return [mirror for mirror in self._mirrors.values() if mirror.backend is backend]
+
+    def leave_whole_mirror(self, backend: Backend) -> None:
+        """Move the value to the host if it is whole on these replicas, so that only programs keep that memory."""
+        with self._lock:
+            if isinstance(self._value, Mirror) and self._value.backend is backend and not self._value.shards:
+                self.set(self.get())
 
     def lend(self, lease: Lease, mirror: Mirror, access: Access) -> None:
         """Bring `mirror` up to date for a program. Call this inside `exclusive`."""

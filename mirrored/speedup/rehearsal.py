@@ -35,7 +35,7 @@ class Rehearsal:
         with _unspoilt(model) as traced:
             programs = Compiled(traced, placement)
             data = programs.preparer("train")(data)
-            self._plan = programs.function("train")._plan(data.specs(len(data)), topology)
+            self._plan = programs.function("train").loadable_for(data.specs(len(data)), topology)
         self._arrays: list[Array] = tree.flatten(data.take(range(len(data))))
         self.program = self._plan.program
 

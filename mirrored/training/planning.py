@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mirrored import tree
+from mirrored.compiler.policy import MemoryPolicy
 from mirrored.compiler.program import HOST, Program, with_repeats
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Tensor
@@ -16,6 +17,8 @@ class _Row(NamedTuple):
     bytes_held: int
     bytes_sent: int
     launches: int
+    variables: int
+    temporaries: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +29,27 @@ class Plan:
     """
 
     _rows: tuple[_Row, ...]
+    _policy: MemoryPolicy
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether each replica keeps only its own part of the weights, gradients and optimizer state."""
+        return self._policy.shards_state
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the backward pass makes some activations again."""
+        return self._policy.recomputation is not None
+
+    @property
+    def variable_bytes(self) -> int:
+        """The part of `bytes_per_device` that lasts between steps: weights, their 16-bit copies, optimizer state."""
+        return max(row.variables for row in self._rows)
+
+    @property
+    def temporary_bytes(self) -> int:
+        """The part of `bytes_per_device` for activations, gradients and what is being exchanged."""
+        return max(row.temporaries for row in self._rows)
 
     @property
     def bytes_sent(self) -> int:
@@ -46,7 +70,10 @@ class Plan:
         table = [[name.replace("_", " ") for name in _Row._fields]]
         table += [[device, *(f"{figure:,}" for figure in figures)] for device, *figures in self._rows]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in table)
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
+        lines += ["Weights, gradients and optimizer state are sharded."] * self.shards_weights
+        lines += [f"The backward pass recomputes {self._policy.recomputation}."] * self.recomputes
+        return "\n".join(lines)
 
 
 def summarize(program: Program, topology: Topology) -> Plan:
@@ -60,10 +87,12 @@ def summarize(program: Program, topology: Topology) -> Plan:
             program.bytes_held(replica),
             networked + sum(times * source.nbytes for source, times in copies if source.replica == replica),
             sum(times for instruction, times in counted if instruction.lane.replica == replica),
+            program.state_bytes(replica),
+            program.arena_bytes[replica],
         )
         for replica, name in enumerate(topology.names[topology._rank :][: len(program.shards)])
     )
-    return Plan(tuple(rows))
+    return Plan(tuple(rows), program.policy)
 
 
 def batch_specs(model: Any, rows: int) -> Any:

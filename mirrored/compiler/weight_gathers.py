@@ -1,0 +1,75 @@
+"""Using variables that are kept in shards: each is gathered just ahead of a use, and freed after it.
+
+The backward pass gathers it again, as it does whatever is made from it alone, such as a transposed kernel.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.layouts import Shares
+from mirrored.compiler.primitives import ALL_GATHER, STORE
+from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
+from mirrored.graph.tensor import Node, Tensor
+
+# Both are counted in products, and other heavy nodes.
+_LEAD = 1  # how far ahead of its use a gather starts, so that it travels beside other work
+_PATIENCE = 2  # how long a gathered variable is kept for another use
+
+
+def gather_weights(graph: Graph) -> Graph:
+    return _Gatherer(graph).run()
+
+
+class _Gatherer:
+    def __init__(self, graph: Graph) -> None:
+        self.whole = {
+            x: slot
+            for x, slot in graph.sources.items()
+            if slot.kind == "state" and slot.number in graph.sharded_state and not graph.layouts.get(x)
+        }
+        self.graph = replace(graph, sources={x: slot for x, slot in graph.sources.items() if x not in self.whole})
+        self.derived: dict[Tensor, Node] = {}  # what is made from those variables alone, and cheaply
+        self.latest: dict[Tensor, tuple[Tensor, int]] = {}  # the newest copy of each, and when it was last used
+        self.nodes: list[Node] = []
+        self.heavy: list[int] = []  # the positions of the heavy nodes so far
+        self.gathers: dict[int, list[Node]] = defaultdict(list)  # by the position that they go before
+
+    def run(self) -> Graph:
+        for node in self.graph.nodes:
+            if self._is_derived(node):
+                self.derived[node.output] = node
+                continue
+            inputs = tuple(map(self._at_hand, node.inputs))
+            if node.op.is_heavy:
+                self.heavy.append(len(self.nodes))
+            self.nodes.append(Node(node.op, inputs, node.outputs, node.attrs))
+        return self.graph.with_nodes([each for at, node in enumerate(self.nodes) for each in (*self.gathers[at], node)])
+
+    def _is_derived(self, node: Node) -> bool:
+        is_cheap = node.op.is_view or node.op in (CONCATENATE, PAD) or (node.op.is_elementwise and node.op is not STORE)
+        large = [x for x in node.inputs if x.size > 1 and x.data is None]
+        return is_cheap and bool(large) and all(x in self.whole or x in self.derived for x in large)
+
+    def _at_hand(self, x: Tensor) -> Tensor:
+        if x not in self.whole and x not in self.derived:
+            return x
+        copy, last_use = self.latest.get(x, (x, None))
+        if last_use is None or len(self.heavy) - last_use > _PATIENCE:
+            copy = self._gather(x) if x in self.whole else self._derive(self.derived[x])
+        self.latest[x] = copy, len(self.heavy)
+        return copy
+
+    def _derive(self, node: Node) -> Tensor:
+        inputs = list(map(self._at_hand, node.inputs))
+        self.nodes.append(self.graph.new_node(node.op, inputs, self.graph.layouts.get(node.output), **node.attrs))
+        return self.nodes[-1].output
+
+    def _gather(self, x: Tensor) -> Tensor:
+        shard, slot = Tensor((1, x.size), x.dtype), self.whole[x]
+        self.graph.sources[shard] = slot
+        self.graph.layouts[shard] = Shares(1, self.graph.sharded_state[slot.number].parts)
+        gather = self.graph.new_node(ALL_GATHER, [shard], None, background=False, prefetch=True)
+        self.gathers[self.heavy[-_LEAD:][0] if self.heavy else 0].append(gather)
+        self.nodes.append(self.graph.new_node(RESHAPE, gather.outputs, None, shape=x.shape))
+        return self.nodes[-1].output

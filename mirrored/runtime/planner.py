@@ -1,0 +1,70 @@
+"""Choosing the fastest way to compile a step that fits in the devices' memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from mirrored.compiler.costs import Costs
+from mirrored.compiler.policy import RECOMPUTATIONS, MemoryPolicy
+from mirrored.compiler.program import Program
+from mirrored.devices.device import Placement
+from mirrored.devices.interconnect import Topology
+from mirrored.runtime.capacity import Room
+
+
+def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool) -> list[list[MemoryPolicy]]:
+    """Without sharding and with it, each from the least recomputation to the most.
+
+    Once a variable `is_sharded` it stays so, since whole copies would take memory beside the shards.
+    """
+    can_shard = len(topology.names) > 1 and not topology._nodes
+    wanted = can_shard and (is_sharded or placement.shard_weights)
+    levels = {"auto": [None, *RECOMPUTATIONS], True: RECOMPUTATIONS[-1:], False: [None]}[placement.recompute]
+    return [
+        [MemoryPolicy(shards, level) for level in levels]
+        for shards in ([False, True] if wanted == "auto" else [bool(wanted)])
+    ]
+
+
+class Planner:
+    """`build` compiles the step under a policy. Nothing but the first policy is tried unless that does not fit."""
+
+    def __init__(
+        self,
+        build: Callable[[MemoryPolicy], Program],
+        policies: Sequence[Sequence[MemoryPolicy]],
+        topology: Topology,
+        room: Room,
+    ) -> None:
+        self._build, self._policies, self._topology, self.room = cache(build), policies, topology, room
+
+    def best(self) -> Program:
+        """The fastest that fits or, if none does, the smallest."""
+        return next(self.programs())
+
+    def programs(self) -> Iterator[Program]:
+        """Each is for the case that those before it fail to load, as the libraries' scratch memory may make them."""
+        fastest, offered = self._build(self._policies[0][0]), list[Program]()
+        if self.room.holds(fastest):
+            offered.append(fastest)
+            yield fastest
+        ladders = [self._fitting(policies, fastest) for policies in self._policies]
+        heads = {program: ladder for ladder in ladders if (program := next(ladder, None))}
+        while heads:
+            offered.append(best := min(heads, key=Costs(self._topology).step_seconds))
+            yield best
+            ladder = heads.pop(best)
+            if program := next(ladder, None):
+                heads[program] = ladder
+        if (smallest := self._smallest()) not in offered:
+            yield smallest
+
+    def _fitting(self, policies: Sequence[MemoryPolicy], fastest: Program) -> Iterator[Program]:
+        for program in map(self._build, policies):
+            if program is not fastest and self.room.holds(program, with_headroom=True):
+                yield program
+            elif not self.room.holds_variables(program):  # then no recomputation would help
+                return
+
+    def _smallest(self) -> Program:
+        ends = (self._build(policies[end]) for policies in self._policies for end in (0, -1))
+        return min(ends, key=lambda program: max(map(program.bytes_held, range(len(program.shards)))))

@@ -1,0 +1,85 @@
+"""A function's trace for one shape of its data, and compiling that for some replicas."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mirrored import tree
+from mirrored.compiler.accumulation import only_accumulating
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.pipeline import compile_graph, finish
+from mirrored.compiler.policy import MemoryPolicy
+from mirrored.compiler.primitives import STORE
+from mirrored.compiler.program import Program, Slot
+from mirrored.devices.device import Placement
+from mirrored.devices.interconnect import Topology
+from mirrored.graph import dtypes
+from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import Trace
+from mirrored.runtime.accumulating import Lull
+from mirrored.runtime.fingerprints import fingerprint
+
+
+class Loadable(NamedTuple):
+    """All that a step is made from."""
+
+    program: Program
+    state: list[Any]
+    returned: Any
+    topology: Topology
+    lull: Lull | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Traced:
+    trace: Trace
+    graph: Graph
+    returned: Any
+    batch: int
+    topology: Topology
+    placement: Placement
+    has_kernel: Callable[[Node], bool]
+
+    @property
+    def state(self) -> list[Any]:
+        """The storages of its variables, by the numbers of their slots."""
+        return list(self.trace.versions)
+
+    def compile(self, policy: MemoryPolicy) -> Program:
+        return compile_graph(self.graph, self.batch, self.topology, self.placement, self.has_kernel, policy)
+
+    def loadable(self, program: Program) -> Loadable:
+        """With one of the programs that `compile` gave."""
+        bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, self.returned)
+        between_workers = bool(self.topology._nodes)
+        lull = None if between_workers else self._lull(program.policy)  # workers exchange in every step
+        mark = fingerprint(self.graph, program) if between_workers else ""
+        return Loadable(finish(program, self.topology), self.state, bare, self.topology, lull, mark)
+
+    def _lull(self, policy: MemoryPolicy) -> Lull | None:
+        """None, too, if an optimizer is applied twice in a step, since its counter then no longer tells."""
+        cycles: dict[Any, int] = {cycle.counter: cycle.steps for cycle in self.trace.cycles}
+        if not cycles or len(cycles) < len(self.trace.cycles):
+            return None
+        light = replace(self, graph=only_accumulating(self.graph, {cycle.due for cycle in self.trace.cycles}))
+        return Lull(finish(light.compile(policy), self.topology), list(cycles.items()))
+
+
+def as_graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
+    """Finish the trace with the stores of its outputs and of the variables that it assigns."""
+
+    def store(x: Tensor, slot: Slot) -> Node:
+        return trace.record(STORE, [x], slot=slot)
+
+    sources = {x: Slot("input", number) for number, x in enumerate(inputs)}
+    results = tuple(store(x, Slot("output", number)).output for number, x in enumerate(outputs))
+    for number, (cell, versions) in enumerate(trace.versions.items()):
+        sources[versions[0]] = Slot("state", number, cell.dtype)
+        if len(versions) > 1:
+            store(versions[-1], sources[versions[0]])
+    weights, accumulators = (
+        frozenset(number for number, cell in enumerate(trace.versions) if cell in cells)
+        for cells in (trace.differentiated, {c for c in trace.accumulators if c.dtype not in dtypes.HALVES})
+    )
+    return Graph(trace.nodes, sources, weights, accumulators, results)

@@ -1,0 +1,249 @@
+"""Sharded state and recomputation: they save memory, are chosen only when needed, and change no answer."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import mirrored
+from mirrored import MirroredStrategy, layers, optimizers, set_memory_limit
+from mirrored.compiler import exchange, sharding
+from mirrored.compiler.check import check
+from mirrored.devices import links, memory
+from mirrored.devices.memory import budget_of
+from mirrored.runtime.storage import Deferred
+from tests.compiler.orders import run_in_random_order
+from tests.forms import force
+from tests.helpers import replicas
+from tests.test_promises import ROWS, assert_close, dense, residual, subclassed, train, transformer
+
+BOTH = {"shard_weights": True, "recompute": True}
+
+
+@pytest.fixture
+def _small_shards(monkeypatch):
+    """The test models' variables are smaller than is worth sharding."""
+    monkeypatch.setattr(sharding, "_LEAST_SHARDED_ELEMENTS", 8)
+    monkeypatch.setattr(sharding, "_ALIGNED_ELEMENTS", 4)
+    monkeypatch.setattr(sharding, "_ALIGNED_ROWS", 1)
+    monkeypatch.setattr(exchange, "_HOST_RING_BYTES", 1024)
+
+
+@pytest.fixture
+def cpu():
+    gc.collect()
+    yield mirrored.device("cpu")
+    memory.lift_limits()
+
+
+def strategy(backend, count, **options):
+    return MirroredStrategy(replicas(backend, count).devices, **options)
+
+
+def steps_of(model):
+    return list(model._programs.function("train")._steps.values())
+
+
+class Tied(mirrored.Model):
+    """A table that also gives the logits, a frozen layer, a constraint, a penalty and a loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.frozen = layers.Embedding(11, 6, "glorot_uniform"), layers.Dense(6, trainable=False)
+        self.reader = layers.GRU(6, kernel_regularizer="l2", recurrent_constraint=mirrored.constraints.MaxNorm(0.5))
+
+    def call(self, x):
+        return self.frozen(self.reader(self.table(x))) @ self.table.embeddings[:3].T
+
+
+def tied(rng):
+    return Tied(), rng.integers(0, 11, (ROWS, 4))
+
+
+@pytest.mark.usefixtures("_small_shards")
+@pytest.mark.parametrize(
+    ("build", "count", "options"),
+    [
+        (dense, 8, {"shard_weights": True, "all_reduce": "ring"}),
+        (residual, 3, BOTH | {"all_reduce": "host"}),
+        (residual, 1, {"recompute": True}),
+        (transformer, 2, BOTH | {"all_reduce": "tree"}),
+        (subclassed, 3, BOTH),
+        (tied, 3, BOTH),
+    ],
+)
+def test_one_answer(backend, build, count, options):
+    model, got = train(build, strategy(backend, count, **options), epochs=2)
+    assert_close(got, train(build, replicas("cpu"), epochs=2)[1])
+    for step in steps_of(model):
+        assert bool(step.program.sharded_state) == ("shard_weights" in options)
+        check(step.program, links.usable(model._programs.placement))
+
+
+@pytest.mark.usefixtures("_small_shards")
+@pytest.mark.parametrize(
+    ("form", "make"),
+    [
+        ("reduced", lambda: optimizers.AdamW(0.01, amsgrad=True, global_clipnorm=0.1)),
+        ("reduced", lambda: optimizers.SGD(0.05, momentum=0.5, gradient_accumulation_steps=3, use_ema=True)),
+        ("gathered", lambda: optimizers.RMSprop(0.001, clipnorm=0.1)),
+        ("gathered", lambda: optimizers.Nadam(0.01, weight_decay=0.1)),
+    ],
+)
+def test_every_optimizer_keeps_its_state_in_shards(backend, form, make, monkeypatch):
+    force(form, monkeypatch)
+    (one, wanted), (model, got) = (train(tied, strategy(backend, n, shard_weights=True), make(), 2) for n in (1, 3))
+    assert_close([*got, *model.optimizer.variables], [*wanted, *one.optimizer.variables])
+
+
+@pytest.mark.usefixtures("_small_shards")
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_half_precision_weights_are_gathered_as_halves(policy):
+    mirrored.mixed_precision.set_global_policy(policy)
+    model, got = train(transformer, strategy("cpu", 2, **BOTH), epochs=1)
+    assert_close(got, train(transformer, strategy("cpu", 2), epochs=1)[1], 1e-2)
+    copies = [i.inputs[0] for i in steps_of(model)[0].program.instructions if i.op == "copy"]
+    assert policy.removeprefix("mixed_") in {source.dtype for source in copies if source.slot.kind == "state"}
+
+
+@pytest.mark.usefixtures("_small_shards")
+@pytest.mark.parametrize("algorithm", ["direct", "ring", "host"])
+def test_every_legal_order_of_the_streams_gives_the_same_bits(algorithm):
+    def weights(seed):
+        model = train(transformer, strategy("cpu", 3, **BOTH, all_reduce=algorithm), epochs=1)[0]
+        model.train_on_batch(np.arange(48).reshape(8, 6) % 20, np.arange(8) % 3)
+        step = steps_of(model)[-1]
+        step.run() if seed is None else run_in_random_order(step, seed)
+        return model.get_weights()
+
+    for a, b in zip(weights(None), weights(1), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.usefixtures("_small_shards")
+@pytest.mark.parametrize("algorithm", ["auto", "host"])
+def test_on_several_fake_cards(machine, algorithm):
+    wanted = train(tied, replicas("cpu"), epochs=1)[1]
+    machine(3, computes=True)
+    assert_close(train(tied, MirroredStrategy(**BOTH, all_reduce=algorithm), epochs=1)[1], wanted)
+
+
+def stack(depth=12, width=256):
+    mirrored.utils.set_random_seed(0)
+    model = mirrored.Sequential([mirrored.Input((width,)), *(layers.Dense(width, "tanh") for _ in range(depth))])
+    model.compile(optimizers.SGD(0.1, momentum=0.5), "mse")
+    return model
+
+
+def rows(count, width=256):
+    return np.random.default_rng(0).normal(size=(2, count, width)).astype("float32")
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_each_replica_holds_its_share_of_the_state(cpu, count):
+    with cpu:
+        alone = stack(24).plan(8)
+    start, layer = budget_of(cpu).used, 256 * 256 * 4
+    with strategy("cpu", count, shard_weights=True):
+        model = stack(24)
+        plan = model.plan(8)
+        model.train_on_batch(*rows(8))
+    assert plan.shards_weights
+    assert "sharded" in repr(plan)
+    assert plan.bytes_per_device <= 1.15 / count * alone.bytes_per_device + 2 * layer
+    assert budget_of(cpu).used - start <= count * plan.bytes_per_device
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "host"])
+def test_only_the_rows_that_a_batch_names_travel(backend, rng, algorithm):
+    def trained(strategy):
+        mirrored.utils.set_random_seed(0)
+        model = mirrored.Sequential([mirrored.Input((3,), dtype="int32"), layers.Embedding(5003, 24), layers.Dense(2)])
+        model.compile(optimizers.SGD(0.5, momentum=0.5), "mse")
+        with strategy:
+            model.fit(x, y, 10, epochs=2, verbose=0)
+            return model.plan(10), model.get_weights()
+
+    x, y = rng.choice([0, 1, 1668, 1672, 3000, 5002], (21, 3)), rng.normal(size=(21, 3, 2))
+    plan, got = trained(strategy(backend, 3, shard_weights=True, all_reduce=algorithm))
+    assert_close(got, trained(replicas("cpu"))[1])
+    assert plan.bytes_sent < got[0].nbytes / 20
+    assert plan.temporary_bytes < got[0].nbytes / 2
+
+
+def test_recomputation_keeps_a_fraction_of_the_activations():
+    plain, lean = (model.plan(4096) for recompute in (False, True) for model in [under(recompute=recompute)])
+    assert (plain.recomputes, lean.recomputes) == (False, True)
+    assert lean.temporary_bytes < plain.temporary_bytes / 2
+
+
+def under(**options):
+    with strategy("cpu", 1, **options):
+        return stack(48, 32)
+
+
+@pytest.mark.parametrize(
+    ("batch", "share", "chosen"), [(8, 1.2, (False, False)), (8, 0.6, (True, False)), (4096, 0.8, (None, True))]
+)
+def test_the_planner_saves_only_as_much_as_it_must(cpu, batch, share, chosen):
+    x, y = rows(2 * batch + 1)  # and a last batch of one row
+    with strategy("cpu", 4):
+        free, model = stack(), stack()
+        wanted = free.fit(x, y, batch, shuffle=False, verbose=0).history["loss"], free.get_weights()[0]
+        needed = 4 * free.plan(batch).bytes_per_device
+        del free
+        gc.collect()
+        set_memory_limit(budget_of(cpu).used + int(share * needed), [cpu])
+        plan = model.plan(batch)
+        assert all(a in (None, b) for a, b in zip(chosen, (plan.shards_weights, plan.recomputes), strict=True))
+        assert_close([model.fit(x, y, batch, shuffle=False, verbose=0).history["loss"], model.get_weights()[0]], wanted)
+
+
+def test_a_model_that_has_predicted_whole_can_still_train_in_shards(cpu):
+    x, y = rows(8)
+    with strategy("cpu", 4):
+        model = stack()
+        set_memory_limit(budget_of(cpu).used + int(1.6 * 4 * 4 * model.count_params()), [cpu])
+        before = model.predict(x, verbose=0)
+        assert model.train_on_batch(x, y) == pytest.approx(np.mean((before - y) ** 2), rel=1e-5)
+        assert model.evaluate(x, y, verbose=0) < np.mean((before - y) ** 2)
+    assert all(mirror.shards for mirror in model.weights[0].storage._mirrors.values())
+
+
+def test_when_nothing_fits_the_error_says_how_many_cards_would(machine):
+    machine(4, computes=True)
+    model, (x, y) = stack(12, 1024), rows(4, 1024)
+    set_memory_limit(80 << 20)
+    with mirrored.device(0), pytest.raises(MemoryError, match="It would fit on 3 such cards"):
+        model.train_on_batch(x, y)
+    with MirroredStrategy([0, 1, 2]):
+        assert np.isfinite(model.train_on_batch(x, y))
+    with MirroredStrategy([0, 1, 2], shard_weights=False), pytest.raises(MemoryError):
+        stack(12, 1024).train_on_batch(x, y)
+
+
+def test_a_sharded_model_saves_and_goes_on_with_another_number_of_replicas(tmp_path):
+    x, y = rows(6)
+    whole, model = stack(2), stack(2)
+    whole.fit(x, y, epochs=2, shuffle=False, verbose=0)
+    with strategy("cpu", 3, shard_weights=True):
+        model.fit(x, y, shuffle=False, verbose=0)
+        model.save(tmp_path / "model.keras")
+    with strategy("cpu", 2, shard_weights=True):
+        model = mirrored.load_model(tmp_path / "model.keras")
+        model.fit(x, y, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), whole.get_weights())
+
+
+def test_large_weights_are_drawn_only_when_needed_and_as_they_would_have_been():
+    initializer = mirrored.initializers.GlorotUniform()
+    variable = mirrored.Variable(initializer, (1024, 512))
+    assert isinstance(variable.storage._value, Deferred)
+    wanted, initializer.scale = initializer((1024, 512)), 9.0
+    np.testing.assert_array_equal(variable, wanted)
+
+
+@pytest.mark.parametrize("option", ["shard_weights", "recompute"])
+def test_bad_options_are_refused(option):
+    with pytest.raises(ValueError, match=f"`{option}` must be 'auto', True or False"):
+        MirroredStrategy(**{option: "yes"})
