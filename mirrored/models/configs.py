@@ -13,6 +13,7 @@ from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
 from mirrored.models import operations
+from mirrored.models.matching import in_sorted_order
 from mirrored.models.network import Network
 from mirrored.serialization import reviving, serialize, with_shared_layers
 from mirrored.variables import Variable
@@ -140,7 +141,7 @@ class _Connector:
             args, kwargs = operations.join(function, options, args, kwargs)
         if not symbols((args, kwargs)):  # it would run at once, on sizes that the file chooses
             raise ValueError(f"Layer {name!r} is called on no tensor of the graph.")
-        return self.layers[name](*args, **kwargs)
+        return self.layers[name](*in_sorted_order(self.layers[name], args), **kwargs)
 
     def output(self, name: str, call: int, position: int) -> Any:
         calls = self.outputs.get(name, [])

@@ -52,6 +52,16 @@ def matched(declared: Any, given: Any) -> list[Any]:
     return leaves
 
 
+def in_sorted_order(layer: Any, args: Any) -> Any:
+    """The arguments of a call that a graph has recorded. There, a list for a dict of inputs is not ambiguous."""
+    declared = getattr(getattr(layer, "_network", None), "inputs", None)
+    if not args or not isinstance(args[0], list | tuple) or not tree.unsorted_keys(declared):
+        return args
+    leaves = tree.flatten(args[0])
+    is_flat = not hasattr(args[0], "_fields") and len(leaves) == len(args[0]) == len(tree.flatten(declared))
+    return (tree.pack_like(declared, leaves), *args[1:]) if is_flat and len(leaves) > 1 else args
+
+
 def _shapes_tell(declared: Any, leaves: list[Any]) -> bool:
     """Whether a list fits the inputs in the order of their sorted keys, and not in the order they were written in."""
     as_written = [x for _, x in tree.Finder().find({"": declared}, KerasTensor)]
@@ -110,4 +120,5 @@ def _require_range(symbol: KerasTensor, x: Tensor) -> None:
     least, most = int(np.iinfo(symbol.dtype).min), int(np.iinfo(symbol.dtype).max)
     message = f"Input {symbol.name!r} has the dtype {symbol.dtype}, which cannot hold {{value}}."
     wide = ops.cast(x, "float64" if dtypes.is_float(x.dtype) else "int64")
-    require((wide >= least) & (wide <= most), x, message)
+    fits = (wide > least - 1.0) & (wide < most + 1.0) if dtypes.is_float(x.dtype) else (wide >= least) & (wide <= most)
+    require(fits, x, message)

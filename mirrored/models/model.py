@@ -16,7 +16,7 @@ from mirrored.layers.operation import Operation
 from mirrored.layers.symbolic import KerasTensor, symbols
 from mirrored.layers.tracking import clock
 from mirrored.models import configs, summary
-from mirrored.models.matching import matched
+from mirrored.models.matching import in_sorted_order, matched
 from mirrored.models.network import Network, history
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.saving import describing, persistence
@@ -91,6 +91,12 @@ class Model(Trainer):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         return super().call() if self._network is None else self._network.run(inputs, mask)
+
+    def _infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In `model(model.inputs)`, each tensor is known to be the input that it stands for."""
+        own = symbols(self._network.inputs) if self._network else []
+        is_own = list(map(id, symbols(args[:1]))) == list(map(id, own))
+        return super()._infer(in_sorted_order(self, args) if is_own else args, kwargs)
 
     def _declared_outputs(self, inputs: Any) -> Any:
         network = self._graph()

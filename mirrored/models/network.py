@@ -8,7 +8,7 @@ from mirrored import tree
 from mirrored.layers.inputs import InputLayer
 from mirrored.layers.layer import Layer
 from mirrored.layers.symbolic import KerasTensor, LayerCall, symbols
-from mirrored.models.matching import conform
+from mirrored.models.matching import conform, in_sorted_order
 
 
 class Network:
@@ -67,7 +67,7 @@ class Network:
         for call in self.calls:
             if call.inputs:
                 args, kwargs = tree.map_structure(value_of, (call.args, call.kwargs))
-                results = tree.flatten(apply(call.layer, args, kwargs))
+                results = tree.flatten(apply(call.layer, in_sorted_order(call.layer, args), kwargs))
                 for symbol, result in zip(tree.flatten(call.outputs), results, strict=True):
                     if isinstance(symbol, KerasTensor):
                         values.setdefault(symbol, result)

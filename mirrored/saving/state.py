@@ -62,7 +62,7 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
     Layers and optimizers are built if need be. If the file is damaged or of another model, this raises a
     ValueError and changes no value. Leave out `sums` if the metrics are about to be reset anyway.
     """
-    from mirrored.saving import keyed
+    from mirrored.saving import extras, keyed
 
     with _root(path) as root:
         group, contents, pairs = root.group(_GROUP), keyed.read(root), Pairs()
@@ -75,7 +75,10 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
         pairs.add("the random state", structure.seeds(model), contents.seeds)
         pairs.add("the state of the layers", _tallies(model), group.numbered("tallies"))
         if sums:
-            pairs.add("the state of the metrics", list(sums), group.numbered("metrics"))
+            saved_sums = group.numbered("metrics")
+            if len(saved_sums) < len(sums) and extras.version(root) < 3:  # those left out a metric's plain variables
+                sums = [variable for variable in sums if isinstance(variable, Tally)]
+            pairs.add("the state of the metrics", list(sums), saved_sums)
         arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
         extra = group.json("extra")
         parts = _read_parts(group, _slots(model))

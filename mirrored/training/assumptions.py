@@ -155,7 +155,9 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
     if type(value) in _PLAIN or isinstance(value, _Same):
         return type(value), value
     if isinstance(value, np.ndarray | np.generic):
-        return (value.shape, value.dtype, value.tobytes()) if value.nbytes <= _MOST_BYTES else _Same(value)
+        if value.nbytes <= _MOST_BYTES:
+            return value.shape, value.dtype, value.tobytes()
+        return _Same(value), value.flat[:: (value.size // _MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
     is_container = isinstance(value, list | tuple | dict | set)
     if is_container and (len(value) > _MOST_ITEMS or not depth):
         return _Same(value), len(value)

@@ -80,6 +80,10 @@ class Compiled:
         weights = tuple((id(weight), weight.trainable) for layer in layers for weight in layer._own_weights())
         return model._compile_token, tuple(map(id, layers)), weights, self._assumptions.version()
 
+    def assumptions_version(self) -> int:
+        """A number that goes up when a Python value changes that a step was traced with."""
+        return self._assumptions.version()
+
     def clear_faults(self) -> None:
         for _, function in self._functions.values():
             function.faults.clear()

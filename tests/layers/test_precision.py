@@ -97,6 +97,7 @@ def test_an_input_refuses_what_would_wrap(dtype, value, backend):
     model = Sequential([Input((1,), dtype=dtype, name="n"), L.Identity()])
     with replicas(backend, 2), pytest.raises(ValueError, match=f"'n' has the dtype {dtype}, which cannot hold"):
         model.predict(np.array([[1], [value]]), verbose=0)
+    assert model.predict(np.array([[-0.3], [255.4]]), verbose=0).tolist() == [[0], [255]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from mirrored import Input, Model, layers, losses
-from mirrored.models import clone_model
+from mirrored.models import clone_model, load_model
 
 PRICE, COST = np.array([[10.0]]), np.array([[3.0]])
 Swapped = namedtuple("Swapped", "cost price")
@@ -25,6 +25,14 @@ def test_a_list_for_a_dict_of_inputs(run):
     with pytest.raises(ValueError, match="ambiguous"):
         run(margin(lambda **inputs: {"shop": inputs}), {"shop": [PRICE, COST]})
     assert run(margin(lambda price, cost: {"cost": cost, "price": price}), [COST, PRICE]).item() == 7
+
+
+def test_a_model_takes_the_list_of_its_own_inputs(tmp_path):
+    inner = margin()
+    outer = Model(inner.inputs, inner(inner.inputs))
+    outer.save(tmp_path / "m.keras")  # its config has the list, as those of the first release may
+    for model in (outer, load_model(tmp_path / "m.keras"), clone_model(outer)):
+        assert model([COST, PRICE]).item() == 7
 
 
 def test_a_list_in_sorted_order_will_do_where_only_that_fits():

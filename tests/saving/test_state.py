@@ -1,8 +1,10 @@
+import h5py
 import numpy as np
 import pytest
 
-from mirrored import GradientTape, Model, layers, metrics, ops, optimizers, random
+from mirrored import GradientTape, Input, Model, Sequential, layers, metrics, ops, optimizers, random
 from mirrored.saving.state import read_extra, read_state, write_state
+from mirrored.variables import Tally, Variable
 from tests.helpers import replicas
 
 
@@ -55,3 +57,12 @@ def test_another_model_is_refused_unchanged(tmp_path, rng):
         with pytest.raises(ValueError, match=rf"backup\.h5.*{message}"):
             read_state(path, other)
         np.testing.assert_equal(other.get_weights(), before)
+
+
+def test_an_older_backup_lacks_the_plain_variables_of_metrics(tmp_path):
+    model, sums = Sequential([Input((1,)), layers.Dense(1)]), [Variable(1.0), Tally(2.0)]
+    write_state(path := tmp_path / "s.weights.h5", model, {}, sums=[Tally(5.0)])
+    with h5py.File(path, "r+") as file:
+        file.attrs["mirrored_format_version"] = 2
+    read_state(path, model, sums)
+    assert list(map(float, sums)) == [1, 5]

@@ -73,6 +73,21 @@ def test_training_sees_a_change(change, rng):
     assert not np.allclose(model.get_weights()[0], unchanged.get_weights()[0])
 
 
+def test_a_large_array_that_changes_in_place():
+    model, x = Sequential([tuned := Tuned()]), np.ones((3, 20_000))
+    tuned.table = np.ones(20_000)
+    model.predict(x[:2], batch_size=2, verbose=0)
+    tuned.table *= 2
+    np.testing.assert_array_equal(model.predict(x, batch_size=2, verbose=0), 2 * x)
+
+
+def test_a_change_between_batches_is_reported():
+    model, callback = Sequential([tuned := Tuned()]), mirrored.callbacks.Callback()
+    callback.on_predict_batch_end = lambda batch, logs: setattr(tuned, "offset", 1.0)
+    with pytest.warns(UserWarning, match="changed between two batches"):
+        model.predict(np.ones((5, 2)), batch_size=2, verbose=0, callbacks=[callback])
+
+
 def test_what_a_trace_did_not_read_or_changed_itself_costs_no_trace(rng):
     tuned, x = Tuned(), rng.normal(size=(9, 2))
     models = [Sequential([Input((2,)), layers.Dense(2), tuned]) for _ in range(2)]

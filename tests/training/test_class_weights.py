@@ -29,6 +29,8 @@ def own_loss(y_true, y_pred):
         (losses.SparseCategoricalCrossentropy(), lambda y: y[..., None]),
         (own_loss, lambda y: y),
         ("categorical_crossentropy", lambda y: np.eye(3)[y]),
+        ("hinge", lambda y: 2 * np.eye(3)[y] - 1),
+        ("binary_crossentropy", lambda y: 0.1 + 0.9 * np.eye(3)[y]),
         ("mse", lambda y: 0.1 + 0.7 * np.eye(3)[y]),
     ],
 )

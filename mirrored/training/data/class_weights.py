@@ -79,6 +79,8 @@ def _labels(y: Array, loss: Any, output_rank: int | None) -> Array:
         return y.argmax(axis)
     if output_rank is None and "binary" not in name and np.all(y == np.round(y)) and y.max() > 1:
         return y
+    if np.all((y == y.max(axis, keepdims=True)).sum(axis) == 1):  # one-hot in other numbers, such as -1 and 1
+        return y.argmax(axis)
     raise ValueError(
         f"`class_weight` needs one class for each sample or step, but the rows of `y`, of shape {y.shape}, are not "
         "one-hot. If each number is a label, give `y` and the outputs a last axis of size 1. Or use `sample_weight`."

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -18,6 +19,10 @@ from mirrored.training.loop.polling import Watch
 
 _STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+_CHANGED_MIDWAY = (
+    "A Python value that the model reads was changed between two batches. A compiled step keeps the old one until "
+    "the next epoch or call. To change it at each batch, keep it in a weight with `trainable=False`, and `assign`."
+)
 
 Collect = Callable[[Step, int], None]
 
@@ -40,6 +45,7 @@ def run_batches(
     specs, last, pacer = feed.specs, None, _Pacer(watch)
     step = None if specs is None else function.step_for(specs)
     others = Lockstep(watch, flag) if feed.backend.team.size > 1 else None
+    version = watch.programs.assumptions_version() if before or after else None
     with InterruptGuard() as guard:
         for number, batch in enumerate(batches, first):
             for hook in before:
@@ -69,6 +75,8 @@ def run_batches(
             pacer.count_step()
     if others:
         others.after_batches()
+    if version is not None and version != watch.programs.assumptions_version():
+        warnings.warn(_CHANGED_MIDWAY, stacklevel=2)
     return last
 
 
