@@ -188,7 +188,8 @@ def _compile(model: Any, contents: Contents, origin: Origin | None, pairs: Pairs
         try:
             vetting.check_work(config)
             vetting.check_no_code(config)
-            model.compile_from_config(keras2.upgraded_compile_config(config, origin) if origin else config)
+            outputs = len(getattr(model, "outputs", None) or ())
+            model.compile_from_config(keras2.upgraded_compile_config(config, origin, outputs) if origin else config)
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"{str(error).removesuffix('.')}. With `compile=False`, the model loads without this."

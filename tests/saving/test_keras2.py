@@ -220,6 +220,16 @@ def test_losses_and_metrics(version, options, training, expected, path):
         assert np.ravel(logs)[-1] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("loss", ["mse", ["mse", "mse"], {"a": "mse", "b": "mse"}])
+def test_a_flat_list_of_metrics_serves_every_output(loss, path, rng):
+    graph = files.functional((3,), entries := [dense("a", rng), dense("b", rng)])
+    graph.config["output_layers"].insert(0, ["a", 0, 0])
+    training = {"loss": loss, "metrics": ["mae", "mse"], "optimizer_config": {"class_name": "SGD", "config": {}}}
+    x = np.ones((1, 3))
+    for model in generations(files.write(path, entries, model=graph, training=training)):
+        assert {"a_mae", "a_mse", "b_mae", "b_mse"} <= model.test_on_batch(x, [x, x], return_dict=True).keys()
+
+
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("names", [["dense_7", "dense_8"], ["first", "second"]])
 def test_a_nested_model_that_was_partly_frozen_loads_into_a_thawed_copy(names, whole, path, rng):

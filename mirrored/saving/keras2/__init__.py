@@ -32,5 +32,5 @@ def upgraded_model(value: Any, origin: Origin) -> Any:
     return {**value, "class_name": kind, "config": config}
 
 
-def upgraded_compile_config(config: dict[str, Any], origin: Origin) -> dict[str, Any]:
-    return training.upgraded(upgraded_model(config, origin), origin)
+def upgraded_compile_config(config: dict[str, Any], origin: Origin, outputs: int) -> dict[str, Any]:
+    return training.upgraded(upgraded_model(config, origin), origin, outputs)

@@ -18,12 +18,16 @@ _RENAMED_METRICS = {"kullback_leibler_divergence": "kl_divergence"}
 _COSINES = ("cosine", "cosine_proximity")
 
 
-def upgraded(config: Config, origin: Origin) -> Config:
+def upgraded(config: Config, origin: Origin, outputs: int) -> Config:
+    """For a model with that many `outputs`."""
     changes = {"optimizer": _optimizer(config.get("optimizer"), origin)}
     if origin.is_keras_2:
         changes["loss"] = _map_names(lambda name: _loss(name, origin), config.get("loss"))
+        loss = config.get("loss")
+        is_shared = outputs > 1 and (isinstance(loss, str) or (isinstance(loss, dict) and "class_name" in loss))
         for key in ("metrics", "weighted_metrics"):
-            changes[key] = _metrics(config.get(key), config.get("loss"), origin)
+            is_listed = is_shared and isinstance(config.get(key), list)
+            changes[key] = _metrics(config.get(key), [loss] * outputs if is_listed else loss, origin)
     return config | changes
 
 
