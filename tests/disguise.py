@@ -102,6 +102,8 @@ class _Libcuda:
         return _answer(is_active, int(card in self.disguise.started))
 
     def cuDeviceGetAttribute(self, out, attribute, card):
+        if attribute not in cards._CAPABILITY_ATTRIBUTES:
+            return self.real.cuDeviceGetAttribute(out, attribute, self.own)
         capability = self.disguise.capability or self.disguise.card.capability
         return _answer(out, capability[cards._CAPABILITY_ATTRIBUTES.index(attribute)])
 

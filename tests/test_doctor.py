@@ -41,7 +41,7 @@ def test_every_check_passes_on_sound_cards_and_goes_into_the_report(machine, tmp
     monkeypatch.setenv("PASSWORD", "not for a bug report")
     assert main(["doctor", "--json", str(tmp_path / "report.json")]) == 0, capsys.readouterr().out
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [check["status"] for check in report["checks"]] == ["passed"] * 20
+    assert [check["status"] for check in report["checks"]] == ["passed"] * 21
     assert (report["gpus"][1]["capability"], report["links"][0][1]) == ([9, 0], "host bridge")
     assert report["environment"]["NCCL_DEBUG"] == "INFO"
     assert "PASSWORD" not in report["environment"]

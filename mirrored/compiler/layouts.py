@@ -1,6 +1,8 @@
 """How a tensor of the whole batch is spread over the replicas."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import accumulate
 
 from mirrored.graph.shapes import replaced
@@ -47,5 +49,17 @@ def local_shape(shape: Shape, layout: Layout, replica: int, rows: int) -> Shape:
 
 def even_parts(total: int, count: int) -> tuple[range, ...]:
     """Consecutive ranges whose lengths differ by at most one. The last ones may be empty."""
-    lengths = [total // count + (i < total % count) for i in range(count)]
+    return _consecutive([total // count + (i < total % count) for i in range(count)])
+
+
+def weighted_parts(total: int, weights: Sequence[float]) -> tuple[range, ...]:
+    """Consecutive ranges whose lengths are each within one of its share. Any of them may be empty."""
+    whole = sum(map(Fraction, weights))
+    exact = [total * Fraction(weight) / whole for weight in weights]
+    by_remainder = sorted(range(len(exact)), key=lambda i: -(exact[i] % 1))
+    rounded_up = by_remainder[: total - sum(map(int, exact))]
+    return _consecutive([int(length) + (i in rounded_up) for i, length in enumerate(exact)])
+
+
+def _consecutive(lengths: Sequence[int]) -> tuple[range, ...]:
     return tuple(range(stop - n, stop) for n, stop in zip(lengths, accumulate(lengths), strict=True))

@@ -130,11 +130,28 @@ class _Lowering:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             beside = node.attrs["background"] or node.attrs.get("prefetch", False)
             yield from (self.network or self.collectives).all_gather(pieces, results, beside)
+        elif self.would_drift(node):
+            yield from self.computed_once(node)
         else:
             for replica in self.replicas:
                 for instruction in self.local(node, replica):
                     instruction.lane = Lane(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
                     yield instruction
+
+    def would_drift(self, node: Node) -> bool:
+        """Whether every replica would make the same library call, and unlike cards would round it differently."""
+        is_repeated = node.op.is_library_call and not any(map(self.graph.layouts.get, node.outputs))
+        return is_repeated and not self.collectives.topology._speeds.alike and not self.has_nothing_to_read(node, 0)
+
+    def computed_once(self, node: Node) -> Iterator[Instruction]:
+        """By the first replica, which sends the others its results."""
+        results = [self.buffers(y, self.new_slot("temporary")) for y in node.outputs]
+        if self.first == 0:
+            inputs = tuple(self.buffer(x, 0) for x in node.inputs)
+            yield Instruction(node.op.name, Lane(0), inputs, tuple(places[0] for places in results), node.attrs)
+        for y, places in zip(node.outputs, results, strict=True):
+            yield from (self.network or self.collectives).broadcast(places, 0)
+            yield from map(formula.assign, self.buffers(y), places)
 
     def all_reduce(self, node: Node) -> list[Instruction]:
         offsets, dtype = placement.bucket_offsets(node), node.inputs[0].dtype

@@ -78,6 +78,11 @@ class NetworkCollectives:
         instructions, parts = self._gather(piece, shapes, stream)
         return [*instructions, *concatenate(parts, 1, result, stream)]
 
+    def broadcast(self, places: Sequence[Buffer], owner: int) -> list[Instruction]:
+        """As a sum to which the others add zeros."""
+        (own,) = places
+        return [*([] if self.rank == owner else [formula.fill(own, 0)]), self._sum(own, MAIN_STREAM)]
+
     def _sum(self, bucket: Buffer, stream: int) -> Instruction:
         workers = len(self.shards)
         sent = 2 * bucket.nbytes * (workers - 1) // workers  # as round a ring
@@ -86,9 +91,9 @@ class NetworkCollectives:
     def _gather(
         self, own: Buffer, shapes: Sequence[tuple[int, ...]], stream: int
     ) -> tuple[list[Instruction], list[Buffer]]:
-        """Also returns where each worker's piece then is. All travel at the size of the first, the largest."""
+        """Also returns where each worker's piece then is. All travel at the size of the largest."""
         slot = self.new_slot("temporary")
-        row = aligned(Buffer.dense(0, slot, shapes[0], own.dtype).nbytes)
+        row = aligned(max(Buffer.dense(0, slot, shape, own.dtype).nbytes for shape in shapes))
         parts = [Buffer.dense(0, slot, shape, own.dtype, rank * row) for rank, shape in enumerate(shapes)]
         rows, attrs = Buffer.dense(0, slot, (len(parts), row), "uint8"), {"bytes_sent": row * (len(parts) - 1)}
         gather = Instruction("all_gather", Lane(0, stream), (parts[self.rank],), (rows, _TURN), attrs)

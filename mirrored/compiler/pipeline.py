@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from mirrored.compiler.fuse import fuse
 from mirrored.compiler.garbage import without_collecting
 from mirrored.compiler.gathering import worth_gathering
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import even_parts
+from mirrored.compiler.layouts import even_parts, weighted_parts
 from mirrored.compiler.lower import lower
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.narrowing import narrow_gradients
@@ -43,9 +43,11 @@ from mirrored.graph.tensor import Node
 observers: list[Callable[[Graph, str], None]] = []
 
 
-def shard_rows(batch: int, replicas: int) -> tuple[range, ...]:
+def shard_rows(batch: int, replicas: int, shares: Sequence[float] = ()) -> tuple[range, ...]:
     """Each replica's rows. A single row goes to all of them: there, a broadcast looks like the batch axis."""
-    return (range(batch),) * replicas if batch == 1 else even_parts(batch, replicas)
+    if batch == 1:
+        return (range(batch),) * replicas
+    return weighted_parts(batch, shares) if shares else even_parts(batch, replicas)
 
 
 @without_collecting()
@@ -61,8 +63,10 @@ def compile_graph(
 
     The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
     """
-    shards = shard_rows(batch, len(topology.names))
+    shards = shard_rows(batch, len(topology.names), topology._shares)
     is_split = len(shards) > 1 and batch > 1
+    if topology._nodes and not (is_split or topology._speeds.alike):
+        has_kernel = _never  # the workers pass on each library call's result, so they must all have the same calls
     graph = _run(optimize_control_flow, graph)
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
     for rewrite in (simplify, sink_transposes):
@@ -92,6 +96,10 @@ def compile_graph(
 def finish(program: Program, topology: Topology) -> Program:
     """The program as a back end runs it: with plain instructions only, and the waits between its streams."""
     return linearize(program, partial(_schedule, topology=topology))
+
+
+def _never(node: Node) -> bool:
+    return False
 
 
 def _schedule(program: Program, topology: Topology) -> Program:

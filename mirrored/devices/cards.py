@@ -63,6 +63,12 @@ def can_access_peer(gpu: Device, peer: Device) -> bool:
     return bool(_ask(driver.cuDeviceCanAccessPeer, *(_ask(driver.cuDeviceGet, each.index) for each in (gpu, peer))))
 
 
+def attributes(gpu: Device, *numbers: int) -> list[int]:
+    """By their numbers in CUdevice_attribute."""
+    driver = libcuda()
+    return [_ask(driver.cuDeviceGetAttribute, number, _ask(driver.cuDeviceGet, gpu.index)) for number in numbers]
+
+
 def driver_version() -> int | None:
     """The newest CUDA that the driver supports, such as 12040 for 12.4."""
     driver = libcuda()

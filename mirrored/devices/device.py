@@ -23,6 +23,7 @@ class Placement(NamedTuple):
     topology: Topology | None = None  # of all the workers, if there are several
     shard_weights: bool | str = "auto"
     recompute: bool | str = "auto"
+    batch_split: str | tuple[float, ...] = "auto"
 
 
 # The scopes that this thread is inside, innermost last, each with what its end must undo.

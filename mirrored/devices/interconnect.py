@@ -58,6 +58,7 @@ class Topology:
     _speeds: Speeds = field(default_factory=Speeds, compare=False)
     _nodes: tuple[int, ...] = ()  # where each replica is, if each is a process with a program of its own
     _rank: int = 0  # then, which of them to compile for
+    _shares: tuple[float, ...] = ()  # each replica's, of a batch. Empty if they are even.
 
     def __repr__(self) -> str:
         rows = [("peer links", *self.names)]

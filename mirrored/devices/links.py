@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from mirrored import config
-from mirrored.devices import cards, discovery, measured, nvml
+from mirrored.devices import balancing, cards, discovery, measured, nvml
 from mirrored.devices.device import Device, Placement, api_of
 from mirrored.devices.interconnect import NVLINK, PCIE, LinkModel, Speeds, Topology
 from mirrored.devices.speeds import speeds_of
@@ -71,8 +71,9 @@ def usable(placement: Placement, machine: str | None = None) -> Topology:
         return described
     if placement.all_reduce == "host":
         described = described or _described(placement.devices)
-        return replace(uniform(described.names, NO_ACCESS), _speeds=described._speeds)
-    return described or verified(placement.devices)
+        described = replace(uniform(described.names, NO_ACCESS), _speeds=described._speeds)
+    found = described or verified(placement.devices)
+    return found if machine else replace(found, _shares=balancing.shares_of(placement))
 
 
 def link_model(topology: Topology, a: int, b: int) -> LinkModel:

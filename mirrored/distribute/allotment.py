@@ -2,12 +2,13 @@
 
 import os
 import platform
+from dataclasses import replace
 from typing import NamedTuple
 
-from mirrored.devices import links
+from mirrored.devices import balancing, links
 from mirrored.devices.device import Device
 from mirrored.devices.interconnect import Speeds, Topology
-from mirrored.devices.speeds import speeds_of
+from mirrored.devices.speeds import are_alike, speeds_of
 
 
 class Offer(NamedTuple):
@@ -16,17 +17,18 @@ class Offer(NamedTuple):
     node: str
     devices: tuple[Device, ...]
     speeds: Speeds
+    capacities: dict[Device, balancing.Capacity]
 
 
 def offer(devices: tuple[Device, ...]) -> Offer:
     node = os.environ.get("NCCL_HOSTID") or platform.node()  # as NCCL tells them apart
-    return Offer(node, devices, speeds_of(devices))
+    return Offer(node, devices, speeds_of(devices), {device: balancing.capacity_of(device) for device in devices})
 
 
 def share_out(offers: list[Offer]) -> list[Device]:
     """Each worker gets its first GPU that no lower rank has. A scheduler may show it all, or just its own."""
     chosen, taken = [], set[tuple[str, str | None]]()
-    for rank, (node, devices, _) in enumerate(offers):
+    for rank, (node, devices, *_) in enumerate(offers):
         free = [device for device in devices if device.kind == "cpu" or (node, device.uuid) not in taken]
         if not free:
             raise ValueError(
@@ -40,9 +42,15 @@ def share_out(offers: list[Offer]) -> list[Device]:
     return chosen
 
 
-def topology(offers: list[Offer], chosen: list[Device], rank: int) -> Topology:
+def shares(offers: list[Offer], chosen: list[Device]) -> tuple[float, ...]:
+    """Each worker's, of a batch, for `batch_split="auto"`."""
+    if are_alike(chosen):
+        return balancing.EVEN
+    return balancing.balanced([offer.capacities[device] for offer, device in zip(offers, chosen, strict=True)])
+
+
+def topology(offers: list[Offer], chosen: list[Device], rank: int, shares: tuple[float, ...]) -> Topology:
     """The same on every worker, since it decides what they exchange."""
-    alike = len({(device.model, device.capability) for device in chosen}) == 1
-    speeds = Speeds(min(o.speeds.processor for o in offers), min(o.speeds.pcie for o in offers), alike)
+    speeds = Speeds(min(o.speeds.processor for o in offers), min(o.speeds.pcie for o in offers), are_alike(chosen))
     numbers = {node: number for number, node in enumerate(dict.fromkeys(offer.node for offer in offers))}
-    return links.of_workers([numbers[offer.node] for offer in offers], "PCIe", speeds, rank)
+    return replace(links.of_workers([numbers[offer.node] for offer in offers], "PCIe", speeds, rank), _shares=shares)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mirrored.cluster import joining
 from mirrored.cluster.team import Team
-from mirrored.devices import claims
+from mirrored.devices import balancing, claims
 from mirrored.devices.device import Device, Placement
 from mirrored.distribute import allotment, sharing, unscoped, worker_collectives
 from mirrored.distribute.strategy import MirroredStrategy
@@ -32,6 +32,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         sync_batch_norm: bool = True,
         shard_weights: bool | str = "auto",
         recompute: bool | str = "auto",
+        batch_split: str | Iterable[float] = "auto",
         timeout: float = 600,
     ) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
@@ -47,20 +48,27 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
                 sync_batch_norm=sync_batch_norm,
                 shard_weights=shard_weights,
                 recompute=recompute,
+                batch_split=batch_split,
             )
             sharing.share_seeds(self._team)
+
+    def _count_replicas(self, offered: tuple[Device, ...]) -> int:
+        return self._team.size
 
     def _take(self, offered: tuple[Device, ...], were_named: bool) -> tuple[Device, ...]:
         options = {
             "`gradient_dtype`": self._gradient_dtype,
             "`sync_batch_norm`": self._sync_batch_norm,
             **{f"`{name}`": value for name, value in self._savings.items()},
+            "`batch_split`": self._batch_split,
             "the kind of device": offered[0].kind,
         }
         offers = list(self._team.meet("making the strategy", options, allotment.offer(offered)).values())
         chosen, self._topology = allotment.share_out(offers), None
         if self._team.size > 1:
-            self._topology = allotment.topology(offers, chosen, self.rank)
+            if isinstance(self._batch_split, str):
+                self._batch_split = allotment.shares(offers, chosen) if self._sync_batch_norm else balancing.EVEN
+            self._topology = allotment.topology(offers, chosen, self.rank, self._batch_split)
             unscoped.reserve(chosen[self.rank])
             if self._all_reduce == "host":
                 os.environ["NCCL_P2P_DISABLE"] = "1"  # which NCCL reads once, when it starts

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from mirrored.devices import claims, discovery
+from mirrored.devices import balancing, claims, discovery
 from mirrored.devices.device import CPU, Device, Placement, Scope
 from mirrored.distribute import collectives
 from mirrored.graph import dtypes
@@ -25,6 +25,9 @@ class MirroredStrategy(Scope):
     Two options trade time for memory, and change no result. With `shard_weights`, each replica keeps only its own part
     of the weights, gradients and optimizer state. With `recompute`, the backward pass makes activations again in place
     of keeping them. "auto" uses either only as far as a step needs it to fit.
+
+    `batch_split` has a positive number for each replica: its share of each batch. "auto" is even on like devices. On
+    unlike ones it follows their nominal speeds, as far as their memory allows.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class MirroredStrategy(Scope):
         sync_batch_norm: bool = True,
         shard_weights: bool | str = "auto",
         recompute: bool | str = "auto",
+        batch_split: str | Iterable[float] = "auto",
     ) -> None:
         if all_reduce not in _ALGORITHMS:
             raise ValueError(f"`all_reduce` must be one of {list(_ALGORITHMS)}, but got {all_reduce!r}.")
@@ -54,7 +58,11 @@ class MirroredStrategy(Scope):
             raise ValueError("devices is empty. Leave it out to use every GPU, or the CPU if there is none.")
         if len({device.kind for device in offered}) > 1:
             raise ValueError(f"devices must be all GPUs or all 'cpu', but got {[d.name for d in offered]}.")
+        self._batch_split = balancing.checked(batch_split, self._count_replicas(offered))
         self._devices = self._take(offered, were_named=devices is not None)
+
+    def _count_replicas(self, offered: tuple[Device, ...]) -> int:
+        return len(offered)
 
     def _take(self, offered: tuple[Device, ...], were_named: bool) -> tuple[Device, ...]:
         claims.warn_if_taken(offered, claims.claimant if were_named else claims.occupant, stacklevel=4)
@@ -85,7 +93,8 @@ class MirroredStrategy(Scope):
 
     @property
     def _placement(self) -> Placement:
-        return Placement(self._devices, self._all_reduce, self._gradient_dtype, self._sync_batch_norm, **self._savings)
+        how = self._all_reduce, self._gradient_dtype, self._sync_batch_norm
+        return Placement(self._devices, *how, batch_split=self._batch_split, **self._savings)
 
     def __repr__(self) -> str:
         chosen = self._placement._asdict()

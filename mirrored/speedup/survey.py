@@ -45,11 +45,15 @@ def scaling(
     data = Reader.of(model).arrays(x, y)
     batch = data.take(np.arange(batch_size) % len(data))
     placement = model._next_placement()
-    placement = placement._replace(devices=_chosen(devices, placement, machine), team=ALONE, topology=None)
+    chosen = _chosen(devices, placement, machine)
+    split = placement.batch_split if chosen == placement.devices and placement.team is ALONE else "auto"
+    placement = placement._replace(devices=chosen, team=ALONE, topology=None)
     named = None if machine is None else links.usable(placement, machine)
     rows: list[Row] = []
     for count in _counts(len(named.names if named else placement.devices)):
-        here = placement._replace(devices=placement.devices[:count])
+        here = placement._replace(
+            devices=chosen[:count], batch_split=split if isinstance(split, str) else split[:count]
+        )
         topology = _first(named, count) if named else links.usable(here)
         rehearsal = Rehearsal(model, batch, here, topology)
         timing = _mean_timing(rehearsal, here.devices, network_of(topology) if named else None)

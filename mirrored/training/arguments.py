@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mirrored.devices import balancing
 from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.strings import separate_texts
 from mirrored.layers.symbolic import symbols
@@ -110,10 +111,11 @@ def feed_for(
 ) -> Feed:
     """As in Keras, ready-made batches keep their own size."""
     backend, prepare, size = programs.workspace.backend, programs.preparer(mode), int(batch_size or _DEFAULT_BATCH_SIZE)
+    split = balancing.shares_of(programs.placement)
     feed = (
-        IterableFeed(data.source, data.name, lambda *parts: prepare(data.reader.arrays(*parts)), backend, steps)
+        IterableFeed(data.source, data.name, lambda *parts: prepare(data.reader.arrays(*parts)), backend, steps, split)
         if isinstance(data, Stream)
-        else ArrayFeed(prepare(data, size), size, backend, reused)
+        else ArrayFeed(prepare(data, size), size, backend, reused, split)
     )
     agree_on_data(feed, steps)
     return feed

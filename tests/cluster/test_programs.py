@@ -62,7 +62,7 @@ def test_gradients_travel_beside_the_backward_pass():
 def test_workers_with_unlike_cards_repeat_no_product():
     def topology(*models):
         cards = [mirrored.Device("gpu", uuid=str(number), model=model) for number, model in enumerate(models)]
-        return allotment.topology([allotment.Offer("node", (card,), Speeds()) for card in cards], cards, 0)
+        return allotment.topology([allotment.Offer("node", (card,), Speeds(), {}) for card in cards], cards, 0, ())
 
     def repeated(program):
         return [i for i in program.instructions if i.op == "matmul" and i.is_replicated]

@@ -18,10 +18,10 @@ class Libcuda:
         self.cuDriverGetVersion = answering(lambda: machine.version)
         self.cuDeviceGetCount = answering(lambda: len(machine.visible))
         self.cuDeviceGet = answering(lambda index: machine.visible[index])
-        self.cuDeviceGetAttribute = answering(lambda attribute, card: machine.capability[attribute - 75])
+        self.cuDeviceGetAttribute = answering(machine.attribute)
         self.cuDeviceCanAccessPeer = answering(machine.can_reach)
-        self.cuDeviceTotalMem_v2 = answering(lambda card: machine.memory_total)
-        self.cuDeviceGetName = lambda name, size, card: setattr(name, "value", machine.model.encode())
+        self.cuDeviceTotalMem_v2 = answering(lambda card: machine.traits(card).memory_total)
+        self.cuDeviceGetName = lambda name, size, card: setattr(name, "value", machine.traits(card).model.encode())
         self.cuDeviceGetUuid_v2 = lambda out, card: setattr(out, "raw", uuid.UUID(uuid_of(card)[4:]).bytes)
         self.cuDevicePrimaryCtxGetState = lambda card, _, on: setattr(on.contents, "value", card in machine.contexts)
 
@@ -31,7 +31,7 @@ class Nvml:
 
     def __init__(self, machine):
         def free(card):
-            return machine.memory_total - machine.bytes_on(card)
+            return machine.traits(card).memory_total - machine.bytes_on(card)
 
         def programs(card):
             return [*machine.programs.get(card, ()), *[os.getpid()] * (card in machine.contexts)]

@@ -236,7 +236,8 @@ class Driver:
         return self.make("CUstream", self.owners[int(green)])
 
     def cuMemGetInfo(self):
-        return self.machine.memory_total - self.machine.bytes_on(self.current.card), self.machine.memory_total
+        total = self.machine.traits(self.current.card).memory_total
+        return total - self.machine.bytes_on(self.current.card), total
 
     def cuMemAlloc(self, nbytes):
         if nbytes > self.cuMemGetInfo()[0]:

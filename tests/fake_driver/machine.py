@@ -23,6 +23,14 @@ class Allocation(NamedTuple):
     number: int
 
 
+class Traits(NamedTuple):
+    model: str
+    capability: tuple[int, int]
+    memory_total: int
+    processors: int = 132
+    bus_width: int = 384
+
+
 def uuid_of(card, prefix="GPU"):
     return f"{prefix}-{uuid.UUID(bytes=bytes([0xA0 + card]) * 16)}"
 
@@ -47,6 +55,7 @@ class Machine:
         self.peers = set()
         self.buffers = {}  # the Allocations, by address
         self._starts = []  # those addresses, in order
+        self.unlike = {}  # card: its Traits, if they are not the machine's
         self.races = []  # in words
         self.is_faulty = False  # whether the test has planted races
         self.programs = {}  # card: the pids of other programs that compute on it
@@ -61,6 +70,13 @@ class Machine:
         self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
         self.most_peers = count
         self.captured_copies = Counter()  # by (source, target), where None is the host
+
+    def traits(self, card):
+        return self.unlike.get(card) or Traits(self.model, self.capability, self.memory_total)
+
+    def attribute(self, number, card):
+        _, (major, minor), _, processors, bus_width = self.traits(card)
+        return {13: 1_700_000, 16: processors, 36: 9_500_000, 37: bus_width, 75: major, 76: minor}[number]
 
     def can_reach(self, card, peer):
         assert card != peer

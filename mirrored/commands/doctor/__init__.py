@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 from mirrored.cluster import joining, launchers
 from mirrored.commands.doctor import copies, installation, training
@@ -57,12 +58,14 @@ def _checks_of_replicas(devices: Sequence[Device]) -> Iterator[Check]:
         f"Training on {names} against {first.name} alone",
         lambda: training.agreement(training.convolutional, MirroredStrategy(devices), first),
     )
-    for algorithm in _ALGORITHMS if first.kind == "gpu" else ():
-        yield f"Large gradients with all_reduce={algorithm!r}", partial(_with_algorithm, devices, algorithm)
+    if first.kind == "gpu":
+        for algorithm in _ALGORITHMS:
+            yield f"Large gradients with all_reduce={algorithm!r}", partial(_wide, devices, all_reduce=algorithm)
+        yield "Sharded weights", partial(_wide, devices, shard_weights=True)
 
 
-def _with_algorithm(devices: Sequence[Device], algorithm: str) -> str:
-    return training.agreement(training.wide, MirroredStrategy(devices, all_reduce=algorithm), devices[0])
+def _wide(devices: Sequence[Device], **options: Any) -> str:
+    return training.agreement(training.wide, MirroredStrategy(devices, **options), devices[0])
 
 
 def _check_as_worker(json: str | None) -> int:

@@ -19,8 +19,10 @@ class ArrayFeed(Feed):
     rows: int
     batch_size: int
 
-    def __init__(self, data: Data, batch_size: int, backend: Backend, reused: bool) -> None:
-        super().__init__(backend)
+    def __init__(
+        self, data: Data, batch_size: int, backend: Backend, reused: bool, batch_split: Sequence[float] = ()
+    ) -> None:
+        super().__init__(backend, batch_split)
         self.data, self.reused, self.rows = data, reused, len(data)
         self.batch_size = min(batch_size, self.rows)
         self.steps = -(-self.rows // self.batch_size)

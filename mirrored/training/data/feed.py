@@ -51,8 +51,9 @@ class Feed(ABC):
     is_spent = False  # whether `endless` has come to an end after all
     source: Any = None  # of ready-made batches
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, batch_split: Sequence[float] = ()) -> None:
+        """`batch_split` has each replica's share of a batch, unless they are even."""
+        self.backend, self._batch_split = backend, batch_split
         self._replicas = range(len(backend.devices))
         self._ring: deque[tuple[list[list[Block]], Callable[[], None]]] = deque()
 
@@ -86,7 +87,8 @@ class Feed(ABC):
     def _shards(self, rows: int) -> tuple[range, ...]:
         """Of a batch, for this process's replicas."""
         team = self.backend.team
-        return (shard_rows(rows, team.size)[team.rank],) if team.size > 1 else shard_rows(rows, len(self._replicas))
+        shards = shard_rows(rows, max(team.size, len(self._replicas)), self._batch_split)
+        return (shards[team.rank],) if team.size > 1 else shards
 
     def _upload(self, fields: list[Field], rows: Rows, targets: list[list[Block]], start: int = 0) -> Uploads:
         uploads = []

@@ -1,7 +1,7 @@
 """Feeding batches that someone else makes: generators, loaders and `PyDataset`s."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
@@ -26,9 +26,15 @@ class IterableFeed(Feed):
     """`convert(x, y, sample_weight)` makes Data of a batch. `name` is the argument that `source` came in."""
 
     def __init__(
-        self, source: Any, name: str, convert: Callable[..., Data], backend: Backend, steps_per_epoch: int | None
+        self,
+        source: Any,
+        name: str,
+        convert: Callable[..., Data],
+        backend: Backend,
+        steps_per_epoch: int | None,
+        batch_split: Sequence[float] = (),
     ) -> None:
-        super().__init__(backend)
+        super().__init__(backend, batch_split)
         self.source, self._name, self._convert = source, name, convert
         self._behind = 0  # batches that the next pass must first read and drop
         self._is_endless = isinstance(source, PyDataset) and source.num_batches is None

@@ -1,0 +1,78 @@
+"""Each replica's share of a batch. Shares change how long a step takes, and not what it computes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+from mirrored.devices import speeds
+from mirrored.devices.device import Device, Placement
+
+EVEN: tuple[float, ...] = ()
+
+
+class Capacity(NamedTuple):
+    """Of one replica."""
+
+    speed: float | None  # only its ratio to another's means anything
+    memory: float
+
+
+def checked(batch_split: object, replicas: int) -> str | tuple[float, ...]:
+    """The argument of a strategy."""
+    if isinstance(batch_split, str) and batch_split == "auto":
+        return batch_split
+    shares = list(batch_split) if isinstance(batch_split, Iterable) and not isinstance(batch_split, dict | set) else []
+    if len(shares) != replicas or not all(map(_is_share, shares)):
+        raise ValueError(
+            f"`batch_split` must be 'auto', or a list of one positive number for each of the {replicas} replicas, "
+            f"but got {batch_split!r}."
+        )
+    return tuple(map(float, shares))
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def shares_of(placement: Placement) -> tuple[float, ...]:
+    """Without `sync_batch_norm` the result would depend on them, so then "auto" is even."""
+    if not isinstance(placement.batch_split, str):
+        return placement.batch_split
+    if speeds.are_alike(placement.devices) or not placement.sync_batch_norm:
+        return EVEN
+    replicas = Counter(device.whole for device in placement.devices)
+    repeats = Counter(placement.devices)
+    capacities = [capacity_of(device, repeats[device], replicas[device.whole]) for device in placement.devices]
+    if len(replicas) == 1:  # slices draw on one memory, wherever the rows go
+        return _unless_even([each.speed or 1.0 for each in capacities])
+    return balanced(capacities)
+
+
+def capacity_of(device: Device, on_device: int = 1, on_card: int = 1) -> Capacity:
+    """That of one of so many replicas on the device, and on its whole card."""
+    speed = speeds.relative_speed(device)
+    return Capacity(speed and speed / on_device, (device.memory_total or 1) / on_card)
+
+
+def balanced(capacities: Sequence[Capacity]) -> tuple[float, ...]:
+    """In proportion to speed, as far as memory allows.
+
+    No card gets more rows for each byte that it has than the smallest one gets of an even split. So a batch that fits
+    when it is split evenly still fits.
+    """
+    known = [each.speed for each in capacities if each.speed]
+    if len(known) < len(capacities):
+        return EVEN
+    least = min(each.memory for each in capacities)
+    limits = [each.memory / least for each in capacities]  # where an even share is 1
+    shares, rows_left, speed_left = [0.0] * len(known), float(len(known)), sum(known)
+    for replica in sorted(range(len(known)), key=lambda each: limits[each] / known[each]):  # the first to be full
+        shares[replica] = min(limits[replica], rows_left * known[replica] / speed_left)
+        rows_left, speed_left = rows_left - shares[replica], speed_left - known[replica]
+    return _unless_even(shares)
+
+
+def _unless_even(shares: Sequence[float]) -> tuple[float, ...]:
+    return EVEN if math.isclose(min(shares), max(shares)) else tuple(shares)
