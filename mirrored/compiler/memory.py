@@ -9,6 +9,7 @@ import numpy as np
 
 from mirrored.compiler.policy import FASTEST
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM, Instruction, Program, Slot, aligned
+from mirrored.graph.tensor import Array
 
 _Key = tuple[int, Slot]
 _SMALL_BYTES = 1 << 14
@@ -25,15 +26,22 @@ def plan_memory(program: Program) -> Program:
 
 def _largest_first(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
     """Each goes as low as those that live at the same time allow. That is slower to plan, but leaves fewer gaps."""
-    keys = sorted(sizes, key=lambda key: -sizes[key])
-    replicas, births, deaths, nbytes = np.array([(k[0], *lives[k], sizes[k]) for k in keys], np.int64).reshape(-1, 4).T
-    starts = np.zeros(len(keys), np.int64)
-    for n in range(len(keys)):
-        beside = np.flatnonzero((replicas[:n] == replicas[n]) & (births[:n] <= deaths[n]) & (deaths[:n] >= births[n]))
-        beside = beside[np.argsort(starts[beside])]
-        free_from = np.maximum.accumulate([0, *(starts[beside] + nbytes[beside])])
-        starts[n] = free_from[np.argmax([*(starts[beside] - free_from[:-1] >= nbytes[n]), True])]
-    return dict(zip(keys, starts.tolist(), strict=True))
+    offsets = {}
+    for replica in sorted({key[0] for key in sizes}):
+        keys = sorted((key for key in sizes if key[0] == replica), key=lambda key: -sizes[key])
+        births, deaths, nbytes = np.array([(*lives[key], sizes[key]) for key in keys], np.int64).T
+        starts = np.zeros(len(keys), np.int64)
+        for n in range(len(keys)):
+            beside = np.flatnonzero((births[:n] <= deaths[n]) & (deaths[:n] >= births[n]))
+            starts[n] = _lowest_gap(starts[beside], nbytes[beside], nbytes[n])
+        offsets.update(zip(keys, starts.tolist(), strict=True))
+    return offsets
+
+
+def _lowest_gap(starts: Array, sizes: Array, wanted: int) -> int:
+    order = np.argsort(starts)
+    free_from = np.maximum.accumulate(np.append(0, starts[order] + sizes[order]))
+    return free_from[np.argmax(np.append(starts[order] - free_from[:-1] >= wanted, True))]
 
 
 def _in_order_of_birth(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
