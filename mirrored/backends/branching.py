@@ -1,10 +1,12 @@
-"""Running a program that has `while` loops or branches: the host starts one basic block after another."""
+"""Running a program with `while` loops, branches or calls to NumPy: the host starts each basic block in turn."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from mirrored.backends import spans
 from mirrored.backends.base import Backend, Blocks, Workspace
-from mirrored.compiler.program import SELECTOR, Program
+from mirrored.compiler.program import SELECTOR, Buffer, Instruction, Program
+from mirrored.graph.tensor import Array
 
 
 class BranchingProgram:
@@ -18,9 +20,19 @@ class BranchingProgram:
         load: Callable[[Program, Blocks], Callable[[], None]],
     ) -> None:
         self._program, self._backend = program, workspace.backend
-        self._selector = workspace.reserve(SELECTOR.replica, SELECTOR.slot, SELECTOR.nbytes)
-        blocks = {**blocks, (SELECTOR.replica, SELECTOR.slot): self._selector}
-        self._runs = {n: load(program.part(b), blocks) for n, b in enumerate(program.basic_blocks) if b.positions}
+        on_host = [instruction for instruction in program.instructions if instruction.primitive.runs_on_host]
+        passed = (
+            SELECTOR,
+            *(buffer for instruction in on_host for buffer in (*instruction.inputs, *instruction.outputs)),
+        )
+        self._blocks = {(b.replica, b.slot): workspace.reserve(b.replica, b.slot, max(b.nbytes, 1)) for b in passed}
+        self._runs: dict[int, Callable[[], None]] = {}
+        for number, block in enumerate(program.basic_blocks):
+            part = program.part(block)
+            if part.instructions and part.instructions[0].primitive.runs_on_host:
+                self._runs[number] = partial(_run_on_host, part.instructions[0], self._backend, self._blocks)
+            elif part.instructions:
+                self._runs[number] = load(part, {**blocks, **self._blocks})
 
     def run(self) -> None:
         """This waits for the devices at each choice."""
@@ -39,7 +51,7 @@ class BranchingProgram:
             successors = self._program.basic_blocks[number].successors
             if not successors:
                 return
-            number = successors[_selected(self._backend, self._selector) if len(successors) > 1 else 0]
+            number = successors[int(_read(SELECTOR, self._backend, self._blocks)) if len(successors) > 1 else 0]
 
     def _run_timed(self) -> Iterator[spans.Span]:
         now = 0.0
@@ -48,10 +60,21 @@ class BranchingProgram:
             with spans.recording(own):
                 self._runs[number]()
             positions = self._program.basic_blocks[number].positions
-            for span in own[0].spans:
+            timed = own[0].spans if own else []  # the host's own work is not timed
+            for span in timed:
                 yield spans.Span(tuple(positions[at] for at in span.positions), now + span.start, now + span.end)
-            now += max((span.end for span in own[0].spans), default=0.0)
+            now += max((span.end for span in timed), default=0.0)
 
 
-def _selected(backend: Backend, selector: object) -> int:
-    return int(backend.read(SELECTOR.replica, selector, SELECTOR.shape, SELECTOR.dtype))
+def _run_on_host(instruction: Instruction, backend: Backend, blocks: Blocks) -> None:
+    operands = [_read(buffer, backend, blocks) for buffer in instruction.inputs]
+    slots = {buffer.slot: buffer.dtype for buffer in instruction.outputs}
+    results = dict(
+        zip(slots, instruction.primitive.run(operands, list(slots.values()), instruction.attrs), strict=True)
+    )
+    for buffer in instruction.outputs:
+        backend.write(buffer.replica, blocks[buffer.replica, buffer.slot], results[buffer.slot])
+
+
+def _read(buffer: Buffer, backend: Backend, blocks: Blocks) -> Array:
+    return backend.read(buffer.replica, blocks[buffer.replica, buffer.slot], buffer.shape, buffer.dtype)

@@ -38,6 +38,8 @@ def check(program: Program, topology: Topology) -> None:
 
 
 def _check_devices(position: int, instruction: Instruction, topology: Topology) -> None:
+    if instruction.primitive.runs_on_host:  # which reaches every replica
+        return
     own, buffers = instruction.lane.replica, [buffer for buffer, _ in instruction.accesses()]
     foreign = [buffer for buffer in buffers if buffer.replica != own or buffer.slot == HOST]
     if len(foreign) > (instruction.op == "copy"):

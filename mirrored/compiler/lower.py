@@ -5,7 +5,7 @@ from copy import copy
 from itertools import count
 
 from mirrored.compiler import exchange, formula, placement
-from mirrored.compiler.control.lowering import Places, lower_control
+from mirrored.compiler.control.lowering import Places, lower_control, lower_host_call
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Partial, Shares, Split, local_shape
@@ -126,6 +126,8 @@ class _Lowering:
             yield from self.all_reduce(node)
         elif node.op.is_control_flow:
             yield from lower_control(node, self)
+        elif node.op.runs_on_host:
+            yield from lower_host_call(node, self)
         elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             beside = node.attrs["background"] or node.attrs.get("prefetch", False)

@@ -26,7 +26,7 @@ def plan_memory(program: Program) -> Program:
 
 def _largest_first(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
     """Each goes as low as those that live at the same time allow. That is slower to plan, but leaves fewer gaps."""
-    offsets = {}
+    offsets: dict[_Key, int] = {}
     for replica in sorted({key[0] for key in sizes}):
         keys = sorted((key for key in sizes if key[0] == replica), key=lambda key: -sizes[key])
         births, deaths, nbytes = np.array([(*lives[key], sizes[key]) for key in keys], np.int64).T

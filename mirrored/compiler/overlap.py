@@ -44,7 +44,8 @@ def _feeding_products(graph: Graph) -> set[Node]:
     wanted: set[Tensor] = set()
     feeding = set()
     for node in reversed(graph.nodes):
-        is_wanted = not wanted.isdisjoint(node.outputs)
+        # What the host takes part in stays on the main stream, and in its place.
+        is_wanted = not wanted.isdisjoint(node.outputs) or node.op.kind in (Kind.HOST, Kind.CONTROL)
         if is_wanted and not node.attrs.get("background"):
             feeding.add(node)
         if is_wanted or node.op.kind not in _LIGHT:

@@ -117,7 +117,7 @@ class Partitioner:
 
     def stays_partial(self, node: Node, given: list[Layout]) -> bool:
         """Whether the node commutes with the exchange, which can then wait and serve more at once."""
-        if not isinstance(given[0], Partial) or len(set(given)) > 1:
+        if len(set(given)) != 1 or not isinstance(given[0], Partial):
             return False
         if any((id(x), None) in self.converted for x in node.inputs):
             return False

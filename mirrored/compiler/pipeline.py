@@ -25,6 +25,7 @@ from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.narrowing import narrow_gradients
 from mirrored.compiler.network import give_way
 from mirrored.compiler.overlap import overlap
+from mirrored.compiler.padding import pad_products
 from mirrored.compiler.partition import partition
 from mirrored.compiler.policy import FASTEST, MemoryPolicy
 from mirrored.compiler.program import Program
@@ -35,7 +36,7 @@ from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sh
 from mirrored.compiler.simplify import keep_half_copies, simplify
 from mirrored.compiler.transposes import sink_transposes
 from mirrored.compiler.weight_gathers import gather_weights
-from mirrored.devices.device import Placement
+from mirrored.devices.device import CPU, Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Node
 
@@ -84,7 +85,11 @@ def compile_graph(
         graph = _run(gather_weights, _run(shard_all_updates, graph))
     elif is_split and not topology._nodes:
         graph = _run(shard_updates, graph, Costs(topology))
-    for rewrite in (cheapen_checks, fuse_epilogues, make_dense, fuse):
+    for rewrite in (cheapen_checks, fuse_epilogues):
+        graph = _run_in_bodies_too(rewrite, graph)
+    if topology.names[0] != CPU.name:
+        graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
+    for rewrite in (make_dense, fuse):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._nodes:

@@ -146,12 +146,16 @@ class Instruction:
 
 
 class BasicBlock(NamedTuple):
-    """Instructions that always run together. The program starts with the first block, and ends after the last."""
+    """Instructions that always run together. The program starts with the first block, and ends after the last.
+
+    An instruction that the host runs has a block to itself.
+    """
 
     positions: range
     successors: tuple[int, ...]  # blocks, by number. If there are several, the value in SELECTOR picks one.
 
 
+HOST_CALL_SLOT = "host_call"  # the kind of slot for an operand or a result of a primitive that the host runs
 SELECTOR = Buffer.dense(0, Slot("selector"), (), "int32")
 
 

@@ -10,6 +10,7 @@ from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST, MULTIPLY, WHERE
 from mirrored.graph.primitive import Kind
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE, transposing
+from mirrored.graph.subgraph import has_effects
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -56,6 +57,8 @@ def _bypassing(maker: Node, reshape: Node) -> Node:
 
 
 def _identity(node: Node) -> Hashable:
+    if node.op.has_effects or (node.op.is_control_flow and has_effects(node)):
+        return node
     return node.op, tuple(map(id, node.inputs)), node.output.dtype, tuple(node.attrs.items())
 
 

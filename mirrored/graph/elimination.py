@@ -11,12 +11,12 @@ LARGEST = 64  # each row of a matrix adds a few kernels to the step
 
 
 def solve(a: Tensor, b: Tensor) -> list[Tensor]:
-    size = _size(a, "solve")
+    size = a.shape[-1]
     return [_reduced(concatenate([a, b], -1), size)[0][..., size:]]
 
 
 def slogdet(a: Tensor) -> list[Tensor]:
-    pivots = _reduced(a, _size(a, "slogdet"))[1]
+    pivots = _reduced(a, a.shape[-1])[1]
     singular = reduce("sum", pivots == 0, -1) > 0  # the pivots after a zero are NaN
     sign, size = reduce("prod", apply("sign", pivots), -1), reduce("sum", apply("log", abs(pivots)), -1)
     return [where(singular, 0, sign), where(singular, -np.inf, size)]
@@ -24,21 +24,12 @@ def slogdet(a: Tensor) -> list[Tensor]:
 
 def cholesky(a: Tensor) -> list[Tensor]:
     """Each round takes one column of the factor, and subtracts its share from what is left of the matrix."""
-    size, columns = _size(a, "cholesky"), []
+    size, columns = a.shape[-1], []
     for k in range(size):
         column = a[..., k : k + 1] * apply("rsqrt", a[..., k : k + 1, k : k + 1])
         columns.append(where(_row_numbers(size) >= k, column, 0))
         a = a - column * column[..., None, :, 0]
     return [concatenate(columns, -1)]
-
-
-def _size(a: Tensor, name: str) -> int:
-    if a.shape[-1] > LARGEST:
-        raise NotImplementedError(
-            f"On a GPU, `{name}` takes matrices of up to {LARGEST} rows, but got shape {a.shape}. "
-            "Compute it outside the step, or run the model on the CPU."
-        )
-    return a.shape[-1]
 
 
 def _row_numbers(size: int) -> Tensor:

@@ -1,18 +1,19 @@
 """Primitives of linear algebra, on stacks of matrices in float32 or float64.
 
-NumPy computes them on the CPU. A GPU has no kernel for any: the first three fall back on `elimination`.
+NumPy computes them on the CPU. A GPU has no kernel for any: small systems fall back on `elimination`, and the rest go
+to the host.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from mirrored.graph import elimination
 from mirrored.graph.elementwise import broadcast, full, where
+from mirrored.graph.host import on_host
 from mirrored.graph.matmul import product
-from mirrored.graph.primitive import Kind, Labels, Primitive, Spec
+from mirrored.graph.primitive import PRIMITIVES, Kind, Labels, Primitive, Spec
 from mirrored.graph.shapes import transpose
 from mirrored.graph.tensor import Array, Node, Tensor, constant
 from mirrored.graph.trace import emit
@@ -154,12 +155,6 @@ def _stack_axes(a: Tensor, *others: Tensor, **attrs: Any) -> list[Labels]:
     return [[axis if axis < a.ndim - 2 else None for axis in range(x.ndim)] for x in (a, *others)]
 
 
-def _refuse(name: str, *operands: Tensor, **attrs: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"`{name}` has no GPU kernel. Compute it outside the step, where NumPy does it, or run the model on the CPU."
-    )
-
-
 def _define(
     name: str,
     infer: Callable[..., list[Spec]],
@@ -173,7 +168,11 @@ def _define(
         filled = (full(y.shape, 0, y.dtype) if g is None else g for y, g in zip(node.outputs, given, strict=True))
         return gradient(*node.inputs, *node.outputs, *filled, **node.attrs)
 
-    fallback = decomposition or partial(_refuse, name)
+    def fallback(*operands: Tensor, **attrs: Any) -> Sequence[Tensor]:
+        if decomposition and operands[0].shape[-1] <= elimination.LARGEST:
+            return decomposition(*operands)
+        return on_host(PRIMITIVES[name], *operands, **attrs)
+
     return Primitive(name, Kind.KERNEL, infer, evaluate, vjp=vjp, axes=_stack_axes, decomposition=fallback)
 
 

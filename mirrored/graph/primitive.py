@@ -26,6 +26,7 @@ class Kind(Enum):
     KERNEL = auto()  # has a handwritten kernel
     LIBRARY = auto()  # a call to cuBLASLt or cuDNN: heavy work, beside which other work can hide
     COLLECTIVE = auto()  # exchanges data between replicas
+    HOST = auto()  # runs in NumPy, between two parts of a step
     CONTROL = auto()  # runs the subgraphs in its attribute "bodies"
 
 
@@ -62,6 +63,8 @@ class Primitive:
     strided_axis: int | None = None
     # Whether its kernel can write its results straight into their places in a concatenation.
     writes_strided: bool = False
+    # Whether running it twice differs from running it once, so that it may not be merged or moved out of a loop.
+    has_effects: bool = False
     # For a reduction: the elementwise primitive that joins two of its results.
     joined_by: str = ""
 
@@ -95,11 +98,15 @@ class Primitive:
     @property
     def is_heavy(self) -> bool:
         """Whether it takes much longer than a pass over its operands, as a product or a loop does."""
-        return self.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.CONTROL)
+        return self.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.HOST, Kind.CONTROL)
 
     @property
     def is_collective(self) -> bool:
         return self.kind is Kind.COLLECTIVE
+
+    @property
+    def runs_on_host(self) -> bool:
+        return self.kind is Kind.HOST
 
     @property
     def is_control_flow(self) -> bool:

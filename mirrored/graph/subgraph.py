@@ -59,6 +59,11 @@ def free_tensors(nodes: Sequence[Node], results: Iterable[Tensor], inputs: Itera
     return [x for x in used if x.data is None and x not in defined]
 
 
+def has_effects(node: Node) -> bool:
+    """Whether it, or a node in one of its bodies, does more than compute its results."""
+    return any(each.op.has_effects for each in all_nodes([node]))
+
+
 def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     """Each node, followed by those of its bodies, at any depth."""
     for node in nodes:

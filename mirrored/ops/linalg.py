@@ -1,7 +1,7 @@
 """Linear algebra, on matrices or stacks of them. Each op is also in `mirrored.ops`.
 
-All run on the CPU. In a step on a GPU, `solve`, `inv`, `det`, `cholesky` and their relatives take matrices of up to
-64 rows, and `eigh`, `qr`, `svd`, `lu_factor` and what is built on `svd` raise. Halves and integers give float32.
+In a step on a GPU, `solve`, `inv`, `det`, `cholesky` and their relatives stay on the card for matrices of up to 64
+rows. For larger ones, and for the other factorizations, the step waits for NumPy. Halves and integers give float32.
 """
 
 import math

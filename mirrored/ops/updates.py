@@ -39,6 +39,7 @@ def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     for axis, (start, size, length) in enumerate(zip(map(to_tensor, start_indices), block.shape, x.shape, strict=True)):
         if size < length:
             places = arange(length) - clip(where(start < 0, start + length, start), 0, length - size)
-            block = indexing.take(block, clip(places, 0, size - 1), axis, checked=True)
+            if size != 1:  # one slice just broadcasts, so a cache is updated by one kernel, in place
+                block = indexing.take(block, clip(places, 0, size - 1), axis, checked=True)
             inside = inside & reshape((places >= 0) & (places < size), (length, *[1] * (x.ndim - 1 - axis)))
     return where(inside, block, x)

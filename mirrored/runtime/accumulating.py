@@ -39,6 +39,10 @@ class AccumulatingStep(Step):
         self._light = Step(lull.program, state, returned, workspace, settings, all_gather, outputs=self.blocks)
         self._lull, self._left = lull, 0
 
+    def load(self, workspace: Workspace) -> None:
+        super().load(workspace)
+        self._light.load(workspace)
+
     def unload(self) -> None:
         super().unload()
         self._light.unload()

@@ -1,6 +1,6 @@
 """Tracing and compiling a Python function, once for each shape of its data."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +14,7 @@ from mirrored.backends import backend_for
 from mirrored.backends.base import NoKernelError, Workspace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import finish
-from mirrored.compiler.program import ARENA, Program
+from mirrored.compiler.program import Program
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
@@ -31,9 +31,8 @@ from mirrored.runtime.capacity import Room
 from mirrored.runtime.faults import Faults
 from mirrored.runtime.planner import Planner, allowed_policies
 from mirrored.runtime.step import Step
+from mirrored.runtime.step_cache import StepCache
 from mirrored.runtime.traced import Loadable, Traced, as_graph
-
-_MOST_STEPS = 32
 
 
 class Function:
@@ -57,7 +56,7 @@ class Function:
         self.workspace.users.add(self)
         self.faults = Faults()
         self.latest_specs: Any = None
-        self._steps: OrderedDict[Hashable, Step] = OrderedDict()
+        self._steps = StepCache()
 
     def __call__(self, data: Any) -> Any:
         """Run once, and wait for the results."""
@@ -80,28 +79,13 @@ class Function:
     def step_for(self, specs: Any) -> Step:
         """The step for a nest of tensors that give the data's shapes and dtypes."""
         key = config.current(), tree.form(specs), tuple((x.shape, x.dtype) for x in tree.flatten(specs))
-        if key not in self._steps:
-            if len(self._steps) == _MOST_STEPS:
-                self._steps.popitem(last=False)
-            self._steps[key] = self._compile(specs)
-            self._drop_outgrown(self._steps[key])
-        self._steps.move_to_end(key)
+        step = self._steps.get(key, self.workspace) or self._steps.add(key, self._compile(specs))
         self.latest_specs = specs
-        return self._steps[key]
-
-    def _drop_outgrown(self, newest: Step) -> None:
-        """Steps keep the arenas that the workspace has outgrown. Drop them once those outweigh the present one."""
-        arena = newest.blocks[0, ARENA]
-        outgrown = {key: block for key, old in self._steps.items() if (block := old.blocks[0, ARENA]) is not arena}
-        if sum({id(block): block.nbytes for block in outgrown.values()}.values()) > arena.nbytes:
-            self.backend.synchronize()
-            for key in outgrown:
-                del self._steps[key]
+        return step
 
     def forget_steps(self) -> None:
         """Let go of their memory. They are compiled again when they are next needed."""
-        while self._steps:
-            self._steps.popitem()[1].unload()
+        self._steps.clear()
 
     def program_for(self, specs: Any, topology: Topology, rolled: bool = False) -> Program:
         """The step's program, for these devices or for others. It takes none of their memory.

@@ -44,9 +44,19 @@ class Step:
         self._bind_own_memory(workspace)
         self.blocks.update({key: block for key, block in (outputs or {}).items() if key[1].kind == "output"})
         self._workspace: Workspace | None = None
-        self._load(workspace)
+        Step.load(self, workspace)
 
-    def _load(self, workspace: Workspace) -> None:
+    @property
+    def is_loaded(self) -> bool:
+        return self._workspace is not None
+
+    @property
+    def own_bytes(self) -> int:
+        """What its results and constants take on the first replica."""
+        return sum(b.nbytes for (r, slot), b in self.blocks.items() if r == 0 and slot.kind in ("output", "constant"))
+
+    def load(self, workspace: Workspace) -> None:
+        """Bind it to its variables and to the workspace's arena."""
         self._loans = self._bind_state(self.state, self._all_gather)
         for replica, nbytes in enumerate(self.program.arena_bytes):
             self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
@@ -58,7 +68,7 @@ class Step:
     def reload(self) -> None:
         """Make it as it was before its first run."""
         self.backend.synchronize()
-        self._load(self._workspace or Workspace(self.backend))
+        Step.load(self, self._workspace or Workspace(self.backend))
 
     def unload(self) -> None:
         """Let go of its arena and its variables' memory, whoever still refers to it. Running it loads it again."""

@@ -80,6 +80,14 @@ def test_the_text_model_looks_back_but_not_ahead(run, monkeypatch):
     np.testing.assert_array_equal(*(model.predict_on_batch(row)[:, :16] for row in (x[:1], other_ending)))
 
 
+def test_generating_with_a_cache_follows_the_model(run):
+    output, names = run("generation.py", "--epochs", "1", "--characters", "20000")
+    assert output.splitlines()[-2].startswith("The name ")
+    tokens = np.asarray(names["generate"](names["prompts"], 1e-6))
+    likeliest = names["model"].predict_on_batch(tokens).argmax(-1)
+    np.testing.assert_array_equal(tokens[:, 9:20], likeliest[:, 8:19])
+
+
 def test_raw_sentences_are_told_apart(run):
     output, names = run("raw_text.py")
     assert figure("Held-out accuracy", output) > max(85, 100 * names["y"].mean() + 10)

@@ -167,13 +167,11 @@ def test_long_transforms_as_products(length, rng):
     assert_close(found, parts(np.fft.fft(a + 1j * b)), 1e-9)
 
 
-@pytest.mark.usefixtures("without_libraries")
-@pytest.mark.parametrize(
-    ("function", "size", "message"), [(ops.svd, 3, "`svd` has no GPU kernel"), (ops.inv, 65, "up to 64 rows")]
-)
-def test_what_a_gpu_cannot_do(function, size, message):
-    with pytest.raises(NotImplementedError, match=message):
-        compiled(function, np.eye(size, dtype="float32"))
+@pytest.mark.parametrize(("function", "size"), [(ops.pinv, 3), (ops.inv, 65)])
+def test_what_a_gpu_has_no_kernel_for_goes_to_the_host(function, size, machine, rng):
+    a = (rng.normal(size=(3, size, size)) + size * np.eye(size)).astype("float32")
+    machine(2, computes=True)
+    assert_close([compiled(lambda a: function(2 * a) * 2, a, backend="gpu", count=2)], [np.linalg.inv(a)])
 
 
 def test_factorizations(x):

@@ -8,7 +8,7 @@ import pytest
 import mirrored
 from mirrored import layers, utils
 from mirrored.compiler.program import ARENA
-from mirrored.runtime import function
+from mirrored.runtime import step_cache
 from mirrored.training.loop import predictions
 from tests.helpers import replicas
 from tests.training.models import ROWS, assert_same_weights, batches_of, classifier, table, trained
@@ -146,7 +146,8 @@ def test_bad_iterables_are_named(arguments, message):
 
 
 def test_batches_of_many_shapes_keep_few_programs_and_little_memory(backend, rng, monkeypatch):
-    monkeypatch.setattr(function, "_MOST_STEPS", 6)
+    monkeypatch.setattr(step_cache, "_LEAST_STEPS", 6)
+    monkeypatch.setattr(step_cache, "_MOST_BYTES", 1)
     monkeypatch.setattr(predictions, "_SEGMENT_BYTES", 40)
     stack = [mirrored.Input((None, 3)), layers.Dense(64, "tanh"), layers.GlobalAveragePooling1D(), layers.Dense(1)]
     model = mirrored.Sequential(stack)
@@ -158,6 +159,26 @@ def test_batches_of_many_shapes_keep_few_programs_and_little_memory(backend, rng
         got = model.predict(iter(batches[:6]), verbose=0)
     np.testing.assert_allclose(got, np.concatenate([model(x) for x, _ in batches[:6]]), atol=1e-5)
     steps = model._programs.function("train")._steps.values()
-    arenas = {id(step.blocks[0, ARENA]): step.blocks[0, ARENA].nbytes for step in steps}.values()
+    arenas = {id(step.blocks[0, ARENA]): step.blocks[0, ARENA].nbytes for step in steps if step.is_loaded}.values()
     assert len(steps) <= 6
     assert sum(arenas) <= 2 * max(arenas)
+
+
+def test_each_length_is_compiled_once_however_many_there_are(rng, monkeypatch):
+    traced = []
+
+    class Counting(layers.Layer):
+        def call(self, x):
+            traced.append(x.shape[1])
+            return mirrored.ops.mean(x * x, 1)
+
+    model = mirrored.Sequential([mirrored.Input((None, 2)), layers.Dense(64), Counting(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    batches = [(rng.normal(size=(4, length, 2)), np.ones(4)) for length in range(1, 50)]
+    traced.clear()
+    losses = [[model.test_on_batch(*batch) for batch in batches] for _ in range(2)]
+    assert (traced, losses[0]) == (list(range(1, 50)), losses[1])
+    monkeypatch.setattr(step_cache, "_MOST_BYTES", 1)
+    model.test_on_batch(np.ones((4, 50, 2)), np.ones(4))
+    with pytest.warns(UserWarning, match="compiled again and again"):
+        model.test_on_batch(*batches[0])

@@ -17,7 +17,7 @@ from mirrored.graph.elementwise import ADD, BROADCAST, CAST
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.reductions import SUM
 from mirrored.graph.shapes import PAD, RESHAPE, concatenate, reshape
-from mirrored.graph.subgraph import Subgraph, copy_nodes, free_tensors
+from mirrored.graph.subgraph import Subgraph, copy_nodes, free_tensors, has_effects
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import ScratchTrace, active_trace, emit, tracing
 
@@ -46,7 +46,7 @@ def _without_invariants(nodes: Sequence[Node], fixed: dict[Tensor, Tensor]) -> l
     for node in nodes:
         # A broadcast is cheaper to repeat in the kernel that uses it than to read from memory.
         expands = node.op.is_elementwise and node.output.size > max(x.size for x in node.inputs)
-        if not expands and all(x.data is not None or x in fixed for x in node.inputs):
+        if not expands and not has_effects(node) and all(x.data is not None or x in fixed for x in node.inputs):
             copy_nodes([node], fixed)
         else:
             left.append(node)

@@ -1,7 +1,8 @@
 """From nested instructions to plain ones, which is all that a back end runs.
 
 A scan's body is repeated for each step, with its cursors resolved, so a GPU replays the whole loop as one graph.
-A `while` or a `switch` cuts the program into basic blocks, between which the host chooses.
+A `while` or a `switch` cuts the program into basic blocks, between which the host chooses. So does a primitive
+that the host runs.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from mirrored.compiler.program import SELECTOR, BasicBlock, Buffer, Instruction,
 
 def linearize(program: Program, schedule: Callable[[Program], Program]) -> Program:
     """`schedule` orders the streams of one basic block. Each block ends before the next starts."""
-    if not any(instruction.primitive.is_control_flow for instruction in program.instructions):
+    if not any(i.primitive.is_control_flow or i.primitive.runs_on_host for i in program.instructions):
         return schedule(program)
     unroller = _Unroller(program)
     blocks = _Blocks(unroller.unrolled(program.instructions))
@@ -97,6 +98,10 @@ class _Blocks:
                 self._add_while(instruction)
             elif instruction.op == "switch":
                 self._add_switch(instruction)
+            elif instruction.primitive.runs_on_host:
+                self._go_on_in_new_block()
+                self.contents[-1].append(instruction)
+                self._go_on_in_new_block()
             else:
                 self.contents[-1].append(instruction)
 
@@ -120,6 +125,10 @@ class _Blocks:
         """Leave the first replica's condition or index for the host. Returns the number of the block."""
         self.contents[-1].append(formula.assign(SELECTOR, control.inputs[0]))
         return len(self.contents) - 1
+
+    def _go_on_in_new_block(self) -> None:
+        self.successors[-1].append(len(self.contents))
+        self._new_block()
 
     def _new_block(self) -> int:
         self.contents.append([])

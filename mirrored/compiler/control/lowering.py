@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from mirrored.compiler import formula, placement
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot
+from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Lane, Slot
 from mirrored.graph.control.scan import SCAN, in_groups
 from mirrored.graph.tensor import Node, Tensor
 
@@ -48,6 +48,20 @@ def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
         attrs = {"bodies": [_body(body, operands, targets, carries, outer) for body in node.attrs["bodies"]]}
     inputs, outputs = (tuple(buffer for places in group for buffer in places) for group in (operands, results))
     yield Instruction(node.op.name, Lane(0), inputs, outputs, attrs)
+
+
+def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
+    """The host reads and writes whole slots. It reads the first replica's operands, and gives all the same results."""
+
+    def in_own_slot(places: Places) -> Places:
+        slot = outer.new_slot(HOST_CALL_SLOT)
+        return tuple(Buffer.dense(place.replica, slot, place.shape, place.dtype) for place in places)
+
+    operands, results = [outer.buffers(x)[:1] for x in node.inputs], list(map(outer.buffers, node.outputs))
+    read, written = (sum(map(in_own_slot, group), ()) for group in (operands, results))
+    yield from map(formula.assign, read, sum(operands, ()))
+    yield Instruction(node.op.name, Lane(0), read, written, node.attrs)
+    yield from map(formula.assign, sum(results, ()), written)
 
 
 def _scan(node: Node, operands: list[Places], results: list[Places], outer: Lowering) -> dict[str, object]:

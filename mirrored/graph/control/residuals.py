@@ -21,7 +21,7 @@ def worth_saving(body: Subgraph, changing_inputs: int) -> list[Tensor]:
         if not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
             # Not a maximum: its gradient looks for it among the recomputed operands, which may round otherwise.
-            if node.op.kind in (Kind.LIBRARY, Kind.KERNEL) or node.op is SUM:
+            if node.op.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.HOST) or node.op is SUM:
                 saved += [*node.outputs, *_sums_in_place_of(node.output, consumers)]
     return list(dict.fromkeys(saved))
 

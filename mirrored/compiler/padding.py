@@ -1,0 +1,95 @@
+"""Padding large 16-bit matrix products with zeros, so that every row starts on a multiple of 16 bytes.
+
+Otherwise cuBLASLt cannot use its fast kernels, and a product with 50,257 columns takes several times as long.
+"""
+
+from collections.abc import Hashable, Sequence
+
+from mirrored.compiler import axes
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.layouts import Shares, Split
+from mirrored.devices.interconnect import Processor
+from mirrored.graph import dtypes
+from mirrored.graph.matmul import MATMUL
+from mirrored.graph.shapes import PAD, RESHAPE, SLICE, reshaping
+from mirrored.graph.tensor import Node, Tensor
+
+_MULTIPLE = 8
+_SLOWDOWN = 3  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
+_COPY_LAUNCH_SECONDS = 4e-6
+
+
+def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
+    """Wherever the copies that this takes cost less than it saves."""
+    padder = _Padder(graph)
+    for node in graph.nodes:
+        odd = _odd_labels(node, graph) if node.op is MATMUL and node.inputs[0].dtype in dtypes.HALVES else set()
+        if odd and _is_worth_padding(node, odd, processor, replicas):
+            padder.add_padded(node, odd)
+        else:
+            padder.add(node)
+    return graph.with_nodes(padder.nodes)
+
+
+def _labels(product: Node) -> list[Sequence[Hashable]]:
+    """Of its operands, and then of its result. A bias goes with the result's columns."""
+    attrs = {key: product.attrs[key] for key in ("flip", "dtype")}
+    a, b, y = axes.labels(Node(MATMUL, product.inputs[:2], product.outputs, attrs))
+    return [a, b, *([*[None] * (bias.ndim - 1), y[-1]] for bias in product.inputs[2:]), y]
+
+
+def _odd_labels(product: Node, graph: Graph) -> set[Hashable]:
+    """The axes that give a row an odd length. None, if one of them is split between the replicas or has size 1."""
+    rows = list(zip((*product.inputs, product.output), _labels(product), strict=True))
+    odd = {labels[-1] for x, labels in rows if x.shape[-1] % _MULTIPLE}
+    split = {labels[layout.axis] for x, labels in rows if isinstance(layout := graph.layouts.get(x), Split | Shares)}
+    return set() if odd & {None, *split} else odd
+
+
+def _is_worth_padding(product: Node, odd: set[Hashable], processor: Processor, replicas: int) -> bool:
+    assert MATMUL.cost
+    tensors = (*product.inputs, product.output)
+    copied = [x for x, labels in zip(tensors, _labels(product), strict=True) if not odd.isdisjoint(labels)]
+    saving = (_SLOWDOWN - 1) * 2 * MATMUL.cost(*tensors) / processor.half_flops / replicas
+    return saving > sum(_COPY_LAUNCH_SECONDS + x.nbytes / processor.memory_bytes / replicas for x in copied) * 2
+
+
+class _Padder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, list[Node]()
+        self.padded: dict[tuple[Tensor, Hashable], Tensor] = {}
+        self.wider: dict[Tensor, Tensor] = {}  # for results whose rows are the starts of longer ones: those
+
+    def add(self, node: Node) -> None:
+        """A reshape that keeps the rows is done on the padded ones, or else it would need a copy."""
+        wide = self.wider.get(node.inputs[0]) if node.op is RESHAPE else None
+        if wide is None or node.output.shape[-1:] != node.inputs[0].shape[-1:]:
+            self.nodes.append(node)
+            return
+        reshaped = Tensor((*node.output.shape[:-1], wide.shape[-1]), wide.dtype)
+        self.graph.layouts[reshaped] = self.graph.layouts.get(node.output)
+        self.nodes.append(reshaping(wide, reshaped))
+        self.define_as_part(node.output, reshaped)
+
+    def add_padded(self, product: Node, odd: set[Hashable]) -> None:
+        operands = (self.pad(x, labels, odd) for x, labels in zip(product.inputs, _labels(product), strict=False))
+        self.nodes.append(
+            self.graph.new_node(MATMUL, list(operands), self.graph.layouts.get(product.output), **product.attrs)
+        )
+        self.define_as_part(product.output, self.nodes[-1].output)
+
+    def pad(self, x: Tensor, labels: Sequence[Hashable], odd: set[Hashable]) -> Tensor:
+        places = tuple(
+            (range(size), size + -size % _MULTIPLE) if label in odd else None
+            for size, label in zip(x.shape, labels, strict=True)
+        )
+        if any(places) and (x, places) not in self.padded:
+            self.nodes.append(self.graph.new_node(PAD, [x], self.graph.layouts.get(x), places=places, value=0))
+            self.padded[x, places] = self.nodes[-1].output
+        return self.padded.get((x, places), x)
+
+    def define_as_part(self, y: Tensor, padded: Tensor) -> None:
+        ranges = tuple(None if size == more else range(size) for size, more in zip(y.shape, padded.shape, strict=True))
+        self.nodes.append(Node(SLICE, (padded,), (y,), {"ranges": ranges}) if any(ranges) else reshaping(padded, y))
+        if ranges[-1] and not any(ranges[:-1]):
+            self.wider[y] = padded
