@@ -160,8 +160,8 @@ RESHAPE = Primitive(
     "reshape",
     Kind.VIEW,
     infer=lambda x, shape, **_: (shape, x.dtype),
-    evaluate=lambda x, shape: x.reshape(shape),
-    gradient=lambda g, y, x, shape: [reshape(g, x.shape)],
+    evaluate=lambda x, shape, **_: x.reshape(shape),
+    gradient=lambda g, y, x, **_: [reshape(g, x.shape)],
     rearranges=True,
     takes_huge_tensors=True,
 )

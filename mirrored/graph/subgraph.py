@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mirrored.graph.custom import CUSTOM_GRADIENT, Rule
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.tensor import Array, Node, Tensor, constant
 from mirrored.graph.trace import ScratchTrace, active_trace, tracing
 
 
@@ -28,6 +28,23 @@ class Subgraph:
         """Record its nodes in the trace in force, applied to these operands. Returns its results."""
         copies = copy_nodes(self.nodes, dict(zip(self.inputs, operands, strict=True)))
         return [copies.get(y, y) for y in self.results]
+
+    def evaluate(self, *arrays: Array) -> tuple[Array, ...]:
+        """Its results in NumPy, one node at a time. This defines what a body means; compiled steps do not use it."""
+        values = dict(zip(self.inputs, arrays, strict=True))
+
+        def value(x: Tensor) -> Array:
+            return values[x] if x.data is None else x.data
+
+        for node in self.nodes:
+            if node.op.evaluate is None and node.op.decomposition:
+                with tracing(None):
+                    operands = (constant(value(x), x.dtype) for x in node.inputs)
+                    results = [y.numpy() for y in node.op.decomposition(*operands, **node.attrs)]
+            else:
+                results = node.op.run(list(map(value, node.inputs)), [y.dtype for y in node.outputs], node.attrs)
+            values.update(zip(node.outputs, results, strict=True))
+        return tuple(map(value, self.results))
 
 
 def copy_nodes(nodes: Iterable[Node], copies: MutableMapping[Tensor, Tensor]) -> MutableMapping[Tensor, Tensor]:

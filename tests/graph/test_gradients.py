@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import mirrored
 from mirrored import ops
 from mirrored.graph import attention, convolution, dtypes, indexing, matmul, normalization, pooling, primitive
 from mirrored.graph.tensor import constant
@@ -92,6 +93,10 @@ COMPOSITES = {
     "einsum": (lambda a, b: ops.einsum("bii,bij->jb", a, b), [(2, 3, 3), (2, 3, 4)]),
     "indexing": (lambda x: x[[0, 2, 0], 1:, [4, 1, 4]], BLOCK),
     "take_along_axis": (lambda x: ops.take_along_axis(x, ROWS[:, None] % 2, 0), [(2, 3, 4)]),
+    "scan": (lambda x: ops.scan(lambda c, row: (ops.sin(c) * row, c @ row.T), x[0], x, reverse=True)[1], BLOCK),
+    "cond": (lambda x: ops.cond(ops.sum(x * x) > 0, lambda: x @ x.T, lambda: ops.log(-x @ x.T)), ONE),
+    "while_loop": (lambda x: ops.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * x), (0, x), 4)[1], ONE),
+    "remat": (mirrored.remat(lambda x: ops.softmax(x @ x.T)), ONE),
     "cumsum": (lambda x: ops.cumsum(x, 2), BLOCK),
     "logsumexp": (lambda x: ops.logsumexp(x, 1), BLOCK),
     "cross-entropy": (lambda x: ops.sparse_categorical_crossentropy([3, 0, 1], ops.softmax(x)), ONE),

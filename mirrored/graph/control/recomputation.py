@@ -41,6 +41,7 @@ RECOMPUTED = Primitive(
     "recomputed",
     Kind.ALIAS,
     infer=lambda *operands, count, subgraph: [(y.shape, y.dtype) for y in operands[:count]],
+    evaluate=lambda *arrays, count, subgraph: arrays[:count],
     vjp=_gradient,
     takes_huge_tensors=True,
 )

@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from mirrored.graph import dtypes
 from mirrored.graph.autodiff import Gradients, downstream, gradients_of, unrounded, upstream
 from mirrored.graph.control.body import Body, apply_effects
@@ -19,7 +21,7 @@ from mirrored.graph.primitive import Kind, Primitive, Spec
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import reshaping
 from mirrored.graph.subgraph import Subgraph, copy_nodes
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.tensor import Array, Node, Tensor
 from mirrored.graph.trace import active_trace
 
 Tensors = list[Tensor]
@@ -69,6 +71,15 @@ def in_groups(items: Sequence[Any], *sizes: int) -> list[list[Any]]:
 def _specs(*operands: Tensor, bodies: Sequence[Subgraph], carries: int, length: int, **_: Any) -> list[Spec]:
     results = bodies[0].results
     return [(y.shape if n < carries else (length, *y.shape), y.dtype) for n, y in enumerate(results)]
+
+
+def _evaluate(
+    *arrays: Array, bodies: Sequence[Subgraph], carries: int, sequences: int, length: int, reverse: bool
+) -> tuple[Array, ...]:
+    (values, xs, fixed), ys = in_groups(arrays, carries, sequences), {}
+    for t in reversed(range(length)) if reverse else range(length):
+        values, ys[t] = in_groups(bodies[0].evaluate(*values, *(np.asarray(x[t]) for x in xs), *fixed), carries)
+    return *values, *map(np.stack, zip(*(ys[t] for t in range(length)), strict=True))
 
 
 class _Gradient:
@@ -178,6 +189,7 @@ SCAN = Primitive(
     "scan",
     Kind.CONTROL,
     _specs,
+    _evaluate,
     vjp=lambda node, given, wanted: _Gradient(node, given, wanted).of_operands(),
     takes_huge_tensors=True,
 )

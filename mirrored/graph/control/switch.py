@@ -90,6 +90,7 @@ SWITCH = Primitive(
     "switch",
     Kind.CONTROL,
     infer=lambda *operands, bodies: [(y.shape, y.dtype) for y in bodies[0].results],
+    evaluate=lambda *arrays, bodies: bodies[int(arrays[0])].evaluate(*arrays),
     vjp=_gradient,
     takes_huge_tensors=True,
 )

@@ -15,7 +15,7 @@ from mirrored.graph.control.switch import switch
 from mirrored.graph.elementwise import apply, cast
 from mirrored.graph.primitive import Kind, Primitive
 from mirrored.graph.subgraph import Subgraph
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.tensor import Array, Node, Tensor
 from mirrored.graph.trace import active_trace, tracing
 
 
@@ -32,6 +32,13 @@ def record_while(body: Body, init: Tensors, limit: int | None) -> Tensors:
     last, values, checks = in_groups(node.outputs, len(init), len(cells))
     apply_effects([body], dict(zip(cells, values, strict=True)), checks)
     return last
+
+
+def _evaluate(*arrays: Array, bodies: Sequence[Subgraph], carries: int, limit: int | None) -> tuple[Array, ...]:
+    values = arrays[:carries]
+    while values[0]:
+        values = bodies[0].evaluate(*values, *arrays[carries:])
+    return values
 
 
 def _as_scan(*operands: Tensor, bodies: Sequence[Subgraph], carries: int, limit: int) -> Tensors:
@@ -57,6 +64,7 @@ WHILE = Primitive(
     "while",
     Kind.CONTROL,
     infer=lambda *operands, bodies, **_: [(y.shape, y.dtype) for y in bodies[0].results],
+    evaluate=_evaluate,
     vjp=_gradient,
     takes_huge_tensors=True,
 )
