@@ -32,6 +32,7 @@ nav:
   - Writing your own layer: custom-layers.md
   - Writing your own loop: custom-loops.md
   - Performance: performance.md
+  - Debugging: debugging.md
   - Troubleshooting: troubleshooting.md
   - Architecture: architecture.md
   - Contributing: contributing.md

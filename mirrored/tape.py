@@ -1,58 +1,71 @@
-"""Gradients inside a traced step."""
+"""Gradients, inside a traced step or outside any."""
 
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 from mirrored import tree
 from mirrored.graph.autodiff import differentiate
-from mirrored.graph.custom import STOP_GRADIENT
 from mirrored.graph.elementwise import cast, full
-from mirrored.graph.tensor import Tensor, as_tensor
-from mirrored.graph.trace import current_trace
+from mirrored.graph.tensor import Node, Tensor, as_tensor
+from mirrored.graph.trace import Trace, active_trace, current_trace
+from mirrored.runtime.eager import TapeTrace, linked, running
 from mirrored.variables import Variable
 
 
 class GradientTape:
-    """Records what runs inside its `with` block, as in TensorFlow, within a model's `train_step`.
+    """Records what runs inside its `with` block, as in TensorFlow.
 
-    Every tape is persistent and watches everything: what is not asked for costs nothing.
+    Every tape is persistent and watches everything. In a compiled step, what is not asked for costs nothing. Outside
+    one, the code runs at once, in NumPy: `mirrored.function` makes it fast.
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
-        trace = current_trace()
-        if trace is None:
-            raise RuntimeError(
-                "GradientTape works only in a compiled step. "
-                "Put this code in a `mirrored.function`, or in the `train_step` of a Model subclass."
-            )
-        self._trace = trace
-        self._spans: list[slice] = []
+        self._own = TapeTrace()  # for when no other trace is in force
+        self._spans: list[tuple[Trace, slice]] = []
+        self._undo: ExitStack | None = None
 
     def __enter__(self) -> Self:
-        self._spans.append(slice(len(self._trace.nodes), None))
+        if self._undo:
+            raise RuntimeError("This GradientTape is recording already. For a second derivative, nest another.")
+        self._undo = ExitStack()
+        if current_trace() is None:
+            self._own.resume()
+            self._undo.enter_context(running(self._own))
+        self._spans.append((active_trace(), slice(len(active_trace().nodes), None)))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._spans[-1] = slice(self._spans[-1].start, len(self._trace.nodes))
+        trace, span = self._spans[-1]
+        self._spans[-1] = trace, slice(span.start, len(trace.nodes))
+        assert self._undo
+        self._undo.close()
+        self._undo = None
 
     def watch(self, tensor: Any) -> None:
         """Make sure that gradients with respect to `tensor` can be taken."""
+        trace = current_trace()
         for leaf in tree.flatten(tensor):
-            if isinstance(leaf, Tensor) and leaf.data is not None:
-                # A known tensor is folded into whatever uses it, so turn it into a traced one.
-                node = self._trace.record(STOP_GRADIENT, [Tensor(leaf.shape, leaf.dtype, leaf.data)])
-                node.outputs, leaf.data, leaf.origin = (leaf,), None, self._trace.token
+            if trace is None or trace.is_eager:
+                _check_source(leaf)
+            elif isinstance(leaf, Tensor):
+                trace.watch(leaf)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target` for each of `sources`, or None where there is no path."""
-        targets = [as_tensor(leaf) for leaf in tree.flatten(target)]
+        with nullcontext() if current_trace() else running(TapeTrace()):
+            return self._gradient(target, sources, output_gradients)
+
+    def _gradient(self, target: Any, sources: Any, output_gradients: Any) -> Any:
+        targets, leaves = [as_tensor(leaf) for leaf in tree.flatten(target)], tree.flatten(sources)
         given = [None] * len(targets) if output_gradients is None else tree.flatten(output_gradients)
         seeds = [
             (y, full(y.shape, 1, y.dtype) if g is None else cast(g, y.dtype))
             for y, g in zip(targets, given, strict=True)
         ]
-        self._trace.differentiated.update(leaf.storage for leaf in tree.flatten(sources) if isinstance(leaf, Variable))
-        nodes = [node for span in self._spans for node in self._trace.nodes[span]]
-        found = differentiate(nodes, seeds, [v for leaf in tree.flatten(sources) for v in self._values(leaf)])
+        active_trace().differentiated.update(leaf.storage for leaf in leaves if isinstance(leaf, Variable))
+        nodes: list[Node] = [node for trace, span in self._spans for node in trace.nodes[span]]
+        with linked(nodes):
+            found = differentiate(nodes, seeds, [value for leaf in leaves for value in self._values(leaf)])
 
         def total(source: Tensor | Variable) -> Tensor | None:
             parts = [found[value] for value in self._values(source) if value in found]
@@ -61,4 +74,15 @@ class GradientTape:
         return tree.map_structure(total, sources)
 
     def _values(self, source: Tensor | Variable) -> list[Tensor]:
-        return self._trace.versions.get(source.storage, []) if isinstance(source, Variable) else [source]
+        _check_source(source)
+        if isinstance(source, Tensor):
+            return [active_trace().watched.get(source, source)]
+        return list(dict.fromkeys(x for trace, _ in self._spans for x in trace.versions.get(source.storage, ())))
+
+
+def _check_source(source: Any) -> None:
+    if not isinstance(source, Tensor | Variable):
+        raise TypeError(
+            f"A gradient is for a tensor or a variable, but got a {type(source).__name__}. "
+            "Write `x = ops.convert_to_tensor(x)` before the tape, and use that `x` inside it."
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from mirrored import tree
 from mirrored.callbacks.callback import Callback, History
+from mirrored.callbacks.foreign import adapted
 from mirrored.callbacks.progress import ProgressBar
 
 Hook = Callable[..., None]
@@ -38,7 +39,7 @@ class CallbackList(Callback):
         add_progbar: bool = False,
         **params: Any,
     ) -> None:
-        self.callbacks: list[Callback] = [] if callbacks is None else tree.flatten(callbacks)
+        self.callbacks: list[Callback] = [] if callbacks is None else list(map(adapted, tree.flatten(callbacks)))
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"`callbacks` must hold instances of `mirrored`'s Callback, but got {callback!r}.")

@@ -1,5 +1,6 @@
 """Where a model runs that has never been inside a scope."""
 
+import sys
 import warnings
 
 from mirrored.cluster.joining import joined
@@ -17,6 +18,16 @@ def reserve(device: Device) -> None:
 
 def placement() -> Placement:
     return _workers_own or Placement((default_device(),))
+
+
+def warn_of_tensorflows_scope() -> None:
+    distribute = getattr(sys.modules.get("tensorflow"), "distribute", None)
+    if distribute is not None and distribute.has_strategy():
+        warnings.warn(
+            "A `tf.distribute` strategy is in force, but it does nothing for mirrored's models. "
+            "Write `with mirrored.MirroredStrategy():` in its place.",
+            stacklevel=3,
+        )
 
 
 def warn_of_separate_fits(chosen: Placement) -> None:

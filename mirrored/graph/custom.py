@@ -19,7 +19,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule) -> tuple[Tensor, ...]:
     """`outputs`, already computed from `inputs`, whose gradients `rule` turns into those of the inputs."""
     trace = current_trace()
-    if trace is None or all(tensor.data is not None for tensor in inputs):
+    if trace is None or all(map(trace.is_constant, inputs)):
         return tuple(outputs)
     return trace.record(CUSTOM_GRADIENT, [*outputs, *inputs], count=len(outputs), rule=rule).outputs
 

@@ -41,7 +41,12 @@ def _reduction(op: str, summary: str) -> Callable[..., Any]:
 
 
 # `np.transpose` would hand its work to a method of that name, and then give a tensor in place of an array.
-@omits({"transpose": "Use `x.T` or `ops.transpose(x)`."})
+@omits(
+    {
+        "transpose": "Use `x.T` or `ops.transpose(x)`.",
+        "_id": "`tf.GradientTape` asks for it, but cannot follow mirrored's tensors. Use `mirrored.GradientTape`.",
+    }
+)
 class Operators:
     """Sends each operator to `_operate`, under the name that it has in `mirrored.ops`."""
 

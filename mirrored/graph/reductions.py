@@ -65,9 +65,9 @@ def require(valid: Tensor, values: Tensor, message: str) -> None:
     offenders = where(wide > -np.inf, wide, np.inf)  # -inf stands for "none", and NaN would be lost
     worst = reduce("max", where(valid, -np.inf, offenders))
     trace = current_trace()
-    if worst.data is not None:
+    if trace is None or trace.is_immediate or trace.is_constant(worst):
         raise_if_failed(float(worst), message)
-    elif trace is not None:
+    else:
         trace.checks.append((worst, message))
 
 

@@ -19,6 +19,10 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 
+class NoValueError(TypeError):
+    """Python has asked for the value of a tensor that is only being traced."""
+
+
 class Tensor(Operators):
     """An array that is either known (`data`) or computed when a traced step runs.
 
@@ -68,9 +72,10 @@ class Tensor(Operators):
 
     def _known(self) -> Array:
         if self.data is None:
-            raise TypeError(
+            raise NoValueError(
                 f"{self!r} has no value yet: the step is traced once and then replayed without Python. "
-                "Write `ops.where(condition, a, b)` in place of `if`, and `mirrored.ops` in place of NumPy."
+                "Write `ops.where(condition, a, b)` in place of `if`, and `mirrored.ops` in place of NumPy or `tf.*`. "
+                "To see values, use `mirrored.debug.print`, or compile with `run_eagerly=True`."
             )
         return self.data
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.tensor import Node, Shape, Tensor
@@ -48,10 +48,25 @@ class Trace:
     token: object = field(default_factory=object)
     # For the body of a loop or a branch: the trace that it is in.
     outer: "Trace | None" = None
+    # For each constant whose gradient is wanted, a traced tensor that takes its place.
+    watched: dict[Tensor, Tensor] = field(default_factory=dict)
+
+    is_eager: ClassVar[bool] = False  # whether its tensors have values, so that loops and branches run in Python
+    is_immediate: ClassVar[bool] = False  # whether it also is no step, so that its effects need no commit
 
     def nested(self) -> "Trace":
         """One for a body, which may use this trace's tensors."""
-        return Trace(differentiated=self.differentiated, keeps_apart=self.keeps_apart, notes=self.notes, outer=self)
+        inner = Trace(differentiated=self.differentiated, keeps_apart=self.keeps_apart, notes=self.notes, outer=self)
+        inner.watched = dict(self.watched)
+        return inner
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether what follows from it may be computed while tracing."""
+        return tensor.data is not None and tensor not in self.watched
+
+    def watch(self, tensor: Tensor) -> None:
+        if self.is_constant(tensor):
+            self.watched[tensor] = self.record(PRIMITIVES["stop_gradient"], [tensor]).output
 
     def can_use(self, tensor: Tensor) -> bool:
         is_own = tensor.data is not None or tensor.origin is self.token
@@ -88,6 +103,7 @@ class Trace:
         self.write(cell, chosen.output, revocable=False)
 
     def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
+        inputs = [self.watched.get(x, x) for x in inputs] if self.watched else inputs
         for tensor in inputs:
             if tensor.origin is not self.token and not self.can_use(tensor):
                 raise _escaped(tensor)
@@ -126,6 +142,12 @@ def is_general() -> bool:
     return trace is not None and GENERAL in trace.notes
 
 
+def compiling() -> bool:
+    """Whether a trace is in force whose tensors have no values."""
+    trace = _current.get()
+    return trace is not None and not trace.is_eager
+
+
 def active_trace() -> Trace:
     """The trace in force, for code that only ever runs inside one."""
     trace = _current.get()
@@ -146,7 +168,7 @@ def tracing(trace: Trace | None) -> Iterator[None]:
 def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Tensor, ...]:
     """Apply a primitive: record it in the trace in force, or else compute it at once."""
     trace = _current.get()
-    if trace is not None and not _worth_folding(op, inputs, attrs):
+    if trace is not None and not _worth_folding(trace, op, inputs, attrs):
         return trace.record(op, inputs, **attrs).outputs
     if op.evaluate is None and op.decomposition:
         return tuple(op.decomposition(*inputs, **attrs))
@@ -169,9 +191,11 @@ def emit(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
     return emit_many(op, inputs, **attrs)[0]
 
 
-def _worth_folding(op: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> bool:
+def _worth_folding(trace: Trace, op: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> bool:
     """Constants are computed while tracing, unless that would make a larger one."""
-    if op.evaluate is None or any(tensor.data is None for tensor in inputs):
+    if op.evaluate is None:
+        return trace.is_eager  # which records its decomposition
+    if not all(map(trace.is_constant, inputs)):
         return False
     return Tensor(*op.result_specs(inputs, attrs)[0]).size <= sum(tensor.size for tensor in inputs)
 

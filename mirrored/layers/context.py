@@ -47,7 +47,7 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 def added_losses() -> MutableMapping[Any, list[Tensor]]:
     """What each layer gave to `add_loss`. Traced losses stay with their trace, and go when it does."""
     trace = current_trace()
-    return _eager_losses if trace is None else trace.notes.setdefault(added_losses, {})
+    return _eager_losses if trace is None or trace.is_immediate else trace.notes.setdefault(added_losses, {})
 
 
 @contextmanager

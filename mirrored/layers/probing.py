@@ -8,14 +8,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from mirrored import tree
+from mirrored.graph import dtypes
 from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.tables import SHAPES_ONLY
-from mirrored.graph.tensor import Tensor
+from mirrored.graph.tensor import NoValueError, Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.layers.context import enclosing_call, setting
 from mirrored.layers.strings import STRING, Text
 from mirrored.layers.symbolic import KerasTensor, PartialShape, symbols
+from mirrored.runtime.eager import EagerTrace
 
 _BATCH, _OTHER_BATCH = 13, 17
 _LENGTH = 480  # it survives many strides, and divides evenly
@@ -127,9 +131,14 @@ class _Prober:
         return outputs
 
     def _trace(self, sizes: _Sizes) -> Any:
-        return with_unrolling_fallback(
-            lambda: Trace(notes={probe: sizes, SHAPES_ONLY: True}), partial(self._run_in, sizes=sizes)
-        )
+        try:
+            return with_unrolling_fallback(
+                lambda: Trace(notes={probe: sizes, SHAPES_ONLY: True}), partial(self._run_in, sizes=sizes)
+            )
+        except NoValueError:  # the layer looks at values, as it may under `run_eagerly`, so it is run on ones
+            with suppress(Exception):
+                return self._run_in(EagerTrace(notes={probe: sizes}), sizes)
+            raise
 
     def _run_in(self, trace: Trace, sizes: _Sizes) -> Any:
         inputs = symbols(self._arguments)
@@ -138,6 +147,8 @@ class _Prober:
             if x.dtype == STRING:
                 return Text(trace.placeholder(sizes.fill(x.shape, is_first), "uint8"))
             tensor = trace.placeholder(sizes.fill(x.shape, is_first), x.dtype)
+            if trace.is_eager:
+                tensor.data = np.ones(tensor.shape, dtypes.to_numpy(tensor.dtype))
             tensor.mask = None if x.mask is None else placeholder(x.mask, is_first)
             return tensor
 

@@ -55,8 +55,8 @@ class KerasTensor(Operators):
 
     def _has_no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            f"{self!r} is symbolic and has no value. Pass it to layers and to `mirrored.ops`, "
-            "or move this code into the `call` of a layer."
+            f"{self!r} is symbolic and has no value. Pass it to `mirrored.layers` and to `mirrored.ops`, not to "
+            "Keras's, NumPy or `tf.*`, or move this code into the `call` of a layer."
         )
 
     __array__ = __bool__ = __float__ = __int__ = __tensor__ = _has_no_value

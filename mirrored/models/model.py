@@ -55,7 +55,7 @@ class Model(Trainer):
     """
 
     # How steps run, whatever `compile` is told.
-    jit_compile, run_eagerly, steps_per_execution = True, False, 1
+    jit_compile, steps_per_execution = True, 1
 
     _network: Network | None = None
     _first_dtypes: Sequence[str] = ()  # of the inputs that it was built for, which `export` declares

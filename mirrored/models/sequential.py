@@ -41,6 +41,11 @@ class Sequential(Model):
         """Put a layer on top. The first may be an `Input`."""
         if isinstance(layer, KerasTensor) and layer.node and isinstance(layer.node.layer, InputLayer):
             layer = layer.node.layer
+        if not isinstance(layer, Layer) and any(cls.__module__.startswith("keras.") for cls in type(layer).__mro__):
+            raise ValueError(
+                f"{layer!r} is Keras's, but this Sequential holds `mirrored.layers`. Import the layers from there, or "
+                "build the whole model in Keras after `mirrored.set_as_keras_backend()`."
+            )
         if not isinstance(layer, Layer):
             raise ValueError(f"A Sequential holds layers, but got {layer!r}.")
         if isinstance(layer, InputLayer):

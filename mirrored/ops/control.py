@@ -17,7 +17,7 @@ from mirrored.graph.control.while_loop import record_while
 from mirrored.graph.elementwise import apply, cast, promote, where
 from mirrored.graph.shapes import reshape
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.graph.trace import Trace, current_trace
+from mirrored.graph.trace import Trace, compiling, current_trace
 from mirrored.ops.core import to_tensor
 from mirrored.ops.nests import carried_on, present, refilled, tensors
 
@@ -144,7 +144,7 @@ def _static_limit(limit: Any) -> int | None:
 
 def _repeat(iteration: Callable[..., list[Tensor]], carries: list[Tensor], limit: int | None) -> list[Tensor]:
     """Apply `iteration` while the first carry holds. It may widen the others' dtypes."""
-    if current_trace() is None:
+    if not compiling():
         while carries[0]:
             carries = iteration(*carries)
         return carries

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from mirrored import initializers, ops
 from mirrored.graph.elementwise import cast
-from mirrored.graph.reductions import all_finite
+from mirrored.graph.reductions import all_finite, raise_if_failed
 from mirrored.graph.tensor import Shape, Tensor
-from mirrored.graph.trace import Cycle, current_trace, tracing
+from mirrored.graph.trace import Cycle, active_trace, current_trace, tracing
 from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.optimizers import averages, schedules
@@ -16,13 +16,14 @@ from mirrored.optimizers.gradients import clip_together, usable
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.schedules import LearningRateSchedule
 from mirrored.optimizers.slots import Slots
+from mirrored.runtime.eager import EagerTrace, TapeTrace, running
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import Tally, Variable, autocast
 
 catalog: Catalog["Optimizer"] = Catalog("optimizer")
 
 
-@omits({"stateless_apply": EAGER_LOOPS, "minimize": "Use `GradientTape` and `apply`, in a `train_step`."})
+@omits({"stateless_apply": EAGER_LOOPS, "minimize": "Use `GradientTape` and `apply`."})
 class Optimizer(Configurable):
     """One step unscales, accumulates and clips the gradients, decays the weights, applies `update_step`, then
     the constraints, and counts itself. With dynamic loss scaling, a step that overflows does none of this.
@@ -200,7 +201,7 @@ class Optimizer(Configurable):
         if scale is None:
             return loss
         trace = current_trace()
-        (trace.notes if trace else self._eager_notes)[self] = scale
+        (trace.notes if trace and not trace.is_immediate else self._eager_notes)[self] = scale
         return loss * cast(scale, "float32")
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Variable:
@@ -216,7 +217,13 @@ class Optimizer(Configurable):
         with autocast(None):
             gradients, moving = usable(grads, weights)
             self._cover(weights)
-            self._step_unless_overflowed(gradients, moving)
+            trace = current_trace()
+            if trace and not trace.is_immediate:
+                self._step_unless_overflowed(gradients, moving, trace.notes.get(self))
+            else:
+                self._step_at_once(gradients, moving)
+                if isinstance(trace, TapeTrace):
+                    trace.resume()
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """With `use_ema`, replace these weights by their moving averages. `fit` does this as it ends."""
@@ -234,21 +241,27 @@ class Optimizer(Configurable):
             self.build(weights if known <= set(weights) else list(dict.fromkeys([*known, *weights])))
         self.built = True
 
-    def _step_unless_overflowed(self, gradients: list[Tensor], weights: list[Variable]) -> None:
-        trace = current_trace()
-        scale = trace.notes.get(self) if trace else self._eager_notes.pop(self, None)
-        finite = None
+    def _step_at_once(self, gradients: list[Tensor], weights: list[Variable]) -> None:
+        """Outside any step. As in one, an update that would store NaN or infinity raises, and changes nothing."""
+        with running(trace := EagerTrace()):
+            self._step_unless_overflowed(gradients, weights, self._eager_notes.pop(self, None))
+            is_finite = all_finite(list(trace.assigned().values()))
+        for worst, message in trace.checks:
+            raise_if_failed(float(worst), message)
+        if not is_finite:
+            raise ValueError(f"Optimizer {self.name!r} would make a variable NaN or infinite, so it has changed none.")
+        trace.store()
+
+    def _step_unless_overflowed(self, gradients: list[Tensor], weights: list[Variable], scale: Any) -> None:
+        trace, finite = active_trace(), None
         if self._loss_scale:
-            pending = [trace.read(cell) for cell in trace.uncommitted] if trace else []  # moving statistics
-            finite = all_finite(gradients + pending)
+            finite = all_finite([*gradients, *map(trace.read, trace.uncommitted)])  # with the moving statistics
             self._loss_scale.update(finite, was_used=scale is not None)
         if scale is not None:
             reciprocal = 1 / scale
             gradients = [gradient * reciprocal for gradient in gradients]
-        if trace or finite is None or finite:
-            self._step(gradients, weights)
-        if trace:
-            trace.commit(finite)
+        self._step(gradients, weights)
+        trace.commit(finite)
 
     def _step(self, gradients: list[Tensor], weights: list[Variable]) -> None:
         if self.gradient_accumulation_steps:

@@ -191,7 +191,12 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _is_library(definition: Any) -> bool:
-    package = str(definition.__module__).partition(".")[0]
+    return is_library_module(str(definition.__module__))
+
+
+def is_library_module(name: str) -> bool:
+    """Whether it is ours, NumPy's or Python's, and so not the user's."""
+    package = name.partition(".")[0]
     return package in ("mirrored", "numpy") or package in sys.stdlib_module_names
 
 

@@ -9,14 +9,18 @@ from mirrored import tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.devices.device import Placement
+from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace
 from mirrored.runtime.function import Function
+from mirrored.runtime.step import Step
 from mirrored.training.assumptions import Assumptions
 from mirrored.training.checks.finite_state import require_finite
-from mirrored.training.checks.nan_check import NanCheck
+from mirrored.training.checks.nan_check import NanCheck, losses_in
+from mirrored.training.checks.replay import first_cause
 from mirrored.training.checks.sizes import check_sizes
 from mirrored.training.data import text
 from mirrored.training.data.arrays import Data, with_nones
+from mirrored.training.eager_steps import EagerStep
 from mirrored.training.steps import Trainable
 from mirrored.variables import recording_assignments
 
@@ -45,6 +49,18 @@ class StepFunction(Function):
 
         super().__init__(body, placement, workspace)
         self.host_stage = text.HostStage(step)
+        self._user_step, self._eager_body = step, body if model.run_eagerly else None
+
+    def step_for(self, specs: Any) -> Step:
+        if self._eager_body is None:
+            return super().step_for(specs)
+        self.latest_specs = specs
+        return EagerStep(self, self._eager_body, specs)
+
+    def cause_of_nan(self, data: Any) -> str:
+        """A sentence that names the operation which spoils the step on this batch, if that can be told."""
+        inputs = tree.map_structure(lambda array: Tensor(array.shape, array.dtype.name, array), data)
+        return first_cause(lambda: losses_in(self._user_step(text.unpack(inputs))))
 
 
 class Compiled:
@@ -78,7 +94,7 @@ class Compiled:
         model = self.model
         layers = model._flatten_layers()
         weights = tuple((id(weight), weight.trainable) for layer in layers for weight in layer._own_weights())
-        return model._compile_token, tuple(map(id, layers)), weights, self._assumptions.version()
+        return model._compile_token, model.run_eagerly, tuple(map(id, layers)), weights, self._assumptions.version()
 
     def assumptions_version(self) -> int:
         """A number that goes up when a Python value changes that a step was traced with."""

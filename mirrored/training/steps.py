@@ -7,6 +7,7 @@ from typing import Any
 
 from mirrored import losses, metrics, ops, optimizers, tree
 from mirrored.devices.device import Placement, placement_in_force
+from mirrored.distribute import unscoped
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer
 from mirrored.losses.alignment import as_float
@@ -54,6 +55,7 @@ class Trainable(Layer):
 
     optimizer: Any = None
     loss: Any = None
+    run_eagerly = False
     _compilation: _Compilation | None = None
     _compile_token: object = None
     _placement: Placement | None = None
@@ -82,16 +84,13 @@ class Trainable(Layer):
         """Choose how to train. With several outputs, give lists in their order or dicts by their names.
 
         Only `weighted_metrics` see sample weights. `auto_scale_loss` turns on dynamic loss scaling if a layer
-        computes in float16. Steps are always compiled, so `steps_per_execution` and `jit_compile` do nothing.
+        computes in float16. `run_eagerly` is for debugging: steps then run on the CPU, in Python, with values to
+        look at. Otherwise they are compiled, so `steps_per_execution` and `jit_compile` do nothing.
         """
-        if run_eagerly:
-            raise ValueError(
-                "`run_eagerly=True` is not supported: steps are always compiled. "
-                "To look at values, call the model, a layer or the loss on arrays."
-            )
         for name, spec in (("metrics", metrics), ("weighted_metrics", weighted_metrics)):
             if not isinstance(spec, list | tuple | dict | None):
                 raise ValueError(f"`{name}` must be a list or a dict, but got {spec!r}. Write [{spec!r}].")
+        unscoped.warn_of_tensorflows_scope()
         optimizer = optimizers.get(optimizer)
         self._compilation = _Compilation(
             {
@@ -105,7 +104,7 @@ class Trainable(Layer):
             CompiledMetrics(metrics, weighted_metrics, self._names()) if metrics or weighted_metrics else None,
             auto_scale_loss,
         )
-        self.optimizer, self.loss = optimizer, loss
+        self.optimizer, self.loss, self.run_eagerly = optimizer, loss, bool(run_eagerly)
         self._scale_loss_if_needed()
         self._compile_token = object()
         self._remember_scope()

@@ -9,9 +9,10 @@ from mirrored.backends import spans
 from mirrored.callbacks import TerminateOnNaN
 from mirrored.callbacks.callback import History
 from mirrored.callbacks.callback_list import CallbackList
+from mirrored.callbacks.foreign import adapted
 from mirrored.cluster.team import ALONE, Team
 from mirrored.devices import links
-from mirrored.devices.device import Placement, check_count, placement_in_force
+from mirrored.devices.device import CPU, Placement, check_count, placement_in_force
 from mirrored.distribute import unscoped
 from mirrored.training.arguments import Reader, check_counts, feed_for
 from mirrored.training.compiled import Compiled
@@ -79,12 +80,14 @@ class Trainer(Trainable):
         reader = Reader.of(self, class_weight)
         data, held_out = reader.hold_out(reader.read(x, y, sample_weight), validation_data, validation_split)
         self._require_compiled("fit")
+        unscoped.warn_of_tensorflows_scope()
         unscoped.warn_of_separate_fits(self._next_placement())
         schedule = {"epochs": epochs, "initial_epoch": initial_epoch, "shuffle": bool(shuffle)}
         with self._running("fit", **schedule, validation_data=held_out is not None) as programs:
             reused, validation = epochs - initial_epoch > 1, None
             feed = feed_for(data, programs, "train", batch_size, steps_per_epoch, reused)
-            watch = Watch(programs, "train", feed, any(isinstance(c, TerminateOnNaN) for c in tree.flatten(callbacks)))
+            lenient = any(isinstance(adapted(callback), TerminateOnNaN) for callback in tree.flatten(callbacks))
+            watch = Watch(programs, "train", feed, lenient)
             if held_out is not None:
                 size = validation_batch_size or batch_size
                 test_feed = feed_for(held_out, programs, "test", size, validation_steps, reused)
@@ -226,6 +229,12 @@ class Trainer(Trainable):
                 yield programs
 
     def _programs_for(self, placement: Placement, known: Compiled | None) -> Compiled:
+        if self.run_eagerly:
+            if placement.team.size > 1:
+                raise ValueError(
+                    "`run_eagerly=True` runs in one process. Start the script without `mpiexec` or `srun`."
+                )
+            placement = Placement((CPU,))
         return known if known and known.placement == placement else Compiled(self, placement)
 
 

@@ -59,7 +59,7 @@ def applying(optimizer, weight):
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda cls: cls.__name__)
 def test_every_rule_takes_what_it_can_and_refuses_the_rest(rule, rng):
-    """Beside the same rule run at once, which checks nothing."""
+    """Beside the same rule run at once, which checks each new value."""
     weight, optimizer = mirrored.Variable(rng.normal(size=(3, 4))), rule()
     step = applying(optimizer, weight)
     for size in (1, 0, 1e-30, 1e12, 1e25, 3e38, np.inf, np.nan, 1):
@@ -68,12 +68,13 @@ def test_every_rule_takes_what_it_can_and_refuses_the_rest(rule, rng):
         other.build([twin]), optimizer.built or optimizer.build([weight])
         other.set_weights([variable.numpy() for variable in optimizer.variables])
         wanted = before = [variable.numpy() for variable in (weight, *optimizer.variables)]
-        other.apply([gradient], [twin])
         try:
             step(gradient[None])
-            wanted = [variable.numpy() for variable in (twin, *other.variables)]
         except ValueError:
             assert not size <= 1e12
+        else:
+            other.apply([gradient], [twin])
+            wanted = [variable.numpy() for variable in (twin, *other.variables)]
         for now, then in zip((weight, *optimizer.variables), wanted, strict=True):
             assert np.isfinite(now.numpy()).all(), (size, wanted is before)
             np.testing.assert_allclose(now.numpy(), then, rtol=1e-5)

@@ -198,7 +198,6 @@ def test_the_compile_config_round_trips(x, labels):
         ({"loss": ["mse"]}, "1 entries, but the model has 2 outputs"),
         ({"loss": "mse"}, "`y` is one array"),
         ({"metrics": "mae"}, "must be a list"),
-        ({"run_eagerly": True}, "run_eagerly"),
     ],
 )
 def test_mistakes_are_explained(x, options, message):

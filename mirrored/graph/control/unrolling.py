@@ -44,7 +44,7 @@ _ROLLED, _UNROLLS = "has users' subgraphs", "unrolls users' functions"
 def may_roll() -> bool:
     """Whether a user's function is to become a subgraph of the trace in force."""
     trace = current_trace()
-    if trace is None or _UNROLLS in trace.notes:
+    if trace is None or trace.is_eager or _UNROLLS in trace.notes:
         return False
     trace.notes[_ROLLED] = True
     return True

@@ -10,7 +10,7 @@ from mirrored.graph.control.scan import Step as ScanStep
 from mirrored.graph.control.scan import scan
 from mirrored.graph.control.unrolling import unrolled_scan
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import Trace, current_trace
+from mirrored.graph.trace import Trace, compiling
 from mirrored.layers.arguments import parameters
 from mirrored.layers.layer import Layer
 from mirrored.layers.masks import aligned
@@ -98,7 +98,7 @@ def run(scan: Scan, step: Step, xs: Tensor, states: list[Tensor], mask: Tensor |
 
 def scan_once(step: ScanStep, init: list[Tensor], xs: list[Tensor], length: int) -> tuple[list[Tensor], list[Tensor]]:
     """A scan for our own steps, which are sure to need only one call."""
-    return (scan if current_trace() and length > 1 else unrolled_scan)(step, init, xs, length)
+    return (scan if compiling() and length > 1 else unrolled_scan)(step, init, xs, length)
 
 
 def _unless_masked(counted: Tensor, new: Tensor, old: Tensor) -> Tensor:

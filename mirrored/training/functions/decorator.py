@@ -22,6 +22,8 @@ from mirrored.runtime.device_tensor import ResultPool, is_resident, write_input
 from mirrored.runtime.faults import Outcome
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
+from mirrored.training.checks.finite_state import NOT_FINITE
+from mirrored.training.checks.replay import first_cause
 from mirrored.training.functions.arguments import Arguments
 from mirrored.training.functions.variant import Variant, call
 from mirrored.training.loop import lockstep
@@ -105,7 +107,12 @@ class _Dispatcher:
             with placement.team.together():
                 tensors = arguments.tensors(variant.floats)
                 compiled, step = variant.step_for(arguments, tensors, placement, self._workspace_for(placement))
-                return self._run(compiled, step, tensors)
+                try:
+                    return self._run(compiled, step, tensors)
+                except ValueError as error:
+                    if str(error) == NOT_FINITE and step.backend.devices[0].kind == "cpu" and placement.team.size == 1:
+                        error.args = (f"{error} {_cause_of_nan(body, arguments, tensors)}".strip(),)
+                    raise
 
     def _variant_for(self, body: Body, arguments: Arguments) -> Variant:
         if (variant := self._variants.pop(arguments.key, None)) is None:
@@ -172,6 +179,14 @@ class _Dispatcher:
         lockstep.agree_on_step(step, doing, {"the arguments": lockstep.describe(tensors), "those on the host": local})
         chiefs = team.from_chief(doing, lambda: {number: tensors[number] for number in common}) if common else {}
         return [chiefs.get(number, tensor) for number, tensor in enumerate(tensors)]
+
+
+def _cause_of_nan(body: Body, arguments: Arguments, tensors: list[Tensor]) -> str:
+    def replay() -> list[Tensor]:
+        call(body, arguments.with_tensors([Tensor(x.shape, x.dtype, x.data) for x in tensors]))
+        return []
+
+    return first_cause(replay)
 
 
 def _forget(variants: "weakref.ref[OrderedDict[Hashable, Variant]]", key: Hashable, _: object) -> None:

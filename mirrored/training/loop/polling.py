@@ -20,10 +20,8 @@ _STEPS = 32
 _KEPT_BYTES = 128 << 20
 
 _MEND_DATA = "Fill in or leave out such rows, or mask them in the model with `ops.where` before any arithmetic."
-_MEND_MODEL = (
-    "The batch's data are finite, so lower the learning rate, set `clipnorm`, scale the inputs and targets, "
-    "or look for a division, logarithm or root of zero in the model."
-)
+_MEND_MODEL = "Scale the inputs and targets, or look for a division, logarithm or root of zero in the model."
+_MEND_TRAINING = "If training has diverged, lower the learning rate or set `clipnorm`."
 
 
 class Watch:
@@ -90,13 +88,21 @@ class Watch:
         rows = bad_rows(batch, self._spoils) if batch else ""
         if fault != NOT_FINITE:
             raise ValueError(f"{fault} {rows}".strip())
-        advice = f"{rows} {_MEND_DATA}" if rows else _MEND_MODEL
+        advice = f"{rows} {_MEND_DATA}" if rows else self._model_advice(batch, number)
         step = self._first + number
         message = f"{fault} Training stopped at step {step} of the epoch, with the weights from before it. {advice}"
         if not self._lenient:
             raise ValueError(message)
         self.ended = True
         warnings.warn(message, stacklevel=2)
+
+    def _model_advice(self, batch: Batch | None, number: int) -> str:
+        """The fault has voided every step since, so the variables are still those that the bad step began with."""
+        is_alone = self.feed.backend.team.size == 1
+        cause = self.function.cause_of_nan(batch.data.take(batch.rows)) if batch and is_alone else ""
+        has_trained = number or int(getattr(self.programs.model.optimizer, "iterations", 1)) or "optimizer" in cause
+        sentences = "The batch's data are finite.", cause, _MEND_MODEL, _MEND_TRAINING if has_trained else ""
+        return " ".join(filter(None, sentences))
 
     def _spoils(self, data: Data, row: int) -> bool:
         """Whether the test loss of this row alone is not finite. A model that cannot be tested clears no row."""

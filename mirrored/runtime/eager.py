@@ -1,0 +1,94 @@
+"""Running code at once, in NumPy, while recording it for gradients and for debugging."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from mirrored.graph.primitive import Primitive
+from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import Trace, tracing
+from mirrored.runtime.storage import exclusive
+
+
+@dataclass
+class EagerTrace(Trace):
+    """Every tensor has its value, so Python may look at it. Assignments and checks wait for `store` and a guard."""
+
+    is_eager = True
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return False  # whatever was folded would have no gradient
+
+    def read(self, cell: Any) -> Tensor:
+        if cell not in self.versions:
+            self.versions[cell] = [Tensor(cell.shape, cell.dtype, cell.get())]
+        return self.versions[cell][-1]
+
+    def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
+        node = super().record(op, inputs, **attrs)
+        values = op.run([x._known() for x in inputs], [y.dtype for y in node.outputs], attrs)
+        for output, value in zip(node.outputs, values, strict=True):
+            output.data = value
+        return node
+
+    def assigned(self) -> dict[Any, Tensor]:
+        """The last value of each variable that has been assigned, by its storage."""
+        return {cell: values[-1] for cell, values in self.versions.items() if len(values) > 1}
+
+    def store(self) -> None:
+        assigned = self.assigned()
+        with exclusive(assigned):
+            for storage, value in assigned.items():
+                storage.set(value.data)
+
+
+@dataclass
+class TapeTrace(EagerTrace):
+    """That of a `GradientTape` outside any step. As there, assignments and checks take effect at once."""
+
+    is_immediate = True
+    _up_to_date: set[Any] = field(default_factory=set)
+
+    def resume(self) -> None:
+        """The variables may have changed since it was last in force."""
+        self._up_to_date.clear()
+
+    def read(self, cell: Any) -> Tensor:
+        if cell not in self._up_to_date:
+            self._up_to_date.add(cell)
+            self.versions.setdefault(cell, []).append(Tensor(cell.shape, cell.dtype, cell.get()))
+        return self.versions[cell][-1]
+
+    def write(self, cell: Any, value: Tensor, revocable: bool = True) -> None:
+        super().write(cell, value, revocable)
+        cell.set(value.data)
+
+
+@contextmanager
+def running(trace: EagerTrace) -> Iterator[None]:
+    """Afterwards its results are plain tensors, so that keeping one does not keep all that led to it."""
+    try:
+        with tracing(trace):
+            yield
+    finally:
+        _unlink(trace.nodes)
+
+
+@contextmanager
+def linked(nodes: Sequence[Node]) -> Iterator[None]:
+    """Inside, the results of these nodes know again what computed them, as some gradients need."""
+    loose = [node for node in nodes if node.output.node is None]
+    for node in loose:
+        for output in node.outputs:
+            output.node = node
+    try:
+        yield
+    finally:
+        _unlink(loose)
+
+
+def _unlink(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        for output in node.outputs:
+            output.node = None
