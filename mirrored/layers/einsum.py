@@ -67,21 +67,20 @@ class EinsumDense(Affine):
                 raise ValueError(f"the weights need the size of axis {unknown[0]!r}. Give it in `output_shape`.")
             return tuple(sizes[letter] or 0 if letter in spanned else 1 for letter in letters)
 
-        self.kernel = self._add_configured("kernel", shape_of(kernel, kernel), initializer=self._initial_kernel)
+        self.kernel = self._add_configured("kernel", shape_of(kernel, kernel), initializer=self._with_fans())
         self.bias = None
         if self.bias_axes:
             shape = shape_of(target[min(map(target.index, self.bias_axes)) :], self.bias_axes)
             self.bias = self._add_configured("bias", shape + (1,) * (hidden if self._terms[2][-1] == "." else 0))
         self.input_spec = InputSpec(ndim=len(input_shape))
 
-    def _initial_kernel(self, shape: tuple[int, ...], dtype: str) -> Any:
-        """The equation says which axes are the fan in and which the fan out, wherever they lie."""
+    def _with_fans(self) -> Any:
+        """The kernel's initializer. The equation says which axes are the fan in and which the fan out."""
         make, (source, kernel, target) = self.kernel_initializer, self._terms
         if not isinstance(make, initializers.VarianceScaling) or make.input_axes is not None:
-            return make(shape, dtype=dtype)
+            return make
         axes = [[i for i, letter in enumerate(kernel) if letter not in term] for term in (target, source)]
-        fitted = initializers.VarianceScaling(make.scale, make.mode, make.distribution, make.seed, *axes)
-        return fitted(shape, dtype=dtype)
+        return initializers.VarianceScaling(make.scale, make.mode, make.distribution, make.seed, *axes)
 
     def call(self, inputs: Tensor) -> Tensor:
         y = ops.einsum(self.equation, inputs, self.kernel)

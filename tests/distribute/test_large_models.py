@@ -241,6 +241,9 @@ def test_large_weights_are_drawn_only_when_needed_and_as_they_would_have_been():
     assert isinstance(variable.storage._value, Deferred)
     wanted, initializer.scale = initializer((1024, 512)), 9.0
     np.testing.assert_array_equal(variable, wanted)
+    x, attention = mirrored.Input((4, 512)), layers.MultiHeadAttention(8, 64, use_bias=False)
+    attention(x, x)
+    assert all(isinstance(weight.storage._value, Deferred) for weight in attention.weights)
 
 
 @pytest.mark.parametrize("option", ["shard_weights", "recompute"])
