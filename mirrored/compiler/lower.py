@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import count
 
-from mirrored.compiler import exchange, formula, placement
+from mirrored.compiler import formula, placement
 from mirrored.compiler.control.lowering import Places, lower_control, lower_host_call
 from mirrored.compiler.costs import Costs
+from mirrored.compiler.exchange.channel import concatenate
+from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Partial, Shares, Split, local_shape
-from mirrored.compiler.network import NetworkCollectives
 from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, FUSED, PER_REPLICA, SHARD
 from mirrored.compiler.program import (
     ALIGNMENT,
@@ -38,12 +39,12 @@ def lower(graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm
 class _Lowering:
     def __init__(self, graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> None:
         # A worker's program has one replica, which is number `first` of them all.
-        self.first, self.shards = topology._rank, (shards[topology._rank],) if topology._nodes else shards
+        self.first, self.shards = topology._ranks.start, tuple(shards[rank] for rank in topology._ranks)
+        self.topology = topology
         self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
-        self.collectives = exchange.Collectives(topology, algorithm, self.new_slot, bool(graph.sharded_state))
-        self.network = NetworkCollectives(shards, self.first, self.new_slot) if topology._nodes else None
+        self.collectives = Collectives(topology, algorithm, self.new_slot, shards, bool(graph.sharded_state))
         self.start_on(graph, graph.sources | placement.direct_stores(graph))
 
     def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
@@ -53,7 +54,7 @@ class _Lowering:
         self.known: list[dict[Tensor, Buffer]] = [{} for _ in self.replicas]
         for node in graph.nodes:
             if node.op is ALL_REDUCE:
-                slot, offsets = self.new_slot("mailbox"), placement.bucket_offsets(node)
+                slot, offsets = self.new_slot("exchange"), placement.bucket_offsets(node)
                 self.homes.update({graph.base(x): (slot, at) for x, at in zip(node.inputs, offsets, strict=False)})
         self.parts = placement.concatenated_parts(graph, {*self.homes, *keep_whole})
 
@@ -88,7 +89,7 @@ class _Lowering:
         in_place = {number: layout for number, layout in spread.items() if number not in self.graph.sharded_state}
         before, after, completed = self.completions(in_place, instructions)
         useful = [i for i in (*before, *instructions, *after) if i.has_effect]
-        host_bytes = self.collectives.host_bytes[: len(self.shards)]
+        host_bytes = self.collectives.host_bytes
         return Program(
             useful, self.shards, self.constants, bound, split, host_bytes, in_place, completed, self.graph.sharded_state
         )
@@ -105,8 +106,11 @@ class _Lowering:
             slot = self.graph.sources.get(x)
             layout = spread.get(slot.number) if slot and slot.kind == "state" else None
             if slot and isinstance(layout, Shares) and self.graph.layouts.get(x) != layout:
-                copies[slot], sizes[slot] = self.collectives.complete(self.wholes(x, slot), layout.parts), x.nbytes
-        hidden = hidden_by_updates(instructions, sizes, Costs(self.collectives.topology)) if sizes else []
+                copies[slot], sizes[slot] = (
+                    self.collectives.all_gather_in_place(self.wholes(x, slot), layout.parts),
+                    x.nbytes,
+                )
+        hidden = hidden_by_updates(instructions, sizes, Costs(self.topology)) if sizes else []
         after = [each for slot in hidden for each in copies.pop(slot)]
         return [each for own in copies.values() for each in own], after, frozenset(hidden)
 
@@ -131,7 +135,7 @@ class _Lowering:
         elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             beside = node.attrs["background"] or node.attrs.get("prefetch", False)
-            yield from (self.network or self.collectives).all_gather(pieces, results, beside)
+            yield from self.collectives.all_gather(pieces, results, beside)
         elif self.would_drift(node):
             yield from self.computed_once(node)
         else:
@@ -143,7 +147,7 @@ class _Lowering:
     def would_drift(self, node: Node) -> bool:
         """Whether every replica would make the same library call, and unlike cards would round it differently."""
         is_repeated = node.op.is_library_call and not any(map(self.graph.layouts.get, node.outputs))
-        return is_repeated and not self.collectives.topology._speeds.alike and not self.has_nothing_to_read(node, 0)
+        return is_repeated and not self.topology._speeds.alike and not self.has_nothing_to_read(node, 0)
 
     def computed_once(self, node: Node) -> Iterator[Instruction]:
         """By the first replica, which sends the others its results."""
@@ -152,7 +156,7 @@ class _Lowering:
             inputs = tuple(self.buffer(x, 0) for x in node.inputs)
             yield Instruction(node.op.name, Lane(0), inputs, tuple(places[0] for places in results), node.attrs)
         for y, places in zip(node.outputs, results, strict=True):
-            yield from (self.network or self.collectives).broadcast(places, 0)
+            yield from self.collectives.broadcast(places, 0)
             yield from map(formula.assign, self.buffers(y), places)
 
     def all_reduce(self, node: Node) -> list[Instruction]:
@@ -163,14 +167,14 @@ class _Lowering:
         if isinstance(shares := self.graph.layouts.get(node.output), Shares):
             instructions, result = self.collectives.reduce_scatter(buckets, shares.parts, *how)
         else:
-            instructions, result = (self.network or self.collectives).all_reduce(buckets, node.attrs["reduction"], *how)
+            instructions, result = self.collectives.all_reduce(buckets, node.attrs["reduction"], *how)
         self.homes.update({y: (result, offset) for y, offset in zip(node.outputs, offsets, strict=False)})
         return instructions
 
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
         inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
         if node.op is CONCATENATE:
-            yield from exchange.concatenate(inputs, node.attrs["axis"], outputs[0])
+            yield from concatenate(inputs, node.attrs["axis"], outputs[0])
         elif node.op is PAD:
             ranges = [place and place[0] for place in node.attrs["places"]]
             yield from (formula.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))

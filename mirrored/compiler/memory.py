@@ -89,11 +89,11 @@ def _lives(
             at = bisect.bisect(own, position)
             birth, death = own[at - 1], own[at] if at < len(own) else never
         for buffer, _ in instruction.accesses():
-            if buffer.slot.kind in ("temporary", "mailbox"):
+            if buffer.slot.kind in ("temporary", "exchange"):
                 key = buffer.replica, buffer.slot
                 size = sizes[key] = max(sizes.get(key, 0), aligned(buffer.span()[1]))
                 is_small = size <= _SMALL_BYTES
-                is_shared = (travels or buffer.slot.kind == "mailbox") and (is_small or not saves_memory)
+                is_shared = (travels or buffer.slot.kind == "exchange") and (is_small or not saves_memory)
                 lingers = is_shared or (death > position and is_small)
                 first, last = lives.get(key, (birth, death))
                 lives[key] = first, never if lingers else max(last, death)

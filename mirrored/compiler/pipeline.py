@@ -14,6 +14,7 @@ from mirrored.compiler.costs import Costs
 from mirrored.compiler.decomposition import decompose
 from mirrored.compiler.density import make_dense
 from mirrored.compiler.epilogues import fuse_epilogues
+from mirrored.compiler.exchange.workers import give_way
 from mirrored.compiler.finiteness import cheapen_checks
 from mirrored.compiler.fuse import fuse
 from mirrored.compiler.garbage import without_collecting
@@ -23,7 +24,6 @@ from mirrored.compiler.layouts import even_parts, weighted_parts
 from mirrored.compiler.lower import lower
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.narrowing import narrow_gradients
-from mirrored.compiler.network import give_way
 from mirrored.compiler.overlap import overlap
 from mirrored.compiler.padding import pad_products
 from mirrored.compiler.partition import partition
@@ -66,7 +66,7 @@ def compile_graph(
     """
     shards = shard_rows(batch, len(topology.names), topology._shares)
     is_split = len(shards) > 1 and batch > 1
-    if topology._nodes and not (is_split or topology._speeds.alike):
+    if topology._spans_processes and not (is_split or topology._speeds.alike):
         has_kernel = _never  # the workers pass on each library call's result, so they must all have the same calls
     graph = _run(optimize_control_flow, graph)
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
@@ -83,7 +83,7 @@ def compile_graph(
         graph = _run(recompute_activations, graph, policy.recomputation)
     if policy.shards_state:
         graph = _run(gather_weights, _run(shard_all_updates, graph))
-    elif is_split and not topology._nodes:
+    elif is_split and not topology._spans_processes:
         graph = _run(shard_updates, graph, Costs(topology))
     for rewrite in (cheapen_checks, fuse_epilogues):
         graph = _run_in_bodies_too(rewrite, graph)
@@ -92,7 +92,7 @@ def compile_graph(
     for rewrite in (make_dense, fuse):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
-    if topology._nodes:
+    if topology._spans_processes:
         graph = _run(give_way, graph)
     return plan_memory(replace(lower(graph, shards, topology, placement.all_reduce), policy=policy))
 
@@ -113,9 +113,11 @@ def _schedule(program: Program, topology: Topology) -> Program:
 
 
 def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
-    may_spread_state = not topology._nodes  # a worker holds whole variables, so that it can read or save them by itself
+    may_spread_state = (
+        not topology._spans_processes
+    )  # a worker holds whole variables, so that it can read or save them by itself
     whole = _run(accumulate_early, whole) if may_spread_state else replace(whole, accumulators=frozenset())
-    spread = partial(_run, partition, whole, shards, bool(topology._nodes))
+    spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)
     if topology._speeds.alike and (gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype))):
         graph = spread(gathered)

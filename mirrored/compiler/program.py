@@ -20,8 +20,8 @@ class Slot(NamedTuple):
     """A piece of memory that each replica has.
 
     "input", "output", "state" and "constant" slots are bound by address when the program is loaded.
-    "temporary" and "mailbox" ones lie in the "arena". A mailbox is never reused later in the step, so
-    nothing has to wait for a slow peer to finish with it.
+    "temporary" and "exchange" ones lie in the "arena". The latter, which peers read, are never reused later in the
+    step, so nothing has to wait for a slow peer to finish with one.
     """
 
     kind: str

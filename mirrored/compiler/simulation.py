@@ -25,7 +25,7 @@ Network = Callable[[Instruction], Passage | None]
 
 def network_of(topology: Topology) -> Network:
     """Each card has one port in and one out, for peers and the host alike. Its slices share those, and its memory."""
-    if topology._nodes:
+    if topology._spans_processes:
         return _between_workers(topology)
     cards = [name.partition("/")[0] for name in topology.names]
 

@@ -58,6 +58,16 @@ class Topology:
     _speeds: Speeds = field(default_factory=Speeds, compare=False)
     _nodes: tuple[int, ...] = ()  # where each replica is, if each is a process with a program of its own
     _rank: int = 0  # then, which of them to compile for
+
+    @property
+    def _spans_processes(self) -> bool:
+        return bool(self._nodes)
+
+    @property
+    def _ranks(self) -> range:
+        """The replicas that one program runs."""
+        return range(self._rank, self._rank + 1) if self._spans_processes else range(len(self.names))
+
     _shares: tuple[float, ...] = ()  # each replica's, of a batch. Empty if they are even.
 
     def __repr__(self) -> str:

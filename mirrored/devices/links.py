@@ -67,7 +67,7 @@ def verified(devices: Sequence[Device]) -> Topology:
 def usable(placement: Placement, machine: str | None = None) -> Topology:
     """The links that programs may copy over, there or on a named machine. "host" has none, so it tries none."""
     described = placement.topology if machine is None else _named(machine, placement.devices[0])
-    if described and described._nodes:
+    if described and described._spans_processes:
         return described
     if placement.all_reduce == "host":
         described = described or _described(placement.devices)

@@ -10,7 +10,7 @@ from mirrored import config
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.compiler import formula
-from mirrored.compiler.exchange import Collectives
+from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.program import Buffer, Instruction, Program, Slot
 from mirrored.compiler.schedule import add_waits
@@ -32,7 +32,7 @@ def all_reduce(placement: Placement, arrays: Sequence[Any]) -> list[Any]:
         raise ValueError(f"`arrays` must be numbers of one shape and dtype, but got {', '.join(kinds)}.")
 
     def body(collectives: Collectives, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[Instruction]:
-        slot, dtype = collectives.new_slot("mailbox"), dtypes.widened(inputs[0].dtype)
+        slot, dtype = collectives.new_slot("exchange"), dtypes.widened(inputs[0].dtype)
         buckets = [x._replace(slot=slot, dtype=dtype) for x in inputs]
         instructions, result = collectives.all_reduce(buckets, "sum")
         totals = [bucket._replace(slot=result) for bucket in buckets]

@@ -6,7 +6,7 @@ from itertools import count
 
 from mirrored import config
 from mirrored.backends.base import Backend, Block, Workspace
-from mirrored.compiler.exchange import Collectives
+from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.layouts import Shares
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.program import HOST, Buffer, Program, Slot
@@ -40,7 +40,7 @@ class AllGather:
     def _program(self, dtype: str, shares: Shares) -> Program:
         numbers, size = count(), shares.parts[-1].stop
         collectives = Collectives(self._topology, self._algorithm, lambda kind: Slot(kind, next(numbers)))
-        places = tuple(Buffer.dense(replica, _STATE, (size,), dtype) for replica in collectives.replicas)
-        copies = collectives.complete(places, shares.parts)
+        places = tuple(Buffer.dense(replica, _STATE, (size,), dtype) for replica in self._topology._ranks)
+        copies = collectives.all_gather_in_place(places, shares.parts)
         shards = (range(1),) * len(places)
         return add_waits(plan_memory(Program(copies, shards, {}, {_STATE: places}, set(), collectives.host_bytes)))

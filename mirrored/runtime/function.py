@@ -156,7 +156,7 @@ class Function:
         names = traced.topology.names
         if traced.topology is not self.placement.topology and names != tuple(d.name for d in self.backend.devices):
             policies = allowed_policies(self.placement, traced.topology, is_sharded=False)
-            replicas = 1 if traced.topology._nodes else len(names)
+            replicas = len(traced.topology._ranks)
             return Planner(traced.compile, policies, traced.topology, Room.on_cards_like(self.backend, replicas))
         mirrors = [mirror for storage in traced.state for mirror in storage.mirrors_on(self.backend)]
         held = [

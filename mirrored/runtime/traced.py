@@ -52,7 +52,7 @@ class Traced:
     def loadable(self, program: Program) -> Loadable:
         """With one of the programs that `compile` gave."""
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, self.returned)
-        between_workers = bool(self.topology._nodes)
+        between_workers = self.topology._spans_processes
         lull = None if between_workers else self._lull(program.policy)  # workers exchange in every step
         mark = fingerprint(self.graph, program) if between_workers else ""
         return Loadable(finish(program, self.topology), self.state, bare, self.topology, lull, mark)

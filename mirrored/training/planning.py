@@ -90,7 +90,7 @@ def summarize(program: Program, topology: Topology) -> Plan:
             program.state_bytes(replica),
             program.arena_bytes[replica],
         )
-        for replica, name in enumerate(topology.names[topology._rank :][: len(program.shards)])
+        for replica, name in enumerate(topology.names[rank] for rank in topology._ranks)
     )
     return Plan(tuple(rows), program.policy)
 

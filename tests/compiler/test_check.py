@@ -11,8 +11,8 @@ import pytest
 import mirrored
 from mirrored import MirroredStrategy
 from mirrored.backends.numpy.backend import NumpyBackend
-from mirrored.compiler import exchange, routes
 from mirrored.compiler.check import UnsafeProgramError, check
+from mirrored.compiler.exchange import copies, routes
 from mirrored.compiler.program import Lane
 from mirrored.devices import links
 from mirrored.graph.tensor import Tensor
@@ -80,7 +80,7 @@ def test_every_algorithm_on_random_graphs(case, monkeypatch, rng):
 def test_every_algorithm_carries_shares_and_operands(algorithm, monkeypatch):
     wanted, cpus = train(transformer, mirrored.device("cpu"), epochs=1)[1], ["cpu"] * 4
     strategy = MirroredStrategy(cpus, all_reduce=algorithm)
-    monkeypatch.setattr(exchange, "_PIECE_BYTES", 512)
+    monkeypatch.setattr(copies, "_PIECE_BYTES", 512)
     run_checked_and_shuffled(links.usable(strategy._placement), 0, monkeypatch)
     for form in ("sharded", "gathered and sharded"):
         with monkeypatch.context() as patch:

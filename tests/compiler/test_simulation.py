@@ -9,7 +9,7 @@ from mirrored.devices import links
 from mirrored.devices.interconnect import NVLINK, PCIE
 
 BYTES = 1 << 24
-SLOT = Slot("mailbox")
+SLOT = Slot("exchange")
 
 
 def copy(source, target, stream=1, waits=(), slots=(SLOT, SLOT)):

@@ -5,9 +5,9 @@ import pytest
 
 import mirrored
 from mirrored import MirroredStrategy, layers, ops
-from mirrored.compiler import routes
 from mirrored.compiler.check import check
 from mirrored.compiler.costs import Costs
+from mirrored.compiler.exchange import routes
 from mirrored.compiler.program import HOST
 from mirrored.devices import links
 from mirrored.graph.tensor import Tensor

@@ -7,8 +7,9 @@ import pytest
 
 import mirrored
 from mirrored import MirroredStrategy, layers, optimizers, set_memory_limit
-from mirrored.compiler import exchange, sharding
+from mirrored.compiler import sharding
 from mirrored.compiler.check import check
+from mirrored.compiler.exchange import copies
 from mirrored.devices import links, memory
 from mirrored.devices.memory import budget_of
 from mirrored.runtime.storage import Deferred
@@ -26,7 +27,7 @@ def _small_shards(monkeypatch):
     monkeypatch.setattr(sharding, "_LEAST_SHARDED_ELEMENTS", 8)
     monkeypatch.setattr(sharding, "_ALIGNED_ELEMENTS", 4)
     monkeypatch.setattr(sharding, "_ALIGNED_ROWS", 1)
-    monkeypatch.setattr(exchange, "_HOST_RING_BYTES", 1024)
+    monkeypatch.setattr(copies, "_HOST_RING_BYTES", 1024)
 
 
 @pytest.fixture

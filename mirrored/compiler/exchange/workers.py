@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mirrored.compiler import formula
-from mirrored.compiler.exchange import concatenate
+from mirrored.compiler.exchange.channel import Channel, Places
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
+from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.tensor import Node
@@ -20,7 +21,7 @@ _MOST_OPERANDS = 16
 
 # Every collective counts as writing this byte, so the scheduler puts them in one order, whatever their streams.
 # Two at once could each hold the processors that the other needs, on different workers.
-_TURN = Buffer.dense(0, Slot("mailbox", -2), (1,), "uint8")
+_TURN = Buffer.dense(0, Slot("exchange", -2), (1,), "uint8")
 
 
 def give_way(graph: Graph) -> Graph:
@@ -49,36 +50,28 @@ def _next_urgent(graph: Graph, nodes: list[Node], position: int) -> int:
     return position
 
 
-class NetworkCollectives:
-    """Those of the program of worker `rank`. `shards` are all the workers' rows."""
+class WorkerChannel(Channel):
+    """For the program of one worker. `shards` are all the workers' rows."""
 
-    def __init__(self, shards: Sequence[range], rank: int, new_slot: Callable[[str], Slot]) -> None:
-        self.shards, self.rank, self.new_slot = shards, rank, new_slot
+    def __init__(self, topology: Topology, new_slot: Callable[[str], Slot], shards: Sequence[range]) -> None:
+        super().__init__(topology._ranks, new_slot)
+        self.shards, (self.rank,) = shards, self.ranks
 
-    def all_reduce(
-        self, buckets: Sequence[Buffer], op: str, background: bool = False, sent_as: str | None = None
-    ) -> tuple[list[Instruction], Slot]:
-        (bucket,), stream = buckets, EXCHANGE_STREAM if background else MAIN_STREAM
-        if op != "sum" or bucket.dtype not in SUMMED:  # the libraries' maximum, for one, may drop a NaN
-            instructions, parts = self._gather(bucket, [bucket.shape] * len(self.shards), stream)
-            return [*instructions, *_folds(PRIMITIVES[op].joined_by, parts, bucket, stream)], bucket.slot
-        if not sent_as:
+    def reduce(self, buckets: Places, op: str, stream: int, full_bytes: int) -> tuple[list[Instruction], Slot]:
+        (bucket,) = buckets
+        if op == "sum" and bucket.dtype in SUMMED:  # the libraries' maximum, for one, may drop a NaN
             return [self._sum(bucket, stream)], bucket.slot
-        narrow = bucket._replace(slot=self.new_slot("mailbox"), dtype=sent_as)
-        there, back = formula.assign(narrow, bucket, stream), formula.assign(bucket, narrow, stream)
-        return [there, self._sum(narrow, stream), back], bucket.slot
+        instructions, parts = self._gather(bucket, [bucket.shape] * len(self.shards), stream)
+        return [*instructions, *_folds(PRIMITIVES[op].joined_by, parts, bucket, stream)], bucket.slot
 
-    def all_gather(
-        self, pieces: Sequence[Buffer], results: Sequence[Buffer], background: bool = False
-    ) -> list[Instruction]:
-        """Join the workers' matrices side by side."""
-        (piece,), (result,), stream = pieces, results, EXCHANGE_STREAM if background else MAIN_STREAM
+    def gather(self, pieces: Places, results: Places, stream: int) -> tuple[list[Instruction], Sequence[Places]]:
+        (piece,), (result,) = pieces, results
         columns = result.shape[1] // self.shards[-1].stop
         shapes = [(result.shape[0], len(rows) * columns) for rows in self.shards]
         instructions, parts = self._gather(piece, shapes, stream)
-        return [*instructions, *concatenate(parts, 1, result, stream)]
+        return instructions, [parts]
 
-    def broadcast(self, places: Sequence[Buffer], owner: int) -> list[Instruction]:
+    def broadcast(self, places: Places, owner: int) -> list[Instruction]:
         """As a sum to which the others add zeros."""
         (own,) = places
         return [*([] if self.rank == owner else [formula.fill(own, 0)]), self._sum(own, MAIN_STREAM)]

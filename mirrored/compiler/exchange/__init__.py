@@ -1,0 +1,1 @@
+"""Turning collectives into instructions, for replicas in one process and for workers alike."""

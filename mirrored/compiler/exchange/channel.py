@@ -1,0 +1,57 @@
+"""What the collectives need of whatever moves bytes between replicas."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+from mirrored.compiler import formula
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot
+
+Places = Sequence[Buffer]  # where one piece of data lies, or is to lie, on each of the program's replicas
+Parts = Sequence[range]  # of a flat buffer, one for each replica
+
+
+class Channel(ABC):
+    """It serves one program, whose replicas are those with these `ranks` among all. It leaves them the same bits."""
+
+    def __init__(self, ranks: range, new_slot: Callable[[str], Slot]) -> None:
+        self.ranks, self.new_slot = ranks, new_slot
+        self.host_bytes = [0 for _ in ranks]  # the pinned memory that each replica needs for what was made so far
+
+    @abstractmethod
+    def reduce(self, buckets: Places, op: str, stream: int, full_bytes: int) -> tuple[list[Instruction], Slot]:
+        """Also returns the slot that then holds the result. `full_bytes` is a bucket's size before any compression."""
+
+    @abstractmethod
+    def gather(self, pieces: Places, results: Places, stream: int) -> tuple[list[Instruction], Sequence[Places]]:
+        """Bring all the pieces to each replica, and say where they then are. Some may be in its result already."""
+
+    @abstractmethod
+    def broadcast(self, places: Places, owner: int) -> list[Instruction]: ...
+
+    def reduce_scatter(
+        self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
+    ) -> tuple[list[Instruction], Slot]:
+        raise NotImplementedError("This channel is for replicas that keep whole variables.")
+
+    def gather_in_place(self, places: Places, parts: Parts, stream: int) -> list[Instruction]:
+        raise NotImplementedError("This channel is for replicas that keep whole variables.")
+
+    def converted(self, buckets: Places, dtype: str, stream: int) -> tuple[list[Instruction], Places]:
+        """The buckets in the dtype in which they are to travel."""
+        if buckets[0].dtype == dtype:
+            return [], buckets
+        slot = self.new_slot("exchange")
+        copies = [bucket._replace(slot=slot, dtype=dtype) for bucket in buckets]
+        return [formula.assign(*pair, stream) for pair in zip(copies, buckets, strict=True)], copies
+
+
+def concatenate(parts: Places, axis: int, result: Buffer, stream: int = MAIN_STREAM) -> Iterator[Instruction]:
+    """Copies of the parts that are not in their places yet."""
+    pairs = zip(parts, places_in(result, axis, parts), strict=True)
+    return (formula.assign(place, part, stream) for part, place in pairs if not part.is_at(place))
+
+
+def places_in(result: Buffer, axis: int, parts: Places) -> Iterator[Buffer]:
+    for part, stop in zip(parts, accumulate(part.shape[axis] for part in parts), strict=True):
+        yield result.along(axis, range(stop - part.shape[axis], stop))

@@ -1,0 +1,73 @@
+"""The collectives. Which stream they take, how they are compressed and how pieces are joined is decided here, once."""
+
+from collections.abc import Callable, Sequence
+
+from mirrored.compiler import formula
+from mirrored.compiler.exchange.channel import Channel, Parts, Places, concatenate
+from mirrored.compiler.exchange.copies import CopyChannel
+from mirrored.compiler.exchange.workers import WorkerChannel
+from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Slot
+from mirrored.devices.interconnect import Topology
+
+
+class Collectives:
+    """Those of one program. One that is in the `background` travels on a stream of its own, beside the computing.
+
+    `shards` are all the replicas' rows of the batch. With `saves_memory`, buffers are free again soon after an
+    exchange, even if that may make a replica wait.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        algorithm: str,
+        new_slot: Callable[[str], Slot],
+        shards: Sequence[range] = (),
+        saves_memory: bool = False,
+    ) -> None:
+        self.new_slot = new_slot
+        self._channel: Channel = (
+            WorkerChannel(topology, new_slot, shards)
+            if topology._spans_processes
+            else CopyChannel(topology, new_slot, algorithm, saves_memory)
+        )
+
+    @property
+    def host_bytes(self) -> list[int]:
+        return self._channel.host_bytes
+
+    def all_reduce(
+        self, buckets: Places, op: str, background: bool = False, sent_as: str | None = None
+    ) -> tuple[list[Instruction], Slot]:
+        """Reduce one flat buffer a replica. Returns the instructions, and the slot that then holds the result."""
+        stream, full_bytes = _stream(background), buckets[0].nbytes
+        if not sent_as:
+            return self._channel.reduce(buckets, op, stream, full_bytes)
+        before, narrow = self._channel.converted(buckets, sent_as, stream)
+        instructions, slot = self._channel.reduce(narrow, op, stream, full_bytes)
+        after = [formula.assign(b, n._replace(slot=slot), stream) for n, b in zip(narrow, buckets, strict=True)]
+        return [*before, *instructions, *after], buckets[0].slot
+
+    def reduce_scatter(
+        self, buckets: Places, parts: Parts, background: bool, sent_as: str | None
+    ) -> tuple[list[Instruction], Slot]:
+        """Give each replica its own part of the sum, never in half precision: in its place, or alone in a temporary."""
+        return self._channel.reduce_scatter(buckets, parts, _stream(background), sent_as)
+
+    def all_gather(self, pieces: Places, results: Places, background: bool = False) -> list[Instruction]:
+        """Join the replicas' matrices side by side, on every replica."""
+        stream = _stream(background)
+        instructions, received = self._channel.gather(pieces, results, stream)
+        joins = (concatenate(parts, 1, result, stream) for parts, result in zip(received, results, strict=True))
+        return [*instructions, *(instruction for join in joins for instruction in join)]
+
+    def all_gather_in_place(self, places: Places, parts: Parts) -> list[Instruction]:
+        """Each replica has its own part of a flat buffer, and gets the others beside it, in the background."""
+        return self._channel.gather_in_place(places, parts, EXCHANGE_STREAM)
+
+    def broadcast(self, places: Places, owner: int) -> list[Instruction]:
+        return self._channel.broadcast(places, owner)
+
+
+def _stream(background: bool) -> int:
+    return EXCHANGE_STREAM if background else MAIN_STREAM
