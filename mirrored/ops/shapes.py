@@ -238,7 +238,7 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = moveaxis(x, (axis1, axis2), (-2, -1))
     (rows, columns), top, left = x.shape[-2:], max(-offset, 0), max(offset, 0)
     count = max(min(rows - top, columns - left), 0)
-    cells = table((count,), "int64", lambda: top * columns + left + np.arange(count) * (columns + 1))
+    cells = table((count,), "int64", lambda: np.arange(count)) * (columns + 1) + (top * columns + left)
     return indexing.take(shapes.reshape(x, (*x.shape[:-2], rows * columns)), cells, -1, checked=True)
 
 

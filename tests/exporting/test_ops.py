@@ -58,6 +58,7 @@ def positions(x):
 def lookups(x):
     order, classes = ops.argsort(x[..., 0]), x.argmax(2)
     picked = [ops.take_along_axis(x, order[..., None], 1), ops.take(x, [0, -1], 1), ops.one_hot(classes, 4)]
+    picked += [ops.diagonal(x, 1, 2, 1), ops.squeeze(x.sum(2, keepdims=True)[0])]
     return [*picked, ops.sort(x, 1), *ops.top_k(x, 2), ops.cumsum(x / 9, 1), ops.segment_sum(x[0], classes[0], 4)]
 
 
