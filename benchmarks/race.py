@@ -46,7 +46,7 @@ def fit_trainer(contender: str, name: str, x, y, batch_size: int, policy: str, t
     if task == "evaluate":
         return lambda epochs: [model.evaluate(x, y, batch_size=batch_size, verbose=0) for _ in range(epochs)][-1]
     if task == "predict":
-        return lambda epochs: [model.predict(x, batch_size=batch_size, verbose=0)[0, 0] for _ in range(epochs)][-1]
+        return lambda epochs: [model.predict(x, batch_size=batch_size, verbose=0).flat[0] for _ in range(epochs)][-1]
     return lambda epochs: model.fit(x, y, batch_size=batch_size, epochs=epochs, verbose=0).history["loss"][-1]
 
 

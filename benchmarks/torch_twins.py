@@ -1,4 +1,4 @@
-"""The same five models in PyTorch, and the two ways that its users train them."""
+"""The same models in PyTorch, and the two ways that its users train them."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -87,12 +87,37 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.embed(tokens)).mean(1))
 
 
+def volume_block(previous: int, width: int) -> nn.Module:
+    convs = (nn.Conv3d(channels, width, 3, padding=1, bias=False) for channels in (previous, width))
+    return nn.Sequential(*(m for conv in convs for m in (conv, nn.BatchNorm3d(width), nn.ReLU())))
+
+
+class UNet3D(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(volume_block(a, b) for a, b in pairwise((1, 32, 64, 128)))
+        self.bottom, self.head = volume_block(128, 256), nn.Conv3d(32, CLASSES, 1)
+        self.widen = nn.ModuleList(nn.ConvTranspose3d(2 * width, width, 2, 2) for width in (128, 64, 32))
+        self.up = nn.ModuleList(volume_block(2 * width, width) for width in (128, 64, 32))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for block in self.down:
+            skips.append(block(x))
+            x = F.max_pool3d(skips[-1], 2)
+        x = self.bottom(x)
+        for widen, block in zip(self.widen, self.up, strict=True):
+            x = block(torch.cat([widen(x), skips.pop()], 1))
+        return self.head(x)
+
+
 TWINS = {
     "convnet": convnet,
     "oversized": oversized,
     "mlp": mlp,
     "resnet18": resnet18,
     "transformer": Transformer,
+    "unet3d": UNet3D,
 }
 
 
@@ -107,7 +132,7 @@ def trainer(
     device = "cuda" if gpu else "cpu"
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")
-    model = TWINS[name]().to(device, memory_format=torch.channels_last)
+    model = TWINS[name]().to(device, memory_format=torch.channels_last_3d if x.ndim == 5 else torch.channels_last)
     inputs, labels = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device).long()
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=gpu)
     scaler = torch.amp.GradScaler(device, enabled=half)
@@ -116,7 +141,7 @@ def trainer(
 
     def forward(batch: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, torch.float16, enabled=half):
-            return F.cross_entropy(model(batch.permute(0, 3, 1, 2) if batch.ndim == 4 else batch), target)
+            return F.cross_entropy(model(batch.movedim(-1, 1) if batch.ndim >= 4 else batch), target)
 
     loss_of = torch.compile(forward) if tuned else forward
 

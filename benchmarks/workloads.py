@@ -1,4 +1,4 @@
-"""The five benchmark models, written once against the Keras API.
+"""The benchmark models, written once against the Keras API.
 
 Every builder takes the library as `k`, so the same lines run on `keras` and on `mirrored`.
 """
@@ -78,6 +78,26 @@ def transformer(k: Any) -> Any:
     return k.Model(tokens, L.Dense(CLASSES)(L.GlobalAveragePooling1D()(x)))
 
 
+def unet3d(k: Any) -> Any:
+    """A 3-D U-Net that labels each voxel of 64x64x64 volumes: large activations, and few weights."""
+    L = k.layers
+
+    def block(x: Any, width: int) -> Any:
+        for _ in range(2):
+            x = L.ReLU()(L.BatchNormalization()(L.Conv3D(width, 3, padding="same", use_bias=False)(x)))
+        return x
+
+    x = volumes = k.Input((64, 64, 64, 1))
+    skips = []
+    for width in (32, 64, 128):
+        skips.append(block(x, width))
+        x = L.MaxPooling3D(2)(skips[-1])
+    x = block(x, 256)
+    for skip in reversed(skips):
+        x = block(L.Concatenate()([L.Conv3DTranspose(skip.shape[-1], 2, 2)(x), skip]), skip.shape[-1])
+    return k.Model(volumes, L.Conv3D(CLASSES, 1)(x))
+
+
 class Workload(NamedTuple):
     build: Callable[[Any], Any]
     sample_shape: tuple[int, ...]
@@ -91,6 +111,7 @@ WORKLOADS = {
     "mlp": Workload(mlp, (784,), 4096, 100),
     "resnet18": Workload(resnet18, (32, 32, 3), 512, 97),
     "transformer": Workload(transformer, (256,), 64, 100),
+    "unet3d": Workload(unet3d, (64, 64, 64, 1), 8, 50),
 }
 
 
@@ -101,4 +122,4 @@ def random_data(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
         x = rng.integers(0, VOCABULARY, shape, dtype=np.int32)
     else:
         x = rng.random(shape, dtype=np.float32)
-    return x, rng.integers(0, CLASSES, samples, dtype=np.int32)
+    return x, rng.integers(0, CLASSES, shape[:-1] if name == "unet3d" else samples, dtype=np.int32)

@@ -78,3 +78,11 @@ def test_replicas_split_the_batch_of_volumes(backend, count, rng):
         np.testing.assert_allclose(got, wanted, atol=1e-6)
     convolutions = [i for i in program_of(down_and_up, x, count=3).instructions if i.op in ("conv", "conv_filter_grad")]
     assert max(i.inputs[0].shape[0] for i in convolutions) <= 7  # the planes of one volume, the deepest being 7
+
+
+def test_volumes_run_through_the_cuda_back_end(machine, rng):
+    x = rng.normal(size=(3, 5, 4, 5, 4)).astype("float32")
+    record = machine(2, computes=True)
+    for got, wanted in zip(compiled(down_and_up, x, backend="gpu", count=2), compiled(down_and_up, x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
+    assert {"conv", "conv_input_grad", "conv_filter_grad"} <= set(record.library_calls)

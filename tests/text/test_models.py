@@ -8,6 +8,7 @@ import pytest
 
 import mirrored
 from mirrored import GradientTape, Input, Model, Sequential, layers, ops, utils
+from mirrored.callbacks import BackupAndRestore, LambdaCallback
 from mirrored.layers import Dense, Embedding, Hashing, StringLookup, TextVectorization
 from tests.helpers import replicas
 
@@ -86,6 +87,25 @@ def test_a_table_on_several_replicas(backend):
         model.fit(TABLE, LABELS, batch_size=7, verbose=0)
         np.testing.assert_allclose(model.predict(TABLE, batch_size=11, verbose=0), model(TABLE), atol=1e-5)
     assert model.plan(8).launches
+
+
+def test_a_table_runs_through_the_cuda_back_end(machine):
+    machine(2, computes=True)
+    model = table_model()
+    with replicas("gpu", 2):
+        np.testing.assert_allclose(model.predict(TABLE, batch_size=11, verbose=0), model(TABLE), atol=1e-5)
+
+
+def test_an_interrupted_fit_on_strings_resumes(tmp_path):
+    def fit(*callbacks):
+        model = classifier(vectorizer())
+        model.fit(TEXTS, LABELS, batch_size=5, epochs=3, callbacks=callbacks, verbose=0)
+        return model.get_weights()
+
+    with pytest.raises(ZeroDivisionError):
+        fit(BackupAndRestore(tmp_path), LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (2 - epoch)))
+    for got, wanted in zip(fit(BackupAndRestore(tmp_path)), fit(), strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_a_data_frame_feeds_inputs_by_name():
