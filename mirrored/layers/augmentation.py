@@ -13,7 +13,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.layers.images import ImageLayer
 from mirrored.layers.layer import catalog
 from mirrored.ops.checks import keyword, positive
-from mirrored.ops.image import pixel_grid, sample
+from mirrored.ops.image.warping import pixel_grid, sample
 
 Factor = float | Sequence[float]
 

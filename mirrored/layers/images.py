@@ -13,7 +13,7 @@ from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
 from mirrored.ops import data_formats
 from mirrored.ops.checks import keyword, positive
-from mirrored.ops.image import INTERPOLATIONS, crop_center
+from mirrored.ops.image.resizing import INTERPOLATIONS, crop_center
 
 
 class ImageLayer(Layer):

@@ -12,7 +12,7 @@ from mirrored.layers.input_spec import InputSpec
 from mirrored.layers.layer import Layer, catalog
 from mirrored.ops import data_formats
 from mirrored.ops.checks import keyword, positive, positives
-from mirrored.ops.image import INTERPOLATIONS
+from mirrored.ops.image.resizing import INTERPOLATIONS
 
 Margin = tuple[int, int]  # before and after
 

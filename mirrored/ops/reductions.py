@@ -57,9 +57,10 @@ def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
         return mean(x, axis)
     shares = widen(to_tensor(weights))
     if shares.shape != x.shape:
-        if not isinstance(axis, int) or shares.shape != (x.shape[axis],):
+        axes = shapes.axes_of(axis, x.ndim)
+        if axis is None or len(axes) != 1 or shares.shape != (x.shape[axes[0]],):
             raise ValueError(f"Weights of shape {shares.shape} fit neither {x.shape} nor its axis {axis}.")
-        shares = shapes.reshape(shares, shapes.replaced((1,) * x.ndim, shapes.axis_of(axis, x.ndim), len(shares)))
+        shares = shapes.reshape(shares, shapes.replaced((1,) * x.ndim, axes[0], len(shares)))
     return rounded_like(sum(widen(x) * shares, axis) / sum(shares, axis), x)
 
 

@@ -46,3 +46,31 @@ def test_ops(call):
     expected = jax.jit(lambda: getattr(keras.ops, name)(*arguments))()
     for ours, theirs in zip(tree.flatten(getattr(ops, name)(*arguments)), jax.tree.leaves(expected), strict=True):
         assert_same(ours, theirs)
+
+
+RGB = CHANCES[:4, :6].reshape(1, 2, 4, 3)
+CORNERS = np.array([[0, 0], [7, 0], [0, 6], [7, 6]], "float32")
+IMAGE_CALLS = [
+    ("rgb_to_hsv", RGB),
+    ("hsv_to_rgb", RGB[0].T, "channels_first"),
+    ("gaussian_blur", IMAGE, (3, 4), (0.7, 2.0)),
+    ("sobel_edges", IMAGE),
+    ("perspective_transform", IMAGE, CORNERS, CORNERS + normal(4, 2), "bilinear", 0.5),
+    ("map_coordinates", TABLE, 4 * normal(2, 9), 1, "reflect"),
+    ("map_coordinates", IMAGE[0], 4 * normal(3, 2, 9), 0, "constant", 2.0),
+    ("scale_and_translate", IMAGE, (2, 5, 9, 4), (0.6, 1.4), (1.0, -0.5), (1, 2), "cubic"),
+]
+
+
+@pytest.mark.parametrize("call", IMAGE_CALLS, ids=lambda call: call[0])
+def test_image_ops(call):
+    name, *arguments = call
+    expected = jax.jit(lambda: getattr(keras.ops.image, name)(*arguments))()
+    assert_same(getattr(ops.image, name)(*arguments), expected)
+
+
+def test_an_elastic_transform_moves_pixels_by_alpha():
+    assert_same(ops.image.elastic_transform(IMAGE, 0.0, 1.0, seed=1), IMAGE)
+    moved = np.array(ops.image.elastic_transform(IMAGE, 5.0, 1.0, "nearest", seed=1))
+    assert np.isin(moved, IMAGE).all()
+    assert (moved != IMAGE).mean() > 0.5
