@@ -18,6 +18,7 @@ nav:
   - Getting started: getting-started.md
   - Examples: examples.md
   - Coming from Keras: keras.md
+  - Keras on mirrored: keras-backend.md
   - Several GPUs: gpus.md
   - Large models: large-models.md
   - Scaling: scaling.md

@@ -35,6 +35,7 @@ from mirrored.devices.links import enable_peer_access, topology
 from mirrored.devices.memory import set_memory_limit
 from mirrored.distribute import MirroredStrategy, MultiWorkerMirroredStrategy
 from mirrored.initializers import Initializer
+from mirrored.keras_backend import set_as_keras_backend
 from mirrored.layers import Input, InputSpec, Layer
 from mirrored.layers.symbolic import KerasTensor
 from mirrored.losses import Loss
@@ -100,6 +101,7 @@ __all__ = [
     "remat",
     "saving",
     "scaling",
+    "set_as_keras_backend",
     "set_memory_limit",
     "set_visible_devices",
     "synchronize",
@@ -110,7 +112,7 @@ __all__ = [
 
 _INSTEAD = {
     "applications": (
-        "Save the network from Keras with `model.save`, and open that file with `load_model`. "
+        "Call `set_as_keras_backend` and use Keras's own, or save one from Keras and open it with `load_model`. "
         "In place of `preprocess_input`, use `layers.Rescaling` or `layers.Normalization`."
     ),
     "distribution": "Use `MirroredStrategy`, which shares out each batch, and shards the weights if it must.",

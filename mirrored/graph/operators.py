@@ -13,7 +13,7 @@ METHODS: dict[str, Callable[..., Any]] = {}
 
 
 def _forward(op: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: self._dispatch(op, self, other)
+    return lambda self, other: NotImplemented if _is_keras_symbol(other) else self._dispatch(op, self, other)
 
 
 def _reflected(op: str) -> Callable[[Any, Any], Any]:
@@ -130,6 +130,11 @@ class Operators:
 
     def __invert__(self) -> Any:
         return self._operate("logical_not", self)
+
+
+def _is_keras_symbol(other: object) -> bool:
+    """Whether it is a symbolic tensor of Keras itself, whose own operator must add it to Keras's graph."""
+    return type(other).__name__ == "KerasTensor" and not isinstance(other, Operators)
 
 
 def _is_foreign(other: object) -> bool:

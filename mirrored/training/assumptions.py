@@ -178,6 +178,8 @@ def _parts(value: Any) -> list[Any]:
     """The values inside an object that may shape a trace. A layer has none here: its reads are recorded."""
     if isinstance(value, Variable):
         return [value.trainable, value.autocast, value.regularizer, value.constraint]
+    if hasattr(type(value), "_trace_dependencies"):  # Keras's layers
+        return value._trace_dependencies()
     if isinstance(value, Observed | Operators | type | types.ModuleType):
         return []
     if isinstance(value, types.FunctionType):
@@ -195,9 +197,9 @@ def _is_library(definition: Any) -> bool:
 
 
 def is_library_module(name: str) -> bool:
-    """Whether it is ours, NumPy's or Python's, and so not the user's."""
+    """Whether it is ours, NumPy's, Keras's or Python's, and so not the user's."""
     package = name.partition(".")[0]
-    return package in ("mirrored", "numpy") or package in sys.stdlib_module_names
+    return package in ("mirrored", "numpy", "keras", "keras_mirrored") or package in sys.stdlib_module_names
 
 
 def _free_variables(function: types.FunctionType) -> list[Any]:

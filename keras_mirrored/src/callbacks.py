@@ -1,0 +1,64 @@
+"""Keras's callbacks, in our loop."""
+
+from functools import partial
+from typing import Any
+
+from keras.src import callbacks as keras_callbacks
+from keras.src.utils.python_utils import is_default
+
+from mirrored import callbacks
+
+
+class Relay(callbacks.Callback):
+    """Passes hooks on to a `keras.callbacks.CallbackList`. The trainer begins and ends training itself.
+
+    As in Keras, callbacks see `steps_per_execution` batches as one.
+    """
+
+    def __init__(self, given: Any, model: Any, add_history: bool = False, **params: Any) -> None:
+        super().__init__()
+        is_list = isinstance(given, keras_callbacks.CallbackList)
+        self.hooks = given if is_list else keras_callbacks.CallbackList(given, add_history, model=model, **params)
+        self.last_logs: dict[str, Any] = {}
+        self._group, self._current_logs = model.steps_per_execution, model.get_metrics_result
+        self._open: tuple[str, int] | None = None  # the mode and the last number of a group that has yet to end
+        for name in ("on_epoch_begin", "on_test_begin", "on_test_end", "on_predict_begin", "on_predict_end"):
+            setattr(self, name, partial(self._between_batches, name))
+        # Reading a batch's logs waits for the devices, so these hooks are relayed only if some callback has them.
+        for mode in ("train", "test", "predict"):
+            if self._is_wanted(f"on_{mode}_batch_begin"):
+                setattr(self, f"on_{mode}_batch_begin", partial(self._before_batch, mode))
+            if self._is_wanted(f"on_{mode}_batch_end"):
+                setattr(self, f"on_{mode}_batch_end", partial(self._after_batch, mode))
+
+    def options(self, verbose: int | str) -> dict[str, Any]:
+        """The arguments `callbacks` and `verbose` for our loop, which has a progress bar of its own."""
+        lenient = [callbacks.TerminateOnNaN()] if self._has(keras_callbacks.TerminateOnNaN) else []
+        return {"callbacks": [self, *lenient], "verbose": 0 if self._has(keras_callbacks.ProgbarLogger) else verbose}
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._between_batches("on_epoch_end", epoch, logs)
+        self.last_logs = logs
+
+    def _has(self, cls: type) -> bool:
+        return any(isinstance(callback, cls) for callback in self.hooks.callbacks)
+
+    def _is_wanted(self, hook: str) -> bool:
+        names = hook, hook.replace("_train", "")
+        return not all(is_default(getattr(callback, name)) for callback in self.hooks.callbacks for name in names)
+
+    def _before_batch(self, mode: str, batch: int, logs: Any) -> None:
+        if batch % self._group == 0:
+            getattr(self.hooks, f"on_{mode}_batch_begin")(batch)
+
+    def _after_batch(self, mode: str, batch: int, logs: Any) -> None:
+        last = batch + (-batch - 1) % self._group
+        self._open = None if batch == last else (mode, last)
+        if batch == last:
+            getattr(self.hooks, f"on_{mode}_batch_end")(batch, dict(logs))
+
+    def _between_batches(self, hook: str, *args: Any) -> None:
+        if self._open:
+            (mode, last), self._open = self._open, None
+            getattr(self.hooks, f"on_{mode}_batch_end")(last, {} if mode == "predict" else self._current_logs())
+        getattr(self.hooks, hook)(*args)

@@ -1,0 +1,48 @@
+"""Keras's variables, stored as ours are."""
+
+from typing import Any
+
+from keras.src.backend.common import KerasVariable
+
+from keras_mirrored.src.tensors import convert_to_tensor
+from mirrored import variables
+from mirrored.graph.tensor import Tensor
+from mirrored.graph.trace import tracing
+
+
+class Variable(KerasVariable, variables.Variable):
+    """Keras's half keeps the names, scopes and operators. Ours keeps the value, and is what ops and the tape know."""
+
+    __hash__ = object.__hash__
+
+    @property
+    def autocast(self) -> bool:  # type: ignore[override]
+        return self._autocast
+
+    @property
+    def _value(self) -> Tensor | None:
+        """None for as long as Keras puts off the initializer."""
+        return self._stored.value if "_stored" in vars(self) else None
+
+    @_value.setter
+    def _value(self, nothing: None) -> None:
+        self.__dict__.pop("_stored", None)
+
+    def _initialize(self, value: Any) -> None:
+        # Keras marks the state of metrics so. It may hold NaN, which would void a step if it were a weight's.
+        kind = variables.Tally if self.aggregation == "sum" else variables.Variable
+        self._stored = kind(value, dtype=self._dtype, name=self.path)
+        self.storage = self._stored.storage
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        with tracing(None):  # a layer may be built while a step is traced
+            self._initialize(convert_to_tensor(initializer(self._shape, dtype=self._dtype), self._dtype))
+
+    def _direct_assign(self, value: Tensor) -> None:
+        self._stored.assign(value)
+
+    def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
+        return convert_to_tensor(value, dtype)
+
+    def __tensor__(self) -> Tensor:
+        return self.value

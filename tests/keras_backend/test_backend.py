@@ -1,0 +1,77 @@
+"""The Keras back end from outside: choosing it, and comparing it with JAX's. Each test starts other processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mirrored
+from mirrored import keras_backend
+from tests.cluster import jobs
+from tests.keras_backend import programs
+
+keras = pytest.importorskip("keras")
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **variables):
+    subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=os.environ | variables, check=True)
+
+
+def test_inside():
+    """With the two environment variables in place of `set_as_keras_backend`."""
+    chosen = {"KERAS_BACKEND": "mirrored", "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1", "PYTEST_ADDOPTS": ""}
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent / "inside", **chosen)
+
+
+def test_it_must_be_chosen_before_keras_is_imported():
+    with pytest.raises(RuntimeError, match="before `import keras`"):
+        mirrored.set_as_keras_backend()
+    assert os.environ["KERAS_BACKEND"] != "mirrored"
+
+
+@pytest.mark.parametrize("version", ["3.15.1", "3.17.0", "3.160.0", "2.16.0"])
+def test_untested_versions_are_refused(version, monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras")
+    monkeypatch.setattr(keras_backend.metadata, "version", lambda name: version)
+    with pytest.raises(RuntimeError, match=f"Keras {version} is installed"):
+        mirrored.set_as_keras_backend()
+
+
+def assert_trains_as_on_jax(models, folder):
+    for name, model in models.items():
+        model.save(folder / f"{name}.keras")
+    python("-m", programs.__name__, folder)
+    for name, model in models.items():
+        expected = programs.train(keras, model, epochs=2, shuffle=False, batch_size=4)
+        for ours, theirs in zip(np.load(folder / f"{name}.npz").values(), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, err_msg=name)
+
+
+def test_three_replicas_train_as_jax_does(tmp_path):
+    keras.utils.set_random_seed(0)
+    assert_trains_as_on_jax({build.__name__: build(keras) for build in (programs.images, programs.sequences)}, tmp_path)
+
+
+@pytest.mark.pretrained
+def test_keras_hubs_families_train_as_on_jax(tmp_path, monkeypatch):
+    from keras.src.backend.common import masking
+
+    for name in ("get_keras_mask", "set_keras_mask"):  # KerasHub 0.32 looks for them where Keras 3.15 had them
+        monkeypatch.setattr(keras.src.backend, name, getattr(masking, name), raising=False)
+    keras.utils.set_random_seed(0)
+    families = ("Bert", "GPT2", "Llama", "Gemma", "ViT")
+    assert_trains_as_on_jax({family: programs.hub(keras, family) for family in families}, tmp_path)
+
+
+def test_two_workers_give_one_answer(tmp_path):
+    job = jobs.launch(2, programs.in_a_cluster, folder=tmp_path)
+    assert job.status == 0
+    (alone, first), (_, second) = job.results
+    for expected, a, b in zip(alone, first, second, strict=True):
+        np.testing.assert_array_equal(a, b)
+        np.testing.assert_allclose(a, expected, atol=1e-5)
