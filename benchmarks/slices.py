@@ -25,8 +25,8 @@ import mirrored
 from mirrored.compiler.program import Lane, Program
 from mirrored.devices import links
 from mirrored.devices.device import Placement
+from mirrored.speedup.dry_run import DryRun, seconds_a_step
 from mirrored.speedup.projection import own_work, project, with_only
-from mirrored.speedup.rehearsal import Rehearsal, seconds_a_step
 
 LARGE = ("mlp", "resnet18", "transformer")
 
@@ -37,7 +37,7 @@ class Bench:
     def __init__(self, tiny: bool) -> None:
         self.tiny, self.card = tiny, (mirrored.list_devices("gpu") or mirrored.list_devices("cpu"))[0]
         self.quarters = tuple(self.card.split(4))
-        self.model, self.rehearsal, self.seconds = cache(self._model), cache(self._rehearsal), cache(self._seconds)
+        self.model, self.dry_run, self.seconds = cache(self._model), cache(self._dry_run), cache(self._seconds)
 
     def batch_size(self, name: str) -> int:
         return 4 if self.tiny else WORKLOADS[name].batch_size
@@ -52,14 +52,14 @@ class Bench:
         model.optimizer.build(model.trainable_weights)
         return model
 
-    def _rehearsal(self, name: str, slices: int, batches: int, all_reduce: str) -> Rehearsal:
+    def _dry_run(self, name: str, slices: int, batches: int, all_reduce: str) -> DryRun:
         placement = Placement(self.quarters[:slices], all_reduce)
         batch = self.data(name, batches * self.batch_size(name))
-        return Rehearsal(self.model(name), batch, placement, links.usable(placement))
+        return DryRun(self.model(name), batch, placement, links.usable(placement))
 
     def _seconds(self, name: str, slices: int, batches: int, all_reduce: str) -> float:
-        rehearsal = self.rehearsal(name, slices, batches, all_reduce)
-        return seconds_a_step(rehearsal.load(rehearsal.program, self.quarters[:slices]))
+        dry_run = self.dry_run(name, slices, batches, all_reduce)
+        return seconds_a_step(dry_run.load(dry_run.program, self.quarters[:slices]))
 
 
 def say(text: str, is_met: bool, goal: str) -> None:
@@ -78,7 +78,7 @@ def oversized(bench: Bench, all_reduce: str, least: float) -> None:
 
 def throughput(bench: Bench, name: str) -> None:
     """Separate graphs of one process can hold each other up, so the jobs also run as one graph. The quicker counts."""
-    alone = bench.rehearsal(name, 1, 1, "auto")
+    alone = bench.dry_run(name, 1, 1, "auto")
     apart = seconds_a_step(*(alone.load(alone.program, [quarter]) for quarter in bench.quarters))
     merged = seconds_a_step(alone.load(side_by_side(alone.program, 4), bench.quarters))
     share = min(apart, merged) / (together := bench.seconds(name, 4, 4, "auto"))
@@ -110,11 +110,11 @@ def side_by_side(program: Program, count: int) -> Program:
 
 def hidden(bench: Bench, name: str) -> None:
     """The exchange time is that of the copies alone. What they do not add to the step is hidden."""
-    rehearsal, devices = bench.rehearsal(name, 2, 1, "host"), bench.quarters[:2]
-    program, whole = rehearsal.program, bench.seconds(name, 2, 1, "host")
-    work = seconds_a_step(rehearsal.load(own_work(program, 2), devices))
+    dry_run, devices = bench.dry_run(name, 2, 1, "host"), bench.quarters[:2]
+    program, whole = dry_run.program, bench.seconds(name, 2, 1, "host")
+    work = seconds_a_step(dry_run.load(own_work(program, 2), devices))
     bare = with_only(program, (instruction for instruction in program.instructions if instruction.op == "copy"))
-    copies = seconds_a_step(rehearsal.load(bare, devices))
+    copies = seconds_a_step(dry_run.load(bare, devices))
     share = 1 - (whole - work) / copies
     text = f"{name} through the host: step {ms(whole)}, work alone {ms(work)}, copies alone {ms(copies)}"
     say(f"{text}, {share:.0%} hidden", share >= 0.5, "at least 50%")
@@ -131,8 +131,8 @@ def sent(bench: Bench, name: str) -> None:
 def projection(bench: Bench, name: str, slices: int, batches: int, all_reduce: str) -> None:
     """It is given the replicas' own work and the speed of bare copies, but never the step that it predicts."""
     placement = Placement(bench.quarters[:slices], all_reduce)
-    rehearsal = bench.rehearsal(name, slices, batches, all_reduce)
-    timing = project(rehearsal, rehearsal.program, placement.devices, probed_network(placement))
+    dry_run = bench.dry_run(name, slices, batches, all_reduce)
+    timing = project(dry_run, dry_run.program, placement.devices, probed_network(placement))
     measured = bench.seconds(name, slices, batches, all_reduce)
     error = timing.step / measured - 1
     text = f"{name} on {slices}, {all_reduce}: projected {ms(timing.step)} (own work {ms(timing.own_work)})"

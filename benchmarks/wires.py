@@ -13,7 +13,7 @@ from mirrored.devices import links
 from mirrored.devices.device import Placement
 from mirrored.devices.interconnect import LinkModel
 from mirrored.runtime.step import Step
-from mirrored.speedup.rehearsal import seconds_a_step
+from mirrored.speedup.dry_run import seconds_a_step
 
 SMALL_BYTES, LARGE_BYTES = 1 << 10, 1 << 24
 

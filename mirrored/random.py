@@ -18,7 +18,7 @@ from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.serialization import Configurable
-from mirrored.variables import Tally
+from mirrored.variables import NonRevertibleVariable
 
 __all__ = [
     "SeedGenerator", "beta", "binomial", "categorical", "dropout", "gamma", "normal", "randint", "shuffle",
@@ -43,7 +43,9 @@ class SeedGenerator(Configurable):
     def __init__(self, seed: int | None = None, name: str | None = None) -> None:
         self.seed = seed
         self.name = name
-        self.state = Tally(_first_key(seeds.next_seed() if seed is None else seed), name="seed_generator_state")
+        self.state = NonRevertibleVariable(
+            _first_key(seeds.next_seed() if seed is None else seed), name="seed_generator_state"
+        )
 
     def next(self) -> Tensor:
         """A key that has not been used before."""

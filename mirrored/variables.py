@@ -136,13 +136,16 @@ class Variable(Operators):
         return f"<Variable path={self.path!r} shape={self.shape} dtype={self.dtype}>"
 
 
-class Tally(Variable):
+class NonRevertibleVariable(Variable):
     """State that moves on even when an update is skipped: metric sums, random counters, the loss scale."""
 
     _revocable = False
 
     def __init__(self, initializer: Any, shape: Shape | None = None, dtype: Any = None, name: str | None = None):
         super().__init__(initializer, shape, dtype, trainable=False, autocast=False, name=name)
+
+
+Tally = NonRevertibleVariable  # as release 0.1.0's pickles name it
 
 
 def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> Array | Deferred:

@@ -6,7 +6,7 @@ from collections import deque
 from weakref import WeakValueDictionary
 
 from mirrored.backends.base import Backend
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.devices import cards, memory
 from mirrored.devices.device import Device, DeviceApi, api_of, register
 from mirrored.devices.state import per_process
@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 
 @per_process
-def _backends() -> WeakValueDictionary[tuple[tuple[Device, ...], Team], Backend]:
+def _backends() -> WeakValueDictionary[tuple[tuple[Device, ...], ProcessGroup], Backend]:
     return WeakValueDictionary()
 
 
@@ -25,12 +25,12 @@ def _recent() -> deque[Backend]:
     return deque(maxlen=8)
 
 
-def backend_for(devices: tuple[Device, ...], team: Team = ALONE) -> Backend:
+def backend_for(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Backend:
     """The back end for one replica on each of `devices`, which are all of one kind."""
     memory.collect_deleted_models()  # before the next one takes any
     with _lock:
-        if (backend := _backends().get((devices, team))) is None:
-            backend = _backends()[devices, team] = _new_backend(devices, team)
+        if (backend := _backends().get((devices, group))) is None:
+            backend = _backends()[devices, group] = _new_backend(devices, group)
             _recent().append(backend)
         return backend
 
@@ -43,14 +43,14 @@ def release_memory() -> None:
         api_of(gpu).release_memory(gpu)
 
 
-def _new_backend(devices: tuple[Device, ...], team: Team) -> Backend:
+def _new_backend(devices: tuple[Device, ...], group: ProcessGroup) -> Backend:
     if devices[0].kind == "cpu":
         from mirrored.backends.numpy.backend import NumpyBackend
 
-        return NumpyBackend(devices, team)
+        return NumpyBackend(devices, group)
     from mirrored.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(devices, team)
+    return CudaBackend(devices, group)
 
 
 def _numpy_api() -> DeviceApi:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.compiler.program import HOST, Program, Slot
 from mirrored.config import Settings
 from mirrored.devices.device import Device
@@ -75,9 +75,9 @@ class Workspace:
 class Backend(ABC):
     """A group of replicas. Calls may return early, but take effect in order, except where they say otherwise."""
 
-    def __init__(self, devices: tuple[Device, ...], team: Team = ALONE) -> None:
+    def __init__(self, devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> None:
         self.devices = devices
-        self.team = team  # the workers that its programs exchange with
+        self.group = group  # the workers that its programs exchange with
 
     @abstractmethod
     def has_kernel(self, node: Node) -> bool:

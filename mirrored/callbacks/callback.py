@@ -33,8 +33,8 @@ class Callback:
     @property
     def _is_chief(self) -> bool:
         """Whether this process is the one that prints and writes, if several run the model."""
-        team = getattr(self.model, "_team", None)
-        return team is None or team.is_chief
+        group = getattr(self.model, "_group", None)
+        return group is None or group.is_chief
 
     def _print(self, text: str) -> None:
         if self._is_chief:

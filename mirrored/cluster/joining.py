@@ -7,26 +7,26 @@ from typing import Any
 
 from mirrored.cluster import launchers
 from mirrored.cluster.ending import exit_after
-from mirrored.cluster.launchers import Launch
-from mirrored.cluster.mpi_team import MpiTeam
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.launchers import LaunchInfo
+from mirrored.cluster.mpi_group import MpiProcessGroup
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.cluster.transport import Transport
 
-_team: Team = ALONE
+_group: ProcessGroup = ALONE
 
 
-def joined() -> Team:
-    """The team that this process has joined, for good."""
-    return _team
+def joined() -> ProcessGroup:
+    """The group that this process has joined, for good."""
+    return _group
 
 
-def join(timeout: float) -> Team:
-    global _team
-    if _team is ALONE and (mpi := _start(timeout)):
-        _team = MpiTeam(Transport(mpi, timeout))
-    if _team is not ALONE:
-        _team.transport.timeout = timeout
-    return _team
+def join(timeout: float) -> ProcessGroup:
+    global _group
+    if _group is ALONE and (mpi := _start(timeout)):
+        _group = MpiProcessGroup(Transport(mpi, timeout))
+    if _group is not ALONE:
+        _group.transport.timeout = timeout
+    return _group
 
 
 def _start(timeout: float) -> Any:
@@ -70,7 +70,7 @@ def _wait_for_all_workers_to_start(mpi: Any, timeout: float) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _mismatch(launch: Launch, size: int, mpi: Any) -> RuntimeError:
+def _mismatch(launch: LaunchInfo, size: int, mpi: Any) -> RuntimeError:
     library, version = mpi.get_vendor()
     return RuntimeError(
         f"This process is one of {launch.size or 'several'} that {launch.launcher} has started ({launch.variable} is "

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 
-class Launch(NamedTuple):
+class LaunchInfo(NamedTuple):
     launcher: str
     variable: str  # which gave it away
     size: int | None  # not all of them say
@@ -26,27 +26,27 @@ _SIZES = {
 _RANKS = {"PMIX_RANK": "a PMIx launcher", "PMI_RANK": "a PMI launcher", "PALS_RANKID": "PALS", "ALPS_APP_PE": "aprun"}
 
 
-def detect() -> Launch | None:
+def detect() -> LaunchInfo | None:
     launch = _by_size_or_rank()
     if launch and launch.size != 1:
         return launch
     # The one task of an `srun`, such as a shell, may itself have run a launcher that sets none of those variables.
     if "PMI_PORT" in os.environ and "PMI_ID" in os.environ:
-        return Launch("mpiexec -pmi-port", "PMI_ID", None, _number("PMI_ID"))
+        return LaunchInfo("mpiexec -pmi-port", "PMI_ID", None, _number("PMI_ID"))
     if "LOCAL_RANK" in os.environ and (size := _number("WORLD_SIZE")):
-        return Launch("torchrun", "WORLD_SIZE", size)
+        return LaunchInfo("torchrun", "WORLD_SIZE", size)
     return launch
 
 
-def _by_size_or_rank() -> Launch | None:
+def _by_size_or_rank() -> LaunchInfo | None:
     for variable, launcher in _SIZES.items():
         if size := _number(variable):
-            return Launch(launcher, variable, size)
+            return LaunchInfo(launcher, variable, size)
     for variable, launcher in _RANKS.items():
         if variable in os.environ:
-            return Launch(launcher, variable, None, _number(variable))
+            return LaunchInfo(launcher, variable, None, _number(variable))
     if rank := _number("SLURM_PROCID"):  # a batch script has these too, as task 0, though it is a single process
-        return Launch("srun", "SLURM_PROCID", _number("SLURM_NTASKS") or None, rank)
+        return LaunchInfo("srun", "SLURM_PROCID", _number("SLURM_NTASKS") or None, rank)
     return None
 
 

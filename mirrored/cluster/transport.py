@@ -24,7 +24,7 @@ _NOTE, _PRESENT = range(2)  # tags
 
 
 class Transport:
-    """All workers must make the collective calls in one order, which `MpiTeam.meet` makes sure of."""
+    """All workers must make the collective calls in one order, which `MpiProcessGroup.barrier` makes sure of."""
 
     def __init__(self, mpi: Any, timeout: float) -> None:
         self.timeout, self._mpi = timeout, mpi

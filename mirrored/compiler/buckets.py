@@ -9,7 +9,7 @@ from mirrored.compiler.primitives import ALL_REDUCE
 from mirrored.graph.tensor import Node, Tensor
 
 # The dtype, the reduction, and whether it can wait: batch statistics must never queue behind a gradient.
-# Then the narrower dtype that it travels in, if any, and the shares of a result that is not wanted whole.
+# Then the narrower dtype that it travels in, if any, and the layout of a result that is not wanted whole.
 _Key = tuple[str, str, bool, str | None, Layout]
 
 
@@ -40,11 +40,11 @@ def bucket(graph: Graph, full_bytes: float) -> Graph:
                 start(pending[base])
         nodes += [node, *(ahead[x] for x in node.outputs if x in ahead)]
         for member in (reduces[x] for x in node.outputs if x in reduces):
-            can_wait, shares = member in graph.aside, graph.layouts.get(member.output)
+            can_wait, layout = member in graph.aside, graph.layouts.get(member.output)
             sent_as = member.attrs.get("sent_as") if can_wait else None
-            key = (member.output.dtype, member.attrs["reduction"], can_wait, sent_as, shares)
+            key = (member.output.dtype, member.attrs["reduction"], can_wait, sent_as, layout)
             filling[key].append(member)
             pending[member.output] = key
-            if shares or sum(m.output.nbytes for m in filling[key]) >= full_bytes:
+            if layout or sum(m.output.nbytes for m in filling[key]) >= full_bytes:
                 start(key)
     return replace(graph, nodes=nodes)

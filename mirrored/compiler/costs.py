@@ -49,7 +49,7 @@ class Costs:
         return nbytes / self.processor.memory_bytes
 
     def pulling(self, nbytes: float, in_bucket: bool = False) -> float:
-        """The others' shares of something this large, hidden or not. A bucket's latency is paid anyway."""
+        """The others' shards of something this large, hidden or not. A bucket's latency is paid anyway."""
         latency = 0 if in_bucket else self._wire.latency
         return (self.replicas - 1) * (latency + nbytes / self.replicas / self._wire.bytes_a_second)
 
@@ -57,7 +57,7 @@ class Costs:
         return self._EXPOSED * self.pulling(nbytes, in_bucket)
 
     def scattering(self, nbytes: float, in_bucket: bool = False) -> float:
-        """Pulling the others' parts of one's own share, and summing them."""
+        """Pulling the others' parts of one's own shard, and summing them."""
         return self.gathering(nbytes, in_bucket) + self.passing(nbytes * (1 + 1 / self.replicas))
 
     def reducing(self, nbytes: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mirrored.compiler.layouts import Layout, Partial, Shares
+from mirrored.compiler.layouts import Layout, Partial, Sharded
 from mirrored.compiler.primitives import ALL_REDUCE, RETURN, STORE
 from mirrored.compiler.program import Slot
 from mirrored.graph.elementwise import CAST
@@ -27,7 +27,7 @@ class Graph:
     accumulators: frozenset[int] = frozenset()  # those that sum gradients, of which each replica keeps its own part
     results: tuple[Tensor, ...] = ()  # of the stores to its outputs in order or, in a body, of its return
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
-    sharded_state: dict[int, Shares] = field(default_factory=dict)  # the slots of which a replica has only its part
+    sharded_state: dict[int, Sharded] = field(default_factory=dict)  # the slots of which a replica has only its part
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
     aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
     whole_inputs: frozenset[int] = frozenset()  # the input slots that are not batches, and that every replica gets

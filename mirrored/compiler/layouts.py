@@ -26,7 +26,7 @@ class Partial:
 
 
 @dataclass(frozen=True)
-class Shares:
+class Sharded:
     """Each replica has its own range of `axis`, which is not the batch."""
 
     axis: int
@@ -38,11 +38,11 @@ class Own:
     """Each replica has a value of its own, such as the mean of its rows."""
 
 
-Layout = Split | Partial | Shares | Own | None  # None: every replica has all of it
+Layout = Split | Partial | Sharded | Own | None  # None: every replica has all of it
 
 
 def local_shape(shape: Shape, layout: Layout, replica: int, rows: int) -> Shape:
-    if isinstance(layout, Shares):
+    if isinstance(layout, Sharded):
         return replaced(shape, layout.axis, len(layout.parts[replica]))
     return replaced(shape, layout.axis, layout.outer * rows * layout.inner) if isinstance(layout, Split) else shape
 

@@ -10,7 +10,7 @@ from mirrored.compiler.costs import Costs
 from mirrored.compiler.exchange.channel import concatenate
 from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Layout, Partial, Shares, Split, local_shape
+from mirrored.compiler.layouts import Layout, Partial, Sharded, Split, local_shape
 from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, FUSED, PER_REPLICA, SHARD
 from mirrored.compiler.program import (
     ALIGNMENT,
@@ -83,7 +83,7 @@ class _Lowering:
         spread = {
             slot.number: layout
             for x, slot in stores.items()
-            if slot.kind == "state" and isinstance(layout := self.graph.layouts.get(x), Shares | Partial)
+            if slot.kind == "state" and isinstance(layout := self.graph.layouts.get(x), Sharded | Partial)
         }
         split = {slot for x, slot in stores.items() if self.is_split(x)}
         in_place = {number: layout for number, layout in spread.items() if number not in self.graph.sharded_state}
@@ -97,7 +97,7 @@ class _Lowering:
     def completions(
         self, spread: Mapping[int, Layout], instructions: Sequence[Instruction]
     ) -> tuple[list[Instruction], list[Instruction], frozenset[Slot]]:
-        """Copies that gather the state that is updated in shares but read whole: before the step, and after its update.
+        """Copies that gather the state that is updated in shards but read whole: before the step, and after its update.
 
         Also returns the slots of the second kind, which are whole between steps.
         """
@@ -105,7 +105,7 @@ class _Lowering:
         for x in dict.fromkeys(self.graph.base(x) for node in self.graph.nodes for x in node.inputs):
             slot = self.graph.sources.get(x)
             layout = spread.get(slot.number) if slot and slot.kind == "state" else None
-            if slot and isinstance(layout, Shares) and self.graph.layouts.get(x) != layout:
+            if slot and isinstance(layout, Sharded) and self.graph.layouts.get(x) != layout:
                 copies[slot], sizes[slot] = (
                     self.collectives.all_gather_in_place(self.wholes(x, slot), layout.parts),
                     x.nbytes,
@@ -164,8 +164,8 @@ class _Lowering:
         slot, shape = self.homes[self.graph.base(node.inputs[0])][0], (offsets[-1] // dtypes.ITEMSIZE[dtype],)
         buckets = [Buffer.dense(replica, slot, shape, dtype) for replica in self.replicas]
         how = node.attrs["background"], node.attrs["sent_as"]
-        if isinstance(shares := self.graph.layouts.get(node.output), Shares):
-            instructions, result = self.collectives.reduce_scatter(buckets, shares.parts, *how)
+        if isinstance(layout := self.graph.layouts.get(node.output), Sharded):
+            instructions, result = self.collectives.reduce_scatter(buckets, layout.parts, *how)
         else:
             instructions, result = self.collectives.all_reduce(buckets, node.attrs["reduction"], *how)
         self.homes.update({y: (result, offset) for y, offset in zip(node.outputs, offsets, strict=False)})
@@ -218,9 +218,9 @@ class _Lowering:
         return tuple(self.in_slot(x, replica, slot) for replica in self.replicas)
 
     def in_slot(self, x: Tensor, replica: int, slot: Slot, offset: int = 0) -> Buffer:
-        """A bucket, or a variable that is not kept in shards, has room for all the shares, each in its own place."""
+        """A bucket, or a variable that is not kept in shards, has room for all the shards, each in its own place."""
         layout = self.graph.layouts.get(x)
-        if isinstance(layout, Shares) and slot.kind != "temporary" and not self.is_compact(slot):
+        if isinstance(layout, Sharded) and slot.kind != "temporary" and not self.is_compact(slot):
             return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[replica])
         return Buffer.dense(replica, slot, self.shape(x, replica), x.dtype, offset)
 
@@ -258,7 +258,7 @@ class _Lowering:
             return _sliced(base, node.attrs["ranges"])
         if node.op is SHARD:
             split, rows = self.graph.layouts[y], self.shards[replica]
-            if isinstance(split, Shares):
+            if isinstance(split, Sharded):
                 return base.along(split.axis, split.parts[replica])
             assert isinstance(split, Split)
             return base.along(split.axis, range(rows.start * split.inner, rows.stop * split.inner))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from mirrored.compiler import axes
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Shares, Split
+from mirrored.compiler.layouts import Sharded, Split
 from mirrored.devices.interconnect import Processor
 from mirrored.graph import dtypes
 from mirrored.graph.matmul import MATMUL
@@ -42,7 +42,7 @@ def _odd_labels(product: Node, graph: Graph) -> set[Hashable]:
     """The axes that give a row an odd length. None, if one of them is split between the replicas or has size 1."""
     rows = list(zip((*product.inputs, product.output), _labels(product), strict=True))
     odd = {labels[-1] for x, labels in rows if x.shape[-1] % _MULTIPLE}
-    split = {labels[layout.axis] for x, labels in rows if isinstance(layout := graph.layouts.get(x), Split | Shares)}
+    split = {labels[layout.axis] for x, labels in rows if isinstance(layout := graph.layouts.get(x), Split | Sharded)}
     return set() if odd & {None, *split} else odd
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mirrored.compiler.layouts import Partial, Shares
+from mirrored.compiler.layouts import Partial, Sharded
 from mirrored.compiler.policy import FASTEST, MemoryPolicy
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES, Primitive
@@ -176,9 +176,9 @@ class Program:
     bound: dict[Slot, tuple[Buffer, ...]]  # each input, output and state slot, on each replica
     split_outputs: set[Slot]  # outputs of which each replica has only its rows
     host_bytes: list[int]
-    spread: dict[int, Shares | Partial] = field(default_factory=dict)  # by number, state that no replica keeps whole
+    spread: dict[int, Sharded | Partial] = field(default_factory=dict)  # by number, state that no replica keeps whole
     completed: frozenset[Slot] = frozenset()  # except for these dtypes of it, which the step ends by gathering
-    sharded_state: dict[int, Shares] = field(default_factory=dict)  # state whose slot holds only the replica's part
+    sharded_state: dict[int, Sharded] = field(default_factory=dict)  # state whose slot holds only the replica's part
     policy: MemoryPolicy = FASTEST
     arena_bytes: list[int] = field(default_factory=list)
     offsets: dict[tuple[int, Slot], int] = field(default_factory=dict)  # by replica, for what lies in the arena

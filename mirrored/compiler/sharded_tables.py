@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Own, Partial, Shares
+from mirrored.compiler.layouts import Own, Partial, Sharded
 from mirrored.compiler.partition import Partitioner
 from mirrored.compiler.primitives import PER_REPLICA
 from mirrored.graph.elementwise import WHERE
@@ -25,15 +25,15 @@ def look_up_in_shards(graph: Graph, shards: tuple[range, ...]) -> Graph:
     return _Lookups(replace(graph, sources=dict(graph.sources)), shards, (), False).run()
 
 
-def by_rows(layout: Shares, table: Tensor) -> Shares | None:
+def by_rows(layout: Sharded, table: Tensor) -> Sharded | None:
     """The layout of a flat table as one of its rows, for shape (1, rows, width). None if it cuts through a row."""
     width = table.shape[2]
     if len(table) > 1 or not all(part and part.start % width == 0 for part in layout.parts):
         return None
-    return Shares(1, tuple(range(part.start // width, part.stop // width) for part in layout.parts))
+    return Sharded(1, tuple(range(part.start // width, part.stop // width) for part in layout.parts))
 
 
-def scatter_into_own_rows(node: Node, rows: Shares, add: _Add) -> Tensor:
+def scatter_into_own_rows(node: Node, rows: Sharded, add: _Add) -> Tensor:
     """Each replica's part of the result of a "scatter_add" whose operands are replicated."""
     values, (indices, is_own) = node.inputs[0], _own_indices(node.inputs[1], rows, add)
     return add(
@@ -41,7 +41,7 @@ def scatter_into_own_rows(node: Node, rows: Shares, add: _Add) -> Tensor:
     )
 
 
-def _own_indices(indices: Tensor, rows: Shares, add: _Add) -> tuple[Tensor, Tensor]:
+def _own_indices(indices: Tensor, rows: Sharded, add: _Add) -> tuple[Tensor, Tensor]:
     """The indices within each replica's part, and for each row whether it is there. The others are spread evenly."""
 
     def apply(name: str, *operands: Tensor) -> Tensor:

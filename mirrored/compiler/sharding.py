@@ -1,7 +1,7 @@
-"""Putting the optimizer inside the all-reduce: each replica sums one share of a gradient and updates only that.
+"""Putting the optimizer inside the all-reduce: each replica sums one shard of a gradient and updates only that.
 
 Adam moves some 30 bytes a parameter, and otherwise that time would not shrink with more replicas. The new state stays
-in shares. What the forward pass reads is gathered beside the remaining updates, or else beside the next step's first
+in shards. What the forward pass reads is gathered beside the remaining updates, or else beside the next step's first
 layers.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mirrored.compiler.costs import Costs, instruction_seconds
 from mirrored.compiler.graph import Graph, stored_state
-from mirrored.compiler.layouts import Layout, Partial, Shares, even_parts
+from mirrored.compiler.layouts import Layout, Partial, Sharded, even_parts
 from mirrored.compiler.narrowing import unwidened
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Lane, Slot
@@ -32,19 +32,19 @@ _ALIGNED_ROWS = 8  # for the tensor cores
 
 def shard_updates(graph: Graph, costs: Costs) -> Graph:
     """For each weight whose update works element by element, if that saves time."""
-    finder, shares = _Finder(graph), {}
+    finder, shards = _Finder(graph), {}
     for node in graph.nodes:
         if stored_state(node) in graph.weights and node.output.dtype == "float32" and not graph.accumulators:
-            update, layout = finder.update(node.inputs[0]), shares_of(node.output.shape, costs.replicas)
+            update, layout = finder.update(node.inputs[0]), sharded_layout(node.output.shape, costs.replicas)
             if update and all(layout.parts) and finder.saving(update, costs) > 0:
-                shares.update(dict.fromkeys(update.values, layout))
-    return _Rewriter(graph, shares).run() if shares else graph
+                shards.update(dict.fromkeys(update.values, layout))
+    return _Rewriter(graph, shards).run() if shards else graph
 
 
 def with_sharded_state(graph: Graph, replicas: int) -> Graph:
     """Decide to keep every large variable in shards. The choice depends only on its shape, so all programs agree."""
     layouts = {
-        slot.number: shares_of(x.shape, replicas)
+        slot.number: sharded_layout(x.shape, replicas)
         for x, slot in graph.sources.items()
         if slot.kind == "state" and x.size >= _LEAST_SHARDED_ELEMENTS
     }
@@ -57,11 +57,11 @@ def shard_all_updates(graph: Graph) -> Graph:
     An update that needs all of a weight, as a constraint does, is done on every replica, and each keeps its part.
     """
     layouts = graph.sharded_state
-    finder, shares = _Finder(graph), dict[Tensor, Shares]()
+    finder, shards = _Finder(graph), dict[Tensor, Sharded]()
     for node in graph.nodes:
         if (number := stored_state(node)) in layouts and (update := finder.update(node.inputs[0])):
-            shares.update(dict.fromkeys(update.values, layouts[number]))
-    return _Rewriter(graph, shares).run()
+            shards.update(dict.fromkeys(update.values, layouts[number]))
+    return _Rewriter(graph, shards).run()
 
 
 def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, int], costs: Costs) -> list[Slot]:
@@ -79,12 +79,12 @@ def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, 
     return hidden
 
 
-def shares_of(shape: Shape, replicas: int) -> Shares:
+def sharded_layout(shape: Shape, replicas: int) -> Sharded:
     """They depend on nothing else, so programs for other batch sizes find the state as they want it."""
     size, rows = math.prod(shape), math.lcm(math.prod(shape[-1:]) * _ALIGNED_ROWS, _ALIGNED_ELEMENTS)
     unit = rows if size % (rows * replicas) == 0 or size >= 16 * rows * replicas else _ALIGNED_ELEMENTS
     parts = even_parts(-(-size // max(unit, 1)), replicas)
-    return Shares(0, tuple(range(size)[part.start * unit : part.stop * unit] for part in parts))
+    return Sharded(0, tuple(range(size)[part.start * unit : part.stop * unit] for part in parts))
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -160,13 +160,13 @@ class _Finder:
 
 
 class _Rewriter:
-    """Computes shares beside the whole tensors. Whichever of those nothing needs any more is then dropped."""
+    """Computes shards beside the whole tensors. Whichever of those nothing needs any more is then dropped."""
 
-    def __init__(self, graph: Graph, shares: dict[Tensor, Shares]) -> None:
-        self.graph, self.shares = replace(graph, sources=dict(graph.sources)), shares
+    def __init__(self, graph: Graph, shards: dict[Tensor, Sharded]) -> None:
+        self.graph, self.shards = replace(graph, sources=dict(graph.sources)), shards
         self.makers = graph.producers()
         self.nodes: list[Node] = []
-        self.known: dict[tuple[int, Shares], Tensor] = {}
+        self.known: dict[tuple[int, Sharded], Tensor] = {}
         # What follows from sharded variables alone, element by element, such as the squares in a penalty.
         self.from_state = {
             x: layout
@@ -175,7 +175,7 @@ class _Rewriter:
         }
 
     def run(self) -> Graph:
-        sums = (n for n in self.graph.nodes if _is_sum(n) and n.output in self.shares)
+        sums = (n for n in self.graph.nodes if _is_sum(n) and n.output in self.shards)
         totals = {unwidened(node, self.makers): node.output for node in sums}
         for node in self.graph.nodes:
             if _takes_shares(node) and any(layouts := self.operand_layouts(node)):
@@ -187,18 +187,18 @@ class _Rewriter:
                 self.from_state[node.output] = large[0]
             # Now, so that nothing recurses far, and so that a gradient sets off as soon as it is made.
             for x in (node.output, *(totals[y] for y in node.outputs if y in totals)):
-                if x in self.shares:
-                    self.share(x, self.shares[x])
+                if x in self.shards:
+                    self.shard(x, self.shards[x])
         return self.graph.with_nodes(self.nodes)
 
-    def operand_layouts(self, node: Node) -> list[Shares | None]:
-        """For a node that can take its operands in shares: those that it should."""
+    def operand_layouts(self, node: Node) -> list[Sharded | None]:
+        """For a node that can take its operands in shards: those that it should."""
         if (number := stored_state(node)) is not None and self.graph.sharded_state:
             return [self.graph.sharded_state.get(number)]
-        return [self.shares.get(x) or self.from_state.get(x) for x in node.inputs]
+        return [self.shards.get(x) or self.from_state.get(x) for x in node.inputs]
 
-    def finish(self, node: Node, layouts: Sequence[Shares | None]) -> None:
-        inputs = [self.share(x, layout) if layout else x for x, layout in zip(node.inputs, layouts, strict=True)]
+    def finish(self, node: Node, layouts: Sequence[Sharded | None]) -> None:
+        inputs = [self.shard(x, layout) if layout else x for x, layout in zip(node.inputs, layouts, strict=True)]
         y = node.output
         if node.op is STORE:
             self.add(STORE, inputs, layouts[0], **node.attrs)
@@ -210,7 +210,7 @@ class _Rewriter:
             total = self.add(ALL_REDUCE, [own], None, reduction=reduction)
             self.nodes.append(reshaping(total, y))
 
-    def share(self, x: Tensor, layout: Shares) -> Tensor:
+    def shard(self, x: Tensor, layout: Sharded) -> Tensor:
         """`x`, flat, of which each replica has its own part."""
         if x.size == 1:
             return x if x.ndim < 2 else self.add(RESHAPE, [x], None, shape=())
@@ -218,18 +218,18 @@ class _Rewriter:
             self.known[id(x), layout] = self.compute(x, layout)
         return self.known[id(x), layout]
 
-    def compute(self, x: Tensor, layout: Shares) -> Tensor:
+    def compute(self, x: Tensor, layout: Sharded) -> Tensor:
         node, slot, flat = self.makers.get(x), self.graph.sources.get(x), (x.size,)
         if slot and slot.kind == "state" and self.graph.sharded_state.get(slot.number, layout) == layout:
             own = Tensor(flat, x.dtype)
             self.graph.sources[own], self.graph.layouts[own] = slot, layout
             return own
         if node and node.op is RESHAPE:
-            return self.share(node.inputs[0], layout)
+            return self.shard(node.inputs[0], layout)
         if node and _is_pointwise(node):
             attrs = {"shape": flat} if node.op is BROADCAST else node.attrs
-            return self.add(node.op, [self.share(y, layout) for y in node.inputs], layout, **attrs)
-        if self.graph.sharded_state and x not in self.shares:  # something else needs the whole of it
+            return self.add(node.op, [self.shard(y, layout) for y in node.inputs], layout, **attrs)
+        if self.graph.sharded_state and x not in self.shards:  # something else needs the whole of it
             node = None
         if node and _is_sum(node):
             partial = self.add(RESHAPE, [unwidened(node, self.makers)], Partial(), shape=flat)
@@ -242,11 +242,11 @@ class _Rewriter:
         # A copy lets the whole tensor go at once, and not only after the update.
         return self.add(CAST, [view], layout, dtype=x.dtype, alone=True) if self.graph.sharded_state else view
 
-    def own_rows(self, product: Node, layout: Shares) -> Tensor:
+    def own_rows(self, product: Node, layout: Sharded) -> Tensor:
         (a, b), y = product.inputs, product.output
         rows = tuple(range(part.start // y.shape[1], part.stop // y.shape[1]) for part in layout.parts)
-        own = self.add(SHARD, [a], Shares(int(product.attrs["flip"][0]), rows))
-        return self.add(MATMUL, [own, b], Shares(0, rows), **product.attrs)
+        own = self.add(SHARD, [a], Sharded(int(product.attrs["flip"][0]), rows))
+        return self.add(MATMUL, [own, b], Sharded(0, rows), **product.attrs)
 
     def add(self, op: Primitive, inputs: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
         self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))

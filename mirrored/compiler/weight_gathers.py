@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Shares
+from mirrored.compiler.layouts import Sharded
 from mirrored.compiler.primitives import ALL_GATHER, STORE
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
@@ -68,7 +68,7 @@ class _Gatherer:
     def _gather(self, x: Tensor) -> Tensor:
         shard, slot = Tensor((1, x.size), x.dtype), self.whole[x]
         self.graph.sources[shard] = slot
-        self.graph.layouts[shard] = Shares(1, self.graph.sharded_state[slot.number].parts)
+        self.graph.layouts[shard] = Sharded(1, self.graph.sharded_state[slot.number].parts)
         gather = self.graph.new_node(ALL_GATHER, [shard], None, background=False, prefetch=True)
         self.gathers[self.heavy[-_LEAD:][0] if self.heavy else 0].append(gather)
         self.nodes.append(self.graph.new_node(RESHAPE, gather.outputs, None, shape=x.shape))

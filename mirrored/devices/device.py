@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol, Self
 
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.devices.interconnect import Topology
 
 
@@ -19,7 +19,7 @@ class Placement(NamedTuple):
     all_reduce: str = "auto"
     gradient_dtype: str | None = None
     sync_batch_norm: bool = True
-    team: Team = ALONE
+    group: ProcessGroup = ALONE
     topology: Topology | None = None  # of all the workers, if there are several
     shard_weights: bool | str = "auto"
     recompute: bool | str = "auto"

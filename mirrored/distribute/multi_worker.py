@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from mirrored.cluster import joining
-from mirrored.cluster.team import Team
+from mirrored.cluster.process_group import ProcessGroup
 from mirrored.devices import balancing, claims
 from mirrored.devices.device import Device, Placement
 from mirrored.distribute import allotment, sharing, unscoped, worker_collectives
@@ -37,10 +37,10 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
     ) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
             raise ValueError(f"`timeout` must be a number of seconds, more than zero, but got {timeout!r}.")
-        self._team: Team = joining.join(float(timeout))
-        if shard_weights is True and self._team.size > 1:
+        self._group: ProcessGroup = joining.join(float(timeout))
+        if shard_weights is True and self._group.size > 1:
             raise ValueError("`shard_weights=True` needs all the replicas in one process: use `MirroredStrategy`.")
-        with self._team.together():
+        with self._group.together():
             super().__init__(
                 devices,
                 all_reduce=all_reduce,
@@ -50,10 +50,10 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
                 recompute=recompute,
                 batch_split=batch_split,
             )
-            sharing.share_seeds(self._team)
+            sharing.share_seeds(self._group)
 
     def _count_replicas(self, offered: tuple[Device, ...]) -> int:
-        return self._team.size
+        return self._group.size
 
     def _take(self, offered: tuple[Device, ...], were_named: bool) -> tuple[Device, ...]:
         options = {
@@ -63,9 +63,9 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
             "`batch_split`": self._batch_split,
             "the kind of device": offered[0].kind,
         }
-        offers = list(self._team.meet("making the strategy", options, allotment.offer(offered)).values())
+        offers = list(self._group.barrier("making the strategy", options, allotment.offer(offered)).values())
         chosen, self._topology = allotment.share_out(offers), None
-        if self._team.size > 1:
+        if self._group.size > 1:
             if isinstance(self._batch_split, str):
                 self._batch_split = allotment.shares(offers, chosen) if self._sync_batch_norm else balancing.EVEN
             self._topology = allotment.topology(offers, chosen, self.rank, self._batch_split)
@@ -78,36 +78,36 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
     @property
     def rank(self) -> int:
         """This worker's number, from 0."""
-        return self._team.rank
+        return self._group.rank
 
     @property
     def num_workers(self) -> int:
-        return self._team.size
+        return self._group.size
 
     @property
     def is_chief(self) -> bool:
         """Whether this is worker 0, which prints and writes the files."""
-        return self._team.is_chief
+        return self._group.is_chief
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return self._team.size
+        return self._group.size
 
     def all_reduce(self, arrays: Sequence[Any]) -> list[Any]:
         """The sum over all workers. As `devices` has one entry, `arrays` and the result are lists of one array."""
-        if self._team.size == 1:
+        if self._group.size == 1:
             return super().all_reduce(arrays)
         return worker_collectives.all_reduce(self._placement, arrays)
 
     def broadcast(self, array: Any) -> list[Any]:
         """A list of one copy of the chief's array. What the others pass does not matter."""
-        if self._team.size == 1:
+        if self._group.size == 1:
             return super().broadcast(array)
         return worker_collectives.broadcast(self._placement, array)
 
     @property
     def _placement(self) -> Placement:
-        return super()._placement._replace(team=self._team, topology=self._topology)
+        return super()._placement._replace(group=self._group, topology=self._topology)
 
     def __repr__(self) -> str:
         return f"<MultiWorkerMirroredStrategy: worker {self.rank} of {self.num_workers}, on {self.devices[0].name}>"

@@ -11,26 +11,26 @@ from mirrored.graph import dtypes
 
 
 def all_reduce(placement: Placement, arrays: Sequence[Any]) -> list[Any]:
-    team = placement.team
-    with team.together():
+    group = placement.group
+    with group.together():
         check_one_each(placement, arrays)
         own = CPU.put(arrays[0])
         if (dtype := dtypes.standardize(own.dtype)) == "bool":
             raise ValueError("`arrays` must be numbers, but got bool.")
-        team.meet("in `all_reduce`", {"the array": f"{dtype}{list(own.shape)}"})
+        group.barrier("in `all_reduce`", {"the array": f"{dtype}{list(own.shape)}"})
         total = np.array(own, dtypes.to_numpy(dtypes.widened(dtype)), order="C")
-        team.transport.wait(team.transport.start_sum(total.reshape(-1)), "in `all_reduce`")
+        group.transport.wait(group.transport.start_sum(total.reshape(-1)), "in `all_reduce`")
     total = total.astype(own.dtype, copy=False)
     return [placement.devices[0].put(total) if is_on_card(arrays[0]) else total]
 
 
 def broadcast(placement: Placement, array: Any) -> list[Any]:
-    team = placement.team
-    with team.together():
-        own = np.asarray(CPU.put(array), order="C") if team.is_chief else np.empty(0)
-        shape, dtype, from_card = team.from_chief(
+    group = placement.group
+    with group.together():
+        own = np.asarray(CPU.put(array), order="C") if group.is_chief else np.empty(0)
+        shape, dtype, from_card = group.from_chief(
             "in `broadcast`", lambda: (own.shape, dtypes.standardize(own.dtype), is_on_card(array))
         )
-        own = own if team.is_chief else np.empty(shape, dtypes.to_numpy(dtype))
-        team.transport.broadcast(own)
+        own = own if group.is_chief else np.empty(shape, dtypes.to_numpy(dtype))
+        group.transport.broadcast(own)
     return [placement.devices[0].put(own) if from_card else own]

@@ -12,7 +12,7 @@ from typing import Any
 
 from mirrored.exporting.signature import inputs_of
 from mirrored.saving import atomic
-from mirrored.saving.persistence import _team_of
+from mirrored.saving.persistence import _group_of
 
 __all__ = ["export_model"]
 
@@ -35,8 +35,8 @@ def export_model(
     from mirrored.exporting.conversion import to_onnx
 
     path = Path(filepath)
-    with (team := _team_of(model)).in_turn("write", path):
-        if not team.is_chief:
+    with (group := _group_of(model)).chief_first("write", path):
+        if not group.is_chief:
             return
         with atomic.replacing(path) as temporary:
             try:

@@ -11,7 +11,7 @@ from mirrored.graph.tensor import Array
 from mirrored.layers.reads import Observed
 from mirrored.runtime.storage import exclusive
 from mirrored.serialization import Configurable
-from mirrored.variables import Tally, Variable
+from mirrored.variables import NonRevertibleVariable, Variable
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Tracker(Observed, Configurable):
     def _own_weights(self) -> list[Variable]:
         """Those made trainable come first, whether or not they are frozen now."""
         for variable in self._attributes(Variable):
-            if not isinstance(variable, Tally):
+            if not isinstance(variable, NonRevertibleVariable):
                 self._declared.setdefault(variable, variable.trainable)
         return sorted(self._declared, key=lambda variable: not self._declared[variable])
 

@@ -10,7 +10,7 @@ from mirrored.graph.tensor import Shape, Tensor
 from mirrored.losses.alignment import weighted_pair
 from mirrored.metrics.metric import Metric, catalog
 from mirrored.serialization import serialize
-from mirrored.variables import Tally
+from mirrored.variables import NonRevertibleVariable
 
 # What the target and the prediction say in each cell of the confusion matrix.
 _CELLS = {
@@ -26,10 +26,10 @@ class ConfusionMetric(Metric):
 
     _cells: tuple[str, ...] = tuple(_CELLS)
     thresholds: list[float]
-    true_positives: Tally
-    false_positives: Tally
-    true_negatives: Tally
-    false_negatives: Tally
+    true_positives: NonRevertibleVariable
+    false_positives: NonRevertibleVariable
+    true_negatives: NonRevertibleVariable
+    false_negatives: NonRevertibleVariable
 
     def _add_cells(self, labels: Shape = ()) -> None:
         for cell in self._cells:

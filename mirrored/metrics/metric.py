@@ -22,7 +22,7 @@ from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.ops.integers import LONG_INTEGERS
 from mirrored.serialization import Catalog, Configurable, serialize
-from mirrored.variables import Tally, Variable, recording_assignments
+from mirrored.variables import NonRevertibleVariable, Variable, recording_assignments
 
 catalog: Catalog[Any] = Catalog("metric")
 functions: Catalog[Any] = Catalog("metric function")
@@ -65,7 +65,7 @@ class Metric(Configurable):
     def __init__(self, dtype: Any = None, name: str | None = None) -> None:
         self.name = name or snake_case(type(self).__name__)
         self.dtype = wide_dtype(dtype)
-        self._variables: list[Tally] = []
+        self._variables: list[NonRevertibleVariable] = []
 
     def add_variable(
         self,
@@ -74,19 +74,19 @@ class Metric(Configurable):
         dtype: Any = None,
         aggregation: str = "sum",
         name: str | None = None,
-    ) -> Tally:
+    ) -> NonRevertibleVariable:
         """New state. Updates see the whole batch, so there is nothing for `aggregation` to do."""
-        variable = Tally(initializers.get(initializer), tuple(shape), dtype or self.dtype, name)
+        variable = NonRevertibleVariable(initializers.get(initializer), tuple(shape), dtype or self.dtype, name)
         variable.path = f"{self.name}/{variable.name}"
         self._variables.append(variable)
         return variable
 
     def add_weight(
         self, shape: Shape = (), initializer: Any = None, dtype: Any = None, name: str | None = None
-    ) -> Tally:
+    ) -> NonRevertibleVariable:
         return self.add_variable(shape, "zeros" if initializer is None else initializer, dtype, name=name)
 
-    def _add_sum(self, name: str, shape: Shape = ()) -> Tally:
+    def _add_sum(self, name: str, shape: Shape = ()) -> NonRevertibleVariable:
         return self.add_weight(shape, dtype="float64", name=name)  # float32 would stall at 2^24
 
     @property

@@ -7,7 +7,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.losses.alignment import joint_mask, joint_weights, paired, weighted_pair
 from mirrored.metrics.metric import Mean, MeanMetricWrapper, Metric, catalog, functions
 from mirrored.ops.checks import one_of
-from mirrored.variables import Tally
+from mirrored.variables import NonRevertibleVariable
 
 
 @functions.add()
@@ -64,7 +64,7 @@ class R2Score(Metric):
             raise ValueError(f"`num_regressors` cannot be negative, but got {num_regressors}.")
         self.num_regressors = num_regressors
         self.num_samples = self._add_sum("num_samples")
-        self._sums: list[Tally] = []
+        self._sums: list[NonRevertibleVariable] = []
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         # The variance is a small difference of large sums, too small for float32.

@@ -3,7 +3,7 @@
 from mirrored import ops
 from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor
-from mirrored.variables import Tally
+from mirrored.variables import NonRevertibleVariable
 
 # Overflows in a row, with no scale left to take away, after which training stops.
 _PATIENCE = 25
@@ -24,12 +24,12 @@ class LossScale:
             raise ValueError(f"`dynamic_growth_steps` must be at least 1, but got {growth_steps}.")
         self.initial_scale = initial_scale
         self.growth_steps = growth_steps
-        self.finite_steps = Tally(0, dtype="int32", name="step_counter")
-        self.scale = Tally(initial_scale, dtype="float32", name="dynamic_scale")
-        self.hopeless_steps = Tally(0, dtype="int32", name="hopeless_steps")
+        self.finite_steps = NonRevertibleVariable(0, dtype="int32", name="step_counter")
+        self.scale = NonRevertibleVariable(initial_scale, dtype="float32", name="dynamic_scale")
+        self.hopeless_steps = NonRevertibleVariable(0, dtype="int32", name="hopeless_steps")
 
     @property
-    def variables(self) -> list[Tally]:
+    def variables(self) -> list[NonRevertibleVariable]:
         return [self.finite_steps, self.scale, self.hopeless_steps]
 
     def update(self, finite: Tensor, was_used: bool) -> None:

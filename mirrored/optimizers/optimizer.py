@@ -18,7 +18,7 @@ from mirrored.optimizers.schedules import LearningRateSchedule
 from mirrored.optimizers.slots import Slots
 from mirrored.runtime.eager import EagerTrace, TapeTrace, running
 from mirrored.serialization import Catalog, Configurable, serialize
-from mirrored.variables import Tally, Variable, autocast
+from mirrored.variables import NonRevertibleVariable, Variable, autocast
 
 catalog: Catalog["Optimizer"] = Catalog("optimizer")
 
@@ -107,7 +107,7 @@ class Optimizer(Configurable):
         return [self._iterations, *rate, *self._slots.variables]
 
     @property
-    def loss_scale_variables(self) -> list[Tally]:
+    def loss_scale_variables(self) -> list[NonRevertibleVariable]:
         """The state of dynamic loss scaling, if that is on."""
         return self._loss_scale.variables if self._loss_scale else []
 

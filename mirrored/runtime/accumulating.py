@@ -11,14 +11,14 @@ from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 
 
-class Lull(NamedTuple):
-    """That program, and the counters that tell when it will do."""
+class AccumulateOnly(NamedTuple):
+    """The accumulate-only program and its step counters."""
 
     program: Program
     cycles: Sequence[tuple[Storage, int]]  # an update is due in the step that makes a counter a multiple of its number
 
     def length(self) -> int:
-        """For how many steps it is sure to do. A step that overflows only puts the update off. This waits."""
+        """The steps left before an update can be due. One that overflows only puts the update off. This waits."""
         return min(steps - 1 - int(counter.get()) % steps for counter, steps in self.cycles)
 
 
@@ -28,7 +28,7 @@ class AccumulatingStep(Step):
     def __init__(
         self,
         program: Program,
-        lull: Lull,
+        accumulate_only: AccumulateOnly,
         state: Sequence[Storage],
         returned: Any,
         workspace: Workspace,
@@ -36,8 +36,10 @@ class AccumulatingStep(Step):
         all_gather: AllGather,
     ) -> None:
         super().__init__(program, state, returned, workspace, settings, all_gather)
-        self._light = Step(lull.program, state, returned, workspace, settings, all_gather, outputs=self.blocks)
-        self._lull, self._left = lull, 0
+        self._light = Step(
+            accumulate_only.program, state, returned, workspace, settings, all_gather, outputs=self.blocks
+        )
+        self._accumulate_only, self._left = accumulate_only, 0
 
     def load(self, workspace: Workspace) -> None:
         super().load(workspace)
@@ -49,7 +51,7 @@ class AccumulatingStep(Step):
 
     def run(self) -> None:
         if not self._light.is_undisturbed:  # so this waits for the devices once in a cycle
-            self._left = self._lull.length()
+            self._left = self._accumulate_only.length()
         if self._left:
             self._light.run()
             self._left -= 1

@@ -7,7 +7,7 @@ from itertools import count
 from mirrored import config
 from mirrored.backends.base import Backend, Block, Workspace
 from mirrored.compiler.exchange.collectives import Collectives
-from mirrored.compiler.layouts import Shares
+from mirrored.compiler.layouts import Sharded
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.program import HOST, Buffer, Program, Slot
 from mirrored.compiler.schedule import add_waits
@@ -23,9 +23,9 @@ class AllGather:
         self._workspace, self._topology, self._algorithm = Workspace(backend), topology, algorithm
         self._lock = threading.RLock()  # for the workspace
 
-    def load(self, blocks: Sequence[Block], dtype: str, shares: Shares) -> Callable[[], None]:
+    def load(self, blocks: Sequence[Block], dtype: str, layout: Sharded) -> Callable[[], None]:
         """A function that copies each replica's shard of its block to the others."""
-        program = self._program(dtype, shares)
+        program = self._program(dtype, layout)
         bound = {(replica, _STATE): block for replica, block in enumerate(blocks)}
         with self._lock:
             bound |= {(r, HOST): self._workspace.reserve(r, HOST, n) for r, n in enumerate(program.host_bytes) if n}
@@ -37,10 +37,10 @@ class AllGather:
 
         return run_alone
 
-    def _program(self, dtype: str, shares: Shares) -> Program:
-        numbers, size = count(), shares.parts[-1].stop
+    def _program(self, dtype: str, layout: Sharded) -> Program:
+        numbers, size = count(), layout.parts[-1].stop
         collectives = Collectives(self._topology, self._algorithm, lambda kind: Slot(kind, next(numbers)))
         places = tuple(Buffer.dense(replica, _STATE, (size,), dtype) for replica in self._topology._ranks)
-        copies = collectives.all_gather_in_place(places, shares.parts)
+        copies = collectives.all_gather_in_place(places, layout.parts)
         shards = (range(1),) * len(places)
         return add_waits(plan_memory(Program(copies, shards, {}, {_STATE: places}, set(), collectives.host_bytes)))

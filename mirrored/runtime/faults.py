@@ -56,7 +56,7 @@ class Faults:
             raise_if_failed(float(self._value.get()), self._messages[number])
 
 
-class Outcome:
+class StepOutcome:
     """Whether one run of a step failed. It must be asked before the next run starts, and it then waits for this one."""
 
     def __init__(self, faults: Faults | None = None) -> None:

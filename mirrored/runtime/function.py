@@ -51,7 +51,7 @@ class Function:
     ):
         self._body, self.whole_inputs = body, whole_inputs
         self.placement = where if isinstance(where, Placement) else Placement(where)
-        self.workspace = workspace or Workspace(backend_for(self.placement.devices, self.placement.team))
+        self.workspace = workspace or Workspace(backend_for(self.placement.devices, self.placement.group))
         self.backend = self.workspace.backend
         self.workspace.users.add(self)
         self.faults = Faults()
@@ -130,9 +130,9 @@ class Function:
 
     def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
-        grown, (program, state, returned, topology, lull, mark) = workspace.copy(), loadable
+        grown, (program, state, returned, topology, accumulate_only, mark) = workspace.copy(), loadable
         rest = state, returned, grown, config.current(), AllGather(self.backend, topology, self.placement.all_reduce)
-        step = AccumulatingStep(program, lull, *rest) if lull else Step(program, *rest)
+        step = AccumulatingStep(program, accumulate_only, *rest) if accumulate_only else Step(program, *rest)
         step.fingerprint = mark
         workspace.adopt(grown)
         return step

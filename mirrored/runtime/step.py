@@ -13,7 +13,7 @@ from mirrored.config import Settings
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.runtime.all_gather import AllGather
-from mirrored.runtime.storage import Access, Lease, Mirror, Storage, exclusive
+from mirrored.runtime.storage import Lease, Mirror, StateAccess, Storage, exclusive
 
 _OWN_SLOTS = ("input", "output", "constant")
 
@@ -79,7 +79,7 @@ class Step:
 
     def _bind_state(
         self, state: Sequence[Storage], all_gather: AllGather | None
-    ) -> list[tuple[Storage, Mirror, Access]]:
+    ) -> list[tuple[Storage, Mirror, StateAccess]]:
         reads: dict[int, set[str]] = defaultdict(set)
         writes: dict[int, set[str]] = defaultdict(set)
         for instruction in self.program.instructions:
@@ -94,7 +94,7 @@ class Step:
             for dtype, blocks in mirror.blocks.items():
                 self.blocks.update({(r, Slot("state", number, dtype)): block for r, block in enumerate(blocks)})
             completed = [slot.dtype for slot in self.program.completed if slot.number == number]
-            access = Access(reads[number], writes[number], self.program.spread.get(number), all_gather, completed)
+            access = StateAccess(reads[number], writes[number], self.program.spread.get(number), all_gather, completed)
             loans.append((state[number], mirror, access))
         return loans
 

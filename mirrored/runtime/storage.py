@@ -17,22 +17,22 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mirrored.backends.base import Backend, Block
-from mirrored.compiler.layouts import Partial, Shares
+from mirrored.compiler.layouts import Partial, Sharded
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Shape
 from mirrored.runtime.all_gather import AllGather
 
 
-class Access(NamedTuple):
+class StateAccess(NamedTuple):
     """The dtypes in which a program reads and writes a variable, and the layout in which it keeps it."""
 
     reads: Collection[str]
     writes: Collection[str]
-    layout: Shares | Partial | None = None
+    layout: Sharded | Partial | None = None
     all_gather: AllGather | None = None  # which makes shards whole again
     gathered: Collection[str] = ()  # the dtypes that the program leaves whole all the same
 
-    def layout_of(self, dtype: str) -> Shares | Partial | None:
+    def layout_of(self, dtype: str) -> Sharded | Partial | None:
         return None if dtype in self.gathered else self.layout
 
 
@@ -45,19 +45,19 @@ class Mirror:
     """
 
     backend: Backend
-    shards: Shares | None = None
+    shards: Sharded | None = None
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
-    spread: dict[str, Access] = field(default_factory=dict)  # those that no replica has whole, and their last write
-    _gathers: dict[tuple[str, Shares], Callable[[], None]] = field(default_factory=dict)
+    spread: dict[str, StateAccess] = field(default_factory=dict)  # those that no replica has whole, and why
+    _gathers: dict[tuple[str, Sharded], Callable[[], None]] = field(default_factory=dict)
 
-    def layout(self, dtype: str) -> Shares | Partial | None:
+    def layout(self, dtype: str) -> Sharded | Partial | None:
         return self.spread[dtype].layout if dtype in self.spread else None
 
     def gather(self, dtype: str) -> None:
         """Give every replica all the shards."""
         shards, all_gather = self.spread[dtype].layout, self.spread[dtype].all_gather
-        assert isinstance(shards, Shares)
+        assert isinstance(shards, Sharded)
         assert all_gather
         if (dtype, shards) not in self._gathers:
             self._gathers[dtype, shards] = all_gather.load(self.blocks[dtype], dtype, shards)
@@ -114,7 +114,7 @@ class Storage:
         self.shape, self.dtype = value.shape, value.dtype.name
         self._value: Array | Deferred | Mirror = value
         self._parts: Sequence[Array] = ()  # of a value on the host
-        self._mirrors: WeakValueDictionary[tuple[Backend, Shares | None], Mirror] = WeakValueDictionary()
+        self._mirrors: WeakValueDictionary[tuple[Backend, Sharded | None], Mirror] = WeakValueDictionary()
         self._lease: Lease | None = None
         self._lock = threading.RLock()
         self.is_shared = False  # whether the other workers of a cluster are known to have this value
@@ -167,7 +167,7 @@ class Storage:
         if self._lease:
             self._lease.revoke()
 
-    def mirror(self, backend: Backend, wanted: Collection[str], shards: Shares | None = None) -> Mirror:
+    def mirror(self, backend: Backend, wanted: Collection[str], shards: Sharded | None = None) -> Mirror:
         """The mirror on `backend`, whole or in `shards`, with memory for the `wanted` dtypes."""
         with self._lock:
             mirror = self._mirrors.setdefault((backend, shards), Mirror(backend, shards))
@@ -187,7 +187,7 @@ class Storage:
             if isinstance(self._value, Mirror) and self._value.backend is backend and not self._value.shards:
                 self.set(self.get())
 
-    def lend(self, lease: Lease, mirror: Mirror, access: Access) -> None:
+    def lend(self, lease: Lease, mirror: Mirror, access: StateAccess) -> None:
         """Bring `mirror` up to date for a program. Call this inside `exclusive`."""
         if self._value is not mirror:
             mirror.current.clear()
@@ -197,12 +197,12 @@ class Storage:
         else:
             self._lend_whole(mirror, access)
         if access.writes:
-            self.is_shared &= mirror.backend.team.size > 1
+            self.is_shared &= mirror.backend.group.size > 1
             mirror.current = set(access.writes)
             mirror.spread = {dtype: access for dtype in access.writes if access.layout_of(dtype)}
         self._value, self._parts, self._lease = mirror, (), lease
 
-    def _lend_whole(self, mirror: Mirror, access: Access) -> None:
+    def _lend_whole(self, mirror: Mirror, access: StateAccess) -> None:
         """The all-gather is skipped if the program shards the value in the same way as the last one."""
         count, is_partial = len(mirror.backend.devices), isinstance(mirror.layout(self.dtype), Partial)
         if stale := {self.dtype, *access.reads} - (set() if is_partial else mirror.current):
@@ -215,7 +215,7 @@ class Storage:
             if mirror.layout(dtype) not in (None, access.layout_of(dtype)):
                 mirror.gather(dtype)
 
-    def _lend_parts(self, mirror: Mirror, access: Access) -> None:
+    def _lend_parts(self, mirror: Mirror, access: StateAccess) -> None:
         if mirror.layout(self.dtype) == access.layout:
             return
         count, parts = len(mirror.backend.devices), self.parts()

@@ -16,7 +16,7 @@ from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import Trace
-from mirrored.runtime.accumulating import Lull
+from mirrored.runtime.accumulating import AccumulateOnly
 from mirrored.runtime.fingerprints import fingerprint
 
 
@@ -27,7 +27,7 @@ class Loadable(NamedTuple):
     state: list[Any]
     returned: Any
     topology: Topology
-    lull: Lull | None
+    accumulate_only: AccumulateOnly | None
     fingerprint: str
 
 
@@ -53,17 +53,17 @@ class Traced:
         """With one of the programs that `compile` gave."""
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, self.returned)
         between_workers = self.topology._spans_processes
-        lull = None if between_workers else self._lull(program.policy)  # workers exchange in every step
+        light = None if between_workers else self._accumulate_only(program.policy)  # workers exchange in every step
         mark = fingerprint(self.graph, program) if between_workers else ""
-        return Loadable(finish(program, self.topology), self.state, bare, self.topology, lull, mark)
+        return Loadable(finish(program, self.topology), self.state, bare, self.topology, light, mark)
 
-    def _lull(self, policy: MemoryPolicy) -> Lull | None:
+    def _accumulate_only(self, policy: MemoryPolicy) -> AccumulateOnly | None:
         """None, too, if an optimizer is applied twice in a step, since its counter then no longer tells."""
         cycles: dict[Any, int] = {cycle.counter: cycle.steps for cycle in self.trace.cycles}
         if not cycles or len(cycles) < len(self.trace.cycles):
             return None
         light = replace(self, graph=only_accumulating(self.graph, {cycle.due for cycle in self.trace.cycles}))
-        return Lull(finish(light.compile(policy), self.topology), list(cycles.items()))
+        return AccumulateOnly(finish(light.compile(policy), self.topology), list(cycles.items()))
 
 
 def as_graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:

@@ -16,7 +16,7 @@ from typing import Any
 
 from mirrored.saving import extras, hdf5, keyed, vetting
 from mirrored.saving.contents import FORMAT_VERSION, KERAS_VERSION, Config, Contents
-from mirrored.saving.window import Window
+from mirrored.saving.file_slice import FileSlice
 from mirrored.saving.writer import writing
 
 _CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
@@ -36,7 +36,7 @@ def write(file: Any, contents: Contents) -> None:
         config["compile_config"] = vetting.parse(json.dumps(contents.compile_config))
         if optimizer := config["compile_config"].get("optimizer"):
             optimizer.setdefault("module", "keras.optimizers")
-    whole = Window(file)
+    whole = FileSlice(file)
     with zipfile.ZipFile(whole, "w") as archive:
         archive.writestr(_METADATA, json.dumps(metadata))
         archive.writestr(_CONFIG, json.dumps(config))
@@ -44,12 +44,12 @@ def write(file: Any, contents: Contents) -> None:
     whole.check()
 
 
-def _write_weights(archive: zipfile.ZipFile, whole: Window, file: Any, contents: Contents) -> None:
+def _write_weights(archive: zipfile.ZipFile, whole: FileSlice, file: Any, contents: Contents) -> None:
     """HDF5 must seek, which `ZipFile.open` cannot offer, so the member is written in place and then entered."""
     member = zipfile.ZipInfo(_WEIGHTS, archive.getinfo(_CONFIG).date_time)
     member.header_offset, member.CRC, member.external_attr = archive.start_dir, 0, 0o600 << 16
     start = member.header_offset + len(member.FileHeader(zip64=True))
-    window = Window(file, start)
+    window = FileSlice(file, start)
     with writing(window) as writer:
         keyed.write(writer, contents)
     with ThreadPoolExecutor(1) as pool:  # the checksum takes about as long as the disk
@@ -119,14 +119,14 @@ def _pieces(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
 
 
 @contextmanager
-def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[Window]:
+def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[FileSlice]:
     member = archive.getinfo(_WEIGHTS)
     if member.compress_type == zipfile.ZIP_STORED:
-        signature, name, extra = _HEADER.unpack(Window(file, 0, size).at(member.header_offset, _HEADER.size))
+        signature, name, extra = _HEADER.unpack(FileSlice(file, 0, size).at(member.header_offset, _HEADER.size))
         start = member.header_offset + _HEADER.size + name + extra
         if signature != b"PK\x03\x04" or start + member.file_size > size:
             raise ValueError(f"the member {_WEIGHTS!r} is damaged.")
-        window = Window(file, start, member.file_size)
+        window = FileSlice(file, start, member.file_size)
         if window.crc32() != member.CRC:
             raise ValueError(f"the member {_WEIGHTS!r} is damaged: its checksum (CRC-32) does not match.")
         yield window
@@ -134,4 +134,4 @@ def _weights(archive: zipfile.ZipFile, file: Any, size: int) -> Iterator[Window]
     with tempfile.TemporaryFile() as nameless:
         nameless.writelines(_pieces(archive, _WEIGHTS))
         nameless.flush()
-        yield Window(nameless, 0, nameless.tell())
+        yield FileSlice(nameless, 0, nameless.tell())

@@ -13,7 +13,7 @@ from typing import Any
 from mirrored.saving import streams
 from mirrored.saving.atomic import replacing
 from mirrored.saving.contents import Contents
-from mirrored.saving.window import Window
+from mirrored.saving.file_slice import FileSlice
 
 
 def is_keyed(path: Path) -> bool:
@@ -66,7 +66,7 @@ def write(path: Path, contents: Contents, stream: Any = None) -> None:
         if path.suffix == ".keras":
             archive.write(file, contents)
         else:
-            with writing(Window(file)) as writer:
+            with writing(FileSlice(file)) as writer:
                 (keyed if contents.keyed else legacy).write(writer, contents)
         if stream is not None:
             streams.fill(stream, file)
@@ -78,7 +78,7 @@ def read(source: Any) -> Iterator[Contents]:
     from mirrored.saving import archive, extras, hdf5, keyed, legacy
 
     with opening(source) as (file, size):
-        window = Window(file, 0, size)
+        window = FileSlice(file, 0, size)
         if window.read(2) == b"PK":
             with archive.read(file, size) as contents:
                 yield contents

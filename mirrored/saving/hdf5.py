@@ -15,8 +15,8 @@ import numpy as np
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array
 from mirrored.saving import vetting
+from mirrored.saving.file_slice import FileSlice
 from mirrored.saving.heaps import Checked, check_strings
-from mirrored.saving.window import Window
 
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
@@ -29,7 +29,7 @@ _PLAIN_TYPES = (h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING)
 
 @dataclass
 class _Source:
-    window: Window
+    window: FileSlice
     claimed: int = 0  # bytes, by all the datasets opened so far
 
 
@@ -170,7 +170,7 @@ def _decoded(value: Any) -> Any:
 
 
 @contextmanager
-def open_root(window: Window) -> Iterator[Group]:
+def open_root(window: FileSlice) -> Iterator[Group]:
     """Datasets can be read until the block ends."""
     with h5py.File(Checked(window), "r") as file:
         if file.id.get_create_plist().get_sizes() != (8, 8) or file.userblock_size:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from mirrored.saving.window import Window
+from mirrored.saving.file_slice import FileSlice
 
 _GLOBAL_HEAP, _LOCAL_HEAP = b"GCOL\x01", b"HEAP\x00"
 _END_OF_LIST = 1
@@ -16,7 +16,7 @@ _VARIABLE_LENGTH = 9  # a class of type
 class Checked:
     """A file for HDF5 to read, in which each heap is checked before the library sees it."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: FileSlice) -> None:
         self._window = window
         self.read, self.tell = window.read, window.tell
 
@@ -56,7 +56,7 @@ class Checked:
             block = self._number(data + block)
 
 
-def check_strings(window: Window, header: int) -> None:
+def check_strings(window: FileSlice, header: int) -> None:
     """HDF5 allocates what the strings of an attribute declare before it looks for them."""
     for message in _attribute_messages(window, header):
         version, _, *sizes = struct.unpack_from("<BBHHH", message)
@@ -68,7 +68,7 @@ def check_strings(window: Window, header: int) -> None:
                 raise ValueError(f"an attribute declares {declared} bytes of text, in a file of {window.size}.")
 
 
-def _attribute_messages(window: Window, header: int) -> Iterator[bytes]:
+def _attribute_messages(window: FileSlice, header: int) -> Iterator[bytes]:
     """Those of a version 1 header. Later versions have a checksum, which catches damage."""
     version, size = struct.unpack("<B7xI", window.at(header, 12))
     blocks, seen = [(header + 16, size)] if version == 1 else [], set()

@@ -13,9 +13,9 @@ from mirrored import random
 from mirrored.graph.tensor import Array
 from mirrored.saving import files, optimizer_states, structure
 from mirrored.saving.contents import Contents
+from mirrored.saving.file_slice import FileSlice
 from mirrored.saving.matching import Pairs, match_weights
-from mirrored.saving.window import Window
-from mirrored.variables import Tally, Variable
+from mirrored.variables import NonRevertibleVariable, Variable
 
 _GROUP = "__state__"
 
@@ -37,7 +37,7 @@ def write_state(
     contents = Contents({**structure.own_weights_by_path(model)}, True, optimizers=optimizer_states.collect(model))
     contents.seeds, contents.structure = structure.seeds(model), structure.describe(model)
     arrays = arrays or {}
-    with files.creating(path) as file, writing(Window(file)) as writer:
+    with files.creating(path) as file, writing(FileSlice(file)) as writer:
         keyed.write(writer, contents)
         group = writer.root.create_group(_GROUP)
         group.attrs["extra"], group.attrs["names"] = json.dumps(extra), json.dumps(list(arrays))
@@ -77,7 +77,7 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
         if sums:
             saved_sums = group.numbered("metrics")
             if len(saved_sums) < len(sums) and extras.version(root) < 3:  # those left out a metric's plain variables
-                sums = [variable for variable in sums if isinstance(variable, Tally)]
+                sums = [variable for variable in sums if isinstance(variable, NonRevertibleVariable)]
             pairs.add("the state of the metrics", list(sums), saved_sums)
         arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
         extra = group.json("extra")
@@ -104,7 +104,7 @@ def _read_parts(group: Any, slots: list[Variable]) -> list[tuple[Variable, Array
 def _root(path: Path) -> Iterator[Any]:
     from mirrored.saving import extras, hdf5
 
-    with files.opening(path) as (file, size), hdf5.open_root(Window(file, 0, size)) as root:
+    with files.opening(path) as (file, size), hdf5.open_root(FileSlice(file, 0, size)) as root:
         extras.version(root)
         yield root
 
@@ -140,7 +140,7 @@ def counters(model: Any) -> list[Variable]:
 
 def _tallies(model: Any) -> list[Variable]:
     """The generator behind `seed=None`, and whatever layers carry from step to step besides weights."""
-    return [random._global.state, *model._flatten_attributes(Tally)]
+    return [random._global.state, *model._flatten_attributes(NonRevertibleVariable)]
 
 
 def metric_variables(model: Any) -> list[Variable]:

@@ -8,12 +8,12 @@ import h5py
 import numpy as np
 
 from mirrored.saving.contents import FORMAT_VERSION, Arrays
-from mirrored.saving.window import Window
+from mirrored.saving.file_slice import FileSlice
 from mirrored.variables import Variable
 
 
 class Writer:
-    def __init__(self, root: Any, window: Window) -> None:
+    def __init__(self, root: Any, window: FileSlice) -> None:
         self.root, self._window = root, window
         self._written: dict[Variable, str] = {}
 
@@ -40,7 +40,7 @@ class Writer:
 
 
 @contextmanager
-def writing(window: Window) -> Iterator[Writer]:
+def writing(window: FileSlice) -> Iterator[Writer]:
     try:
         with h5py.File(window, "w") as file:
             file.attrs["mirrored_format_version"] = FORMAT_VERSION

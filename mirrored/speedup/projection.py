@@ -18,7 +18,7 @@ from mirrored.devices.device import Device
 from mirrored.devices.speeds import speeds_of
 from mirrored.graph.tensor import Array
 from mirrored.runtime.step import Step
-from mirrored.speedup.rehearsal import Rehearsal, seconds_a_step
+from mirrored.speedup.dry_run import DryRun, seconds_a_step
 
 _TIMED_RUNS = 3
 _MOST_TIMING_SECONDS = 1e-5
@@ -29,10 +29,10 @@ class Timing(NamedTuple):
     own_work: float  # what the step would take if transfers took no time
 
 
-def project(rehearsal: Rehearsal, program: Program, devices: Sequence[Device], network: Network) -> Timing:
+def project(dry_run: DryRun, program: Program, devices: Sequence[Device], network: Network) -> Timing:
     """The first replicas do their own work side by side, one on each of `devices`. The rest are taken to be alike."""
     devices = devices[: len(program.shards)]  # a worker's program has one
-    step = rehearsal.load(own_work(program, len(devices)), devices)
+    step = dry_run.load(own_work(program, len(devices)), devices)
     whole = seconds_a_step(step)
     known = _seconds_by_role(step, whole)
     processor = speeds_of(devices).processor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.cluster.team import ALONE
+from mirrored.cluster.process_group import ALONE
 from mirrored.compiler.program import Program
 from mirrored.compiler.simulation import Network, network_of
 from mirrored.devices import discovery, links
@@ -14,8 +14,8 @@ from mirrored.devices.device import Device, Placement, check_count, placement_in
 from mirrored.devices.interconnect import Topology
 from mirrored.distribute import MirroredStrategy
 from mirrored.models import Model
+from mirrored.speedup.dry_run import DryRun, seconds_a_step
 from mirrored.speedup.projection import Timing, own_work, project
-from mirrored.speedup.rehearsal import Rehearsal, seconds_a_step
 from mirrored.speedup.report import Row, Scaling
 from mirrored.training.arguments import Reader
 from mirrored.training.loop.slowdown import exchange_advice
@@ -46,8 +46,8 @@ def scaling(
     batch = data.take(np.arange(batch_size) % len(data))
     placement = model._next_placement()
     chosen = _chosen(devices, placement, machine)
-    split = placement.batch_split if chosen == placement.devices and placement.team is ALONE else "auto"
-    placement = placement._replace(devices=chosen, team=ALONE, topology=None)
+    split = placement.batch_split if chosen == placement.devices and placement.group is ALONE else "auto"
+    placement = placement._replace(devices=chosen, group=ALONE, topology=None)
     named = None if machine is None else links.usable(placement, machine)
     rows: list[Row] = []
     for count in _counts(len(named.names if named else placement.devices)):
@@ -55,11 +55,11 @@ def scaling(
             devices=chosen[:count], batch_split=split if isinstance(split, str) else split[:count]
         )
         topology = _first(named, count) if named else links.usable(here)
-        rehearsal = Rehearsal(model, batch, here, topology)
-        timing = _mean_timing(rehearsal, here.devices, network_of(topology) if named else None)
+        dry_run = DryRun(model, batch, here, topology)
+        timing = _mean_timing(dry_run, here.devices, network_of(topology) if named else None)
         speedup = rows[0].step_seconds / timing.step if rows else 1.0
         rows.append(Row(count, timing.step, speedup, max(timing.step - timing.own_work, 0.0) if rows else 0.0))
-    return Scaling(tuple(rows), int(batch_size), here.devices, machine, exchange_advice(here, rehearsal.program))
+    return Scaling(tuple(rows), int(batch_size), here.devices, machine, exchange_advice(here, dry_run.program))
 
 
 def _chosen(devices: Iterable[discovery.Name] | None, usual: Placement, machine: str | None) -> tuple[Device, ...]:
@@ -79,17 +79,17 @@ def _first(topology: Topology, count: int) -> Topology:
     return replace(topology, names=names, links=table, _nodes=topology._nodes[:count])
 
 
-def _mean_timing(rehearsal: Rehearsal, devices: Sequence[Device], network: Network | None) -> Timing:
+def _mean_timing(dry_run: DryRun, devices: Sequence[Device], network: Network | None) -> Timing:
     """Projected if there is a `network`."""
     step = own = 0.0
-    for program, share in rehearsal.mix:
-        timing = project(rehearsal, program, devices, network) if network else _measure(rehearsal, program, devices)
+    for program, share in dry_run.mix:
+        timing = project(dry_run, program, devices, network) if network else _measure(dry_run, program, devices)
         step, own = step + share * timing.step, own + share * timing.own_work
     return Timing(step, own)
 
 
-def _measure(rehearsal: Rehearsal, program: Program, devices: Sequence[Device]) -> Timing:
-    whole = seconds_a_step(rehearsal.load(program, devices))
+def _measure(dry_run: DryRun, program: Program, devices: Sequence[Device]) -> Timing:
+    whole = seconds_a_step(dry_run.load(program, devices))
     if len(devices) == 1:
         return Timing(whole, whole)
-    return Timing(whole, seconds_a_step(rehearsal.load(own_work(program, len(devices)), devices)))
+    return Timing(whole, seconds_a_step(dry_run.load(own_work(program, len(devices)), devices)))

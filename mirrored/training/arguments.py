@@ -11,7 +11,7 @@ from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.strings import separate_texts
 from mirrored.layers.symbolic import symbols
 from mirrored.ops.integers import LONG_INTEGERS
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import NAMES, Data
 from mirrored.training.data.class_weights import ClassWeights
@@ -60,7 +60,7 @@ class Reader:
             data = data.with_exact_ids()
         return self.class_weight.add_to(data) if self.class_weight else data
 
-    def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> "Data | Stream":
+    def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> "Data | BatchSource":
         if not is_iterable_of_batches(x) or (isinstance(x, list) and y is not None):
             return self.arrays(x, y, sample_weight)
         if y is not None or sample_weight is not None:
@@ -68,23 +68,23 @@ class Reader:
                 f"`x` is a {type(x).__name__} of batches, so `y` and `sample_weight` must be left out. "
                 "Have it give (x, y) or (x, y, sample_weight)."
             )
-        return Stream(x, "x", self)
+        return BatchSource(x, "x", self)
 
     def hold_out(
-        self, data: "Data | Stream", given: Any, split: float
-    ) -> tuple["Data | Stream", "Data | Stream | None"]:
+        self, data: "Data | BatchSource", given: Any, split: float
+    ) -> tuple["Data | BatchSource", "Data | BatchSource | None"]:
         """The data to train on and those to validate on. Class weights are not for the latter."""
         plain = replace(self, class_weight=None)
         if given is None and not split:
             return data, None
         if given is None:
-            if isinstance(data, Stream):
+            if isinstance(data, BatchSource):
                 raise ValueError("`validation_split` needs arrays as `x`, but got batches. Pass `validation_data`.")
             kept, held = data.split(split)
             return kept, Data(held.nest[:2], held.first_row) if self.class_weight else held
         is_nested_pair = isinstance(given, list) and isinstance(data, Data) and isinstance(data.nest[0], list | tuple)
         if is_iterable_of_batches(given) and not is_nested_pair:
-            return data, Stream(given, "validation_data", plain)
+            return data, BatchSource(given, "validation_data", plain)
         parts = given if isinstance(given, list | tuple) else (given,)
         if not 1 <= len(parts) <= 3 or (isinstance(data, Data) and (len(parts) == 1) != (len(data.nest) == 1)):
             raise ValueError("`validation_data` must be (x, y) or (x, y, sample_weight), with y only if `fit` has one.")
@@ -93,7 +93,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Stream:
+class BatchSource:
     """An iterable of batches, and the name of the argument that it came in."""
 
     source: Any
@@ -102,8 +102,8 @@ class Stream:
 
 
 def feed_for(
-    data: Data | Stream,
-    programs: Compiled,
+    data: Data | BatchSource,
+    programs: ModelPrograms,
     mode: str,
     batch_size: int | None,
     steps: int | None = None,
@@ -114,7 +114,7 @@ def feed_for(
     split = balancing.shares_of(programs.placement)
     feed = (
         IterableFeed(data.source, data.name, lambda *parts: prepare(data.reader.arrays(*parts)), backend, steps, split)
-        if isinstance(data, Stream)
+        if isinstance(data, BatchSource)
         else ArrayFeed(prepare(data, size), size, backend, reused, split)
     )
     agree_on_data(feed, steps)

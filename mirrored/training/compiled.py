@@ -63,12 +63,12 @@ class StepFunction(Function):
         return first_cause(lambda: losses_in(self._user_step(text.unpack(inputs))))
 
 
-class Compiled:
+class ModelPrograms:
     """Training, testing and predicting take turns, so they share one workspace."""
 
     def __init__(self, model: Trainable, placement: Placement) -> None:
         self.placement = placement
-        self.workspace = Workspace(backend_for(placement.devices, placement.team))
+        self.workspace = Workspace(backend_for(placement.devices, placement.group))
         self.model: Any = weakref.proxy(model)  # with no cycle, deleting the model frees its memory at once
         self._functions: dict[str, tuple[Hashable, StepFunction]] = {}
         self._assumptions = Assumptions()

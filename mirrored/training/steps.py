@@ -66,7 +66,7 @@ class Trainable(Layer):
 
     def _remember_use(self, placement: Placement | None) -> None:
         """A worker that runs the model or loads its weights alone, for once, must not leave the others."""
-        if placement and placement.team.size >= (self._placement.team.size if self._placement else 1):
+        if placement and placement.group.size >= (self._placement.group.size if self._placement else 1):
             self._placement = placement
 
     def compile(

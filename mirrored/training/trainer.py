@@ -10,21 +10,21 @@ from mirrored.callbacks import TerminateOnNaN
 from mirrored.callbacks.callback import History
 from mirrored.callbacks.callback_list import CallbackList
 from mirrored.callbacks.foreign import adapted
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.devices import links
 from mirrored.devices.device import CPU, Placement, check_count, placement_in_force
 from mirrored.distribute import unscoped
 from mirrored.training.arguments import Reader, check_counts, feed_for
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.feed import Feed
 from mirrored.training.locking import ModelLock
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 from mirrored.training.planning import Plan, batch_specs, summarize
 from mirrored.training.py_dataset import waiting_threads
-from mirrored.training.recovery.resuming import course_of
+from mirrored.training.recovery.resuming import recovery_for
 from mirrored.training.steps import Trainable
 
 
@@ -33,8 +33,8 @@ class Trainer(Trainable):
 
     history: History | None = None
     stop_training = stop_evaluating = stop_predicting = False
-    _programs: Compiled | None = None
-    _spare_programs: Compiled | None = None  # for predictions while another thread runs the model
+    _programs: ModelPrograms | None = None
+    _spare_programs: ModelPrograms | None = None  # for predictions while another thread runs the model
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -87,24 +87,24 @@ class Trainer(Trainable):
             reused, validation = epochs - initial_epoch > 1, None
             feed = feed_for(data, programs, "train", batch_size, steps_per_epoch, reused)
             lenient = any(isinstance(adapted(callback), TerminateOnNaN) for callback in tree.flatten(callbacks))
-            watch = Watch(programs, "train", feed, lenient)
+            poller = ErrorPoller(programs, "train", feed, lenient)
             if held_out is not None:
                 size = validation_batch_size or batch_size
                 test_feed = feed_for(held_out, programs, "test", size, validation_steps, reused)
-                validation = Validation(Watch(programs, "test", test_feed), validation_steps, validation_freq)
+                validation = Validation(ErrorPoller(programs, "test", test_feed), validation_steps, validation_freq)
             history, seed, steps = History(), seeds.next_seed(), steps_per_epoch or feed.steps
             start = Position(seed if shuffle else None, initial_epoch)
             with (
                 reporting(self, [callbacks or [], history], verbose, feed, steps, epochs) as hooks,
-                course_of(watch, start, steps_per_epoch, validation, hooks) as course,
+                recovery_for(poller, start, steps_per_epoch, validation, hooks) as recovery,
             ):
                 self.stop_training = False
                 hooks.on_train_begin()
-                course.begin()
-                train(watch, course, epochs, steps_per_epoch, validation, hooks)
-                course.end()
+                recovery.begin()
+                train(poller, recovery, epochs, steps_per_epoch, validation, hooks)
+                recovery.end()
                 self._finish_training()  # first, so that callbacks see the final weights, and have the last word
-                hooks.on_train_end(course.logs)
+                hooks.on_train_end(recovery.logs)
         self.history = history
         return history
 
@@ -126,7 +126,7 @@ class Trainer(Trainable):
         with self._running("evaluate") as programs:
             feed = feed_for(data, programs, "test", batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
-                logs = evaluate(Watch(programs, "test", feed), steps, hooks)
+                logs = evaluate(ErrorPoller(programs, "test", feed), steps, hooks)
         return logs if return_dict else _as_values(logs)
 
     def predict(
@@ -143,7 +143,7 @@ class Trainer(Trainable):
         with self._predicting("predict") as programs:
             feed = feed_for(data, programs, "predict", batch_size, steps)
             with reporting(self, callbacks, verbose, feed, _steps_in(feed, steps)) as hooks:
-                return predict(Watch(programs, "predict", feed), steps or (feed.rows and feed.steps), hooks)
+                return predict(ErrorPoller(programs, "predict", feed), steps or (feed.rows and feed.steps), hooks)
 
     def train_on_batch(
         self,
@@ -165,7 +165,7 @@ class Trainer(Trainable):
         data = Reader.of(self).arrays(x)
         with self._predicting("predict_on_batch") as programs:
             feed = feed_for(data, programs, "predict", len(data))
-            return predict(Watch(programs, "predict", feed), 1, CallbackList())
+            return predict(ErrorPoller(programs, "predict", feed), 1, CallbackList())
 
     def plan(self, batch_size: int, machine: str | None = None) -> Plan:
         """Compile a training step without running it, and report its memory, traffic and launches.
@@ -179,14 +179,14 @@ class Trainer(Trainable):
             placement, specs = self._next_placement(), batch_specs(self, int(batch_size))
             topology = links.usable(placement, machine)
             return summarize(
-                Compiled(self, placement).function("train").program_for(specs, topology, rolled=True), topology
+                ModelPrograms(self, placement).function("train").program_for(specs, topology, rolled=True), topology
             )
 
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")
         with self._running(f"{mode}_on_batch") as programs:
             feed = feed_for(data, programs, mode, len(data))
-            logs = run_epoch(Watch(programs, mode, feed), feed.batches(), CallbackList())
+            logs = run_epoch(ErrorPoller(programs, mode, feed), feed.batches(), CallbackList())
         assert logs is not None
         return logs if return_dict else _as_values(logs)
 
@@ -198,48 +198,48 @@ class Trainer(Trainable):
         return placement_in_force() or self._placement or unscoped.placement()
 
     @property
-    def _team(self) -> Team:
+    def _group(self) -> ProcessGroup:
         """The workers that would run the model with this one."""
         placement = placement_in_force() or self._placement
-        return placement.team if placement else ALONE
+        return placement.group if placement else ALONE
 
     @contextmanager
-    def _running(self, method: str, **arguments: object) -> Iterator[Compiled]:
+    def _running(self, method: str, **arguments: object) -> Iterator[ModelPrograms]:
         with self._lock.held(method):
             placement = self._next_placement()
             self._remember_use(placement)
             programs = self._programs = self._programs_for(placement, self._programs)
-            with _using(programs), lockstep.running(placement.team, self, method, arguments):
+            with _using(programs), lockstep.running(placement.group, self, method, arguments):
                 yield programs
 
     @contextmanager
-    def _predicting(self, method: str) -> Iterator[Compiled]:
+    def _predicting(self, method: str) -> Iterator[ModelPrograms]:
         """As `_running`, but it never waits for the thread that has the model, which may be waiting for this one."""
         placement = self._next_placement()
         with self._lock.held_if_free() as is_free:
-            if is_free and not (waiting_threads.get() and placement.team.size > 1):
+            if is_free and not (waiting_threads.get() and placement.group.size > 1):
                 with self._running(method) as programs:
                     yield programs
                 return
-        if placement.team.size > 1:  # the other workers are not making this call at this moment
+        if placement.group.size > 1:  # the other workers are not making this call at this moment
             placement = Placement(placement.devices)
         with self._spare_lock.held(method):
             programs = self._spare_programs = self._programs_for(placement, self._spare_programs)
             with _using(programs):
                 yield programs
 
-    def _programs_for(self, placement: Placement, known: Compiled | None) -> Compiled:
+    def _programs_for(self, placement: Placement, known: ModelPrograms | None) -> ModelPrograms:
         if self.run_eagerly:
-            if placement.team.size > 1:
+            if placement.group.size > 1:
                 raise ValueError(
                     "`run_eagerly=True` runs in one process. Start the script without `mpiexec` or `srun`."
                 )
             placement = Placement((CPU,))
-        return known if known and known.placement == placement else Compiled(self, placement)
+        return known if known and known.placement == placement else ModelPrograms(self, placement)
 
 
 @contextmanager
-def _using(programs: Compiled) -> Iterator[None]:
+def _using(programs: ModelPrograms) -> Iterator[None]:
     with spans.recording(None):  # a Timeline neither sees an inner run, nor outlasts its own
         try:
             yield

@@ -15,8 +15,8 @@ from mirrored.devices import links
 from mirrored.devices.device import CPU, Placement
 from mirrored.devices.interconnect import Speeds
 from mirrored.distribute import allotment
-from mirrored.speedup import rehearsal
-from mirrored.training.compiled import Compiled
+from mirrored.speedup import dry_run
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.planning import batch_specs
 from tests.cluster.scripts import classifier, data
 
@@ -29,7 +29,7 @@ def deep_model():
 
 
 def program_of(model, batch, topology):
-    return Compiled(model, Placement((CPU,))).function("train").program_for(batch_specs(model, batch), topology)
+    return ModelPrograms(model, Placement((CPU,))).function("train").program_for(batch_specs(model, batch), topology)
 
 
 def exchanged(program):
@@ -99,7 +99,7 @@ def test_a_collective_goes_at_the_pace_of_its_slowest_link():
 
 
 def test_scaling_projects_onto_several_nodes(backend, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(dry_run, "_ROUND_SECONDS", 0)
     model = mirrored.Sequential(
         [mirrored.Input((6,)), layers.Dense(512), layers.Dense(512), layers.Dense(3, "softmax")]
     )

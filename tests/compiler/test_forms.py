@@ -9,13 +9,13 @@ import mirrored
 from mirrored import MirroredStrategy, layers, optimizers
 from mirrored.compiler import lower
 from mirrored.compiler.costs import Costs
-from mirrored.compiler.layouts import Shares
+from mirrored.compiler.layouts import Sharded
 from mirrored.compiler.program import ALIGNMENT
 from mirrored.devices import links
 from mirrored.devices.interconnect import Speeds
 from mirrored.devices.speeds import speeds_of
 from mirrored.graph.tensor import Tensor
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from tests.forms import FORMS, force
 from tests.helpers import replicas
 from tests.machines import join_cpus_as
@@ -27,7 +27,7 @@ def programs_of(model):
 
 
 def is_sharded(program):
-    return any(isinstance(layout, Shares) for layout in program.spread.values())
+    return any(isinstance(layout, Sharded) for layout in program.spread.values())
 
 
 @pytest.mark.parametrize("build", [residual, transformer])
@@ -248,7 +248,7 @@ def test_only_weights_that_later_updates_hide_are_fetched_at_the_end():
     specs = Tensor((16384, 512), "float32"), Tensor((16384, 8192), "float32")
     topology = links.usable(replicas("cpu")._placement, "2xnvlink")
     topology = replace(topology, _speeds=Speeds())
-    program = Compiled(model, replicas("cpu")._placement).function("train").program_for(specs, topology)
+    program = ModelPrograms(model, replicas("cpu")._placement).function("train").program_for(specs, topology)
     sharded = {slot: x.size for slot, (x, _) in program.bound.items() if slot.dtype and slot.number in program.spread}
     assert set(sharded.values()) == {512 * 2048, 2048 * 8192}
     assert [sharded[slot] for slot in program.completed] == [512 * 2048]

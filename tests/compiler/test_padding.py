@@ -7,14 +7,14 @@ import mirrored
 from mirrored import GradientTape, MirroredStrategy, layers, ops
 from mirrored.compiler import padding
 from mirrored.devices import links
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.planning import batch_specs
 from tests.helpers import compiled
 
 
 def products(model, rows):
     placement = MirroredStrategy(["cpu"])._placement
-    function = Compiled(model, placement).function("train")
+    function = ModelPrograms(model, placement).function("train")
     program = function.program_for(batch_specs(model, rows), links.usable(placement, "1xpcie4"))
     return program, [i for i in program.instructions if i.op == "matmul"]
 

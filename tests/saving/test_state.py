@@ -4,7 +4,7 @@ import pytest
 
 from mirrored import GradientTape, Input, Model, Sequential, layers, metrics, ops, optimizers, random
 from mirrored.saving.state import read_extra, read_state, write_state
-from mirrored.variables import Tally, Variable
+from mirrored.variables import NonRevertibleVariable, Variable
 from tests.helpers import replicas
 
 
@@ -60,8 +60,8 @@ def test_another_model_is_refused_unchanged(tmp_path, rng):
 
 
 def test_an_older_backup_lacks_the_plain_variables_of_metrics(tmp_path):
-    model, sums = Sequential([Input((1,)), layers.Dense(1)]), [Variable(1.0), Tally(2.0)]
-    write_state(path := tmp_path / "s.weights.h5", model, {}, sums=[Tally(5.0)])
+    model, sums = Sequential([Input((1,)), layers.Dense(1)]), [Variable(1.0), NonRevertibleVariable(2.0)]
+    write_state(path := tmp_path / "s.weights.h5", model, {}, sums=[NonRevertibleVariable(5.0)])
     with h5py.File(path, "r+") as file:
         file.attrs["mirrored_format_version"] = 2
     read_state(path, model, sums)

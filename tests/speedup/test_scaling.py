@@ -10,7 +10,7 @@ from mirrored.compiler.simulation import Passage, network_of
 from mirrored.devices import links
 from mirrored.devices.device import CPU
 from mirrored.devices.interconnect import LinkModel
-from mirrored.speedup import projection, rehearsal, survey
+from mirrored.speedup import dry_run, projection, survey
 from mirrored.speedup.report import Row, Scaling
 from tests.devices.workloads import small_data, small_model
 from tests.helpers import replicas
@@ -18,7 +18,7 @@ from tests.helpers import replicas
 
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch):
-    monkeypatch.setattr(rehearsal, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(dry_run, "_ROUND_SECONDS", 0)
 
 
 class LateDropout(layers.Layer):
@@ -73,7 +73,7 @@ def test_the_model_is_left_unchanged(backend, stage, machine):
 def test_a_projection_is_own_work_plus_what_the_links_add(backend, all_reduce):
     placement = MirroredStrategy(replicas(backend).devices, all_reduce=all_reduce)._placement
     topology = links.usable(placement, "4xpcie4")
-    step = rehearsal.Rehearsal(noisy_model(built=True), small_data(7), placement, topology)
+    step = dry_run.DryRun(noisy_model(built=True), small_data(7), placement, topology)
 
     def slow(instruction):
         return Passage(LinkModel(1e9, 100), 0, ()) if instruction.op == "copy" else None
@@ -85,7 +85,7 @@ def test_a_projection_is_own_work_plus_what_the_links_add(backend, all_reduce):
 
 def test_own_work_reads_zeros_where_transfers_would_land():
     placement = replicas("cpu", 2)._placement
-    step = rehearsal.Rehearsal(noisy_model(built=True), small_data(8), placement, links.usable(placement))
+    step = dry_run.DryRun(noisy_model(built=True), small_data(8), placement, links.usable(placement))
     own = step.load(projection.own_work(step.program, 1), [CPU])
     assert {(i.lane.replica, i.op == "copy") for i in own.program.instructions} == {(0, False)}
     next(block for (_, slot), block in own.blocks.items() if slot.kind == "arena")[:] = 255

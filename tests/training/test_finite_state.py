@@ -5,7 +5,7 @@ import pytest
 
 import mirrored
 from mirrored import layers, mixed_precision, ops, optimizers
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.planning import batch_specs
 from tests.helpers import replicas
 from tests.training.models import regressor, table, trained
@@ -179,7 +179,7 @@ def test_a_large_gradient_is_judged_by_its_operands(backend, count):
 def test_the_check_reads_each_gradient_at_most_once_and_no_slot(optimizer, rows, passes):
     model = wide(optimizer)
     with replicas("cpu") as strategy:
-        function = Compiled(model, strategy._placement).function("train")
+        function = ModelPrograms(model, strategy._placement).function("train")
         instructions = function.program_for(batch_specs(model, rows), mirrored.topology(["cpu"])).instructions
     checked = sum(x.size for i in instructions if i.op in ("max_abs", "all_finite") for x in i.inputs)
     assert 0 < checked <= passes * 2304**2 + 8

@@ -14,7 +14,7 @@ import mirrored
 from mirrored import callbacks, layers, optimizers
 from mirrored.callbacks import BackupAndRestore
 from mirrored.saving.state import read_extra
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 from mirrored.training.recovery import backups, resuming
 from tests.helpers import replicas
 from tests.training.models import assert_same_weights, batches_of, classifier, regressor, table, trained
@@ -249,9 +249,9 @@ def test_no_backup_is_from_after_a_fault(tmp_path, lenient):
 
 
 def test_the_host_waits_only_to_back_up(tmp_path, monkeypatch):
-    looks, look = [], Watch.look
-    monkeypatch.setattr(Watch, "look", lambda watch: looks.append(1) or look(watch))
-    monkeypatch.setattr(Watch, "hurry", lambda watch, now: None)
+    looks, look = [], ErrorPoller.poll
+    monkeypatch.setattr(ErrorPoller, "poll", lambda watch: looks.append(1) or look(watch))
+    monkeypatch.setattr(ErrorPoller, "hurry", lambda watch, now: None)
     own = [BackupAndRestore(tmp_path, 5), callbacks.ModelCheckpoint(tmp_path / "m.keras", save_freq=100)]
     trained(classifier(), *table(), callbacks=own)
     assert len(looks) == 2  # and for the epoch's logs

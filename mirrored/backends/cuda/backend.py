@@ -19,7 +19,7 @@ from mirrored.backends.cuda.executable import Executable, load_sources
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
-from mirrored.cluster.team import ALONE, Team
+from mirrored.cluster.process_group import ALONE, ProcessGroup
 from mirrored.compiler.program import Program
 from mirrored.config import Settings
 from mirrored.devices.device import Device
@@ -46,8 +46,8 @@ class _StagedUpload(NamedTuple):
 class CudaBackend(Backend):
     """A block is a `driver.DeviceMemory`."""
 
-    def __init__(self, devices: tuple[Device, ...], team: Team = ALONE) -> None:
-        super().__init__(devices, team)
+    def __init__(self, devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> None:
+        super().__init__(devices, group)
         for device in devices:
             support.check_card(device)
         self._queues = [driver.stream_of(d) if d.user_stream else Stream(driver.context_of(d)) for d in devices]
@@ -85,7 +85,7 @@ class CudaBackend(Backend):
 
         def load_part(part: Program, blocks: Blocks) -> Callable[[], None]:
             common = part, blocks, workspace, settings, self._queues
-            executables.append(WorkerExecutable(*common, self.team) if self.team.size > 1 else Executable(*common))
+            executables.append(WorkerExecutable(*common, self.group) if self.group.size > 1 else Executable(*common))
             return executables[-1].run
 
         if not program.basic_blocks:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mirrored.backends.cuda.driver import Context, Event
 from mirrored.cluster.ending import abort, deadline, described
-from mirrored.cluster.team import Team
+from mirrored.cluster.process_group import ProcessGroup
 from mirrored.devices.state import per_process
 
 # As in nccl.h.
@@ -44,10 +44,10 @@ def library() -> Any:
     return nccl
 
 
-def communicator(context: Context, team: Team) -> "Communicator":
+def communicator(context: Context, group: ProcessGroup) -> "Communicator":
     """All workers must ask at once."""
-    if team.meet("connecting the GPUs", news=context not in _communicators()):
-        _communicators()[context] = Communicator(context, team)
+    if group.barrier("connecting the GPUs", payload=context not in _communicators()):
+        _communicators()[context] = Communicator(context, group)
     return _communicators()[context]
 
 
@@ -57,12 +57,12 @@ class Communicator:
     Its collectives are enqueued with the context current, and must never run two at a time.
     """
 
-    def __init__(self, context: Context, team: Team) -> None:
-        self._nccl, self._team = library(), team
+    def __init__(self, context: Context, group: ProcessGroup) -> None:
+        self._nccl, self._group = library(), group
         with context:
-            address = team.from_chief("starting NCCL", lambda: bytes(self._nccl.get_unique_id()))
-            with deadline(team.transport.timeout, "for the other workers to start NCCL", ADVICE):
-                self._handle = self._nccl.comm_init_rank(team.size, bytearray(address), team.rank)
+            address = group.from_chief("starting NCCL", lambda: bytes(self._nccl.get_unique_id()))
+            with deadline(group.transport.timeout, "for the other workers to start NCCL", ADVICE):
+                self._handle = self._nccl.comm_init_rank(group.size, bytearray(address), group.rank)
         self._latest: Event | None = None
         self._closing = threading.Event()
         self._watchdog = threading.Thread(target=self._guard, name="mirrored-watchdog", daemon=True)
@@ -73,7 +73,7 @@ class Communicator:
         self._nccl.all_reduce(address, address, count, _TYPES[dtype], _SUM, self._handle, stream)
 
     def all_gather(self, address: int, row_bytes: int, stream: int) -> None:
-        own = address + self._team.rank * row_bytes
+        own = address + self._group.rank * row_bytes
         self._nccl.all_gather(own, address, row_bytes, _TYPES["uint8"], self._handle, stream)
 
     def expect(self, event: Event) -> None:
@@ -93,11 +93,11 @@ class Communicator:
                     self._await(event)
                     passed = event
         except Exception as error:
-            abort(f"The GPU of worker {self._team.rank} has failed:\n{described(error)}")
+            abort(f"The GPU of worker {self._group.rank} has failed:\n{described(error)}")
 
     def _await(self, event: Event) -> None:
-        what = f"for the other workers' GPUs, on worker {self._team.rank}"
-        with deadline(self._team.transport.timeout, what, ADVICE):
+        what = f"for the other workers' GPUs, on worker {self._group.rank}"
+        with deadline(self._group.transport.timeout, what, ADVICE):
             while not event.has_passed():
                 if (status := int(self._nccl.comm_get_async_error(self._handle))) not in _SOUND:
                     raise RuntimeError(f"NCCL: {self._nccl.get_error_string(status)}. NCCL_DEBUG=INFO tells more.")

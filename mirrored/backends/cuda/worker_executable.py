@@ -10,7 +10,7 @@ from mirrored.backends.cuda.driver import Stream
 from mirrored.backends.cuda.executable import Executable
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.cluster.ending import deadline
-from mirrored.cluster.team import Team
+from mirrored.cluster.process_group import ProcessGroup
 from mirrored.compiler.program import Instruction, Program
 from mirrored.config import Settings
 
@@ -25,10 +25,10 @@ class WorkerExecutable(Executable):
         workspace: Workspace,
         settings: Settings,
         queues: Sequence[Stream],
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
         nccl.library()
-        self._team = team
+        self._group = group
         self._connection: list[nccl.Communicator] = []  # the calls hold this and not `self`, to make no cycle
         self._collectives: list[LibraryCall] = []
         super().__init__(program, blocks, workspace, settings, queues)
@@ -63,14 +63,14 @@ class WorkerExecutable(Executable):
     def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
         if not self._connection:
             return None if self._collectives else super()._capture(enqueue)
-        with deadline(self._team.transport.timeout, "for NCCL to capture a step", nccl.ADVICE):
+        with deadline(self._group.transport.timeout, "for NCCL to capture a step", nccl.ADVICE):
             graph = super()._capture(enqueue)
-        return None if self._team.meet("capturing a step", news=graph is None) else graph  # all replay, or none
+        return None if self._group.barrier("capturing a step", payload=graph is None) else graph  # all replay, or none
 
     def _connect(self) -> None:
         queue = self._queues[0]
-        self._connection.append(nccl.communicator(queue.context, self._team))
-        with deadline(self._team.transport.timeout, "for NCCL to connect the GPUs", nccl.ADVICE):
+        self._connection.append(nccl.communicator(queue.context, self._group))
+        with deadline(self._group.transport.timeout, "for NCCL to connect the GPUs", nccl.ADVICE):
             with queue.context:  # NCCL opens connections on first use. Between steps, the buffers hold nothing.
                 for collective in self._collectives:
                     collective.enqueue(int(queue.handle), 0)

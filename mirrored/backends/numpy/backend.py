@@ -48,8 +48,8 @@ class NumpyBackend(Backend):
         if program.basic_blocks:
             load_part = partial(self.load, workspace=workspace, settings=settings)
             return BranchingProgram(program, blocks, workspace, load_part).run
-        if self.team.size > 1:
-            calls = worker_calls(program, blocks, self.team.transport, bind)
+        if self.group.size > 1:
+            calls = worker_calls(program, blocks, self.group.transport, bind)
         else:
             calls = [bind(instruction, program, blocks) for instruction in program.instructions]
 

@@ -73,7 +73,7 @@ def _check_as_worker(json: str | None) -> int:
     strategy = MultiWorkerMirroredStrategy(timeout=_WORKER_TIMEOUT)
     report = Report(json if strategy.is_chief else None, is_quiet=not strategy.is_chief)
     report.run(_checks_of_a_worker(strategy))
-    for rank, results in joining.joined().meet("comparing checks", news=report.results).items():
+    for rank, results in joining.joined().barrier("comparing checks", payload=report.results).items():
         if rank != strategy.rank:
             report.add_from(f"Worker {rank}", results)
     return report.finish()

@@ -26,15 +26,15 @@ from mirrored.graph.trace import active_trace
 
 Tensors = list[Tensor]
 # From the carries and one slice of each sequence, to the next carries and the values to stack.
-Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+ScanStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
-def scan(step: Step, init: Tensors, xs: Tensors, length: int, reverse: bool = False) -> tuple[Tensors, Tensors]:
+def scan(step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False) -> tuple[Tensors, Tensors]:
     """The last carries and the stacked values. `step` is traced once, and must keep the carries' shapes and dtypes."""
     return record_scan(trace_step(step, init, xs), init, xs, length, reverse)
 
 
-def trace_step(step: Step, init: Tensors, xs: Tensors) -> Body:
+def trace_step(step: ScanStep, init: Tensors, xs: Tensors) -> Body:
     def flat(*arguments: Tensor) -> Tensors:
         carries, ys = step(list(arguments[: len(init)]), list(arguments[len(init) :]))
         return [*carries, *ys]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from mirrored.graph.control.body import Body
-from mirrored.graph.control.scan import Step, Tensors, record_scan, trace_step
+from mirrored.graph.control.scan import ScanStep, Tensors, record_scan, trace_step
 from mirrored.graph.custom import split
 from mirrored.graph.printer import format_graph
 from mirrored.graph.shapes import concatenate, reshape, stack
@@ -51,7 +51,7 @@ def may_roll() -> bool:
 
 
 def users_scan(
-    step: Step, init: Tensors, xs: Tensors, length: int, reverse: bool = False, peeled: int = 0
+    step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False, peeled: int = 0
 ) -> tuple[Tensors, Tensors]:
     """As `scan`, for any `step` that keeps the carries' shapes."""
     if length == 1 or not may_roll():
@@ -68,7 +68,7 @@ def users_scan(
 
 
 def _after_one_step(
-    step: Step, init: Tensors, xs: Tensors, length: int, reverse: bool, peeled: int
+    step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool, peeled: int
 ) -> tuple[Tensors, Tensors]:
     """The first step may change a carry's dtype or mask, as when a sum of floats starts from the integer 0."""
     if peeled == _MOST_PEELED_STEPS:
@@ -90,7 +90,7 @@ def _computation(body: Body) -> Hashable:
 
 
 def unrolled_scan(
-    step: Step, init: Tensors, xs: Tensors, length: int, reverse: bool = False
+    step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False
 ) -> tuple[Tensors, Tensors]:
     """As `scan`, by calling `step` for each index. It needs no trace."""
     slices, carries, ys = list(map(unstack, xs)), init, {}

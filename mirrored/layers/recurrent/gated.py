@@ -10,7 +10,7 @@ from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.input_spec import InputSpec, known_size
 from mirrored.layers.layer import Layer
-from mirrored.layers.recurrent.loop import HeldMasks, Step, held_masks
+from mirrored.layers.recurrent.loop import CellStep, HeldMasks, held_masks
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
 from mirrored.variables import Variable
@@ -83,7 +83,7 @@ class GatedCell(Layer):
         output, new = step(ops.squeeze(projected, 0), tree.flatten(states))
         return self._rounded(output), tree.pack_like(states, map(self._rounded, new))
 
-    def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, Step]:
+    def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, CellStep]:
         """What (time, batch, features) inputs add to the gates, all at once, and the step that is left to do."""
         _, batch, features = xs.shape
         inputs = [widen(xs) * mask for mask in self._masks("dropout", (batch, features), training)] or [xs]

@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mirrored import ops, tree
-from mirrored.graph.control.scan import Step as ScanStep
-from mirrored.graph.control.scan import scan
+from mirrored.graph.control.scan import ScanStep, scan
 from mirrored.graph.control.unrolling import unrolled_scan
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import Trace, compiling
@@ -16,7 +15,7 @@ from mirrored.layers.layer import Layer
 from mirrored.layers.masks import aligned
 
 # From one step's input and the states, as a flat list, to its output and the new states.
-Step = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
+CellStep = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
 Scan = Callable[[ScanStep, list[Tensor], list[Tensor], int], tuple[list[Tensor], list[Tensor]]]
 
 
@@ -60,7 +59,7 @@ def first_states(cell: Any, batch_size: int, dtype: str) -> list[Any]:
     return tree.map_structure(lambda size: ops.zeros((batch_size, size), dtype), as_list(cell.state_size))
 
 
-def step_of(cell: Any, training: bool | None) -> Step:
+def step_of(cell: Any, training: bool | None) -> CellStep:
     """The step that a cell's `call` describes."""
     options = {"training": training} if "training" in parameters(type(cell).call) else {}
     call, sizes = cell if callable(cell) else cell.call, as_list(cell.state_size)
@@ -78,7 +77,7 @@ def step_of(cell: Any, training: bool | None) -> Step:
     return step
 
 
-def run(scan: Scan, step: Step, xs: Tensor, states: list[Tensor], mask: Tensor | None, dtype: str) -> Outcome:
+def run(scan: Scan, step: CellStep, xs: Tensor, states: list[Tensor], mask: Tensor | None, dtype: str) -> Outcome:
     """The outputs are cast to `dtype`. A masked step keeps the states and repeats the output."""
     output_state: int | None = None
 

@@ -15,7 +15,7 @@ from mirrored.layers.recurrent import loop
 from mirrored.layers.recurrent.gated import GatedCell
 from mirrored.layers.recurrent.stacked import StackedRNNCells
 from mirrored.layers.symbolic import PartialShape
-from mirrored.variables import Tally
+from mirrored.variables import NonRevertibleVariable
 
 
 class Recurrent(Layer):
@@ -82,7 +82,9 @@ class RNN(Recurrent):
     def _add_states(self, batch: int) -> None:
         with tracing(None):
             first = tree.flatten(self.get_initial_state(batch))
-        self.states = tree.pack_like(self.state_size, (Tally(x, dtype=self.dtype, name="rnn_state") for x in first))
+        self.states = tree.pack_like(
+            self.state_size, (NonRevertibleVariable(x, dtype=self.dtype, name="rnn_state") for x in first)
+        )
 
     def get_initial_state(self, batch_size: int) -> list[Any]:
         return loop.first_states(self.cell, batch_size, self.compute_dtype)

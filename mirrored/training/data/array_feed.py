@@ -8,7 +8,7 @@ import numpy as np
 from mirrored.backends.base import CHUNK_BYTES, Backend, Block, Rows
 from mirrored.graph.tensor import Array
 from mirrored.training.data.arrays import Data
-from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
+from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, ShardSource, bytes_a_row
 from mirrored.training.data.stored import Hdf5Rows, Stored, shuffled_order
 
 
@@ -34,7 +34,7 @@ class ArrayFeed(Feed):
         self._indices: list[Block] = []
         for field in self._fields:
             if isinstance(field.values, Hdf5Rows):  # the rest of a block is for the other workers
-                field.values.is_sparing = backend.team.size > 1
+                field.values.is_sparing = backend.group.size > 1
 
     def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
         order: Rows = range(self.rows)
@@ -52,10 +52,10 @@ class ArrayFeed(Feed):
         arrays = [field.values for field in self._fields]
         order = shuffled_order(arrays, np.random.default_rng([seed, number]))
         is_stored = any(isinstance(array, Stored) for array in arrays)  # then it depends on the machine's memory
-        return self.backend.team.from_chief("shuffling", lambda: order) if is_stored else order
+        return self.backend.group.from_chief("shuffling", lambda: order) if is_stored else order
 
     def _fits(self) -> bool:
-        if self.backend.team.size > 1:  # a worker would have to read the others' rows too
+        if self.backend.group.size > 1:  # a worker would have to read the others' rows too
             return False
         return self.reused and self.rows * (sum(self._row_bytes) + 8) <= self.backend.room_for_data()
 
@@ -90,9 +90,9 @@ class ArrayFeed(Feed):
         batches = [self._batch(specs, rows, self._store, own) for specs, rows, own in self._cut(order, chunk)]
         return Chunk(uploads, batches)
 
-    def _batch(self, specs: Any, rows: Rows, *shares: Sequence[Any]) -> Batch:
-        """`shares` has the fields of the replicas' `Share`s, a list for each."""
-        return Batch(list(map(Share, *shares)), specs, self._row_bytes, self.data, rows)
+    def _batch(self, specs: Any, rows: Rows, *sources: Sequence[Any]) -> Batch:
+        """`sources` has the fields of the replicas' `ShardSource`s, a list for each."""
+        return Batch(list(map(ShardSource, *sources)), specs, self._row_bytes, self.data, rows)
 
     def _from_store(self, order: Rows, span: range, places: Array) -> Batches:
         for replica, index in enumerate(self._indices):
@@ -103,7 +103,7 @@ class ArrayFeed(Feed):
     def _streamed(self, order: Rows, chunk: range) -> Chunk:
         """Each replica is sent only its own rows."""
         shards = self._shards(self.batch_size)
-        is_whole = len(shards) == self.backend.team.size == 1
+        is_whole = len(shards) == self.backend.group.size == 1
         most = min(self.steps, self._chunk_rows // self.batch_size) * max(1, *map(len, shards))
         blocks, cuts = self._take_blocks(self._sizes(most), held=1), list(self._cut(order, chunk))
         uploads, batches, spans = [], [], [range(0)] * len(blocks)

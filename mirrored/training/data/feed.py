@@ -15,7 +15,7 @@ from mirrored.training.data.arrays import Data, Field
 from mirrored.training.data.stored import Stored
 
 
-class Share(NamedTuple):
+class ShardSource(NamedTuple):
     """Where one replica finds its rows of a batch: at `rows` of the blocks, or where `rows` of `order` point."""
 
     blocks: list[Block]
@@ -24,7 +24,7 @@ class Share(NamedTuple):
 
 
 class Batch(NamedTuple):
-    shares: list[Share]
+    sources: list[ShardSource]
     specs: Any  # the same object for as long as the same step will do
     row_bytes: list[int]
     data: Data
@@ -78,17 +78,17 @@ class Feed(ABC):
         """Bring a source that has a state of its own to where so many whole `passes`, and `batches` in all, left it."""
 
     def deliver(self, batch: Batch, step: Step) -> None:
-        for replica, share in enumerate(batch.shares):
-            if share.rows:
-                pairs = enumerate(zip(share.blocks, batch.row_bytes, strict=True))
+        for replica, source in enumerate(batch.sources):
+            if source.rows:
+                pairs = enumerate(zip(source.blocks, batch.row_bytes, strict=True))
                 transfers = [Transfer(block, step.input_block(replica, n), size) for n, (block, size) in pairs]
-                self.backend.gather(replica, transfers, share.rows, share.order)
+                self.backend.gather(replica, transfers, source.rows, source.order)
 
     def _shards(self, rows: int) -> tuple[range, ...]:
         """Of a batch, for this process's replicas."""
-        team = self.backend.team
-        shards = shard_rows(rows, max(team.size, len(self._replicas)), self._batch_split)
-        return (shards[team.rank],) if team.size > 1 else shards
+        group = self.backend.group
+        shards = shard_rows(rows, max(group.size, len(self._replicas)), self._batch_split)
+        return (shards[group.rank],) if group.size > 1 else shards
 
     def _upload(self, fields: list[Field], rows: Rows, targets: list[list[Block]], start: int = 0) -> Uploads:
         uploads = []

@@ -9,7 +9,7 @@ from typing import Any
 from mirrored.backends.base import Backend
 from mirrored.training.data.arrays import Data, is_plain
 from mirrored.training.data.conversion import is_array
-from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, Share, bytes_a_row
+from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, ShardSource, bytes_a_row
 from mirrored.training.py_dataset import PyDataset
 
 
@@ -56,8 +56,8 @@ class IterableFeed(Feed):
                 blocks = self._take_blocks([max(map(len, shards)) * size for size in row_bytes])
                 pairs = list(zip(blocks, shards, strict=True))
                 uploads = [finish for own, rows in pairs for finish in self._upload(data.fields, rows, [own])]
-                shares = [Share(own, range(len(rows))) for own, rows in pairs]
-                batch = Batch(shares, specs, row_bytes, data, range(len(data)))
+                sources = [ShardSource(own, range(len(rows))) for own, rows in pairs]
+                batch = Batch(sources, specs, row_bytes, data, range(len(data)))
                 yield from self._batches_of([Chunk(uploads, [batch], blocks)])
 
     def _pass(self, start: int) -> Generator[tuple[int, Any], None, None]:
@@ -91,7 +91,7 @@ class IterableFeed(Feed):
         steps = self.steps or 0
         order = range(number * steps, (number + 1) * steps) if self._is_endless else dataset._start_pass(seed, number)
         left = len(order) - start
-        shard = (lambda rows: self._shards(rows)[0]) if self.backend.team.size > 1 else None
+        shard = (lambda rows: self._shards(rows)[0]) if self.backend.group.size > 1 else None
         try:
             with contextlib.closing(dataset._fetch(order[start:], shard)) as items:
                 for pair in zip(order[start:], items, strict=True):

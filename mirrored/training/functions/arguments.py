@@ -31,7 +31,7 @@ class FloatPolicy(NamedTuple):
     largest_id: float = 0
 
 
-class Arguments:
+class CallArguments:
     """Those of one call. Calls with equal `key`s differ only in their arrays."""
 
     def __init__(self, bound: inspect.BoundArguments, whole: Collection[str]) -> None:

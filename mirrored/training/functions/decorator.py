@@ -19,12 +19,12 @@ from mirrored.graph.trace import current_trace
 from mirrored.layers.context import enclosing_call
 from mirrored.layers.symbolic import symbols
 from mirrored.runtime.device_tensor import ResultPool, is_resident, write_input
-from mirrored.runtime.faults import Outcome
+from mirrored.runtime.faults import StepOutcome
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
 from mirrored.training.checks.finite_state import NOT_FINITE
 from mirrored.training.checks.replay import first_cause
-from mirrored.training.functions.arguments import Arguments
+from mirrored.training.functions.arguments import CallArguments
 from mirrored.training.functions.variant import Variant, call
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.interrupts import InterruptGuard
@@ -44,7 +44,7 @@ def function(f: Body | None = None, *, whole: str | Collection[str] = ()) -> Any
 
     Axis 0 of each array argument is the batch, which the replicas share, except in the parameters that `whole`
     names. A Python number that is passed for one of those becomes a tensor. Any other argument is a constant, and
-    each new value is traced anew. Arguments and results may be nested in lists, tuples and dicts.
+    each new value is traced anew. CallArguments and results may be nested in lists, tuples and dicts.
 
     `f` may use models, variables, `GradientTape` and optimizers. Its results are tensors of the whole batch, which
     stay on the devices until `np.asarray` or `float` reads them.
@@ -81,7 +81,7 @@ class _Dispatcher:
         self._workspaces: weakref.WeakValueDictionary[Placement, Workspace] = weakref.WeakValueDictionary()
         self._pools: weakref.WeakKeyDictionary[Step, ResultPool] = weakref.WeakKeyDictionary()
         self._placement = placement_in_force()
-        self._outcome = Outcome()  # of the latest call
+        self._outcome = StepOutcome()  # of the latest call
         self._traces = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,23 +98,23 @@ class _Dispatcher:
             raise TypeError(f"{self._name}(): {error}") from None
         if symbols([*args, *kwargs.values()]):
             return call(body, bound)
-        arguments = Arguments(bound, self._whole)
+        arguments = CallArguments(bound, self._whole)
         if current_trace() or enclosing_call.get():  # it becomes a part of what called it
             return call(body, arguments.with_tensors([as_tensor(given.value) for given in arguments.inputs]))
         with self._lock:
             variant = self._variant_for(body, arguments)
             placement = self._placement = variant.placement(self._placement)
-            with placement.team.together():
+            with placement.group.together():
                 tensors = arguments.tensors(variant.floats)
                 compiled, step = variant.step_for(arguments, tensors, placement, self._workspace_for(placement))
                 try:
                     return self._run(compiled, step, tensors)
                 except ValueError as error:
-                    if str(error) == NOT_FINITE and step.backend.devices[0].kind == "cpu" and placement.team.size == 1:
+                    if str(error) == NOT_FINITE and step.backend.devices[0].kind == "cpu" and placement.group.size == 1:
                         error.args = (f"{error} {_cause_of_nan(body, arguments, tensors)}".strip(),)
                     raise
 
-    def _variant_for(self, body: Body, arguments: Arguments) -> Variant:
+    def _variant_for(self, body: Body, arguments: CallArguments) -> Variant:
         if (variant := self._variants.pop(arguments.key, None)) is None:
             self._count_trace(f"the constants among its arguments keep changing: {list(arguments.constants)}")
             variant = self._new_variant(body, arguments)
@@ -125,7 +125,7 @@ class _Dispatcher:
             self._count_trace("a global, a closure's variable or an attribute that it reads keeps changing")
         return variant
 
-    def _new_variant(self, body: Body, arguments: Arguments) -> Variant:
+    def _new_variant(self, body: Body, arguments: CallArguments) -> Variant:
         """It goes, with its memory, when an object among its arguments does."""
         variant, forget = Variant(body), functools.partial(_forget, weakref.ref(self._variants), arguments.key)
         for value in arguments.objects.values():
@@ -144,13 +144,13 @@ class _Dispatcher:
 
     def _workspace_for(self, placement: Placement) -> Workspace:
         if (workspace := self._workspaces.get(placement)) is None:
-            workspace = self._workspaces[placement] = Workspace(backend_for(placement.devices, placement.team))
+            workspace = self._workspaces[placement] = Workspace(backend_for(placement.devices, placement.group))
         return workspace
 
     def _run(self, compiled: Function, step: Step, tensors: list[Tensor]) -> Any:
         """The host prepares this call while the devices still work on the last, and only then waits for that."""
         backend = step.backend
-        if backend.team.size > 1:
+        if backend.group.size > 1:
             tensors = self._agree(compiled, step, tensors)
         pool = self._pools.setdefault(step, ResultPool())
         reserved = pool.reserve(step)
@@ -163,9 +163,9 @@ class _Dispatcher:
             write_input(step, number, tensor, number in compiled.whole_inputs)
         with InterruptGuard() as guard:
             guard.whole(functools.partial(lockstep.run, step))
-        outcome = self._outcome = Outcome(compiled.faults)
+        outcome = self._outcome = StepOutcome(compiled.faults)
         results, masks = step.pack(pool.keep(step, reserved, outcome.raise_if_failed))
-        if backend.team.size > 1 or backend.devices[0].kind == "cpu":
+        if backend.group.size > 1 or backend.devices[0].kind == "cpu":
             outcome.raise_once()
         for tensor, mask in zip((y for y in tree.flatten(results) if isinstance(y, Tensor)), masks, strict=True):
             tensor.mask = mask
@@ -173,15 +173,15 @@ class _Dispatcher:
 
     def _agree(self, compiled: Function, step: Step, tensors: list[Tensor]) -> list[Tensor]:
         """What every worker computes with must have the very same bits, so it is the chief's."""
-        team, doing = step.backend.team, f"calling `{self._name}`"
+        group, doing = step.backend.group, f"calling `{self._name}`"
         local = [number for number, x in enumerate(tensors) if not is_resident(x, step.backend)]
         common = [number for number in local if number in compiled.whole_inputs or len(tensors[number]) == 1]
         lockstep.agree_on_step(step, doing, {"the arguments": lockstep.describe(tensors), "those on the host": local})
-        chiefs = team.from_chief(doing, lambda: {number: tensors[number] for number in common}) if common else {}
+        chiefs = group.from_chief(doing, lambda: {number: tensors[number] for number in common}) if common else {}
         return [chiefs.get(number, tensor) for number, tensor in enumerate(tensors)]
 
 
-def _cause_of_nan(body: Body, arguments: Arguments, tensors: list[Tensor]) -> str:
+def _cause_of_nan(body: Body, arguments: CallArguments, tensors: list[Tensor]) -> str:
     def replay() -> list[Tensor]:
         call(body, arguments.with_tensors([Tensor(x.shape, x.dtype, x.data) for x in tensors]))
         return []

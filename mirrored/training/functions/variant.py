@@ -22,7 +22,7 @@ from mirrored.runtime.step import Step
 from mirrored.training.assumptions import Assumptions, reachable, used_by
 from mirrored.training.checks.finite_state import require_finite
 from mirrored.training.checks.sizes import check_sizes
-from mirrored.training.functions.arguments import Arguments, FloatPolicy
+from mirrored.training.functions.arguments import CallArguments, FloatPolicy
 from mirrored.training.steps import Trainable
 from mirrored.variables import recording_assignments
 
@@ -38,7 +38,7 @@ class Variant:
         self.floats = FloatPolicy()
         self.watchers: list[weakref.ref[Any]] = []  # of the objects among its arguments
 
-    def refresh(self, arguments: Arguments) -> bool:
+    def refresh(self, arguments: CallArguments) -> bool:
         """Drop the programs if a Python value that they depend on has changed. Tells whether any were dropped."""
         version, had_any = self._assumptions.version(self._roots(arguments)), bool(self._functions)
         if version == self._version and had_any:
@@ -50,7 +50,7 @@ class Variant:
         self._models = [weakref.ref(layer) for layer in layers if isinstance(layer, Trainable)]
         return had_any
 
-    def _roots(self, arguments: Arguments) -> list[Any]:
+    def _roots(self, arguments: CallArguments) -> list[Any]:
         """The values whose contents a trace may have turned into constants."""
         return [self._body, *(used_by(self._body, name, value) for name, value in arguments.objects.items())]
 
@@ -65,7 +65,7 @@ class Variant:
         return placement
 
     def step_for(
-        self, arguments: Arguments, tensors: list[Tensor], placement: Placement, workspace: Workspace
+        self, arguments: CallArguments, tensors: list[Tensor], placement: Placement, workspace: Workspace
     ) -> tuple[Function, Step]:
         body = partial(self._trace, arguments)
         if (function := self._functions.get(placement)) is None:
@@ -76,7 +76,7 @@ class Variant:
         self._functions[placement] = function
         return function, step
 
-    def _trace(self, arguments: Arguments, inputs: list[Tensor]) -> Any:
+    def _trace(self, arguments: CallArguments, inputs: list[Tensor]) -> Any:
         with self._assumptions.recording(lambda: self._roots(arguments)), recording_assignments() as assigned:
             results = tree.map_structure(_as_result, call(self._body, arguments.with_tensors(inputs)))
         check_sizes(active_trace(), [x for x, at in zip(inputs, arguments.inputs, strict=True) if not at.is_whole])

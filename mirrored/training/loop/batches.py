@@ -15,7 +15,7 @@ from mirrored.runtime.step import Step
 from mirrored.training.data.feed import Batch
 from mirrored.training.loop.interrupts import InterruptGuard
 from mirrored.training.loop.lockstep import Lockstep
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 
 _STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -28,7 +28,7 @@ Collect = Callable[[Step, int], None]
 
 
 def run_batches(
-    watch: Watch,
+    poller: ErrorPoller,
     batches: Iterable[Batch],
     callbacks: CallbackList,
     first: int = 0,
@@ -38,14 +38,14 @@ def run_batches(
 
     `collect` gets each step and its number of rows, before the next one overwrites its results.
     """
-    watch.start(first)
-    function, feed, model, flag = watch.function, watch.feed, watch.programs.model, _STOP_FLAGS[watch.mode]
-    before, after = callbacks.batch_hooks(watch.mode)
+    poller.start(first)
+    function, feed, model, flag = poller.function, poller.feed, poller.programs.model, _STOP_FLAGS[poller.mode]
+    before, after = callbacks.batch_hooks(poller.mode)
     # Compiled before the feed takes any memory, so that it sees what is really left.
-    specs, last, pacer = feed.specs, None, _Pacer(watch)
+    specs, last, pacer = feed.specs, None, _Pacer(poller)
     step = None if specs is None else function.step_for(specs)
-    others = Lockstep(watch, flag) if feed.backend.team.size > 1 else None
-    version = watch.programs.assumptions_version() if before or after else None
+    others = Lockstep(poller, flag) if feed.backend.group.size > 1 else None
+    version = poller.programs.assumptions_version() if before or after else None
     with InterruptGuard() as guard:
         for number, batch in enumerate(batches, first):
             for hook in before:
@@ -53,10 +53,10 @@ def run_batches(
             if step is None or batch.specs is not specs:
                 specs, step = batch.specs, function.step_for(batch.specs)
             feed.deliver(batch, step)
-            watch.admit(batch)
+            poller.admit(batch)
             if others:
                 others.before_step(batch, step)
-            if watch.ended:
+            if poller.ended:
                 break
             try:
                 guard.whole(others.run if others else step.run)
@@ -65,7 +65,7 @@ def run_batches(
                 raise
             last = step
             if after:
-                _report(after, number, _Logs(watch, step))
+                _report(after, number, _Logs(poller, step))
             if others:
                 others.after_step()
             if collect:
@@ -75,20 +75,20 @@ def run_batches(
             pacer.count_step()
     if others:
         others.after_batches()
-    if version is not None and version != watch.programs.assumptions_version():
+    if version is not None and version != poller.programs.assumptions_version():
         warnings.warn(_CHANGED_MIDWAY, stacklevel=2)
     return last
 
 
-def read_logs(watch: Watch, step: Step) -> dict[str, Any]:
+def read_logs(poller: ErrorPoller, step: Step) -> dict[str, Any]:
     """What the latest step returned, as one flat dict of numbers. This waits for the devices."""
-    watch.look()
+    poller.poll()
     logs = step.results()
     if not isinstance(logs, dict):
         raise TypeError(f"A training or test step must return a dict of logs, but returned a {type(logs).__name__}.")
     logs = dict(_flat(logs))
     # The bad step was undone, metrics and all, so the steps behind it do not show it.
-    return logs | {"loss": math.nan} if watch.ended and math.isfinite(logs.get("loss", 0)) else logs
+    return logs | {"loss": math.nan} if poller.ended and math.isfinite(logs.get("loss", 0)) else logs
 
 
 def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -102,13 +102,13 @@ def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 class _Logs(Mapping[str, Any]):
     """A batch's logs, fetched only if someone looks."""
 
-    def __init__(self, watch: Watch, step: Step) -> None:
-        self._watch, self._step = watch, step
+    def __init__(self, poller: ErrorPoller, step: Step) -> None:
+        self._poller, self._step = poller, step
 
     @cached_property
     def _values(self) -> dict[str, Any]:
         return (
-            {"outputs": self._step.results()} if self._watch.mode == "predict" else read_logs(self._watch, self._step)
+            {"outputs": self._step.results()} if self._poller.mode == "predict" else read_logs(self._poller, self._step)
         )
 
     def __getitem__(self, name: str) -> Any:
@@ -142,8 +142,8 @@ def _report(hooks: list[Callable[..., None]], number: int, logs: _Logs) -> None:
 class _Pacer:
     """Keeps the queue short, so that Ctrl-C, bad data and the progress bar are seen promptly."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, poller: ErrorPoller) -> None:
+        self._poller = poller
         self._stretch = self._left = 1
         self._wait: Callable[[], None] = lambda: None
         self._started = time.monotonic()
@@ -152,10 +152,10 @@ class _Pacer:
         self._left -= 1
         if self._left:
             return
-        wait, self._wait = self._wait, self._watch.feed.backend.mark()
+        wait, self._wait = self._wait, self._poller.feed.backend.mark()
         wait()
         now = time.monotonic()
-        self._watch.hurry(now)
+        self._poller.hurry(now)
         fitting = self._stretch * _STRETCH_SECONDS / max(now - self._started, 1e-9)
         self._stretch = self._left = max(1, int(min(fitting, 2 * self._stretch)))
         self._started = now

@@ -14,14 +14,14 @@ from mirrored.runtime.step import Step
 from mirrored.training.data.feed import Batch, Feed
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.batches import Collect, read_logs, run_batches
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 from mirrored.training.loop.predictions import Predictions
 from mirrored.training.loop.slowdown import SlowdownCheck
 
 
 @dataclass(frozen=True)
 class Validation:
-    watch: Watch
+    poller: ErrorPoller
     steps: int | None
     frequency: int | Container[int]
 
@@ -38,8 +38,8 @@ class Position:
     step: int = 0
 
 
-class Course:
-    """Where a fit starts, and the moments at which it could be backed up or restored. This one never is."""
+class Recovery:
+    """Where a fit starts, and hooks for the moments at which it could be backed up or restored. These do nothing."""
 
     is_resumed = False
 
@@ -93,19 +93,19 @@ def reporting(
 
 
 def train(
-    watch: Watch,
-    course: Course,
+    poller: ErrorPoller,
+    recovery: Recovery,
     epochs: int,
     steps_per_epoch: int | None,
     validation: Validation | None,
     hooks: CallbackList,
 ) -> None:
-    model, feed, start = watch.programs.model, watch.feed, course.start
-    after_step = SlowdownCheck(watch).after(course.after_step)
-    lockstep.settle(feed.backend.team, model)
+    model, feed, start = poller.programs.model, poller.feed, recovery.start
+    after_step = SlowdownCheck(poller).after(recovery.after_step)
+    lockstep.settle(feed.backend.group, model)
     with closing(feed.endless(start.seed, start.epoch * (steps_per_epoch or 0) + start.step)) as endless:
         for epoch in range(start.epoch, epochs):
-            if model.stop_training or watch.ended:
+            if model.stop_training or poller.ended:
                 break
             first = start.step if epoch == start.epoch else 0
             hooks.on_epoch_begin(epoch)
@@ -114,10 +114,10 @@ def train(
                 if steps_per_epoch
                 else closing(feed.batches(start.seed, epoch, first))
             ) as batches:
-                logs = run_epoch(watch, course.rejoin(batches) if first else batches, hooks, first, after_step)
+                logs = run_epoch(poller, recovery.rejoin(batches) if first else batches, hooks, first, after_step)
             if logs is None and first:  # it was backed up after its last step
-                logs = course.logs
-            if logs is None and epoch == start.epoch and not course.is_resumed:
+                logs = recovery.logs
+            if logs is None and epoch == start.epoch and not recovery.is_resumed:
                 raise _no_batches("x")
             if logs is None or (steps_per_epoch and feed.is_spent):
                 warnings.warn(
@@ -128,49 +128,55 @@ def train(
                 model.stop_training = True
             if logs is None:
                 break
-            if validation and validation.is_due(epoch + 1) and not watch.ended:
-                course.before_validation(logs)
-                found = evaluate(validation.watch, validation.steps, hooks, "validation_data", course.after_test_step)
+            if validation and validation.is_due(epoch + 1) and not poller.ended:
+                recovery.before_validation(logs)
+                found = evaluate(
+                    validation.poller, validation.steps, hooks, "validation_data", recovery.after_test_step
+                )
                 logs.update({f"val_{name}": value for name, value in found.items()})
             hooks.on_epoch_end(epoch, logs)
-            lockstep.settle(feed.backend.team, model)
-            course.after_epoch(logs)
+            lockstep.settle(feed.backend.group, model)
+            recovery.after_epoch(logs)
 
 
 def run_epoch(
-    watch: Watch, batches: Iterable[Batch], hooks: CallbackList, first: int = 0, after_step: Collect | None = None
+    poller: ErrorPoller,
+    batches: Iterable[Batch],
+    hooks: CallbackList,
+    first: int = 0,
+    after_step: Collect | None = None,
 ) -> dict[str, Any] | None:
     """The logs, or None if there was no batch. An epoch that is taken up halfway keeps its metrics."""
     if not first:
-        watch.programs.model.reset_metrics()
-    last = run_batches(watch, batches, hooks, first, after_step)
-    return None if last is None else read_logs(watch, last)
+        poller.programs.model.reset_metrics()
+    last = run_batches(poller, batches, hooks, first, after_step)
+    return None if last is None else read_logs(poller, last)
 
 
 def evaluate(
-    watch: Watch, steps: int | None, hooks: CallbackList, name: str = "x", after_step: Collect | None = None
+    poller: ErrorPoller, steps: int | None, hooks: CallbackList, name: str = "x", after_step: Collect | None = None
 ) -> dict[str, Any]:
-    watch.programs.model.stop_evaluating = False
+    poller.programs.model.stop_evaluating = False
     hooks.on_test_begin()
-    with closing(watch.feed.batches()) as batches:
-        logs = run_epoch(watch, islice(batches, steps), hooks, after_step=after_step)
+    with closing(poller.feed.batches()) as batches:
+        logs = run_epoch(poller, islice(batches, steps), hooks, after_step=after_step)
     if logs is None:
         raise _no_batches(name)
     hooks.on_test_end(logs)
     return logs
 
 
-def predict(watch: Watch, steps: int | None, hooks: CallbackList) -> Any:
-    feed = watch.feed
+def predict(poller: ErrorPoller, steps: int | None, hooks: CallbackList) -> Any:
+    feed = poller.feed
     predictions = Predictions(
         min(feed.rows, steps * feed.batch_size) if feed.rows and feed.batch_size and steps else None
     )
-    watch.programs.model.stop_predicting = False
+    poller.programs.model.stop_predicting = False
     hooks.on_predict_begin()
     with closing(feed.batches()) as batches:
-        if not run_batches(watch, islice(batches, steps), hooks, collect=predictions.add):
+        if not run_batches(poller, islice(batches, steps), hooks, collect=predictions.add):
             raise _no_batches("x")
-    watch.look()
+    poller.poll()
     outputs = predictions.result()
     hooks.on_predict_end()
     return outputs

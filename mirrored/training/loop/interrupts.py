@@ -41,8 +41,8 @@ class InterruptGuard:
             self._handler(number, frame)
 
 
-class Notice:
-    """Inside its `with` block, SIGTERM and SIGUSR1 are only noted in `received`, until `obey` is called."""
+class StopSignals:
+    """Inside its `with` block, SIGTERM and SIGUSR1 are only noted in `received`, until `exit_if_received` is called."""
 
     def __init__(self) -> None:
         self.received = 0
@@ -60,7 +60,7 @@ class Notice:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, handler)
 
-    def obey(self) -> None:
+    def exit_if_received(self) -> None:
         """If a signal came, run the script's own handler for it, and exit with the status that a shell would show."""
         if self.received:
             if callable(handler := self._previous.get(self.received)):

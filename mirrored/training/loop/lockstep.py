@@ -10,7 +10,7 @@ import numpy as np
 
 from mirrored import config, tree
 from mirrored.backends import spans
-from mirrored.cluster.team import Team
+from mirrored.cluster.process_group import ProcessGroup
 from mirrored.cluster.transport import named
 from mirrored.distribute import sharing
 from mirrored.runtime.step import Step
@@ -18,49 +18,49 @@ from mirrored.runtime.storage import Storage
 from mirrored.saving import structure
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.feed import Batch, Feed
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 4, 64
 
 
 @contextmanager
-def running(team: Team, model: Any, method: str, arguments: Mapping[str, object]) -> Iterator[None]:
+def running(group: ProcessGroup, model: Any, method: str, arguments: Mapping[str, object]) -> Iterator[None]:
     """A call that starts from the chief's variables, and that fails or returns on all workers alike."""
-    with team.together():
-        if team.size > 1:
-            team.meet(
+    with group.together():
+        if group.size > 1:
+            group.barrier(
                 f"starting `{method}`",
                 {f"`{name}`": value for name, value in arguments.items()} | {"`set_tf32`": config.current().tf32},
             )
             if method == "fit":
-                sharing.share_seeds(team, global_ones=False)
-            _share_variables(team, model, only_chiefs=True)
+                sharing.share_seeds(group, global_ones=False)
+            _share_variables(group, model, only_chiefs=True)
         yield
-        if team.size > 1:
-            _share_variables(team, model)
+        if group.size > 1:
+            _share_variables(group, model)
 
 
-def settle(team: Team, model: Any) -> None:
+def settle(group: ProcessGroup, model: Any) -> None:
     """Between epochs, what the callbacks of any worker have decided comes to hold for all."""
-    if team.size > 1:
-        model.stop_training = bool(team.meet("between epochs", news=bool(model.stop_training)))
-        _share_variables(team, model)
+    if group.size > 1:
+        model.stop_training = bool(group.barrier("between epochs", payload=bool(model.stop_training)))
+        _share_variables(group, model)
 
 
-def _share_variables(team: Team, model: Any, only_chiefs: bool = False) -> None:
+def _share_variables(group: ProcessGroup, model: Any, only_chiefs: bool = False) -> None:
     variables = [*model.weights, *(v for each in structure.optimizers(model).values() for v in each.variables)]
     storages: list[Storage] = [variable.storage for variable in variables]
     form = hashlib.blake2b(repr([(each.shape, each.dtype) for each in storages]).encode()).digest()
-    news = team.meet("comparing variables", news=(form, sharing.changed(storages)))
-    changes = {rank: numbers for rank, (_, numbers) in news.items()}
+    payloads = group.barrier("comparing variables", payload=(form, sharing.changed(storages)))
+    changes = {rank: numbers for rank, (_, numbers) in payloads.items()}
     if only_chiefs:
         changes = {0: sorted({number for numbers in changes.values() for number in numbers})}
-    if all(other == form for other, _ in news.values()):  # or else the first step builds the rest, or objects
-        sharing.share(team, storages, changes)
+    if all(other == form for other, _ in payloads.values()):  # or else the first step builds the rest, or objects
+        sharing.share(group, storages, changes)
 
 
 def agree_on_data(feed: Feed, steps: int | None) -> None:
-    if (team := feed.backend.team).size == 1:
+    if (group := feed.backend.group).size == 1:
         return
     facts = {
         "the number of rows": feed.rows,
@@ -68,10 +68,10 @@ def agree_on_data(feed: Feed, steps: int | None) -> None:
         "the number of batches": feed.steps,
         "the number of steps": steps,
     }
-    samples = team.meet("comparing the data", facts, _sample(feed) if isinstance(feed, ArrayFeed) else None)
+    samples = group.barrier("comparing the data", facts, _sample(feed) if isinstance(feed, ArrayFeed) else None)
     if not isinstance(feed, ArrayFeed):
-        sharing.share_seeds(team)  # so that sources which shuffle themselves make the same batches
-    elif team.is_chief and (others := [rank for rank, sample in samples.items() if sample != samples[0]]):
+        sharing.share_seeds(group)  # so that sources which shuffle themselves make the same batches
+    elif group.is_chief and (others := [rank for rank, sample in samples.items() if sample != samples[0]]):
         warnings.warn(
             f"The data of {named(others)} are not the chief's. Each worker takes its own rows, so give them all the "
             "same arrays: do not shard them, and seed any shuffling or splitting.",
@@ -101,39 +101,41 @@ def describe(tensors: Any) -> str:
 
 def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bool = False) -> list[_Status]:
     """Check that all workers are about to run the same step, and give it the same variables, unless one has `ended`."""
-    team = step.backend.team
+    group = step.backend.group
     own = _Status(sharing.changed(step.state), not step.has_run, spans.recorder.get() is not None, ended)
-    statuses: dict[int, _Status] = team.meet(doing, {**facts, "the model": step.fingerprint}, own if any(own) else None)
+    statuses: dict[int, _Status] = group.barrier(
+        doing, {**facts, "the model": step.fingerprint}, own if any(own) else None
+    )
     if not any(each.ended for each in statuses.values()):
-        sharing.share(team, step.state, {rank: each.changed for rank, each in statuses.items()})
+        sharing.share(group, step.state, {rank: each.changed for rank, each in statuses.items()})
         if step.has_run and any(each.is_new for each in statuses.values()):
-            with team.transport.committed():
+            with group.transport.committed():
                 step.reload()  # NCCL's graphs must be captured together
     return list(statuses.values())
 
 
 def run(step: Step) -> None:
     """Start a step that the other workers, if there are any, count on."""
-    with step.backend.team.transport.committed() if step.backend.team.size > 1 else nullcontext():
+    with step.backend.group.transport.committed() if step.backend.group.size > 1 else nullcontext():
         step.run()
 
 
 class Lockstep:
     """One pass over batches. The workers' hosts meet before and after they start each step; the devices run on."""
 
-    def __init__(self, watch: Watch, flag: str) -> None:
-        self._watch, self._team, self._model = watch, watch.feed.backend.team, watch.programs.model
+    def __init__(self, poller: ErrorPoller, flag: str) -> None:
+        self._poller, self._group, self._model = poller, poller.feed.backend.group, poller.programs.model
         self._flags = dict.fromkeys([flag, "stop_training"])
-        self._doing = f"at a {watch.mode} step"
+        self._doing = f"at a {poller.mode} step"
 
     def before_step(self, batch: Batch, step: Step) -> None:
-        statuses = agree_on_step(step, self._doing, {"the next batch": describe(batch.specs)}, self._watch.ended)
+        statuses = agree_on_step(step, self._doing, {"the next batch": describe(batch.specs)}, self._poller.ended)
         if any(each.ended for each in statuses):
-            self._watch.look()
+            self._poller.poll()
             return
         self._step, self._must_time = step, spans.recorder.get() is None and any(each.is_timed for each in statuses)
         if len(batch.rows) == 1:  # every worker computes this row, so it must be the very same
-            step.write_inputs(self._team.from_chief(self._doing, lambda: tree.flatten(batch.data.take(batch.rows))))
+            step.write_inputs(self._group.from_chief(self._doing, lambda: tree.flatten(batch.data.take(batch.rows))))
 
     def run(self) -> None:
         """If one worker times the step, all do, since that takes a graph of its own."""
@@ -141,12 +143,12 @@ class Lockstep:
             run(self._step)
 
     def after_step(self) -> None:
-        raised = [flag for flag in self._flags if getattr(self._model, flag)] + ["ended"] * self._watch.ended
-        for flag in {flag for flags in self._team.meet("after a step", news=raised).values() for flag in flags}:
+        raised = [flag for flag in self._flags if getattr(self._model, flag)] + ["ended"] * self._poller.ended
+        for flag in {flag for flags in self._group.barrier("after a step", payload=raised).values() for flag in flags}:
             if flag == "ended":  # one has seen a fault that all have
-                self._watch.look()
+                self._poller.poll()
             else:
                 setattr(self._model, flag, True)
 
     def after_batches(self) -> None:
-        self._team.meet(self._doing, {"the next batch": "none left"})
+        self._group.barrier(self._doing, {"the next batch": "none left"})

@@ -1,4 +1,4 @@
-"""Looking at a run's faults now and then, and putting them into words."""
+"""Polling the devices for a run's errors now and then, and putting those into words."""
 
 import math
 import time
@@ -8,13 +8,13 @@ import numpy as np
 
 from mirrored.training.checks.finite_state import NOT_FINITE
 from mirrored.training.checks.nan_check import losses_in
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.diagnosis import bad_rows
 from mirrored.training.data.feed import Batch, Feed
 
-# A look stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.
+# A poll stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.
 _SECONDS = 0.5
 _STEPS = 32
 _KEPT_BYTES = 128 << 20
@@ -24,14 +24,14 @@ _MEND_MODEL = "Scale the inputs and targets, or look for a division, logarithm o
 _MEND_TRAINING = "If training has diverged, lower the learning rate or set `clipnorm`."
 
 
-class Watch:
+class ErrorPoller:
     """For the runs of one mode in one call. If `lenient`, a loss that is not finite ends the run without an error."""
 
-    def __init__(self, programs: Compiled, mode: str, feed: Feed, lenient: bool = False) -> None:
+    def __init__(self, programs: ModelPrograms, mode: str, feed: Feed, lenient: bool = False) -> None:
         self.programs, self.mode, self.feed = programs, mode, feed
         self.ended = False
         self._lenient, self._has_warned = lenient, False
-        self._recent: list[Batch] = []  # since the last look
+        self._recent: list[Batch] = []  # since the last poll
 
     def start(self, first: int = 0) -> None:
         """Begin an epoch at its step `first`, or whatever else resets the metrics."""
@@ -39,19 +39,19 @@ class Watch:
         self.function = self.programs.function(self.mode)
         self.function.nan_check.reset()
         self._recent.clear()
-        self._seen, self._left, self._looked = 0, 1.0, time.monotonic()
+        self._seen, self._left, self._polled = 0, 1.0, time.monotonic()
 
     def admit(self, batch: Batch) -> None:
-        """Call this just before the batch's step starts, so that after a look the device has work at once."""
+        """Call this just before the batch's step starts, so that after a poll the device has work at once."""
         if self._left <= 0:
-            self.look()
+            self.poll()
         elif not self._recent:
             self._left = self._patience(batch)
         self._left -= 1
         self._recent.append(batch)
 
     def hurry(self, now: float) -> None:
-        if now - self._looked > _SECONDS:
+        if now - self._polled > _SECONDS:
             self._left = 0
 
     def _patience(self, batch: Batch) -> float:
@@ -59,8 +59,8 @@ class Watch:
             return _STEPS if self.feed.backend.devices[0].kind == "cpu" else math.inf
         return min(_STEPS, _KEPT_BYTES // max(1, len(batch.rows) * sum(batch.row_bytes)))
 
-    def look(self) -> None:
-        """Raise the first fault since the last look, if there was one. This waits for the devices."""
+    def poll(self) -> None:
+        """Raise the first fault since the last poll, if there was one. This waits for the devices."""
         if not self._recent:
             return
         nan_check, fault = self.function.nan_check, self.function.faults.take()
@@ -69,7 +69,7 @@ class Watch:
         if fault:
             self._report_fault(fault, nan_check.steps())
         self._seen += len(self._recent)
-        self._left, self._looked = self._patience(self._recent[-1]), time.monotonic()
+        self._left, self._polled = self._patience(self._recent[-1]), time.monotonic()
         self._recent.clear()
 
     def _batch(self, number: int) -> Batch | None:
@@ -98,7 +98,7 @@ class Watch:
 
     def _model_advice(self, batch: Batch | None, number: int) -> str:
         """The fault has voided every step since, so the variables are still those that the bad step began with."""
-        is_alone = self.feed.backend.team.size == 1
+        is_alone = self.feed.backend.group.size == 1
         cause = self.function.cause_of_nan(batch.data.take(batch.rows)) if batch and is_alone else ""
         has_trained = number or int(getattr(self.programs.model.optimizer, "iterations", 1)) or "optimizer" in cause
         sentences = "The batch's data are finite.", cause, _MEND_MODEL, _MEND_TRAINING if has_trained else ""

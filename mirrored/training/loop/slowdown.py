@@ -14,7 +14,7 @@ from mirrored.devices.interconnect import Topology
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
 from mirrored.training.loop.batches import Collect
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.polling import ErrorPoller
 
 _SETTLING_SECONDS = 0.25  # a shorter fit loses too little to matter
 _WINDOWS, _WINDOW_STEPS = 3, 4
@@ -27,12 +27,12 @@ _judged: WeakSet[Function] = WeakSet()
 class SlowdownCheck:
     """Times a few of a fit's steps, once for each compiled model. It runs nothing, so the rest is estimated."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._devices = watch, watch.programs.placement.devices
+    def __init__(self, poller: ErrorPoller) -> None:
+        self._poller, self._devices = poller, poller.programs.placement.devices
         self._started: float | None = None
         self._times: list[float] = []  # between windows of steps
         self._steps = 0
-        self._cycle = int(getattr(watch.programs.model.optimizer, "gradient_accumulation_steps", None) or 1)
+        self._cycle = int(getattr(poller.programs.model.optimizer, "gradient_accumulation_steps", None) or 1)
         self._window = -(-_WINDOW_STEPS // self._cycle) * self._cycle
 
     def after(self, collect: Collect) -> Collect:
@@ -42,7 +42,7 @@ class SlowdownCheck:
 
         def both(step: Step, rows: int) -> None:
             collect(step, rows)
-            if len(self._times) <= _WINDOWS and self._watch.function not in _judged:
+            if len(self._times) <= _WINDOWS and self._poller.function not in _judged:
                 self._count(step, rows)
 
         return both
@@ -51,17 +51,17 @@ class SlowdownCheck:
         self._started = self._started or time.perf_counter()
         self._steps += 1
         is_due = self._steps >= self._window and time.perf_counter() - self._started >= _SETTLING_SECONDS
-        if not is_due or rows < (self._watch.feed.batch_size or 0):
+        if not is_due or rows < (self._poller.feed.batch_size or 0):
             return
         step.backend.synchronize()
         self._times.append(time.perf_counter())
         if len(self._times) > _WINDOWS:
-            _judged.add(self._watch.function)
+            _judged.add(self._poller.function)
             self._judge(step.program, rows, min(b - a for a, b in pairwise(self._times)) / self._window)
         self._steps = 0
 
     def _judge(self, program: Program, rows: int, measured: float) -> None:
-        function = self._watch.function
+        function = self._poller.function
         topology = links.usable(function.placement)
         seconds = _kernel_seconds(program, topology)
         own = _own_seconds(program, topology, seconds, measured, self._cycle)

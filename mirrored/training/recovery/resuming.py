@@ -19,9 +19,9 @@ from mirrored.runtime.step import Step
 from mirrored.saving.state import counters, metric_variables
 from mirrored.training.data.feed import Batch
 from mirrored.training.loop.batches import read_logs
-from mirrored.training.loop.epochs import Course, Position, Validation
-from mirrored.training.loop.interrupts import Notice
-from mirrored.training.loop.polling import Watch
+from mirrored.training.loop.epochs import Position, Recovery, Validation
+from mirrored.training.loop.interrupts import StopSignals
+from mirrored.training.loop.polling import ErrorPoller
 from mirrored.training.recovery.backups import Backup, States
 from mirrored.training.recovery.shared_backups import SharedBackup, chiefs_options
 from mirrored.variables import Variable
@@ -31,45 +31,49 @@ _under_way: dict[Path, list[Any]] = {}
 
 
 @contextmanager
-def course_of(
-    watch: Watch, start: Position, steps_per_epoch: int | None, validation: Validation | None, hooks: CallbackList
-) -> Iterator[Course]:
+def recovery_for(
+    poller: ErrorPoller,
+    start: Position,
+    steps_per_epoch: int | None,
+    validation: Validation | None,
+    hooks: CallbackList,
+) -> Iterator[Recovery]:
     options = [callback for callback in hooks._members() if isinstance(callback, BackupAndRestore)]
     if len(options) > 1:
         raise ValueError(f"`callbacks` can hold one BackupAndRestore, but holds {len(options)}.")
-    if watch.feed.backend.team.size > 1:
-        options = chiefs_options(options, watch.feed.backend.team)
+    if poller.feed.backend.group.size > 1:
+        options = chiefs_options(options, poller.feed.backend.group)
     if not options:
-        yield Course(start)
+        yield Recovery(start)
         return
-    course = _BackedUpCourse(options[0], watch, start, steps_per_epoch, validation, hooks)
-    with course.notice:
-        yield course
-    if course.is_told_to_stop():
-        course.notice.obey()  # before the backup goes: the script has not yet saved its result
-    course.backup.finish()
-    _under_way.pop(course.backup.path, None)
+    recovery = _BackupRecovery(options[0], poller, start, steps_per_epoch, validation, hooks)
+    with recovery.signals:
+        yield recovery
+    if recovery.is_told_to_stop():
+        recovery.signals.exit_if_received()  # before the backup goes: the script has not yet saved its result
+    recovery.backup.finish()
+    _under_way.pop(recovery.backup.path, None)
 
 
-class _BackedUpCourse(Course):
+class _BackupRecovery(Recovery):
     def __init__(
         self,
         options: BackupAndRestore,
-        watch: Watch,
+        poller: ErrorPoller,
         start: Position,
         steps_per_epoch: int | None,
         validation: Validation | None,
         hooks: CallbackList,
     ) -> None:
         super().__init__(start)
-        team = self._team = watch.feed.backend.team
-        self.backup, self.notice = SharedBackup(options, team) if team.size > 1 else Backup(options), Notice()
-        self._options, self._watch, self._validation, self._hooks = options, watch, validation, hooks
+        group = self._group = poller.feed.backend.group
+        self.backup, self.signals = SharedBackup(options, group) if group.size > 1 else Backup(options), StopSignals()
+        self._options, self._poller, self._validation, self._hooks = options, poller, validation, hooks
         self._model, self._callbacks = hooks.model, _by_name(hooks._members())
         self._plan = {
-            "the number of rows": watch.feed.rows,
-            "`batch_size`": watch.feed.batch_size,
-            "the number of batches": watch.feed.steps,
+            "the number of rows": poller.feed.rows,
+            "`batch_size`": poller.feed.batch_size,
+            "the number of batches": poller.feed.steps,
             "`steps_per_epoch`": steps_per_epoch and int(steps_per_epoch),
             "`shuffle`": start.seed is not None,
         }
@@ -101,24 +105,24 @@ class _BackedUpCourse(Course):
             if not self.start.step or self.start.epoch >= self._hooks.params["epochs"]:
                 self._restore()
             self._catch_up()
-            if self._hooks.params["verbose"] and self._team.is_chief:
+            if self._hooks.params["verbose"] and self._group.is_chief:
                 print(f"Resuming from {self.backup.path}, after {self.start.epoch} epochs and {self.start.step} steps.")
-        elif self._team.meet("opening the logs", news=bool(appending)):
+        elif self._group.barrier("opening the logs", payload=bool(appending)):
             # Without a backup of the start, rows written before the first real one would be there twice.
             for name, logger in appending.items():
                 if self._record and self._record["plan"] == self._plan and name in self._record["states"]:
                     logger._set_state(self._record["states"][name])
             self._back_up()
-        watches = [self._watch, *([self._validation.watch] if self._validation else [])]
-        _under_way[self.backup.path] = [watch.feed.source for watch in watches]
+        pollers = [self._poller, *([self._validation.poller] if self._validation else [])]
+        _under_way[self.backup.path] = [poller.feed.source for poller in pollers]
 
     def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Restoring only now undoes what `on_epoch_begin` has done for a second time, such as lowering the rate."""
-        specs = self._watch.feed.specs
+        specs = self._poller.feed.specs
         ahead = list(islice(batches, 1 if specs is None else 0))
         specs = ahead[0].specs if ahead else specs
         if specs is not None:  # metrics get their variables from the first trace
-            self._step = self._watch.programs.function("train").step_for(specs)
+            self._step = self._poller.programs.function("train").step_for(specs)
         self._restore()
         return chain(ahead, batches)
 
@@ -138,15 +142,15 @@ class _BackedUpCourse(Course):
         self._saved_at = monotonic()
 
     def _catch_up(self) -> None:
-        def is_new(watch: Watch) -> bool:
-            return all(watch.feed.source is not source for source in _under_way.get(self.backup.path, ()))
+        def is_new(poller: ErrorPoller) -> bool:
+            return all(poller.feed.source is not source for source in _under_way.get(self.backup.path, ()))
 
-        feed, epochs = self._watch.feed, range(self._first_epoch, self.start.epoch)
-        if is_new(self._watch):
+        feed, epochs = self._poller.feed, range(self._first_epoch, self.start.epoch)
+        if is_new(self._poller):
             endless = bool(self._plan["`steps_per_epoch`"])
             feed.catch_up(self._steps // feed.steps if endless and feed.steps else len(epochs), self._steps, endless)
-        if (validation := self._validation) and is_new(validation.watch):
-            feed, runs = validation.watch.feed, sum(validation.is_due(epoch + 1) for epoch in epochs)
+        if (validation := self._validation) and is_new(validation.poller):
+            feed, runs = validation.poller.feed, sum(validation.is_due(epoch + 1) for epoch in epochs)
             is_whole = not validation.steps or validation.steps >= (feed.steps or 0)
             feed.catch_up(runs if is_whole else 0, runs * (validation.steps or 0), endless=False)
 
@@ -172,7 +176,7 @@ class _BackedUpCourse(Course):
         every = self._options.save_freq
         is_due = self._is_urgent() or (not isinstance(every, str | timedelta) and self._steps % every == 0)
         if is_due and not self._model.stop_training:  # if it stops, the epoch's end is next
-            self.logs = read_logs(self._watch, step)  # this raises any fault that is still on the device
+            self.logs = read_logs(self._poller, step)  # this raises any fault that is still on the device
             self._back_up()
 
     def before_validation(self, logs: dict[str, Any]) -> None:
@@ -198,18 +202,18 @@ class _BackedUpCourse(Course):
     def _is_urgent(self) -> bool:
         every = self._options.save_freq
         is_old = isinstance(every, timedelta) and monotonic() - self._saved_at >= every.total_seconds()
-        return bool(self._team.meet("timing the backups", news=is_old or self.notice.received))
+        return bool(self._group.barrier("timing the backups", payload=is_old or self.signals.received))
 
     def is_told_to_stop(self) -> bool:
         """Whether a signal has come, to any worker."""
-        signals = self._team.meet("checking for signals", news=self.notice.received)
+        signals = self._group.barrier("checking for signals", payload=self.signals.received)
         if signals:
-            self.notice.received = signals[min(signals)]
+            self.signals.received = signals[min(signals)]
         return bool(signals)
 
     def _back_up(self) -> None:
         """And exit, if a signal asks for that."""
-        if self._watch.ended:  # the steps since the fault were void, so the position is past the weights
+        if self._poller.ended:  # the steps since the fault were void, so the position is past the weights
             return
         record = {
             "plan": self._plan,
@@ -222,10 +226,10 @@ class _BackedUpCourse(Course):
         self.backup.write(self._model, record, self._states(), self._running_sums())
         self._saved, self._saved_at = self._position, monotonic()
         if self.is_told_to_stop():
-            if self._team.is_chief:
-                name = signal.Signals(self.notice.received).name
+            if self._group.is_chief:
+                name = signal.Signals(self.signals.received).name
                 print(f"\n{name}: backed up to {self.backup.path}", file=sys.stderr)
-            self.notice.obey()
+            self.signals.exit_if_received()
 
     def _states(self) -> States:
         latest = History()  # it knows how to store logs of any kind

@@ -1,4 +1,4 @@
-"""What workers tell each other at a meeting, and the errors for when that does not agree."""
+"""What workers tell each other at a barrier, and the errors for when that does not agree."""
 
 import hashlib
 from collections import defaultdict
@@ -10,10 +10,10 @@ from mirrored.cluster.transport import named
 FAILING, EXITING = "failing", "at the end of the script"
 
 
-class Report(NamedTuple):
+class Message(NamedTuple):
     doing: str
     facts: dict[str, str]
-    news: Any
+    payload: Any
 
 
 def digest(*parts: object) -> int:
@@ -21,15 +21,15 @@ def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) + 1
 
 
-def discord(reports: list[Report]) -> Exception | None:
-    for rank, report in enumerate(reports):
-        if report.doing == FAILING:
-            is_value_error, text = report.news  # all see bad data, but one may be the first to look
+def disagreement(messages: list[Message]) -> Exception | None:
+    for rank, message in enumerate(messages):
+        if message.doing == FAILING:
+            is_value_error, text = message.payload  # all see bad data, but one may be the first to look
             return (ValueError if is_value_error else RuntimeError)(f"Worker {rank} has failed:\n\n{text}")
-    if len({report.doing for report in reports}) > 1:
-        return RuntimeError(astray(reports))
-    for name in dict.fromkeys(name for report in reports for name in report.facts):
-        values = [report.facts.get(name, "none") for report in reports]
+    if len({message.doing for message in messages}) > 1:
+        return RuntimeError(out_of_step(messages))
+    for name in dict.fromkeys(name for message in messages for name in message.facts):
+        values = [message.facts.get(name, "none") for message in messages]
         if len(set(values)) > 1:
             listed = "; ".join(f"{value} on {workers}" for value, workers in _grouped(values))
             return ValueError(
@@ -39,8 +39,8 @@ def discord(reports: list[Report]) -> Exception | None:
     return None
 
 
-def astray(reports: list[Report]) -> str:
-    places = "; ".join(f"{workers}: {doing}" for doing, workers in _grouped(report.doing for report in reports))
+def out_of_step(messages: list[Message]) -> str:
+    places = "; ".join(f"{workers}: {doing}" for doing, workers in _grouped(message.doing for message in messages))
     return (
         f"The workers are out of step ({places}). All must make the same calls to `fit`, `evaluate` and `predict`. "
         "For one to run a model alone, put its call inside `with strategy.devices[0]:`."

@@ -1,4 +1,4 @@
-"""Letting the other workers at a file only after the chief, who never waits for them."""
+"""The chief accesses a file before the other workers, and never waits for them."""
 
 import os
 from collections import Counter
@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mirrored.cluster.reports import digest
+from mirrored.cluster.messages import digest
 from mirrored.cluster.transport import Note, Transport, nap
 
 _ARRIVED = 0  # in a note, in place of a file's digest
 
 
-class Turns:
-    """The chief posts a note of each file that it is done with, which holds until the next meeting."""
+class ChiefFirst:
+    """The chief posts a note of each file that it is done with, which holds until the next barrier."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._is_chief = transport, transport.rank == 0
-        self._meetings = 0  # that are over
-        self._announced = -1  # the last meeting at which the chief has said that it is waiting
+        self._barriers = 0  # that are over
+        self._announced = -1  # the last barrier at which the chief has said that it is waiting
         self._notes: Counter[Note] = Counter()
 
     @contextmanager
     def take(self, action: str, path: Path) -> Iterator[None]:
-        note = self._meetings, digest(action, os.fspath(path))
+        note = self._barriers, digest(action, os.fspath(path))
         if not self._is_chief:
             self._transport.wait(lambda: self._has_come(note), f"to {action} {path}", idle=nap)
         try:
@@ -37,14 +37,14 @@ class Turns:
                 self._transport.post(note)
 
     def idle(self) -> None:
-        """For a long wait at a meeting. Its cause may be a worker that waits for a file which the chief has skipped."""
-        if self._is_chief and self._announced < self._meetings:
-            self._announced = self._meetings
-            self._transport.post((self._meetings, _ARRIVED))
+        """For a long wait at a barrier. Its cause may be a worker that waits for a file which the chief has skipped."""
+        if self._is_chief and self._announced < self._barriers:
+            self._announced = self._barriers
+            self._transport.post((self._barriers, _ARRIVED))
         nap()
 
-    def after_meeting(self) -> None:
-        self._meetings += 1
+    def after_barrier(self) -> None:
+        self._barriers += 1
         if not self._is_chief:
             self._read_notes()
 
@@ -53,9 +53,9 @@ class Turns:
         if self._notes[note]:
             self._notes[note] -= 1
             return True
-        return bool(self._notes[self._meetings, _ARRIVED])
+        return bool(self._notes[self._barriers, _ARRIVED])
 
     def _read_notes(self) -> None:
         self._notes.update(self._transport.notes())
-        for note in [note for note in self._notes if note[0] < self._meetings]:
+        for note in [note for note in self._notes if note[0] < self._barriers]:
             del self._notes[note]

@@ -11,7 +11,7 @@ _PIECE = 1 << 20
 _READERS = 4
 
 
-class Window(io.RawIOBase):
+class FileSlice(io.RawIOBase):
     """`size` bytes of the seekable `file`, from `start` on.
 
     HDF5 cannot recover from a failed write: it may crash the process later. So the first failure is kept

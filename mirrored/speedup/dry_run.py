@@ -20,20 +20,20 @@ from mirrored.optimizers.optimizer import Optimizer
 from mirrored.optimizers.slots import Slots
 from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
-from mirrored.training.compiled import Compiled
+from mirrored.training.compiled import ModelPrograms
 from mirrored.training.data.arrays import Data, Field
 
 _ROUNDS, _ROUND_SECONDS = 3, 0.05
 
 
-class Rehearsal:
+class DryRun:
     """The training step on one `batch`, a nest of arrays, compiled for `topology` with the options of `placement`."""
 
     def __init__(self, model: Any, batch: Any, placement: Placement, topology: Topology) -> None:
         parts = batch if isinstance(batch, tuple) else (batch,)
         data = Data(tree.map_structure(lambda x: Field("x", x, STRING if x.dtype == object else x.dtype.name), parts))
         with _unspoilt(model) as traced:
-            programs = Compiled(traced, placement)
+            programs = ModelPrograms(traced, placement)
             data = programs.preparer("train")(data)
             self._plan = programs.function("train").loadable_for(data.specs(len(data)), topology)
         self._arrays: list[Array] = tree.flatten(data.take(range(len(data))))
@@ -42,10 +42,10 @@ class Rehearsal:
     @property
     def mix(self) -> list[tuple[Program, float]]:
         """Each program that training runs, and its share of the steps. Those that only accumulate have their own."""
-        if not (lull := self._plan.lull):
+        if not (accumulate_only := self._plan.accumulate_only):
             return [(self.program, 1.0)]
-        light = math.prod(1 - 1 / steps for _, steps in lull.cycles)
-        return [(self.program, 1 - light), (lull.program, light)]
+        light = math.prod(1 - 1 / steps for _, steps in accumulate_only.cycles)
+        return [(self.program, 1 - light), (accumulate_only.program, light)]
 
     def load(self, program: Program, devices: Sequence[Device]) -> Step:
         """The whole program or a part of it, ready to run on a device for each of its replicas."""
