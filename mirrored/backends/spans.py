@@ -10,7 +10,7 @@ from mirrored.devices.device import Device
 
 
 class Span(NamedTuple):
-    """Instructions of one lane that were launched together. Times are in seconds from the start of the program."""
+    """Instructions of one stream that were launched together. Times are in seconds from the start of the program."""
 
     positions: tuple[int, ...]
     start: float

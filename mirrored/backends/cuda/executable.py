@@ -38,9 +38,9 @@ class Executable:
     ) -> None:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
         self._calls = list(plan_calls(program, self._address, self._library_call))
-        lanes = dict.fromkeys([Lane(0), *(lane for lane, _ in self._calls)])
-        self._streams = {lane: Stream(queues[lane.replica].context) for lane in lanes}
-        self._scratch = {lane: self._reserve_scratch(lane, workspace) for lane in lanes}
+        stream_ids = dict.fromkeys([Lane(0), *(stream_id for stream_id, _ in self._calls)])
+        self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
+        self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}
         self._kernels = self._load_kernels()
         self._graph = self._capture(self._enqueue)
 
@@ -54,7 +54,7 @@ class Executable:
             runs.append(spans.Run(self._program, tuple(q.context.device for q in self._queues), self._run_timed()))
 
     def _run_timed(self) -> list[spans.Span]:
-        """The pause lets the host get ahead, as it is in a fit, so that no lane is seen waiting for its launches."""
+        """The pause lets the host get ahead, as it is in a fit, so that no stream is seen waiting for its launches."""
         graph, first = self._timed_graph, self._queues[0]
         pause = handwritten.pause(_PAUSE_CYCLES_A_CALL * len(self._calls))
         load_sources(first.context, [pause.source])
@@ -99,19 +99,23 @@ class Executable:
     def _settings_for(self, instruction: Instruction) -> Settings:
         return self._settings
 
-    def _reserve_scratch(self, lane: Lane, workspace: Workspace) -> driver.DeviceMemory:
+    def _reserve_scratch(self, stream_id: Lane, workspace: Workspace) -> driver.DeviceMemory:
         needs = [
             call.scratch_bytes
             for at, call in self._calls
-            if at == lane and isinstance(call, KernelLaunch | LibraryCall)
+            if at == stream_id and isinstance(call, KernelLaunch | LibraryCall)
         ]
-        scratch = workspace.reserve(lane.replica, Slot("scratch", lane.stream), COUNTER_BYTES + max(needs, default=0))
-        self._queues[lane.replica].zero(scratch.address, COUNTER_BYTES)
+        scratch = workspace.reserve(
+            stream_id.replica, Slot("scratch", stream_id.stream), COUNTER_BYTES + max(needs, default=0)
+        )
+        self._queues[stream_id.replica].zero(scratch.address, COUNTER_BYTES)
         return scratch
 
     def _load_kernels(self) -> dict[tuple[Context, str, str], driver.Kernel]:
         wanted = {
-            (self._streams[lane].context, c.source, c.name) for lane, c in self._calls if isinstance(c, KernelLaunch)
+            (self._streams[stream_id].context, c.source, c.name)
+            for stream_id, c in self._calls
+            if isinstance(c, KernelLaunch)
         }
         binaries: dict[tuple[int, int], dict[str, bytes]] = defaultdict(dict)
         for context in {queue.context for queue in self._queues}:
@@ -129,7 +133,7 @@ class Executable:
             warnings.warn(
                 f"The driver would not capture the step ({error}), so it runs as slower, plain launches.", stacklevel=2
             )
-            self._streams = {lane: Stream(stream.context) for lane, stream in self._streams.items()}
+            self._streams = {stream_id: Stream(stream.context) for stream_id, stream in self._streams.items()}
             return None
 
     def _enqueue_timed(self, origin: Stream, captured: bool) -> list[Event]:
@@ -137,15 +141,15 @@ class Executable:
         return self._enqueue(origin, self._stopwatch)
 
     def _enqueue(self, origin: Stream, stopwatch: Stopwatch | None = None) -> list[Event]:
-        """Fork every lane from `origin`, issue the calls, and join the lanes again. Returns the events."""
+        """Fork every stream from `origin`, issue the calls, and join the streams again. Returns the events."""
         start = origin.record()
         for stream in self._streams.values():
             stream.wait(start)
         events: dict[int, Event] = {}
-        for lane, call in self._calls:
+        for stream_id, call in self._calls:
             if stopwatch:
-                stopwatch.note(lane, call)
-            self._issue(call, self._streams[lane], self._scratch[lane].address, events)
+                stopwatch.note(stream_id, call)
+            self._issue(call, self._streams[stream_id], self._scratch[stream_id].address, events)
         ends = [stream.record() for stream in self._streams.values()]
         for end in ends:
             origin.wait(end)

@@ -33,7 +33,7 @@ class WaitEvent(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Issues nothing. The lane's calls since its last `Finished` carry out these instructions."""
+    """Issues nothing. The stream's calls since its last `Finished` carry out these instructions."""
 
     positions: tuple[int, ...]
 
@@ -47,22 +47,22 @@ def plan_calls(program: Program, address: Address, library: Library) -> Iterator
     awaited = {position for instruction in program.instructions for position in instruction.waits}
     groups: dict[Lane, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
 
-    def finish_group(lane: Lane) -> list[tuple[Lane, StreamCall]]:
-        return [(lane, call) for call in groups.pop(lane).calls()] if lane in groups else []
+    def finish_group(stream_id: Lane) -> list[tuple[Lane, StreamCall]]:
+        return [(stream_id, call) for call in groups.pop(stream_id).calls()] if stream_id in groups else []
 
     for position, instruction in enumerate(program.instructions):
-        lane, work = instruction.lane, _work(instruction, address, library)
-        if isinstance(work, list) or instruction.waits or groups[lane].conflicts_with(instruction):
-            yield from finish_group(lane)
-        yield from ((lane, WaitEvent(other)) for other in instruction.waits)
+        stream_id, work = instruction.lane, _work(instruction, address, library)
+        if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(instruction):
+            yield from finish_group(stream_id)
+        yield from ((stream_id, WaitEvent(other)) for other in instruction.waits)
         if isinstance(work, list):
-            yield from ((lane, call) for call in (*work, Finished((position,))))
+            yield from ((stream_id, call) for call in (*work, Finished((position,))))
         else:
-            groups[lane].add(position, work)
+            groups[stream_id].add(position, work)
         if position in awaited:
-            yield from (*finish_group(lane), (lane, RecordEvent(position)))
-    for lane in list(groups):
-        yield from finish_group(lane)
+            yield from (*finish_group(stream_id), (stream_id, RecordEvent(position)))
+    for stream_id in list(groups):
+        yield from finish_group(stream_id)
 
 
 def _work(instruction: Instruction, address: Address, library: Library) -> list[StreamCall] | generated.Task:

@@ -23,18 +23,18 @@ class Stopwatch:
             if stream.context is not origin.context and stream.context not in self._trips:
                 self._trips[stream.context] = self._round_trip(origin, stream)
         self._start = self._stamp(origin)
-        self._latest: dict[Lane, Event] = {}  # of the lanes that have not waited since
+        self._latest: dict[Lane, Event] = {}  # of the streams that have not waited since
         self._spans: list[tuple[tuple[int, ...], Event, Event]] = []
 
-    def note(self, lane: Lane, call: StreamCall) -> None:
+    def note(self, stream_id: Lane, call: StreamCall) -> None:
         """Just before the call is issued."""
         if isinstance(call, WaitEvent):
-            self._latest.pop(lane, None)
-        elif lane not in self._latest and not isinstance(call, RecordEvent):
-            self._latest[lane] = self._stamp(self._streams[lane])
+            self._latest.pop(stream_id, None)
+        elif stream_id not in self._latest and not isinstance(call, RecordEvent):
+            self._latest[stream_id] = self._stamp(self._streams[stream_id])
         if isinstance(call, Finished):
-            start, self._latest[lane] = self._latest[lane], self._stamp(self._streams[lane])
-            self._spans.append((call.positions, start, self._latest[lane]))
+            start, self._latest[stream_id] = self._latest[stream_id], self._stamp(self._streams[stream_id])
+            self._spans.append((call.positions, start, self._latest[stream_id]))
 
     def read(self) -> list[Span]:
         """Once the program has finished."""

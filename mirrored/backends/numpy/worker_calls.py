@@ -21,9 +21,9 @@ def worker_calls(
     under_way: dict[Lane, Callable[[], bool]] = {}
 
     def advance(needed: set[Lane]) -> None:
-        for lane, is_done in list(under_way.items()):
-            if is_done() or lane in needed:  # MPI moves on only when it is asked
-                transport.wait(under_way.pop(lane), "in a step")
+        for stream_id, is_done in list(under_way.items()):
+            if is_done() or stream_id in needed:  # MPI moves on only when it is asked
+                transport.wait(under_way.pop(stream_id), "in a step")
 
     def call_for(instruction: Instruction) -> _Call:
         needed = {instruction.lane, *(program.instructions[other].lane for other in instruction.waits)}
