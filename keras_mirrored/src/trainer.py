@@ -14,6 +14,7 @@ from keras.src.trainers.trainer import BaseTrainer
 
 from keras_mirrored.src.callbacks import Relay
 from keras_mirrored.src.data import Source
+from keras_mirrored.src.onnx_export import export
 from keras_mirrored.src.runner import Runner
 from mirrored import function, seeds
 from mirrored.graph.tensor import Tensor
@@ -22,6 +23,11 @@ from mirrored.tape import GradientTape
 
 class Trainer(BaseTrainer):
     """The base of `keras.Model`. Its steps see the whole batch, and are traced once for each shape of it."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__bases__:  # `keras.Model`, whose own method would hide one that it inherited
+            cls.export = export
 
     def __init__(self) -> None:
         super().__init__()

@@ -7,10 +7,12 @@ earlier tensors (`formulas`), which the exported model evaluates as it runs (`bu
 
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mirrored.exporting.signature import inputs_of
+from mirrored.layers.context import current_layer_name
 from mirrored.saving import atomic
 from mirrored.saving.persistence import _group_of
 
@@ -24,8 +26,9 @@ def export_model(
     verbose: bool | None = None,
     input_signature: Any = None,
     opset_version: int | None = None,
+    current_layer: Callable[[], str] = current_layer_name,
 ) -> None:
-    """`Model.export`, for a model of ours or of Keras on our back end."""
+    """`Model.export`, for a model of ours or of Keras on our back end. Errors name the `current_layer()`."""
     if format != "onnx":
         raise ValueError(f'`format` must be "onnx", but got {format!r}. Other runtimes convert from that.')
     try:
@@ -41,7 +44,7 @@ def export_model(
         with atomic.replacing(path) as temporary:
             try:
                 inputs = inputs_of(model, input_signature)
-                content = to_onnx(model, inputs, opset_version)
+                content = to_onnx(model, inputs, opset_version, current_layer)
             except ValueError as error:
                 raise ValueError(f"Cannot export model {model.name!r}: {error}") from error
             temporary.write_bytes(content)

@@ -1,6 +1,7 @@
 """From a model to the bytes of an ONNX file."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,12 +27,13 @@ _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 _LONGEST_SWEEP = 64
 
 
-def to_onnx(model: Any, inputs: Inputs, opset: int | None) -> bytes:
+def to_onnx(model: Any, inputs: Inputs, opset: int | None, current_layer: Callable[[], str]) -> bytes:
     opset = OPSET if opset is None else opset
     if not isinstance(opset, int) or not OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise ValueError(f"`opset_version` must be from {OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}.")
     _check_size(sum(math.prod(w.shape) * dtypes.ITEMSIZE[dtypes.widened(str(w.dtype))] for w in model.weights))
-    sampler = Sampler(inputs, partial(trace_model, model, inputs.nest, supported={*RULES, *control.RULES}))
+    supported = {*RULES, *control.RULES}
+    sampler = Sampler(inputs, partial(trace_model, model, inputs.nest, supported, current_layer))
     converter = _Converter(model, inputs, sampler)
     if (period := max(converter.builder.periods)) > 1:
         sampler.sweep(min(period, _LONGEST_SWEEP))
@@ -120,10 +122,11 @@ class _Converter:
         ONNX has no way to raise, so a failed check reads past the end of a table, in a node named by the message.
         """
         b = self.builder
-        if not worst_values:
+        pairs = zip(worst_values, self._sample.messages, strict=True)
+        if not (checks := [(worst, message) for worst, message in pairs if b.arrays.get(worst) != -math.inf]):
             return y
         shape = b.add("Shape", y)
-        for number, (worst, message) in enumerate(zip(worst_values, self._sample.messages, strict=True)):
+        for number, (worst, message) in enumerate(checks):
             failed = b.cast(b.add("Greater", worst, b.constant(-math.inf, "float64")), "bool", "int64")
             name = f"Check {number}: {message.replace('{value}', '(a value)')}"
             shape = b.add("Add", shape, b.add("Gather", b.constant([0]), failed, name=name))

@@ -9,6 +9,7 @@ import numpy as np
 
 from mirrored import ops
 from mirrored.graph import dtypes
+from mirrored.graph.control.body import NO_FAULT
 from mirrored.graph.custom import with_gradient
 from mirrored.graph.indexing import take
 from mirrored.graph.normalization import widen
@@ -85,6 +86,7 @@ _RULES: dict[str, Callable[..., Tensor | None]] = {
 }
 # By the name of a primitive: its results in other terms, or None where it can stay.
 LOWERINGS = {name: _one_result(rule) for name, rule in _RULES.items()}
+LOWERINGS["print"] = lambda *operands, template: [NO_FAULT]  # `debug.print` is left out
 
 
 # Ops whose usual trace has more nodes, or other tables, for a longer axis

@@ -1,6 +1,6 @@
 """One trace of a model, as a graph that holds only what its results need, and only primitives with an ONNX rule."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from mirrored.graph.primitive import Kind
 from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Shape, Tensor, as_tensor
 from mirrored.graph.trace import GENERAL, ScratchTrace, Trace, tracing
-from mirrored.layers.context import enclosing_call, setting
+from mirrored.layers.context import setting
 from mirrored.ops.dispatch import substitutes
 
 _MEANINGS = {
@@ -43,17 +43,22 @@ class Sample:
         return f"layer {self.layers[node]!r}" if node in self.layers else "it"
 
 
+@dataclass
 class _Trace(Trace):
     """Notes which layer records each node."""
 
+    current_layer: Callable[[], str] = str
+
     def record(self, *args: Any, **attrs: Any) -> Node:
-        node, call = super().record(*args, **attrs), enclosing_call.get()
-        if call is not None and call.layer is not None:
-            self.notes[GENERAL][node] = call.layer.name
+        node = super().record(*args, **attrs)
+        if name := self.current_layer():
+            self.notes[GENERAL][node] = name
         return node
 
 
-def trace_model(model: Any, nest: Any, shapes: Sequence[Shape], supported: Collection[str]) -> Sample:
+def trace_model(
+    model: Any, nest: Any, supported: Collection[str], current_layer: Callable[[], str], shapes: Sequence[Shape]
+) -> Sample:
     """`nest` gives the form of the inputs and their dtypes, and `supported` the primitives that may stay."""
 
     def run(trace: Trace) -> Sample:
@@ -70,7 +75,7 @@ def trace_model(model: Any, nest: Any, shapes: Sequence[Shape], supported: Colle
         _refuse_state(sample, trace)
         return sample
 
-    return with_unrolling_fallback(lambda: _Trace(notes={GENERAL: {}}), run)
+    return with_unrolling_fallback(lambda: _Trace(notes={GENERAL: {}}, current_layer=current_layer), run)
 
 
 def _refuse_state(sample: Sample, trace: Trace) -> None:
@@ -153,7 +158,7 @@ class _Pruner:
         except NotImplementedError:
             results = None
         if results is None and name not in self._supported:
-            meaning = _MEANINGS.get(name.removesuffix("_3d"), f"uses `{name}`")
+            meaning = _MEANINGS.get(name.removesuffix("_3d"), f"uses `{node.attrs.get('call', name)}`")
             raise UnsupportedError(f"{self._sample.origin(node)} {meaning}, which cannot be written in ONNX.")
         if node in self._sample.layers:
             self._sample.layers.update(dict.fromkeys(trace.nodes, self._sample.layers[node]))

@@ -35,6 +35,12 @@ weight_limit: ContextVar[int | None] = ContextVar("weight_limit", default=None)
 _eager_losses: MutableMapping[Any, list[Tensor]] = WeakKeyDictionary()
 
 
+def current_layer_name() -> str:
+    """That of the innermost layer whose call is in progress, or "" if there is none."""
+    call = enclosing_call.get()
+    return call.layer.name if call and call.layer is not None else ""
+
+
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     previous = variable.set(value)

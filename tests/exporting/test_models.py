@@ -121,6 +121,11 @@ def test_a_subclass_exports_for_what_it_was_called_with(rng, tmp_path):
     assert_agree(exported(model, tmp_path), model, np.tile(x, (3, 1)))
 
 
+def test_printing_is_left_out(tmp_path):
+    model = Function(lambda x: mirrored.debug.print("{}", x) or -x)
+    assert op_types(exported(model, tmp_path, input_signature=[np.ones((2, 3))]).proto.graph) == {"Neg", "Identity"}
+
+
 def test_mixed_precision_exports_in_float32(rng, tmp_path):
     def make():
         x = Input((None, 8))
