@@ -65,14 +65,16 @@ def memory() -> None:
 
 
 def largest() -> None:
-    limit, sizes = 22 * GB, iter(SIZES)  # the rest is for CUDA itself, scratch memory and the data
-    best, model = 0, gpt(*next(sizes))
+    limit = 22 * GB  # the rest is for CUDA itself, scratch memory and the data
+    counts = [12 * blocks * width**2 + WORDS * width for blocks, width in SIZES]
     for cards in (1, 2, 4, 8):
+        # A parameter takes 18 bytes with its 16-bit copy, its gradient and Adam's state, so larger ones cannot fit.
+        at = sum(18 * count <= cards * limit for count in counts) - 1
         with MirroredStrategy(mirrored.list_devices()[:1], shard_weights=True, recompute=True):
-            while model.plan(cards, f"{cards}xpcie4").bytes_per_device <= limit:
-                best, model = model.count_params(), gpt(*next(sizes))
+            while gpt(*SIZES[at]).plan(cards, f"{cards}xpcie4").bytes_per_device > limit:
+                at -= 1
         print(
-            f"{cards} cards: {best / 1e9:.1f} billion parameters fit, {model.count_params() / 1e9:.1f} do not",
+            f"{cards} cards: {counts[at] / 1e9:.1f} billion parameters fit, {counts[at + 1] / 1e9:.1f} do not",
             flush=True,
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import attrgetter
 from typing import Any, ClassVar, cast
@@ -22,6 +23,21 @@ from mirrored.serialization import serialize
 _WEIGHT_OPTIONS = [f"{w}_{o}" for w in ("kernel", "bias") for o in ("initializer", "regularizer", "constraint")]
 
 
+@dataclass
+class _AsMatrix:
+    """An initializer takes its fans from the shape, so it must see a kernel as the matrix that it is."""
+
+    initializer: Any
+    matrix: tuple[int, int]
+
+    def __call__(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return ops.reshape(self.initializer(self.matrix, dtype=dtype), shape)
+
+    @property
+    def _repeats(self) -> bool:
+        return getattr(self.initializer, "_repeats", False)
+
+
 class Projection(Affine):
     """Maps the trailing axes `source` to `target`, with a kernel of shape `(*source, *target)`."""
 
@@ -33,8 +49,7 @@ class Projection(Affine):
 
     def build(self, input_shape: Any) -> None:
         initializer, matrix = self.kernel_initializer, (math.prod(self.source), math.prod(self.target))
-        # An initializer takes its fans from the shape, so it must see the kernel as the matrix that it is.
-        self.kernel_initializer = lambda shape, dtype: ops.reshape(initializer(matrix, dtype=dtype), shape)
+        self.kernel_initializer = _AsMatrix(initializer, matrix)
         self._add_kernel_and_bias(self.source + self.target, self.target)
         self.kernel_initializer = initializer
 
