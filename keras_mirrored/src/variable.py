@@ -30,7 +30,7 @@ class Variable(KerasVariable, variables.Variable):
 
     def _initialize(self, value: Any) -> None:
         # Keras marks the state of metrics so. It may hold NaN, which would void a step if it were a weight's.
-        kind = variables.Tally if self.aggregation == "sum" else variables.Variable
+        kind = variables.NonRevertibleVariable if self.aggregation == "sum" else variables.Variable
         self._stored = kind(value, dtype=self._dtype, name=self.path)
         self.storage = self._stored.storage
 

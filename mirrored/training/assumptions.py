@@ -23,6 +23,9 @@ from mirrored.variables import Variable
 _MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
+_ARRAYS, _CONTAINERS = (np.ndarray, np.generic), (list, tuple, dict, set)
+_OPAQUE = Observed, Operators, type, types.ModuleType
+_SETTINGS = Configurable, types.SimpleNamespace, argparse.Namespace
 _MISSING = object()
 T = TypeVar("T")
 _tracing = threading.RLock()  # tracing builds layers, which two threads must not do at once
@@ -78,7 +81,7 @@ def reachable(value: Any, cls: type[T]) -> list[T]:
 
 
 def _contents(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | dict | set):
+    if isinstance(value, _CONTAINERS):
         return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
     return [value.__func__, value.__self__] if isinstance(value, types.MethodType) else _parts(value)
 
@@ -119,6 +122,8 @@ def _attributes(owner: Any, names: list[str], seen: set[int]) -> list[Any]:
 class _Same:
     """Equal for the very same object. Where it can, it does not keep that object alive."""
 
+    __slots__ = ("_id", "_kept")
+
     def __init__(self, value: Any) -> None:
         self._id = id(value)
         try:
@@ -128,6 +133,9 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self._id == other._id and self._kept() is other._kept()
+
+
+_AS_THEY_ARE = _PLAIN | {_Same, property}
 
 
 class _Anything:
@@ -152,13 +160,16 @@ def _without_scratch(before: Any, after: Any) -> Any:
 
 def _summary(value: Any, seen: set[int], depth: int) -> Any:
     """Something that compares equal for as long as `value` would give the same trace."""
-    if type(value) in _PLAIN or isinstance(value, _Same):
-        return type(value), value
-    if isinstance(value, np.ndarray | np.generic):
+    if (kind := type(value)) in _AS_THEY_ARE or (kind is types.FunctionType and _is_library(value)):
+        return kind, value
+    if isinstance(value, Variable):  # most of what is left, so it comes early
+        parts = value.trainable, value.autocast, value.regularizer, value.constraint
+        return _Same(value), [_summary(part, seen, depth - 1) for part in parts] if depth else []
+    if isinstance(value, _ARRAYS):
         if value.nbytes <= _MOST_BYTES:
             return value.shape, value.dtype, value.tobytes()
         return _Same(value), value.flat[:: (value.size // _MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
-    is_container = isinstance(value, list | tuple | dict | set)
+    is_container = isinstance(value, _CONTAINERS)
     if is_container and (len(value) > _MOST_ITEMS or not depth):
         return _Same(value), len(value)
     if is_container:
@@ -168,7 +179,7 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         return _summary(
             [value.__func__, used_by(value.__func__, first_parameter(value.__func__), value.__self__)], seen, depth
         )
-    if (id(value) in seen and not isinstance(value, Variable)) or not depth:
+    if id(value) in seen or not depth:
         return _Same(value)
     seen.add(id(value))
     return _Same(value), [_summary(part, seen, depth - 1) for part in _parts(value)]
@@ -176,17 +187,15 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
 
 def _parts(value: Any) -> list[Any]:
     """The values inside an object that may shape a trace. A layer has none here: its reads are recorded."""
-    if isinstance(value, Variable):
-        return [value.trainable, value.autocast, value.regularizer, value.constraint]
     if hasattr(type(value), "_trace_dependencies"):  # Keras's layers
         return value._trace_dependencies()
-    if isinstance(value, Observed | Operators | type | types.ModuleType):
+    if isinstance(value, _OPAQUE):
         return []
     if isinstance(value, types.FunctionType):
         return [] if _is_library(value) else [*_free_variables(value), value.__defaults__, value.__kwdefaults__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    holds_settings = isinstance(value, Configurable | types.SimpleNamespace | argparse.Namespace)
+    holds_settings = isinstance(value, _SETTINGS)
     if holds_settings or dataclasses.is_dataclass(value) or not _is_library(type(value)):
         return [part for name, part in getattr(value, "__dict__", {}).items() if name not in _BOOKKEEPING]
     return []
@@ -196,6 +205,7 @@ def _is_library(definition: Any) -> bool:
     return is_library_module(str(definition.__module__))
 
 
+@functools.cache
 def is_library_module(name: str) -> bool:
     """Whether it is ours, NumPy's, Keras's or Python's, and so not the user's."""
     package = name.partition(".")[0]

@@ -31,13 +31,20 @@ class EagerStep(Step):
     def run(self) -> None:
         pairs = zip(self._inputs, tree.flatten(self._specs), strict=True)
         inputs = [Tensor(x.shape, x.dtype, self.backend.read(0, block, x.shape, x.dtype)) for block, x in pairs]
+        self._trace(inputs).store()
+
+    def dry_run(self, batch: Any) -> None:
+        """Build what a first step builds, and change no variable."""
+        self._trace([Tensor(array.shape, array.dtype.name, array) for array in tree.flatten(batch)])
+
+    def _trace(self, inputs: list[Tensor]) -> EagerTrace:
         with running(trace := EagerTrace()):
             returned = self._body(tree.pack_like(self._specs, inputs))
             self.returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
             self._faults.guard(trace)
-        trace.store()
         self.outputs = [leaf for leaf in tree.flatten(self.returned) if isinstance(leaf, Tensor)]
         self._assigned = set(trace.assigned())
+        return trace
 
     def writes(self, storage: Storage) -> bool:
         return storage in self._assigned

@@ -94,6 +94,18 @@ def test_debug_print_prints_once_a_step(capsys):
     assert capsys.readouterr().out.split() == [f"{x.sum():.0f}" for x in np.split(X[:16], 2)]
 
 
+def test_an_eager_fit_resumes_in_mid_epoch(tmp_path):
+    def fit(folder, *others):
+        model = classifier()
+        model.run_eagerly = True
+        backup = callbacks.BackupAndRestore(tmp_path / folder, save_freq=1)
+        return trained(model, X, Y, callbacks=[backup, *others]).history.history
+
+    with pytest.raises(ZeroDivisionError):
+        fit("broken", callbacks.LambdaCallback(on_train_batch_end=lambda batch, _: 1 / (batch - 3)))
+    assert fit("broken") == fit("whole")
+
+
 def test_bad_data_change_nothing_eagerly_either():
     model, x = classifier(), X.copy()
     model.run_eagerly, x[19] = True, np.nan

@@ -72,6 +72,18 @@ def test_a_loop_learns_what_fit_does(backend, count, accumulation):
     assert_mirrored(model, count)
 
 
+@pytest.mark.parametrize("options", [{"shard_weights": True, "recompute": True}, {"batch_split": [1, 5, 2]}])
+def test_functions_share_a_model_under_any_strategy(options):
+    def results(strategy):
+        mirrored.utils.set_random_seed(3)
+        model = mirrored.Sequential([layers.Dense(600, "tanh"), layers.Dense(600, "tanh"), layers.Dense(3, "softmax")])
+        step, squash, forward = training_step(model, optimizers.SGD(0.01)), *map(mirrored.function, (ops.tanh, model))
+        with strategy:
+            return [np.asarray(result) for _ in range(2) for result in (step(squash(X), Y), forward(X))]
+
+    assert_close(results(mirrored.MirroredStrategy(["cpu"] * 3, **options)), results(replicas("cpu")))
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("rows", [1, 2, 7])
 def test_nests_and_whole_arguments(backend, count, rows, rng):

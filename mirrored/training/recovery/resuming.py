@@ -18,6 +18,7 @@ from mirrored.callbacks import BackupAndRestore, Callback, CallbackList, CSVLogg
 from mirrored.runtime.step import Step
 from mirrored.saving.state import counters, metric_variables
 from mirrored.training.data.feed import Batch
+from mirrored.training.eager_steps import EagerStep
 from mirrored.training.loop.batches import read_logs
 from mirrored.training.loop.epochs import Position, Recovery, Validation
 from mirrored.training.loop.interrupts import StopSignals
@@ -119,10 +120,12 @@ class _BackupRecovery(Recovery):
     def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Restoring only now undoes what `on_epoch_begin` has done for a second time, such as lowering the rate."""
         specs = self._poller.feed.specs
-        ahead = list(islice(batches, 1 if specs is None else 0))
+        ahead = list(islice(batches, 1 if specs is None or self._model.run_eagerly else 0))
         specs = ahead[0].specs if ahead else specs
         if specs is not None:  # metrics get their variables from the first trace
             self._step = self._poller.programs.function("train").step_for(specs)
+        if isinstance(self._step, EagerStep) and ahead:
+            self._step.dry_run(ahead[0].data.take(ahead[0].rows))
         self._restore()
         return chain(ahead, batches)
 
