@@ -7,6 +7,7 @@ from typing import Any
 
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
+from mirrored.compiler.checked_updates import reduce_checked_updates
 from mirrored.compiler.control.bodies import at_every_depth
 from mirrored.compiler.control.linearizing import linearize
 from mirrored.compiler.control.optimize import optimize_control_flow
@@ -85,8 +86,8 @@ def compile_graph(
         graph = _run(gather_weights, _run(shard_all_updates, graph))
     elif is_split and not topology._spans_processes:
         graph = _run(shard_updates, graph, Costs(topology))
-    for rewrite in (cheapen_checks, fuse_epilogues):
-        graph = _run_in_bodies_too(rewrite, graph)
+    graph = _run(reduce_checked_updates, _run_in_bodies_too(cheapen_checks, graph), policy != FASTEST)
+    graph = _run_in_bodies_too(fuse_epilogues, graph)
     if topology.names[0] != CPU.name:
         graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
     for rewrite in (make_dense, fuse):

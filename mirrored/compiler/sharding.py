@@ -182,7 +182,7 @@ class _Rewriter:
                 self.finish(node, layouts)
                 continue
             self.nodes.append(node)
-            large = [self.from_state.get(x) for x in node.inputs if x.size > 1]
+            large = [self.from_state.get(x) for x in node.inputs if not self.is_one_number(x)]
             if _is_pointwise(node) and large and all(large) and large[0]:
                 self.from_state[node.output] = large[0]
             # Now, so that nothing recurses far, and so that a gradient sets off as soon as it is made.
@@ -190,6 +190,11 @@ class _Rewriter:
                 if x in self.shards:
                     self.shard(x, self.shards[x])
         return self.graph.with_nodes(self.nodes)
+
+    def is_one_number(self, x: Tensor) -> bool:
+        """Or its broadcast, as the gradient of a penalty's sum is."""
+        node = self.makers.get(x)
+        return (node.inputs[0] if node and node.op is BROADCAST else x).size == 1
 
     def operand_layouts(self, node: Node) -> list[Sharded | None]:
         """For a node that can take its operands in shards: those that it should."""

@@ -1,0 +1,84 @@
+"""Checking the new values of variables for NaN without holding them in memory.
+
+A check reads all its tensors in one kernel, and no variable may change before it has. So new values that it looked at,
+such as moving averages and accumulated gradients, would all be in memory at once, beside the old ones. Here the check
+gets one number for each, from a kernel that computes the value and reduces it. The update then computes it again.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mirrored.compiler.graph import Graph
+from mirrored.compiler.layouts import Layout, Own, Sharded
+from mirrored.graph.elementwise import CAST
+from mirrored.graph.primitive import PRIMITIVES
+from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
+from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.tensor import Node, Tensor, constant
+
+_LEAST_BYTES = 2 << 20  # to write and read so many takes as long as one more kernel takes to start
+_LEAST_BYTES_IF_SHORT = 16 << 10
+
+
+def reduce_checked_updates(graph: Graph, is_memory_short: bool) -> Graph:
+    return _Reducer(graph, _LEAST_BYTES_IF_SHORT if is_memory_short else _LEAST_BYTES).run()
+
+
+class _Reducer:
+    def __init__(self, graph: Graph, least_bytes: int) -> None:
+        self.graph, self.nodes = graph, list[Node]()
+        self.state = {x for x, slot in graph.sources.items() if slot.kind == "state" and x.nbytes >= least_bytes}
+        self.updates = set[Tensor]()  # what follows from those variables element by element
+        self.repeatable: dict[Tensor, Node] = {}  # those, and what takes no more to read than its result would
+        self.order = {node: position for position, node in enumerate(graph.nodes)}
+
+    def run(self) -> Graph:
+        for node in self.graph.nodes:
+            if node.op in (ALL_FINITE, MAX_ABS):
+                self.add_check(node)
+                continue
+            self.nodes.append(node)
+            if node.op.is_elementwise and isinstance(self.graph.layouts.get(node.output), Sharded | None):
+                self.note(node)
+        return self.graph.with_nodes(self.nodes)
+
+    def note(self, node: Node) -> None:
+        y = node.output
+        large = {x for x in node.inputs if x.size == y.size}
+        if any(x in self.state or x in self.updates for x in large):
+            self.updates.add(y)
+        if y in self.updates or (y.size > 1 and len(large) <= 1 and not node.attrs.get("alone")):
+            self.repeatable[y] = node
+
+    def add_check(self, check: Node) -> None:
+        copies = self.copied([x for x in check.inputs if x in self.updates])
+        operands = tuple(self.peak(copies[x]) if x in self.updates else x for x in check.inputs)
+        self.nodes.append(Node(check.op, operands, check.outputs, check.attrs))
+
+    def copied(self, values: list[Tensor]) -> dict[Tensor, Tensor]:
+        """Compute the values again. Barriers keep fusion from sharing this work with the update."""
+        found, left = set[Node](), list(values)
+        while left:
+            if (node := self.repeatable.get(left.pop())) and node not in found:
+                found.add(node)
+                left += node.inputs
+        copies, layouts = dict[Tensor, Tensor](), self.graph.layouts
+        for node in sorted(found, key=self.order.__getitem__):
+            for x in node.inputs:
+                if x not in copies and x.size > 1:
+                    copies[x] = self.add(RESHAPE.name, [x], layouts.get(x), shape=x.shape, barrier=True)
+            operands = (copies.get(x, x) for x in node.inputs)
+            copies[node.output] = self.add(node.op.name, operands, layouts.get(node.output), **node.attrs)
+        return copies
+
+    def peak(self, x: Tensor) -> Tensor:
+        """The largest magnitude in each replica's part of `x`: NaN if it holds that, and 0 if it is empty."""
+        layout, dtype = self.graph.layouts.get(x), "float64" if x.dtype == "float64" else "float32"
+        wide = x if x.dtype == dtype else self.add(CAST.name, [x], layout, dtype=dtype)
+        own = layout and Own()
+        largest = self.add("max", [self.add("abs", [wide], layout)], own, axes=tuple(range(x.ndim)))
+        return self.add("maximum", [largest, constant(0, dtype)], own)
+
+    def add(self, name: str, operands: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
+        self.nodes.append(self.graph.new_node(PRIMITIVES[name], operands, layout, **attrs))
+        return self.nodes[-1].output
