@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from mirrored import tree
 from mirrored.graph.autodiff import differentiate
+from mirrored.graph.control.unrolling import NeedsUnrollingError
 from mirrored.graph.elementwise import cast, full
 from mirrored.graph.tensor import Node, Tensor, as_tensor
 from mirrored.graph.trace import Trace, active_trace, current_trace
@@ -57,6 +58,11 @@ class GradientTape:
 
     def _gradient(self, target: Any, sources: Any, output_gradients: Any) -> Any:
         targets, leaves = [as_tensor(leaf) for leaf in tree.flatten(target)], tree.flatten(sources)
+        if self._undo and not all(map(self._spans[-1][0].can_use, targets)):
+            raise NeedsUnrollingError(
+                "A GradientTape that was opened outside a loop cannot differentiate a value inside it. "
+                "Open the tape in the loop's body, or return the value from the loop."
+            )
         given = [None] * len(targets) if output_gradients is None else tree.flatten(output_gradients)
         seeds = [
             (y, full(y.shape, 1, y.dtype) if g is None else cast(g, y.dtype))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mirrored import GradientTape, Variable, ops, random
+from mirrored import GradientTape, Input, Sequential, Variable, layers, ops, random
 from mirrored.ops.scan import fori_loop, scan
 from tests.helpers import compiled, program_of
 
@@ -68,6 +68,13 @@ def collects_in_a_list(x):
     return ops.stack(seen)
 
 
+def unpacks_its_list(x):
+    seen = []
+    scan(lambda c, step: (seen.append(c * step) or c + step, None), x[0], x[:3])
+    first, second, third = seen
+    return first + second + third
+
+
 def branches_on_a_constant(x):
     return scan(lambda c, t: (c + x[int(t)] if t % 2 else -c, c), x[0], ops.arange(len(x)))[1]
 
@@ -82,7 +89,14 @@ def changes_dtype_in_every_step(x):
 
 @pytest.mark.parametrize(
     "body",
-    [counts_its_calls, collects_in_a_list, branches_on_a_constant, starts_from_an_integer, changes_dtype_in_every_step],
+    [
+        counts_its_calls,
+        collects_in_a_list,
+        unpacks_its_list,
+        branches_on_a_constant,
+        starts_from_an_integer,
+        changes_dtype_in_every_step,
+    ],
 )
 def test_python_that_needs_a_call_for_each_step_gets_it(body, rng):
     x = rng.normal(size=(9, 3)).astype("float32")
@@ -137,6 +151,24 @@ def test_second_derivatives_and_tables(rng):
     found = compiled(lambda *data: body(*data, 1), x, ids, count=2)
     for a, b in zip(found, compiled(lambda *data: body(*data, True), x, ids), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-14)
+
+
+def test_a_tape_that_is_open_around_a_body_sees_into_it(rng):
+    def body(x):
+        with GradientTape() as tape:
+            return scan(lambda c, _: (c * x, tape.gradient(c * x, x)), x * 1, length=3)[1]
+
+    x = rng.normal(size=4).astype("float32")
+    np.testing.assert_allclose(compiled(body, x), [2 * x, 3 * x**2, 4 * x**3], rtol=1e-6)
+
+
+def test_a_built_in_cells_activation_may_add_a_loss(rng):
+    activation = layers.ActivityRegularization(l2=0.5)
+    model = Sequential([Input((5, 2)), layers.SimpleRNN(3, activation=activation, return_sequences=True)])
+    model.compile("sgd", "mse")
+    x = rng.normal(size=(4, 5, 2))
+    y = model.predict(x, verbose=0)
+    assert model.evaluate(x, y, verbose=0) == pytest.approx(0.5 * np.sum(y**2) / len(x), rel=1e-5)
 
 
 def test_a_carry_that_no_loss_needs_adds_no_nan():

@@ -30,8 +30,8 @@ def with_unrolling_fallback(new_trace: Callable[[], Trace], run: Callable[[Trace
     trace = new_trace()
     try:
         return run(trace)
-    except Exception as error:
-        if isinstance(error, ValueError) or _ROLLED not in trace.notes:  # a bad shape would be bad either way
+    except Exception:  # of any kind: a list with too few items makes a ValueError, as a bad shape does
+        if _ROLLED not in trace.notes:
             raise
     trace = new_trace()
     trace.notes[_UNROLLS] = True

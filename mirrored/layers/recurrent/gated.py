@@ -83,6 +83,12 @@ class GatedCell(Layer):
         output, new = step(ops.squeeze(projected, 0), tree.flatten(states))
         return self._rounded(output), tree.pack_like(states, map(self._rounded, new))
 
+    @property
+    def _runs_users_code(self) -> bool:
+        """Whether an activation is a layer or a user's function, which may need a call for each step."""
+        own = (self.activation, getattr(self, "recurrent_activation", self.activation))
+        return not all(f is getattr(activations, getattr(f, "__name__", ""), None) for f in own)
+
     def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, CellStep]:
         """What (time, batch, features) inputs add to the gates, all at once, and the step that is left to do."""
         _, batch, features = xs.shape

@@ -149,19 +149,20 @@ class RNN(Recurrent):
         self, cell: Any, xs: Tensor, states: list[Tensor], mask: Tensor | None, training: bool | None, dtype: str
     ) -> loop.Outcome:
         method = type(cell).call if getattr(cell, "activity_regularizer", None) is None else None
+        scan = unrolled_scan if self.unroll else users_scan
         if method is GatedCell.call:  # which keeps its states in float32 all along the sequence
             cell.input_spec.check(Tensor(xs.shape[1:], xs.dtype))
             xs, step = cell._recurrence(xs, training)
-            return loop.run(loop.scan_once, step, xs, list(map(widen, states)), mask, dtype)
+            return loop.run(
+                scan if cell._runs_users_code else loop.scan_once, step, xs, list(map(widen, states)), mask, dtype
+            )
         if method is StackedRNNCells.call:  # each cell can do the whole sequence before the next one starts
             last_states = []
             for inner, own in cell._with_states(states):
                 xs, last_output, own = self._run_cell(inner, xs, own, mask, training, cell.compute_dtype)
                 last_states += own
             return loop.Outcome(xs, last_output, last_states)
-        return loop.run(
-            unrolled_scan if self.unroll else users_scan, loop.step_of(cell, training), xs, states, mask, dtype
-        )
+        return loop.run(scan, loop.step_of(cell, training), xs, states, mask, dtype)
 
     def _output(self, outcome: loop.Outcome, counted: Tensor | None, length: int) -> Tensor:
         y = ops.cast(outcome.outputs if self.return_sequences else outcome.last_output, self.compute_dtype)
