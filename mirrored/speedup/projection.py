@@ -11,7 +11,7 @@ import numpy as np
 from mirrored.backends import spans
 from mirrored.compiler import formula
 from mirrored.compiler.costs import instruction_seconds
-from mirrored.compiler.program import Instruction, Program, Slot
+from mirrored.compiler.program import HOST_CALL_SLOT, SELECTOR, Instruction, Program, Slot
 from mirrored.compiler.schedule import add_waits
 from mirrored.compiler.simulation import Network, simulate
 from mirrored.devices.device import Device
@@ -32,6 +32,7 @@ class Timing(NamedTuple):
 def project(dry_run: DryRun, program: Program, devices: Sequence[Device], network: Network) -> Timing:
     """The first replicas do their own work side by side, one on each of `devices`. The rest are taken to be alike."""
     devices = devices[: len(program.shards)]  # a worker's program has one
+    program = without_choices(program)
     step = dry_run.load(own_work(program, len(devices)), devices)
     whole = seconds_a_step(step)
     known = _seconds_by_role(step, whole)
@@ -42,6 +43,15 @@ def project(dry_run: DryRun, program: Program, devices: Sequence[Device], networ
         return known[role] if role in known else instruction_seconds(instruction, processor)
 
     return Timing(simulate(program, [seconds_for(*each) for each in _roles(program)], network), whole)
+
+
+def without_choices(program: Program) -> Program:
+    """With each branch and the body of each `while` once, and no part for the host. Made-up values cannot hang it."""
+    if not program.basic_blocks:
+        return program
+    hosts = (SELECTOR.slot.kind, HOST_CALL_SLOT)
+    kept = [i for i in program.instructions if not any(b.slot.kind in hosts for b in (*i.inputs, *i.outputs))]
+    return with_only(replace(program, basic_blocks=()), kept)
 
 
 def own_work(program: Program, replicas: int) -> Program:

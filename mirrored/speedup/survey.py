@@ -15,7 +15,7 @@ from mirrored.devices.interconnect import Topology
 from mirrored.distribute import MirroredStrategy
 from mirrored.models import Model
 from mirrored.speedup.dry_run import DryRun, seconds_a_step
-from mirrored.speedup.projection import Timing, own_work, project
+from mirrored.speedup.projection import Timing, own_work, project, without_choices
 from mirrored.speedup.report import Row, Scaling
 from mirrored.training.arguments import Reader
 from mirrored.training.loop.slowdown import exchange_advice
@@ -92,4 +92,6 @@ def _measure(dry_run: DryRun, program: Program, devices: Sequence[Device]) -> Ti
     whole = seconds_a_step(dry_run.load(program, devices))
     if len(devices) == 1:
         return Timing(whole, whole)
-    return Timing(whole, seconds_a_step(dry_run.load(own_work(program, len(devices)), devices)))
+    plain = without_choices(program)  # whose transfers are taken to have the same share of its time
+    stretch = 1 if plain is program else whole / seconds_a_step(dry_run.load(plain, devices))
+    return Timing(whole, stretch * seconds_a_step(dry_run.load(own_work(plain, len(devices)), devices)))

@@ -163,3 +163,16 @@ def test_the_command(tmp_path, capsys):
     assert main([*command, "--machine", "4xpcie5", "--plot", str(tmp_path / "plot.png")]) == 0
     assert "projected onto 4xpcie5" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def halved_until_small(x):
+    mirrored.debug.print("")
+    return ops.while_loop(lambda h: ops.max(ops.abs(h)) > 0.1, lambda h: h / 2, x, maximum_iterations=3)
+
+
+@pytest.mark.parametrize("machine", [None, "2xpcie4", "2x1xpcie4"])
+def test_a_step_that_the_host_takes_part_in(backend, machine):
+    model = mirrored.Sequential([mirrored.Input((8,)), layers.Dense(3), layers.Lambda(halved_until_small)])
+    model.compile("sgd", "mse")
+    report = mirrored.scaling(model, *small_data(), 8, devices=replicas(backend, 2).devices, machine=machine)
+    assert [row.step_seconds > 0 for row in report.rows] == [True, True]
