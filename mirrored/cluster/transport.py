@@ -3,7 +3,7 @@
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -20,7 +20,7 @@ _EAGER_SECONDS = 0.05  # after which a wait sleeps between its polls
 _NAP_SECONDS = 0.001
 _ROLL_CALL_SECONDS = 0.5
 _PIECE_BYTES = 1 << 30  # before MPI 4, counts have 32 bits
-_NOTE, _PRESENT = range(2)  # tags
+_NOTE, _PRESENT, _QUESTION, _ANSWER = range(4)  # tags
 
 
 class Transport:
@@ -33,6 +33,8 @@ class Transport:
         self.size: int = self._world.Get_size()
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._half_sums: dict[str, Any] = {}
+        self.answer: Callable[[Note], Array] | None = None  # what this worker gives to one that calls `fetch`
+        self._answering: list[tuple[Callable[[], bool], Array]] = []  # each array must last until it has been sent
         world, request = self._world.Idup()  # so that a script's own messages never mix with these
         self.wait(request.Test, "at the start")
         self._world = world
@@ -52,13 +54,19 @@ class Transport:
         *,
         limit: float | None = None,
         idle: Callable[[], None] | None = None,
+        in_step: bool = False,
     ) -> None:
-        """The job ends after `limit` seconds, or else `timeout`. `idle` is called between the polls of a long wait."""
+        """The job ends after `limit` seconds, or else `timeout`. `idle` is called between the polls of a long wait.
+
+        Meanwhile it answers `fetch`, but not `in_step`: whoever asks has finished that step, and wants its results.
+        """
         if is_done():
             return
         started, limit = time.monotonic(), limit or self.timeout
         with self.committed():
             while not is_done():
+                if not in_step:
+                    self._answer_questions()
                 if (waited := time.monotonic() - started) < _EAGER_SECONDS:
                     os.sched_yield()  # the worker that is awaited may need this very core
                     continue
@@ -97,8 +105,7 @@ class Transport:
 
     def broadcast(self, array: Array, root: int = 0) -> None:
         """Fill a dense array with that of the worker `root`."""
-        pieces = _pieces(array.reshape(-1).view(np.uint8))
-        self.wait(self._all([self._world.Ibcast(piece, root) for piece in pieces]), "in a broadcast")
+        self.wait(self._all([self._world.Ibcast(piece, root) for piece in _byte_pieces(array)]), "in a broadcast")
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Every worker's, by rank."""
@@ -108,6 +115,24 @@ class Transport:
         data = bytearray(int(ends[-1]))
         self.wait(self._world.Iallgatherv(own, [data, np.diff(ends).tolist()]).Test, "in an exchange")
         return [pickle.loads(memoryview(data)[start:stop]) for start, stop in pairwise(ends)]
+
+    def fetch(self, key: Note, answers: Sequence[Array]) -> None:
+        """Fill each other worker's dense array with its `answer` for the key, which it gives when it next waits."""
+        question, receive = np.array(key, np.int64), self._world.Irecv
+        requests = [receive(piece, rank, _ANSWER) for rank in self._others for piece in _byte_pieces(answers[rank])]
+        requests += [self._world.Isend(question, rank, _QUESTION) for rank in self._others]
+        self.wait(self._all(requests), "to send its shard of a variable")
+
+    def _answer_questions(self) -> None:
+        if self.answer is None:
+            return
+        status, key = self._mpi.Status(), np.empty(2, np.int64)
+        while self._world.Iprobe(tag=_QUESTION, status=status):
+            self._world.Recv(key, status.source, _QUESTION)
+            array = self.answer((int(key[0]), int(key[1])))
+            sends = [self._world.Isend(piece, status.source, _ANSWER) for piece in _byte_pieces(array)]
+            self._answering.append((self._all(sends), array))
+        self._answering = [(is_sent, array) for is_sent, array in self._answering if not is_sent()]
 
     def post(self, note: Note) -> None:
         """To all the others, from the chief. MPI sends so few bytes without waiting for a receiver."""
@@ -144,6 +169,10 @@ def nap() -> None:
 def named(ranks: list[int]) -> str:
     listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"worker{'s' * (len(ranks) > 1)} {listed}"
+
+
+def _byte_pieces(dense: Array) -> list[Array]:
+    return _pieces(dense.reshape(-1).view(np.uint8))
 
 
 def _pieces(flat: Array) -> list[Array]:

@@ -40,7 +40,7 @@ class Costs:
     def step_seconds(self, program: Program) -> float:
         """The first replica's kernels, and the part of its transfers that does not hide behind them."""
         own = [(i, times) for i, times in with_repeats(program.instructions) if i.lane.replica == 0]
-        pulled = sum(times * i.outputs[0].nbytes for i, times in own if i.op == "copy")
+        pulled = sum(n * (i.outputs[0].nbytes if i.op == "copy" else i.attrs.get("bytes_sent", 0)) for i, n in own)
         work = sum(times * instruction_seconds(i, self.processor) for i, times in own if i.op != "copy")
         return work + self._EXPOSED * pulled / self._wire.bytes_a_second
 

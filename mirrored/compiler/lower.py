@@ -40,11 +40,11 @@ class _Lowering:
     def __init__(self, graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> None:
         # A worker's program has one replica, which is number `first` of them all.
         self.first, self.shards = topology._ranks.start, tuple(shards[rank] for rank in topology._ranks)
-        self.topology = topology
+        self.topology, self.all_shards = topology, shards
         self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
         self.numbers = count()
-        self.collectives = Collectives(topology, algorithm, self.new_slot, shards, bool(graph.sharded_state))
+        self.collectives = Collectives(topology, algorithm, self.new_slot, bool(graph.sharded_state))
         self.start_on(graph, graph.sources | placement.direct_stores(graph))
 
     def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
@@ -116,7 +116,7 @@ class _Lowering:
 
     def wholes(self, x: Tensor, slot: Slot) -> tuple[Buffer, ...]:
         """All that each replica has of a variable."""
-        parts = self.graph.sharded_state[slot.number].parts if self.is_compact(slot) else None
+        parts = self.graph.sharded_state[slot.number].parts[self.first :] if self.is_compact(slot) else None
         return tuple(Buffer.dense(r, slot, (len(parts[r]) if parts else x.size,), x.dtype) for r in self.replicas)
 
     def is_compact(self, slot: Slot) -> bool:
@@ -135,7 +135,7 @@ class _Lowering:
         elif node.op is ALL_GATHER:
             pieces, results = self.buffers(node.inputs[0]), self.buffers(node.output)
             beside = node.attrs["background"] or node.attrs.get("prefetch", False)
-            yield from self.collectives.all_gather(pieces, results, beside)
+            yield from self.collectives.all_gather(pieces, results, self.widths(node.inputs[0]), beside)
         elif self.would_drift(node):
             yield from self.computed_once(node)
         else:
@@ -143,6 +143,11 @@ class _Lowering:
                 for instruction in self.local(node, replica):
                     instruction.lane = Lane(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
                     yield instruction
+
+    def widths(self, matrix: Tensor) -> list[int]:
+        """How many of its columns each replica has, those of other processes included."""
+        layout = self.graph.layouts[matrix]
+        return [local_shape(matrix.shape, layout, rank, len(rows))[1] for rank, rows in enumerate(self.all_shards)]
 
     def would_drift(self, node: Node) -> bool:
         """Whether every replica would make the same library call, and unlike cards would round it differently."""
@@ -209,7 +214,7 @@ class _Lowering:
         return isinstance(self.graph.layouts.get(x), Split)
 
     def shape(self, x: Tensor, replica: int) -> Shape:
-        return local_shape(x.shape, self.graph.layouts.get(x), replica, len(self.shards[replica]))
+        return local_shape(x.shape, self.graph.layouts.get(x), self.first + replica, len(self.shards[replica]))
 
     def buffers(self, x: Tensor, slot: Slot | None = None) -> tuple[Buffer, ...]:
         """Where `x` is on each replica, or where it would be in `slot`."""
@@ -221,7 +226,7 @@ class _Lowering:
         """A bucket, or a variable that is not kept in shards, has room for all the shards, each in its own place."""
         layout = self.graph.layouts.get(x)
         if isinstance(layout, Sharded) and slot.kind != "temporary" and not self.is_compact(slot):
-            return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[replica])
+            return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[self.first + replica])
         return Buffer.dense(replica, slot, self.shape(x, replica), x.dtype, offset)
 
     def buffer(self, x: Tensor, replica: int) -> Buffer:
@@ -259,7 +264,7 @@ class _Lowering:
         if node.op is SHARD:
             split, rows = self.graph.layouts[y], self.shards[replica]
             if isinstance(split, Sharded):
-                return base.along(split.axis, split.parts[replica])
+                return base.along(split.axis, split.parts[self.first + replica])
             assert isinstance(split, Split)
             return base.along(split.axis, range(rows.start * split.inner, rows.stop * split.inner))
         if node.op is TRANSPOSE:

@@ -38,8 +38,6 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
             raise ValueError(f"`timeout` must be a number of seconds, more than zero, but got {timeout!r}.")
         self._group: ProcessGroup = joining.join(float(timeout))
-        if shard_weights is True and self._group.size > 1:
-            raise ValueError("`shard_weights=True` needs all the replicas in one process: use `MirroredStrategy`.")
         with self._group.together():
             super().__init__(
                 devices,

@@ -16,7 +16,7 @@ def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool)
 
     Once a variable `is_sharded` it stays so, since whole copies would take memory beside the shards.
     """
-    can_shard = len(topology.names) > 1 and not topology._spans_processes
+    can_shard = len(topology.names) > 1
     wanted = can_shard and (is_sharded or placement.shard_weights)
     levels = {"auto": [None, *RECOMPUTATIONS], True: RECOMPUTATIONS[-1:], False: [None]}[placement.recompute]
     return [

@@ -109,6 +109,10 @@ class Step:
                 self.blocks[replica, slot] = self.backend.allocate_for_program(replica, value.nbytes)
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
+    def sharded_mirrors(self) -> dict[int, Mirror]:
+        """By number, the memory of the variables that it keeps in shards."""
+        return {n: self.state[n].mirror(self.backend, (), shards) for n, shards in self.program.sharded_state.items()}
+
     def writes(self, storage: Storage) -> bool:
         return any(lent is storage and access.writes for lent, _, access in self._loans)
 

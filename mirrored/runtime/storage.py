@@ -46,6 +46,7 @@ class Mirror:
 
     backend: Backend
     shards: Sharded | None = None
+    key: tuple[int, int] = (0, 0)  # by which the other workers of a cluster know its shards
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
     spread: dict[str, StateAccess] = field(default_factory=dict)  # those that no replica has whole, and why
@@ -71,17 +72,34 @@ class Mirror:
 
     def own_part(self, replica: int, value: Array) -> Array:
         """The part of a whole value that a replica has."""
-        if self.shards is None:
-            return value
-        return value.reshape(-1)[self.shards.parts[replica].start : self.shards.parts[replica].stop]
+        return self._parts(value)[self.backend.group.rank + replica] if self.shards else value
+
+    def _parts(self, value: Array) -> list[Array]:
+        assert self.shards
+        flat = value.reshape(-1)
+        return [flat[part.start : part.stop] for part in self.shards.parts]
+
+    def shard(self, replica: int, dtype: str) -> Array:
+        assert self.shards
+        size = len(self.shards.parts[self.backend.group.rank + replica])
+        return self.backend.read(replica, self.blocks[dtype][replica], (size,), dtype)
 
     def assembled(self, shape: Shape, dtype: str) -> Array:
-        """The whole value on the host, from the shards."""
+        """The whole value on the host, from the shards of all the replicas, in this process or in others."""
         value = np.empty(shape, dtypes.to_numpy(dtype))
         for replica, block in enumerate(self.blocks[dtype]):
             self.backend.download(replica, block, self.own_part(replica, value))
         self.backend.synchronize()
+        if self.backend.group.size > 1:
+            self.backend.group.transport.fetch(self.key, self._parts(value))
         return value
+
+    def convert_shards(self, source: str, dtype: str) -> None:
+        """Refresh the copy in another dtype. That needs no other replica's shard."""
+        for replica, block in enumerate(self.blocks[dtype]):
+            with np.errstate(over="ignore"):
+                self.backend.write(replica, block, self.shard(replica, source).astype(dtypes.to_numpy(dtype)))
+        self.current.add(dtype)
 
 
 class Deferred(NamedTuple):
@@ -171,7 +189,8 @@ class Storage:
         """The mirror on `backend`, whole or in `shards`, with memory for the `wanted` dtypes."""
         with self._lock:
             mirror = self._mirrors.setdefault((backend, shards), Mirror(backend, shards))
-            sizes = list(map(len, shards.parts)) if shards else [math.prod(self.shape)] * len(backend.devices)
+            ranks = range(backend.group.rank, backend.group.rank + len(backend.devices))
+            sizes = [len(shards.parts[rank]) if shards else math.prod(self.shape) for rank in ranks]
             for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
                 nbytes = (size * dtypes.ITEMSIZE[dtype] for size in sizes)
                 mirror.blocks[dtype] = list(itertools.starmap(backend.allocate_for_program, enumerate(nbytes)))
@@ -205,6 +224,9 @@ class Storage:
     def _lend_whole(self, mirror: Mirror, access: StateAccess) -> None:
         """The all-gather is skipped if the program shards the value in the same way as the last one."""
         count, is_partial = len(mirror.backend.devices), isinstance(mirror.layout(self.dtype), Partial)
+        if mirror.shards and self.dtype in mirror.current:
+            for dtype in set(access.reads) - mirror.current:
+                mirror.convert_shards(self.dtype, dtype)
         if stale := {self.dtype, *access.reads} - (set() if is_partial else mirror.current):
             value = self.get()
             for dtype in stale:

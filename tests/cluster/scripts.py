@@ -1,10 +1,12 @@
 """Users' scripts. Each of `ALIKE` takes a strategy, and must return under any what it does on one device."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -342,6 +344,38 @@ def separate_fits(strategy):
         with strategy.devices[0]:
             model.fit(*data(), verbose=0)
     return [(warning.filename, "separate copy" in str(warning.message)) for warning in caught]
+
+
+def sharded(make, folder="."):
+    """The chief saves, reads and backs up by itself. One worker drops the model while the chief still needs it."""
+    strategy, seen, x = make(shard_weights=True, recompute=True), [], np.random.default_rng(0).integers(0, 300, (21, 2))
+    peek = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(model.layers[2].kernel.numpy().sum()))
+    utils.set_random_seed(0)
+    with strategy:
+        stack = [
+            layers.Embedding(300, 64),
+            layers.Flatten(),
+            layers.Dense(70, "tanh"),
+            layers.Dense(70),
+            layers.Dense(2),
+        ]
+        model = mirrored.Sequential([mirrored.Input((2,), dtype="int32"), *stack])
+        model.compile(optimizers.SGD(0.1, 0.9, global_clipnorm=1.0, gradient_accumulation_steps=2), "mse")
+        hooks = [callbacks.BackupAndRestore(f"{folder}/shards", save_freq=2), *[peek] * is_chief(strategy)]
+        model.fit(x, x / 300, 5, 2, verbose=0, callbacks=hooks, validation_split=0.2)
+        model.save(f"{folder}/sharded.keras")
+        model.fit(x, x / 300, 5, verbose=0)  # which ends with one row
+        loaded = mirrored.load_model(f"{folder}/sharded.keras").predict(x, verbose=0)
+        is_sharded = model.plan(5).shards_weights
+    if not is_chief(strategy):
+        del model, stack, hooks, peek
+        gc.collect()
+        return is_sharded, None
+    return is_sharded, [seen, loaded, model.get_weights(), [each.numpy() for each in model.optimizer.variables]]
+
+
+def sharded_workers():
+    return sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100))
 
 
 def everything():

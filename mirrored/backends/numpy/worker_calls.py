@@ -23,7 +23,7 @@ def worker_calls(
     def advance(needed: set[Lane]) -> None:
         for stream_id, is_done in list(under_way.items()):
             if is_done() or stream_id in needed:  # MPI moves on only when it is asked
-                transport.wait(under_way.pop(stream_id), "in a step")
+                transport.wait(under_way.pop(stream_id), "in a step", in_step=True)
 
     def call_for(instruction: Instruction) -> _Call:
         needed = {instruction.lane, *(program.instructions[other].lane for other in instruction.waits)}

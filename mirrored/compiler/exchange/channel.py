@@ -23,19 +23,21 @@ class Channel(ABC):
         """Also returns the slot that then holds the result. `full_bytes` is a bucket's size before any compression."""
 
     @abstractmethod
-    def gather(self, pieces: Places, results: Places, stream: int) -> tuple[list[Instruction], Sequence[Places]]:
+    def gather(
+        self, pieces: Places, results: Places, widths: Sequence[int], stream: int
+    ) -> tuple[list[Instruction], Sequence[Places]]:
         """Bring all the pieces to each replica, and say where they then are. Some may be in its result already."""
 
     @abstractmethod
     def broadcast(self, places: Places, owner: int) -> list[Instruction]: ...
 
+    @abstractmethod
     def reduce_scatter(
         self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
-    ) -> tuple[list[Instruction], Slot]:
-        raise NotImplementedError("This channel is for replicas that keep whole variables.")
+    ) -> tuple[list[Instruction], Slot]: ...
 
     def gather_in_place(self, places: Places, parts: Parts, stream: int) -> list[Instruction]:
-        raise NotImplementedError("This channel is for replicas that keep whole variables.")
+        raise NotImplementedError("Only replicas in one process shard an update while they keep whole variables.")
 
     def converted(self, buckets: Places, dtype: str, stream: int) -> tuple[list[Instruction], Places]:
         """The buckets in the dtype in which they are to travel."""

@@ -13,8 +13,7 @@ from mirrored.devices.interconnect import Topology
 class Collectives:
     """Those of one program. One that is in the `background` travels on a stream of its own, beside the computing.
 
-    `shards` are all the replicas' rows of the batch. With `saves_memory`, buffers are free again soon after an
-    exchange, even if that may make a replica wait.
+    With `saves_memory`, buffers are free again soon after an exchange, even if that may make a replica wait.
     """
 
     def __init__(
@@ -22,12 +21,11 @@ class Collectives:
         topology: Topology,
         algorithm: str,
         new_slot: Callable[[str], Slot],
-        shards: Sequence[range] = (),
         saves_memory: bool = False,
     ) -> None:
         self.new_slot = new_slot
         self._channel: Channel = (
-            WorkerChannel(topology, new_slot, shards)
+            WorkerChannel(topology, new_slot)
             if topology._spans_processes
             else CopyChannel(topology, new_slot, algorithm, saves_memory)
         )
@@ -54,10 +52,12 @@ class Collectives:
         """Give each replica its own part of the sum, never in half precision: in its place, or alone in a temporary."""
         return self._channel.reduce_scatter(buckets, parts, _stream(background), sent_as)
 
-    def all_gather(self, pieces: Places, results: Places, background: bool = False) -> list[Instruction]:
-        """Join the replicas' matrices side by side, on every replica."""
+    def all_gather(
+        self, pieces: Places, results: Places, widths: Sequence[int], background: bool = False
+    ) -> list[Instruction]:
+        """Join the replicas' matrices side by side, on every replica. `widths` has one entry for each of them all."""
         stream = _stream(background)
-        instructions, received = self._channel.gather(pieces, results, stream)
+        instructions, received = self._channel.gather(pieces, results, widths, stream)
         joins = (concatenate(parts, 1, result, stream) for parts, result in zip(received, results, strict=True))
         return [*instructions, *(instruction for join in joins for instruction in join)]
 

@@ -76,7 +76,9 @@ class CopyChannel(Channel):
             return instructions, sent[0].slot
         return instructions + [formula.assign(y, pieces[y.replica][y.replica], stream) for y in totals], slot
 
-    def gather(self, pieces: Places, results: Places, stream: int) -> tuple[list[Instruction], Sequence[Places]]:
+    def gather(
+        self, pieces: Places, results: Places, widths: Sequence[int], stream: int
+    ) -> tuple[list[Instruction], Sequence[Places]]:
         inbox, landed = self.new_slot("temporary"), []
         for result in results:
             local = self._landed(pieces, result.replica, inbox)

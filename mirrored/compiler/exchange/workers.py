@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mirrored.compiler import formula
-from mirrored.compiler.exchange.channel import Channel, Places
+from mirrored.compiler.exchange.channel import Channel, Parts, Places
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
 from mirrored.devices.interconnect import Topology
@@ -51,25 +51,34 @@ def _next_urgent(graph: Graph, nodes: list[Node], position: int) -> int:
 
 
 class WorkerChannel(Channel):
-    """For the program of one worker. `shards` are all the workers' rows."""
+    """For the program of one worker."""
 
-    def __init__(self, topology: Topology, new_slot: Callable[[str], Slot], shards: Sequence[range]) -> None:
+    def __init__(self, topology: Topology, new_slot: Callable[[str], Slot]) -> None:
         super().__init__(topology._ranks, new_slot)
-        self.shards, (self.rank,) = shards, self.ranks
+        self.workers, (self.rank,) = len(topology.names), self.ranks
 
     def reduce(self, buckets: Places, op: str, stream: int, full_bytes: int) -> tuple[list[Instruction], Slot]:
         (bucket,) = buckets
         if op == "sum" and bucket.dtype in SUMMED:  # the libraries' maximum, for one, may drop a NaN
             return [self._sum(bucket, stream)], bucket.slot
-        instructions, parts = self._gather(bucket, [bucket.shape] * len(self.shards), stream)
+        instructions, parts = self._gather(bucket, [bucket.shape] * self.workers, stream)
         return [*instructions, *_folds(PRIMITIVES[op].joined_by, parts, bucket, stream)], bucket.slot
 
-    def gather(self, pieces: Places, results: Places, stream: int) -> tuple[list[Instruction], Sequence[Places]]:
+    def gather(
+        self, pieces: Places, results: Places, widths: Sequence[int], stream: int
+    ) -> tuple[list[Instruction], Sequence[Places]]:
         (piece,), (result,) = pieces, results
-        columns = result.shape[1] // self.shards[-1].stop
-        shapes = [(result.shape[0], len(rows) * columns) for rows in self.shards]
-        instructions, parts = self._gather(piece, shapes, stream)
+        instructions, parts = self._gather(piece, [(result.shape[0], width) for width in widths], stream)
         return instructions, [parts]
+
+    def reduce_scatter(
+        self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
+    ) -> tuple[list[Instruction], Slot]:
+        """As a whole sum, of which the worker keeps its part."""
+        wide, own = dtypes.widened(buckets[0].dtype), parts[self.rank]
+        instructions, (sent,) = self.converted(buckets, sent_as or wide, stream)
+        total = Buffer.dense(0, self.new_slot("temporary"), (len(own),), wide)
+        return [*instructions, self._sum(sent, stream), formula.assign(total, sent.along(0, own), stream)], total.slot
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:
         """As a sum to which the others add zeros."""
@@ -77,8 +86,7 @@ class WorkerChannel(Channel):
         return [*([] if self.rank == owner else [formula.fill(own, 0)]), self._sum(own, MAIN_STREAM)]
 
     def _sum(self, bucket: Buffer, stream: int) -> Instruction:
-        workers = len(self.shards)
-        sent = 2 * bucket.nbytes * (workers - 1) // workers  # as round a ring
+        sent = 2 * bucket.nbytes * (self.workers - 1) // self.workers  # as round a ring
         return Instruction("all_reduce", Lane(0, stream), (bucket,), (bucket, _TURN), {"bytes_sent": sent})
 
     def _gather(

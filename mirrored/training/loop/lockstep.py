@@ -12,7 +12,7 @@ from mirrored import config, tree
 from mirrored.backends import spans
 from mirrored.cluster.process_group import ProcessGroup
 from mirrored.cluster.transport import named
-from mirrored.distribute import sharing
+from mirrored.distribute import published_shards, sharing
 from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 from mirrored.saving import structure
@@ -34,6 +34,7 @@ def running(group: ProcessGroup, model: Any, method: str, arguments: Mapping[str
             )
             if method == "fit":
                 sharing.share_seeds(group, global_ones=False)
+            published_shards.withdraw_unused(group)
             _share_variables(group, model, only_chiefs=True)
         yield
         if group.size > 1:
@@ -111,6 +112,8 @@ def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bo
         if step.has_run and any(each.is_new for each in statuses.values()):
             with group.transport.committed():
                 step.reload()  # NCCL's graphs must be captured together
+        if any(each.is_new for each in statuses.values()):
+            published_shards.publish(step)
     return list(statuses.values())
 
 

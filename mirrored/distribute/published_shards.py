@@ -1,0 +1,50 @@
+"""Letting any worker of a cluster read a sharded variable by itself, as the chief does to save.
+
+It asks the others for their shards. They answer while they wait for it, which they soon do, between the same two steps.
+"""
+
+from dataclasses import dataclass, field
+from weakref import ref
+
+from mirrored.cluster.process_group import ProcessGroup
+from mirrored.cluster.transport import Array, Note
+from mirrored.devices.state import per_process
+from mirrored.runtime.step import Step
+from mirrored.runtime.storage import Mirror, Storage
+
+
+@dataclass
+class _Published:
+    """This worker's shards, by keys that all workers agree on. They outlast its own variables until none needs them."""
+
+    shards: dict[Note, tuple[ref[Storage], Mirror, str]] = field(default_factory=dict)
+    steps: int = 0
+
+    def shard(self, key: Note) -> Array:
+        _, mirror, dtype = self.shards[key]
+        return mirror.shard(0, dtype)
+
+
+@per_process
+def _published() -> _Published:
+    return _Published()
+
+
+def publish(step: Step) -> None:
+    """All workers call this together, before a step's first run."""
+    group, published = step.backend.group, _published()
+    published.steps += 1
+    for number, mirror in step.sharded_mirrors().items():
+        mirror.key = published.steps, number
+        published.shards[mirror.key] = ref(step.state[number]), mirror, step.state[number].dtype
+        group.transport.answer = published.shard
+    withdraw_unused(group)
+
+
+def withdraw_unused(group: ProcessGroup) -> None:
+    """All workers call this together. It frees the shards of variables that none of them has any more."""
+    if published := _published().shards:
+        own = [key for key, (storage, mirror, _) in published.items() if storage() and mirror.key == key]
+        used = {key for keys in group.barrier("comparing shards", payload=own).values() for key in keys}
+        for key in published.keys() - used:
+            del published[key]
