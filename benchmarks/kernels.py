@@ -1,4 +1,4 @@
-"""Show where a training step's time goes on the GPU, kernel by kernel. PyTorch lends its profiler.
+"""Show where a training step's time goes on the GPU, kernel by kernel.
 
 python benchmarks/kernels.py resnet18 [--policy float32] [--in-order]
 """
@@ -7,8 +7,8 @@ import argparse
 import time
 from collections import Counter
 
-import torch.profiler
-from workloads import WORKLOADS, random_data
+from profiling import device_events
+from workloads import WORKLOADS, compiled_model, random_data
 
 import mirrored
 
@@ -30,16 +30,12 @@ def report(name: str, in_order: bool) -> None:
     workload = WORKLOADS[name]
     x, y = random_data(name, workload.batch_size * STEPS)
     start = time.perf_counter()
-    model = workload.build(mirrored)
-    model.compile(mirrored.optimizers.Adam(), mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model = compiled_model(mirrored, name)
     model.fit(x[: workload.batch_size], y[: workload.batch_size], workload.batch_size, verbose=0)
     print(f"{name}: {time.perf_counter() - start:.1f} s from building the model to the end of step 1")
     model.fit(x, y, workload.batch_size, verbose=0)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        model.fit(x, y, workload.batch_size, verbose=0)
-
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events = sorted((e for e in events if "Memcpy HtoD" not in e.name), key=lambda e: e.time_range.start)
+    events = device_events(lambda: model.fit(x, y, workload.batch_size, verbose=0))
+    events = [event for event in events if "Memcpy HtoD" not in event.name]
     *_, first, last = (i for i, event in enumerate(events) if event.name == "gather_batch")
     step, totals = events[first:last], Counter()
     for event in step:

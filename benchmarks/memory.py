@@ -1,7 +1,22 @@
-"""How much device memory a contender holds while it trains, CUDA's own context aside."""
+"""How much device memory a contender holds while it trains. The two meters leave out CUDA's own context."""
 
+import os
 import weakref
 from collections.abc import Callable
+
+
+def process_megabytes() -> int | None:
+    """What the driver says that this process holds, its context included. None with no card, or if it does not say."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    except pynvml.NVMLError:
+        return None
+    return next((p.usedGpuMemory >> 20 for p in processes if p.pid == os.getpid() and p.usedGpuMemory), None)
 
 
 def torch_meter() -> Callable[[], int]:

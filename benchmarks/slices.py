@@ -19,7 +19,7 @@ from timeit import repeat
 import numpy as np
 from startup import cold_and_warm
 from wires import probed_network
-from workloads import WORKLOADS, random_data
+from workloads import WORKLOADS, compiled_model, random_data
 
 import mirrored
 from mirrored.compiler.program import Lane, Program
@@ -47,8 +47,7 @@ class Bench:
 
     def _model(self, name: str, policy: str = "mixed_float16"):
         mirrored.mixed_precision.set_global_policy(policy)
-        model = WORKLOADS["convnet" if self.tiny else name].build(mirrored)
-        model.compile(mirrored.optimizers.Adam(1e-3), mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model = compiled_model(mirrored, "convnet" if self.tiny else name)
         model.optimizer.build(model.trainable_weights)
         return model
 

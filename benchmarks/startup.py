@@ -1,4 +1,7 @@
-"""Time from building each workload to the end of its first step, in a new process, with empty and warm caches."""
+"""Time from building each workload to the end of its first step, in a new process, with empty and warm caches.
+
+python benchmarks/startup.py [small | full_size]
+"""
 
 import os
 import subprocess
@@ -6,7 +9,7 @@ import sys
 import tempfile
 import time
 
-from workloads import WORKLOADS, random_data
+from workloads import SETS, WORKLOADS, compiled_model, random_data
 
 
 def first_step(name: str, replicas: int, slices: int) -> float:
@@ -17,9 +20,7 @@ def first_step(name: str, replicas: int, slices: int) -> float:
     start = time.perf_counter()
     card = (mirrored.list_devices("gpu") or mirrored.list_devices("cpu"))[0]
     with mirrored.MirroredStrategy(card.split(slices)[:replicas] if slices > 1 else [card]):
-        model = WORKLOADS[name].build(mirrored)
-        model.compile("adam", mirrored.losses.SparseCategoricalCrossentropy(from_logits=True))
-        model.fit(x, y, batch_size=len(x), verbose=0)
+        compiled_model(mirrored, name).fit(x, y, batch_size=len(x), verbose=0)
     return time.perf_counter() - start
 
 
@@ -32,9 +33,9 @@ def cold_and_warm(name: str, replicas: int = 1, slices: int = 1) -> list[float]:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
+    if len(sys.argv) > 2:
         print(first_step(sys.argv[1], *map(int, sys.argv[2:])))
         sys.exit()
-    for name in WORKLOADS:
+    for name in SETS[sys.argv[1] if sys.argv[1:] else "small"]:
         cold, warm = cold_and_warm(name)
         print(f"{name:12} {cold:5.1f} s with empty caches, {warm:5.1f} s with warm ones", flush=True)

@@ -1,4 +1,4 @@
-"""The benchmark models, written once against the Keras API.
+"""The benchmark models, written once against the Keras API, with their data. The largest are in `full_size.py`.
 
 Every builder takes the library as `k`, so the same lines run on `keras` and on `mirrored`.
 """
@@ -6,10 +6,12 @@ Every builder takes the library as `k`, so the same lines run on `keras` and on 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import full_size
 import numpy as np
 
 CLASSES = 10
 VOCABULARY = 20_000
+POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 def convnet(k: Any) -> Any:
@@ -99,27 +101,58 @@ def unet3d(k: Any) -> Any:
 
 
 class Workload(NamedTuple):
+    """Samples are float32 unless `dtype` says otherwise; integers lie below `values`."""
+
     build: Callable[[Any], Any]
     sample_shape: tuple[int, ...]
     batch_size: int
     steps: int
+    dtype: str = "float32"
+    values: int = 256
+    padded: bool = False  # rows end in zeros, after a quarter to all of their length
+    label_shape: tuple[int, ...] = ()
+    classes: int = CLASSES
+    learning_rate: float = 1e-3
 
 
-WORKLOADS = {
+SMALL = {
     "convnet": Workload(convnet, (28, 28, 1), 128, 468),
     "oversized": Workload(oversized, (28, 28, 1), 256, 234),
     "mlp": Workload(mlp, (784,), 4096, 100),
     "resnet18": Workload(resnet18, (32, 32, 3), 512, 97),
-    "transformer": Workload(transformer, (256,), 64, 100),
-    "unet3d": Workload(unet3d, (64, 64, 64, 1), 8, 50),
+    "transformer": Workload(transformer, (256,), 64, 100, "int32", VOCABULARY),
 }
+FULL_SIZE = {
+    "resnet50": Workload(full_size.resnet50, (224, 224, 3), 128, 25, "uint8", classes=1000, learning_rate=1e-4),
+    "efficientnet": Workload(full_size.efficientnet, (224, 224, 3), 128, 25, "uint8", classes=1000, learning_rate=1e-4),
+    "unet": Workload(
+        full_size.unet, (256, 256, 3), 16, 25, "uint8", label_shape=(256, 256), classes=21, learning_rate=1e-4
+    ),
+    "vit": Workload(full_size.vit, (224, 224, 3), 64, 25, "uint8", classes=1000, learning_rate=1e-4),
+    "gpt2": Workload(
+        full_size.gpt2, (1024,), 8, 25, "int32", 50_257, label_shape=(1024,), classes=50_257, learning_rate=1e-4
+    ),
+    "bert": Workload(full_size.bert, (384,), 32, 25, "int32", full_size.WORDS, padded=True, learning_rate=1e-5),
+    "bilstm": Workload(full_size.bilstm, (500,), 64, 25, "int32", full_size.WORDS),
+    "recommender": Workload(full_size.recommender, (full_size.TABLES,), 8192, 100, "int32", full_size.TABLE_ROWS),
+}
+SETS = {"small": SMALL, "full_size": FULL_SIZE}
+WORKLOADS = SMALL | FULL_SIZE | {"unet3d": Workload(unet3d, (64, 64, 64, 1), 8, 50, label_shape=(64, 64, 64))}
 
 
 def random_data(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(0)
-    shape = (samples, *WORKLOADS[name].sample_shape)
-    if name == "transformer":
-        x = rng.integers(0, VOCABULARY, shape, dtype=np.int32)
-    else:
+    rng, workload = np.random.default_rng(0), WORKLOADS[name]
+    shape = (samples, *workload.sample_shape)
+    if workload.dtype == "float32":
         x = rng.random(shape, dtype=np.float32)
-    return x, rng.integers(0, CLASSES, shape[:-1] if name == "unet3d" else samples, dtype=np.int32)
+    else:
+        x = rng.integers(workload.padded, workload.values, shape, dtype=workload.dtype)
+    if workload.padded:
+        x *= np.arange(shape[1]) < rng.integers(shape[1] // 4, shape[1] + 1, (samples, 1))
+    return x, rng.integers(0, workload.classes, (samples, *workload.label_shape), dtype=np.int32)
+
+
+def compiled_model(k: Any, name: str) -> Any:
+    model, loss = WORKLOADS[name].build(k), k.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(k.optimizers.Adam(WORKLOADS[name].learning_rate), loss)
+    return model

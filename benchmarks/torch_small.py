@@ -1,9 +1,7 @@
-"""The same models in PyTorch, and the two ways that its users train them."""
+"""The five small models and the 3-D U-Net in PyTorch."""
 
-from collections.abc import Callable
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -108,7 +106,7 @@ class UNet3D(nn.Module):
         x = self.bottom(x)
         for widen, block in zip(self.widen, self.up, strict=True):
             x = block(torch.cat([widen(x), skips.pop()], 1))
-        return self.head(x)
+        return self.head(x).movedim(1, -1)
 
 
 TWINS = {
@@ -119,59 +117,3 @@ TWINS = {
     "transformer": Transformer,
     "unet3d": UNet3D,
 }
-
-
-def trainer(
-    name: str, x: np.ndarray, y: np.ndarray, batch_size: int, half: bool, tuned: bool
-) -> Callable[[int], float]:
-    """Return a function that trains so many shuffled epochs and gives the last one's mean loss.
-
-    The data stay on the device. `tuned` adds torch.compile and replays the whole step as a CUDA graph.
-    """
-    gpu = torch.cuda.is_available()
-    device = "cuda" if gpu else "cpu"
-    torch.backends.cudnn.benchmark = True
-    torch.set_float32_matmul_precision("high")
-    model = TWINS[name]().to(device, memory_format=torch.channels_last_3d if x.ndim == 5 else torch.channels_last)
-    inputs, labels = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device).long()
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=gpu)
-    scaler = torch.amp.GradScaler(device, enabled=half)
-    rows = torch.arange(batch_size, device=device)
-    total = torch.zeros((), device=device)
-
-    def forward(batch: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.float16, enabled=half):
-            return F.cross_entropy(model(batch.movedim(-1, 1) if batch.ndim >= 4 else batch), target)
-
-    loss_of = torch.compile(forward) if tuned else forward
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss = loss_of(inputs[rows], labels[rows])
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        total.add_(loss.detach())
-
-    graph = None
-    if tuned and gpu:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                step()
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-
-    def epoch() -> float:
-        total.zero_()
-        batches = torch.randperm(len(x), device=device).split(batch_size)
-        for batch in batches:
-            rows.copy_(batch)
-            # Naming `step` here also keeps alive the tensors that the graph points at.
-            (graph.replay if graph else step)()
-        return total.item() / len(batches)
-
-    return lambda epochs: [epoch() for _ in range(epochs)][-1]
