@@ -122,10 +122,11 @@ def _copy(instruction: Instruction) -> _Event:
 def _compute(instructions: Sequence[Instruction]) -> _Event:
     first, *others = instructions
     name = f"{first.attrs.get('formula', first.op)}{f' and {len(others)} more' if others else ''}"
+    layers = ", ".join(dict.fromkeys(each.scope for each in instructions if each.scope))
     return {
         "name": name,
         "cat": "copy" if first.primitive.is_collective else "compute",
-        "args": {"inputs": _shapes(first.inputs), "outputs": _shapes(first.outputs)},
+        "args": {"layer": layers, "inputs": _shapes(first.inputs), "outputs": _shapes(first.outputs)},
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from mirrored.compiler.graph import Graph
 from mirrored.graph.custom import aliasing
 from mirrored.graph.tensor import Node, Tensor
-from mirrored.graph.trace import ScratchTrace, tracing
+from mirrored.graph.trace import ScratchTrace, scoped, tracing
 
 
 def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) -> Graph:
@@ -28,6 +28,6 @@ def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) 
 def traced_nodes(node: Node, rule: Callable[[], Sequence[Tensor] | None]) -> list[Node]:
     """The nodes by which the rule computes the node's results, or none if it declines."""
     trace = ScratchTrace()
-    with tracing(trace):
+    with tracing(trace), scoped(node.output.scope):
         results = rule()
     return [] if results is None else [*trace.nodes, *aliasing(results, node.outputs)]

@@ -39,5 +39,5 @@ def _absorbing(product: Node | None, x: Tensor, node: Node, graph: Graph) -> Nod
     else:
         return None
     result = Tensor(old.shape, old.dtype)
-    graph.layouts[result] = layout
+    result.scope, graph.layouts[result] = old.scope, layout
     return Node(MATMUL, inputs, (result,), attrs)

@@ -142,6 +142,7 @@ class _Lowering:
             for replica in self.replicas:
                 for instruction in self.local(node, replica):
                     instruction.lane = Lane(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
+                    instruction.scope = node.output.scope
                     yield instruction
 
     def widths(self, matrix: Tensor) -> list[int]:

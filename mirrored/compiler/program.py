@@ -117,6 +117,7 @@ class Instruction:
     attrs: dict[str, Any] = field(default_factory=dict)
     waits: tuple[int, ...] = ()  # positions of instructions on other lanes that must finish first
     is_replicated: bool = False  # whether every replica computes the same, and so must come to the same bits
+    scope: str = ""  # the layer that it works for, if that is known
 
     @property
     def primitive(self) -> Primitive:
@@ -138,7 +139,8 @@ class Instruction:
         return read + [(buffer, True) for buffer in self.outputs if 0 not in buffer.shape]
 
     def after(self, waits: Iterable[int]) -> "Instruction":
-        return Instruction(self.op, self.lane, self.inputs, self.outputs, self.attrs, tuple(waits), self.is_replicated)
+        work = self.op, self.lane, self.inputs, self.outputs, self.attrs
+        return Instruction(*work, tuple(waits), self.is_replicated, self.scope)
 
     def shifted(self, places: int) -> "Instruction":
         """For a list in which every position is that much greater."""

@@ -10,7 +10,7 @@ from mirrored.graph.matmul import MATMUL, product
 from mirrored.graph.reductions import sum_to
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor
-from mirrored.graph.trace import active_trace, emit
+from mirrored.graph.trace import active_trace, emit, scoped
 
 Gradients = Sequence[Tensor | None]
 
@@ -35,9 +35,10 @@ def differentiate(
         if not any(output in totals for output in node.outputs) or not _passes_gradient(node, varying):
             continue
         given, wanted = [totals.get(y) for y in node.outputs], [x in varying for x in node.inputs]
-        for operand, gradient in zip(node.inputs, _pull_back(node, given, wanted), strict=True):
-            if gradient is not None and operand in varying:
-                add(operand, _fitted(gradient, operand, node))
+        with scoped(node.output.scope and f"gradient of {node.output.scope}"):
+            for operand, gradient in zip(node.inputs, _pull_back(node, given, wanted), strict=True):
+                if gradient is not None and operand in varying:
+                    add(operand, _fitted(gradient, operand, node))
     return {source: totals[source] for source in sources if source in totals}
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from mirrored.graph.custom import CUSTOM_GRADIENT, Rule
 from mirrored.graph.tensor import Array, Node, Tensor, constant
-from mirrored.graph.trace import ScratchTrace, active_trace, tracing
+from mirrored.graph.trace import ScratchTrace, active_trace, scoped, tracing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +54,8 @@ def copy_nodes(nodes: Iterable[Node], copies: MutableMapping[Tensor, Tensor]) ->
         attrs = node.attrs
         if node.op is CUSTOM_GRADIENT:
             attrs = attrs | {"rule": partial(_apply_to_copies, attrs["rule"], copies)}
-        copy = trace.record(node.op, [copies.get(x, x) for x in node.inputs], **attrs)
+        with scoped(node.output.scope):
+            copy = trace.record(node.op, [copies.get(x, x) for x in node.inputs], **attrs)
         copies.update(zip(node.outputs, copy.outputs, strict=True))
     return copies
 

@@ -31,6 +31,7 @@ class Tensor(Operators):
 
     mask: Tensor | None = None  # set by layers: which time steps count
     logits: tuple[str, Tensor] | None = None  # set by "softmax" and "sigmoid": their name and input
+    scope = ""  # the layer that it was computed for, to label profiles
 
     def __init__(self, shape: Shape, dtype: str, data: Array | None = None, origin: object = None) -> None:
         self.shape = shape
@@ -127,7 +128,10 @@ class Node:
     def of(op: Primitive, inputs: Iterable[Tensor], **attrs: Any) -> Node:
         """With new tensors for its results, as the primitive's shape rule gives them."""
         operands = tuple(inputs)
-        return Node(op, operands, tuple(Tensor(*spec) for spec in op.result_specs(operands, attrs)), attrs)
+        outputs = tuple(Tensor(*spec) for spec in op.result_specs(operands, attrs))
+        for output in outputs:
+            output.scope = operands[0].scope if operands else ""
+        return Node(op, operands, outputs, attrs)
 
     @property
     def output(self) -> Tensor:

@@ -109,7 +109,7 @@ class Trace:
                 raise _escaped(tensor)
         node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in op.result_specs(inputs, attrs)), attrs)
         for output in node.outputs:
-            output.node = node
+            output.node, output.scope = node, current_scope.get()
         self.nodes.append(node)
         return node
 
@@ -127,6 +127,7 @@ class ScratchTrace(Trace):
 GENERAL = "stands for other sizes too"  # a key among the notes
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+current_scope: ContextVar[str] = ContextVar("scope", default="")  # see `Tensor.scope`
 
 
 def current_trace() -> Trace | None:
@@ -163,6 +164,16 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         _current.reset(previous)
+
+
+@contextmanager
+def scoped(name: str) -> Iterator[None]:
+    """Label what is recorded inside."""
+    previous = current_scope.set(name)
+    try:
+        yield
+    finally:
+        current_scope.reset(previous)
 
 
 def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.graph.trace import current_scope, scoped
 from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
 from mirrored.layers.building import Builder
@@ -129,7 +130,8 @@ class Layer(Builder):
             self._cast_inputs(arguments, call)
         inputs = arguments.first
         weights_dtype = None if self.compute_dtype == self.variable_dtype else self.compute_dtype
-        with blaming(self, inputs), setting(enclosing_call, call), autocast_to(weights_dtype):
+        path = f"{current_scope.get()}/{self.name}".lstrip("/")
+        with blaming(self, inputs), setting(enclosing_call, call), autocast_to(weights_dtype), scoped(path):
             self._prepare(arguments)
             mask = masks.pass_masks(arguments)
             outputs = self.call(*arguments.args, **arguments.kwargs)

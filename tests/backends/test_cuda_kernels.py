@@ -84,6 +84,13 @@ def test_every_elementwise_primitive_has_an_expression():
     assert set(expressions.EXPRESSIONS) == ELEMENTWISE - {"broadcast"}
 
 
+def test_generated_kernels_are_named_after_what_they_compute():
+    assert launches_of("large-pointwise")[0].name == "pointwise_multiply_add_float32"
+    assert launches_of("reduce-(3000, 10)-0-float16")[0].name.startswith("column_reduction_sum_")
+    assert re.match("row_reduction_max_subtract_exp_sum_", launches_of("softmax-(33, 10)-float16")[0].name)
+    assert all(len(launch.name) < 90 for launch in launches_of("unary-float32"))
+
+
 def test_the_cases_reach_every_handwritten_kernel():
     files = (resources.files("mirrored.backends.cuda") / "kernels").iterdir()
     written = {name for file in files for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)}

@@ -34,6 +34,16 @@ def assert_in_order(run, slack):
         assert all(by_position[other].end <= by_position[position].start + slack for other in instruction.waits)
 
 
+def test_a_trace_names_the_layer_of_each_product(backend, tmp_path, rng):
+    stack = [mirrored.layers.GRU(3, name="memory"), mirrored.layers.Dense(2, name="head")]
+    with replicas(backend, 2):
+        model = mirrored.Sequential([mirrored.Input((3, 4)), *stack], name="net")
+        model.compile("sgd", "mse")
+    model.fit(rng.random((4, 3, 4)), rng.random((4, 2)), verbose=0, callbacks=[Timeline(tmp_path / "trace.json")])
+    named = {event["args"]["layer"] for event in read(tmp_path / "trace.json") if event["name"] == "matmul"}
+    assert named == {"net/memory", "net/head", "gradient of net/memory", "gradient of net/head"}
+
+
 @pytest.mark.parametrize("all_reduce", ["auto", "host"])
 def test_a_trace_shows_each_stream_and_changes_no_result(backend, all_reduce, tmp_path):
     weights = []

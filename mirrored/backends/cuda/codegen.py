@@ -15,6 +15,8 @@ from mirrored.graph import dtypes
 
 MOST_THREADS = 512
 _BYTES_IN_FLIGHT = 64  # for each thread of a loop: enough to cover the latency of memory
+_NAMED_OPS = 6
+_PLAIN_OPS = ("add", "subtract", "multiply", "divide", "negative", "where", "cast")
 Lines = Iterator[str]
 
 
@@ -38,6 +40,19 @@ class Signature(NamedTuple):
     offset_type: str
 
 
+@lru_cache(maxsize=1024)
+def kernel_name(signature: Signature, kind: str) -> str:
+    """What a profiler shows, such as `row_reduction_max_subtract_exp_sum_divide_float16`.
+
+    That is the formula's ops in order, and its first result's dtype. A long one drops plain arithmetic first.
+    """
+    ops = list(dict.fromkeys(term.op for term in signature.formula.terms if term.op not in ("operand", "literal")))
+    telling = sorted(ops, key=lambda op: _PLAIN_OPS.index(op) if op in _PLAIN_OPS else -1)[:_NAMED_OPS]
+    words = [op for op in ops if op in telling and op != "cast"] or ["copy"]
+    axis = [] if kind == "pointwise" else ["row" if signature.along_rows else "column"]
+    return "_".join([*axis, kind, *words, signature.accesses[-len(signature.formula.results)].dtype])
+
+
 def passes_over_data(signature: Signature) -> int:
     return _Writer(signature).passes
 
@@ -48,7 +63,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
     writer = _Writer(signature)
     return writer.source(
         f"struct Tasks {{ Args args[{tasks}]; }};",
-        f"KERNEL __launch_bounds__({THREADS}) pointwise(const Tasks tasks, char*) {{",
+        f"KERNEL __launch_bounds__({THREADS}) {kernel_name(signature, 'pointwise')}(const Tasks tasks, char*) {{",
         "int task = 0;",
         f"UNROLL for (int t = 1; t < {tasks}; ++t) task += blockIdx.x >= (uint32)tasks.args[t].first_block;",
         "const Args& a = tasks.args[task];",
@@ -67,7 +82,7 @@ def reduction_source(signature: Signature) -> str:
     writer = _Writer(signature)
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
-        f"KERNEL __launch_bounds__({MOST_THREADS}) reduction(const Args a, char* scratch) {{",
+        f"KERNEL __launch_bounds__({MOST_THREADS}) {kernel_name(signature, 'reduction')}(const Args a, char* scratch) {{",
         f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes}, step = lanes * gridDim.y;",
         f"const Place place = (Place)blockIdx.x * blockDim.{others} + threadIdx.{others};",
         "const bool live = place < (Place)a.kept;",

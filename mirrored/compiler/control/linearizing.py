@@ -81,7 +81,8 @@ def _with_buffers(instruction: Instruction, moved: dict[Buffer, Buffer]) -> Inst
     inputs, outputs = (tuple(moved.get(b, b) for b in group) for group in (instruction.inputs, instruction.outputs))
     bodies = [[_with_buffers(each, moved) for each in body] for body in instruction.bodies]
     attrs = {"bodies": bodies} if bodies else instruction.attrs
-    return Instruction(instruction.op, instruction.lane, inputs, outputs, attrs, (), instruction.is_replicated)
+    work = instruction.op, instruction.lane, inputs, outputs, attrs
+    return Instruction(*work, (), instruction.is_replicated, instruction.scope)
 
 
 class _Blocks:
