@@ -2,8 +2,9 @@
 
 A window with a depth as well picks the primitives of `volumes.py`.
 
-Two kinds are rewritten before they reach a library:
+Three kinds are rewritten before they reach a library:
 
+- Those with one channel a group become the primitives of `depthwise.py`.
 - With few channels, a pixel is too narrow for the tensor cores' loads, and cuDNN is several times slower. After
   im2col a row is a whole patch, which the forward pass and the filters' gradient then share.
 - cuDNN accepts uneven padding, but some of its kernels then return a wrong filter gradient, with no error. So the
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mirrored.graph import dtypes
+from mirrored.graph.depthwise import depthwise_conv, depthwise_filter_grad, depthwise_input_grad
 from mirrored.graph.matmul import product
 from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, row_by_row
 from mirrored.graph.shapes import pad, reshape, slice_, slice_axis
@@ -137,6 +139,8 @@ def _with_excess_padding(x: Tensor, window: Window) -> Tensor:
 
 
 def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> list[Tensor] | None:
+    if x.shape[3] == groups > 1:
+        return [depthwise_conv(x, filters, window)]
     if _is_thin(x, window, groups):
         rows, count, patch = _im2col(x, window), len(filters), _patch_size(x, window)
         matrix = pad(reshape(filters, (count, patch)), (count, rows.shape[1]), [range(count), range(patch)])
@@ -147,6 +151,8 @@ def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> li
 
 
 def _rewrite_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int) -> list[Tensor] | None:
+    if filters.shape[3] == 1 < groups:
+        return [depthwise_input_grad(dy, filters, window, groups)]
     if window.before == window.after:
         return None
     dx = conv_input_grad(dy, filters, _even(window), groups)
@@ -154,6 +160,8 @@ def _rewrite_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int
 
 
 def _rewrite_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int) -> list[Tensor] | None:
+    if x.shape[3] == groups > 1:
+        return [depthwise_filter_grad(x, dy, window)]
     if _is_thin(x, window, groups):
         matrix = product(reshape(dy, (-1, dy.shape[3])), _im2col(x, window), (True, False))
         return [reshape(slice_axis(matrix, 1, range(_patch_size(x, window))), (dy.shape[3], *window.size, x.shape[3]))]

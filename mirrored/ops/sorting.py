@@ -1,52 +1,16 @@
-"""Sorting, by a bitonic network: about log(n)^2 / 2 rounds of comparisons whose partners are fixed."""
+"""Sorting, and the greatest values."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
+import operator
 from typing import Any
 
-import numpy as np
-
-from mirrored.graph import dtypes
-from mirrored.graph.custom import stop_gradient
-from mirrored.graph.elementwise import broadcast, where
-from mirrored.graph.indexing import gather, take, take_along_axis
+from mirrored.graph.indexing import gather, take_along_axis
 from mirrored.graph.reductions import reduce
-from mirrored.graph.tables import table
-from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.sorting import sorting_order
+from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import cast, to_tensor
 from mirrored.ops.dispatch import operation
 from mirrored.ops.shapes import expand_dims, reshape, swapaxes
-
-
-def _rounds(size: int) -> Iterator[Tensor]:
-    """For each round, the partner of each place. Of two partners, the earlier takes the lesser key."""
-
-    def partners(flipped: int) -> Array:
-        places = np.arange(size)
-        return np.where(places ^ flipped < size, places ^ flipped, places)
-
-    for level in range(1, max(size - 1, 0).bit_length() + 1):
-        for flipped in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
-            yield table((size,), "int32", partial(partners, flipped))
-
-
-def _order(x: Tensor, descending: bool = False) -> Tensor:
-    """The indices that sort the last axis. Ties keep their order, and NaN is the greatest."""
-    size = x.shape[-1]
-    places = table((size,), "int32", lambda: np.arange(size))
-    keys, order = stop_gradient(x), places
-    if dtypes.is_float(x.dtype):  # NaN ties with infinity, and an index moved out of range settles the tie
-        keys, order = (
-            where(keys != keys, np.inf, keys),
-            where(keys != keys, order + (-size if descending else size), order),
-        )
-    for partners in _rounds(size):
-        rivals, theirs = (take(values, partners, -1, checked=True) for values in (keys, order))
-        ahead = (rivals > keys if descending else rivals < keys) | ((rivals == keys) & (theirs < order))
-        swap = ahead == (partners > places)
-        keys, order = where(swap, rivals, keys), where(swap, theirs, order)
-    return broadcast(order % max(size, 1), x.shape)
 
 
 def _picked(x: Tensor, order: Tensor) -> Tensor:
@@ -58,14 +22,14 @@ def _picked(x: Tensor, order: Tensor) -> Tensor:
 @operation
 def argsort(x: Any, axis: int | None = -1) -> Tensor:
     if axis is None:
-        return _order(reshape(x, -1))
-    return swapaxes(_order(swapaxes(x, axis, -1)), axis, -1)
+        return sorting_order(reshape(x, -1))
+    return swapaxes(sorting_order(swapaxes(x, axis, -1)), axis, -1)
 
 
 @operation
 def sort(x: Any, axis: int | None = -1) -> Tensor:
     rows = reshape(x, -1) if axis is None else swapaxes(x, axis, -1)
-    return swapaxes(_picked(rows, _order(rows)), axis or 0, -1)
+    return swapaxes(_picked(rows, sorting_order(rows)), axis or 0, -1)
 
 
 @operation
@@ -74,7 +38,7 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
     x = to_tensor(x)
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise ValueError(f"top_k cannot take k={k} values from the last axis of shape {x.shape}.")
-    indices = _order(x, descending=True)[..., :k]
+    indices = sorting_order(x, descending=True, count=operator.index(k))
     return _picked(x, indices), indices
 
 

@@ -15,6 +15,7 @@ from mirrored.graph import (
     normalization,
     pooling,
     shapes,
+    sorting,
 )
 from mirrored.graph.elementwise import apply, cast
 from mirrored.graph.primitive import PRIMITIVES
@@ -190,6 +191,39 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     for dtype in (*FLOATS, "float64") if name == "plain" else FLOATS[:2]:
         specs = ((4, 10, 9, ins), dtype), ((outs, *size, ins // groups), dtype)
         case(f"conv-{name}-{dtype}", with_gradients(conv), *specs)
+
+for name, (image, channels, multiplier, size, strides, padding, dilation) in {
+    "3x3": ((9, 19), 8, 1, (3, 3), (1, 1), "same", (1, 1)),
+    "7x7": ((7, 7), 72, 1, (7, 7), (1, 1), "same", (1, 1)),
+    "strided": ((12, 22), 6, 1, (5, 5), (2, 2), "same", (1, 1)),
+    "dilated": ((11, 30), 3, 2, (2, 3), (1, 1), "causal", (2, 3)),
+    "long": ((1, 70), 5, 1, (1, 31), (1, 3), "valid", (1, 2)),
+    "skipping": ((8, 13), 4, 3, (1, 2), (3, 4), "valid", (1, 1)),
+}.items():
+    conv = partial(convolution.conv, window=Window.over(image, size, strides, padding, dilation), groups=channels)
+    for dtype in (*FLOATS, "float64") if name == "7x7" else FLOATS[:2]:
+        specs = ((3, *image, channels), dtype), ((channels * multiplier, *size, 1), dtype)
+        case(f"depthwise-{name}-{dtype}", with_gradients(conv), *specs)
+
+
+def hard_to_sort(rng, shape, dtype):
+    """With many ties, and the extremes of the dtype."""
+    if dtypes.is_float(dtype):
+        values = np.where(rng.random(shape) < 0.5, rng.normal(size=shape), rng.integers(-3, 4, shape))
+        special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+    else:
+        values = rng.integers(-99, 100, shape)
+        special = [0, 1] if dtype == "bool" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    return np.where(rng.random(shape) < 0.2, rng.choice(special, shape), values).astype(dtypes.to_numpy(dtype))
+
+
+def _orders(x):
+    return sorting.sorting_order(x), sorting.sorting_order(x, descending=True, count=min(5, x.shape[-1]))
+
+
+for shape in (700, 1), (300, 7), (2, 3, 2048), (2, 5000), (11_000,):
+    for dtype in dtypes.ITEMSIZE if shape[-1] == 5000 else FLOATS[:2]:
+        case(f"sort-{shape[-1]}-{dtype}", _orders, partial(hard_to_sort, shape=shape, dtype=dtype))
 
 for strides in ((1, 1, 1), (2, 1, 2)):
     conv = partial(convolution.conv, window=Window.over((5, 6, 7), (3, 3, 3), strides, "same"))

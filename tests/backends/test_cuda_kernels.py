@@ -13,6 +13,7 @@ from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
 from tests.backends.kernel_cases import CASES, ELEMENTWISE, operands
+from tests.emulator import KERNEL
 from tests.helpers import compiled, program_of
 
 # Of the largest value. A half may be rounded the other way at each of a few steps.
@@ -21,9 +22,11 @@ TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 4 * 2**-11, "bfloat16
 
 def assert_matches_numpy(name):
     arrays = operands(name)
-    wanted = tree.flatten(compiled(CASES[name][0], *arrays))
-    got = tree.flatten(compiled(CASES[name][0], *arrays, backend="gpu"))
-    for number, (a, b) in enumerate(zip(got, wanted, strict=True)):
+    assert_close(compiled(CASES[name][0], *arrays, backend="gpu"), compiled(CASES[name][0], *arrays))
+
+
+def assert_close(got, wanted):
+    for number, (a, b) in enumerate(zip(tree.flatten(got), tree.flatten(wanted), strict=True)):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         tolerance, a, b = TOLERANCE.get(b.dtype.name, 0), a.astype("float64"), b.astype("float64")
         largest = np.abs(b[np.isfinite(b)]).max(initial=0)
@@ -93,7 +96,7 @@ def test_generated_kernels_are_named_after_what_they_compute():
 
 def test_the_cases_reach_every_handwritten_kernel():
     files = (resources.files("mirrored.backends.cuda") / "kernels").iterdir()
-    written = {name for file in files for name in re.findall(r"^KERNEL (\w+)", file.read_text(), re.MULTILINE)}
+    written = {name for file in files for name in re.findall(KERNEL, file.read_text())}
     reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
     assert written - reached == {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
@@ -104,13 +107,24 @@ def test_the_cases_reach_every_handwritten_kernel():
     [
         ((7, 5), ("unary-float16", "unary-int32", "binary-bfloat16", "binary-int64", "casts-float64", "uniform")),
         ((9, 0), ("views", "many-tasks", "reduce-(20000, 64)-0-float32", "normalize-(8, 20, 256)-float16")),
-        ((7, 5), ("transpose-float16", "lookup-16-float16", "pool-wide", "conv-thin-float16", "reduce-int64")),
+        (
+            (7, 5),
+            (
+                "transpose-float16",
+                "lookup-16-float16",
+                "sort-5000-float16",
+                "pool-wide",
+                "conv-thin-float16",
+                "reduce-int64",
+            ),
+        ),
         (
             (9, 0),
             (
                 "transpose-bfloat16",
                 "finite-bfloat16",
                 "scatter-int",
+                "depthwise-7x7-bfloat16",
                 "conv-plain-bfloat16",
                 "dense-64-bfloat16",
                 "conv-volume-2-float16",

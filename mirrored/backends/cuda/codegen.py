@@ -79,10 +79,10 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
 @lru_cache(maxsize=1024)
 def reduction_source(signature: Signature) -> str:
     """A kernel whose lanes share the reduced axes. Blocks along y split them further."""
-    writer = _Writer(signature)
+    writer, name = _Writer(signature), kernel_name(signature, "reduction")
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
-        f"KERNEL __launch_bounds__({MOST_THREADS}) {kernel_name(signature, 'reduction')}(const Args a, char* scratch) {{",
+        f"KERNEL __launch_bounds__({MOST_THREADS}) {name}(const Args a, char* scratch) {{",
         f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes}, step = lanes * gridDim.y;",
         f"const Place place = (Place)blockIdx.x * blockDim.{others} + threadIdx.{others};",
         "const bool live = place < (Place)a.kept;",

@@ -9,14 +9,21 @@ import numpy as np
 from mirrored.backends.cuda import codegen
 from mirrored.backends.cuda.codegen import MOST_THREADS, Access, Signature
 from mirrored.backends.cuda.geometry import Geometry, geometry_of
-from mirrored.backends.cuda.launches import PARTS_A_LANE, THREADS, Address, KernelLaunch, blocks_for, pack
+from mirrored.backends.cuda.launches import (
+    BUSY_BLOCKS,
+    PARTS_A_LANE,
+    THREADS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    pack,
+    power_of_two,
+)
 from mirrored.compiler.formula import Formula
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Shape
 
-# Enough to fill a large card. It is the same on every card, so that sums are too.
-_BUSY_BLOCKS = 264
 _PARAMETER_BYTES = 4000
 _MOST_TASKS = 24
 
@@ -52,7 +59,7 @@ def _form(
 
 def _task(geometry: Geometry, signature: Signature, args: bytes) -> Task:
     blocks = blocks_for(geometry.counts()[0])
-    if blocks > 16 * _BUSY_BLOCKS:  # each thread takes several vectors, and pays for its arguments once
+    if blocks > 16 * BUSY_BLOCKS:  # each thread takes several vectors, and pays for its arguments once
         blocks = blocks_for(blocks, 4)
     return Task(signature, blocks, args)
 
@@ -78,9 +85,9 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
     blocks, splits = blocks_for(kept, others), 1
     totals = sum(term.is_reduction for term in signature.formula.terms) * kept * geometry.vector
     if not totals:
-        splits = max(1, min(8 * _BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
+        splits = max(1, min(8 * BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
-        splits = max(1, min(_BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
+        splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
     return KernelLaunch(
         codegen.reduction_source(signature),
         codegen.kernel_name(signature, "reduction"),
@@ -91,20 +98,16 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
     )
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def _row_block(reduced: int) -> tuple[int, int]:
     """Threads along a row, and rows a block. Within a warp, lanes need no shared memory."""
-    lanes = min(MOST_THREADS, max(min(32, _power_of_two(reduced)), _power_of_two(blocks_for(reduced, 4))))
+    lanes = min(MOST_THREADS, max(min(32, power_of_two(reduced)), power_of_two(blocks_for(reduced, 4))))
     return lanes, max(1, THREADS // lanes)
 
 
 def _column_block(kept: int, reduced: int, vector: int) -> tuple[int, int]:
     """Threads down a column, and columns a block: just enough to read whole cache lines."""
-    columns = min(_power_of_two(kept), min(32, 64 // vector))
-    return max(32 // columns, min(MOST_THREADS // columns, _power_of_two(blocks_for(reduced, 4)))), columns
+    columns = min(power_of_two(kept), min(32, 64 // vector))
+    return max(32 // columns, min(MOST_THREADS // columns, power_of_two(blocks_for(reduced, 4)))), columns
 
 
 def _buffers(instruction: Instruction) -> tuple[Buffer, ...]:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import generated
+from mirrored.backends.cuda import depthwise, generated, sorting
 from mirrored.backends.cuda.geometry import geometry_of
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
 from mirrored.compiler import formula
 from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
 from mirrored.graph import dtypes
-from mirrored.graph.window import Window
 
 _STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
@@ -24,11 +23,6 @@ def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
 
 def _vector(buffer: Buffer) -> int:
     return math.gcd(buffer.shape[-1], 16 // buffer.itemsize, 8)
-
-
-def _axes(window: Window) -> list[int]:
-    fields = (window.image, window.size, window.strides, window.dilation, window.before, window.result)
-    return [field[axis] for axis in (0, 1) for field in fields]
 
 
 def batch_source() -> str:
@@ -132,7 +126,7 @@ def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     source = source_of("elementwise.cuh", "window.cuh", "pool.cu", V=_vector(x), **types)
     fields = [address(x), address(y), address(winners[0]) if winners else 0, x.shape[0], x.shape[3]]
     yield _launch(
-        source, instruction.op, blocks_for(y.size // _vector(x)), *fields, *_axes(instruction.attrs["window"])
+        source, instruction.op, blocks_for(y.size // _vector(x)), *fields, *window_fields(instruction.attrs["window"])
     )
 
 
@@ -140,7 +134,7 @@ def patches(instruction: Instruction, address: Address) -> Iterator[KernelLaunch
     (x,), (y,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
     sizes = {"V": _vector(y), "TALL": window.size[0], "WIDE": window.size[1], "CHANNELS": x.shape[3]}
     source = source_of("window.cuh", "patches.cu", T=x.dtype, **sizes)
-    fields = [address(x), address(y), x.shape[0], y.shape[3], *_axes(window)]
+    fields = [address(x), address(y), x.shape[0], y.shape[3], *window_fields(window)]
     yield _launch(source, "patches", blocks_for(y.size // _vector(y)), *fields)
 
 
@@ -150,7 +144,7 @@ def plain_conv(instruction: Instruction, address: Address) -> Iterator[KernelLau
     source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "conv.cu", T=y.dtype)
     fields = [*map(address, (first, second, y)), first.shape[0], groups, filters.shape[3], filters.shape[0] // groups]
     blocks = y.size if op == "conv_filter_grad" else blocks_for(y.size)
-    yield _launch(source, op, blocks, *fields, *_axes(instruction.attrs["window"]))
+    yield _launch(source, op, blocks, *fields, *window_fields(instruction.attrs["window"]))
 
 
 def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
@@ -163,10 +157,12 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "all_finite": all_finite,
+    "argsort": sorting.argsort,
     "matmul": plain_matmul,
     "max_abs": max_abs,
     "patches": patches,
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),
+    **dict.fromkeys(("depthwise_conv", "depthwise_input_grad", "depthwise_filter_grad"), depthwise.depthwise),
 }

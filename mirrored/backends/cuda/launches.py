@@ -7,8 +7,10 @@ from importlib import resources
 from typing import NamedTuple
 
 from mirrored.compiler.program import Buffer
+from mirrored.graph.window import Window
 
 THREADS = 256
+BUSY_BLOCKS = 264  # enough to fill a large card. It is the same on every card, so that sums are too.
 # Each stream's scratch memory starts with counters that kernels leave at zero. The rest is free for all.
 COUNTER_BYTES = 4096
 PARTS_A_LANE = 8  # the most totals of other blocks that a thread of a reduction's last block joins
@@ -29,6 +31,16 @@ class KernelLaunch(NamedTuple):
 
 def blocks_for(threads: int, per_block: int = THREADS) -> int:
     return max(1, -(-threads // per_block))
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def window_fields(window: Window) -> list[int]:
+    """The two `Axis` structs of window.cuh."""
+    fields = (window.image, window.size, window.strides, window.dilation, window.before, window.result)
+    return [field[axis] for axis in (0, 1) for field in fields]
 
 
 def pack(*fields: int) -> bytes:

@@ -1,0 +1,119 @@
+// Enough of CUDA to run a kernel's own source on the CPU. Blocks run one after another, and a block's threads are
+// coroutines. A warp runs as far ahead as the barriers let it, so a missing __syncthreads gives a wrong result.
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __CUDA_ARCH__ 750
+
+static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 15;
+enum State { NEW, AT_SHUFFLE, AT_BARRIER, DONE };
+struct Thread { ucontext_t context; State state; };
+
+static Thread threads[MOST_THREADS];
+static char stacks[MOST_THREADS][STACK_BYTES];
+static ucontext_t scheduler;
+static int current;
+static bool backwards;  // the order of blocks, warps and lanes, on which no result may depend
+static void (*body)();
+
+inline void require(bool condition, const char* fault) {
+  if (!condition) fprintf(stderr, "%s\n", fault), exit(1);
+}
+
+inline int in_order(int index, int count) { return backwards ? count - 1 - index : index; }
+
+inline void wait(State state) {
+  threads[current].state = state;
+  swapcontext(&threads[current].context, &scheduler);
+}
+
+inline void resume(int index) {
+  Thread& thread = threads[current = index];
+  threadIdx = {index % blockDim.x, index / blockDim.x};
+  if (thread.state == NEW) {
+    if (!thread.context.uc_link) getcontext(&thread.context);
+    thread.context.uc_stack = {stacks[index], 0, STACK_BYTES};
+    thread.context.uc_link = &scheduler;
+    makecontext(&thread.context, [] { body(), threads[current].state = DONE; }, 0);
+  }
+  swapcontext(&scheduler, &thread.context);
+}
+
+// Until its lanes are done or at a barrier. Returns whether any is at one.
+inline bool run_warp(int first, int lanes) {
+  for (;;) {
+    int count[DONE + 1] = {};
+    for (int i = 0; i < lanes; ++i) {
+      const int index = first + in_order(i, lanes);
+      if (threads[index].state != DONE) resume(index);
+      ++count[threads[index].state];
+    }
+    if (!count[AT_SHUFFLE]) return count[AT_BARRIER];
+    require(count[AT_SHUFFLE] == WARP, "only part of a warp reached a shuffle");
+  }
+}
+
+inline void run_grid() {
+  const int size = blockDim.x * blockDim.y, warps = (size + WARP - 1) / WARP, blocks = gridDim.x * gridDim.y;
+  require(0 < size && size <= MOST_THREADS && blocks > 0 && gridDim.y < 65536, "CUDA would refuse this grid");
+  for (int i = 0; i < blocks; ++i) {
+    blockIdx = {in_order(i, blocks) % gridDim.x, in_order(i, blocks) / gridDim.x};
+    for (int index = 0; index < size; ++index) threads[index].state = NEW;
+    for (bool waiting = true; waiting;) {
+      waiting = false;
+      for (int warp = 0; warp < warps; ++warp) {
+        const int first = in_order(warp, warps) * WARP;
+        waiting |= run_warp(first, size - first < WARP ? size - first : WARP);
+      }
+    }
+  }
+}
+
+template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(To, x); }
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait(emulator::AT_BARRIER); }
+inline void __threadfence() {}
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int gap) {
+  static T offered[emulator::MOST_THREADS];
+  offered[emulator::current] = value;
+  emulator::wait(emulator::AT_SHUFFLE);
+  value = offered[emulator::current ^ gap];
+  emulator::wait(emulator::AT_SHUFFLE);
+  return value;
+}
+
+template <class A, class B> auto min(A a, B b) { return (a < b ? a : b) + 0; }
+template <class A, class B> auto max(A a, B b) { return (a < b ? b : a) + 0; }
+template <class T> T exchange(T* at, T value) { const T old = *at; *at = value; return old; }
+template <class T> T atomicAdd(T* at, T value) { return exchange(at, *at + value); }
+template <class T> T atomicMax(T* at, T value) { return exchange(at, max(*at, value)); }
+inline unsigned atomicInc(unsigned* at, unsigned last) { return exchange(at, *at >= last ? 0 : *at + 1); }
+
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline long long __double2ll_rn(double x) { return llrint(x); }
+inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
+inline float __int_as_float(int x) { return emulator::bits_as<float>(x); }
+inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
+inline double __longlong_as_double(long long x) { return emulator::bits_as<double>(x); }
+inline long long __double_as_longlong(double x) { return emulator::bits_as<long long>(x); }
+
+// These take the place of the lines of PTX with the same names.
+inline float cvt_f32_f16(unsigned short x) { return emulator::bits_as<_Float16>(x); }
+inline unsigned short cvt_rn_f16_f32(float x) { return emulator::bits_as<unsigned short>((_Float16)x); }
