@@ -1,7 +1,10 @@
 """Replacing primitives that the devices cannot run, or run poorly, by others."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from mirrored.compiler.control.bodies import bodies_as_graphs
+from mirrored.compiler.control.pruning import pruned
 from mirrored.compiler.graph import Graph
 from mirrored.graph.custom import aliasing
 from mirrored.graph.tensor import Node, Tensor
@@ -10,9 +13,14 @@ from mirrored.graph.trace import ScratchTrace, scoped, tracing
 
 def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) -> Graph:
     """If the batch `is_split` between replicas, a primitive also needs a partition rule to stay whole."""
+    used = {x for node in graph.nodes for x in node.inputs}
 
     def applied(rule: Callable[..., Sequence[Tensor] | None], node: Node) -> list[Node]:
-        return traced_nodes(node, lambda: rule(*node.inputs, **node.attrs))
+        parts = traced_nodes(node, lambda: rule(*node.inputs, **node.attrs))
+        if any(part.op.is_control_flow for part in parts):  # such loops are there to save memory, so they stay rolled
+            parts = bodies_as_graphs(replace(graph, nodes=pruned(parts, used.intersection(node.outputs)))).nodes
+        used.update(x for part in parts for x in part.inputs)
+        return parts
 
     def replacement(node: Node) -> list[Node]:
         op = node.op

@@ -1,91 +1,180 @@
-"""Scaled dot-product attention on (batch, time, heads, size) tensors.
+"""Scaled dot-product attention on (batch, time, heads, size) tensors, in memory that is linear in their length.
 
-It is a primitive, with a primitive for its gradient, because a fused kernel cannot be recovered from the
-pieces. Its decomposition serves wherever a device has no such kernel, and for higher derivatives.
+It is a primitive, with a primitive for its gradient, because neither a fused kernel nor that saving can be recovered
+from the pieces. Its decomposition serves wherever a device has no such kernel, and for higher derivatives. On long
+sequences that goes over blocks of queries, and the backward pass computes each block's weights again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mirrored.graph import dtypes
-from mirrored.graph.elementwise import apply, cast, where
-from mirrored.graph.matmul import product
-from mirrored.graph.normalization import softmax, widen
+from mirrored.graph.attention_weights import Weighting, by_groups, summed_over_queries
+from mirrored.graph.control.scan import Tensors, scan
+from mirrored.graph.elementwise import apply, broadcast, cast, full
+from mirrored.graph.normalization import widen
 from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
-from mirrored.graph.reductions import reduce
-from mirrored.graph.shapes import transpose
+from mirrored.graph.reductions import reduce, sum_to
+from mirrored.graph.shapes import pad, replaced, reshape, slice_axis, transpose
 from mirrored.graph.tables import table
-from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import current_trace, emit, emit_many
+from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import current_trace, emit, emit_many, is_general
 
-_HIDDEN = -1e30  # finite, so that a row with every key hidden has no NaN
+_LONGEST_WHOLE = 512  # up to this length squared, a head's weights are kept and not computed twice
+_BLOCK_QUERIES = 256  # enough that adding up the keys' gradients is a small part of a block's work
+_ROW_ALIGNMENT = 8  # tensor cores want a product's sizes to be multiples of this
 
-
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> Tensor:
-    """softmax(scale q k') v, with no mask but the causal one. The three have one dtype."""
-    if current_trace() is None or q.dtype not in dtypes.HALVES:
-        return weighted_values(attention_weights(q, k, scale, causal), v)
-    return emit(ATTENTION, [q, k, v], scale=scale, causal=causal)
+# From a block's weighting and its rows of some tensors, to its rows of the results and its terms of some sums.
+_Block = Callable[..., tuple[Tensors, Tensors]]
 
 
-def attention_weights(q: Tensor, k: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None) -> Tensor:
-    """(batch, heads, queries, keys), in at least float32. Weights are zero wherever `mask` is false."""
-    scores = _scores(q, k, scale, causal)
-    if mask is None:
-        return softmax(scores)
-    return where(mask, softmax(where(mask, scores, _HIDDEN)), 0)
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, **options: Any) -> Tensor:
+    """softmax(scale q k') v. The three have one dtype, and the options are those of `Weighting`."""
+    weighting = _checked(Weighting(scale, causal, **options), q, k)
+    if current_trace() is not None and weighting.is_plain and q.dtype in dtypes.HALVES:  # as fused kernels want it
+        return emit(ATTENTION, [q, _repeated(k, q.shape[2]), _repeated(v, q.shape[2])], **weighting.attrs)
+    if _needs_blocks(q, k):
+        return emit(ATTENTION, [q, k, v, *weighting.tensors], **weighting.attrs)
+    return attention_and_weights(q, k, v, scale, causal, **options)[0]
 
 
-def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
-    return _swap(product(cast(weights, v.dtype), _swap(v)))
+def attention_and_weights(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """From its pieces. The weights are (batch, heads, queries, keys), as they were before dropout."""
+    weighting = _checked(Weighting(scale, causal, **options), q, k)
+    scores = weighting.scores(weighting.products(_swap(q), _swap(k)))
+    weights = weighting.weights(weighting.probabilities(scores), v.dtype)
+    return _swap(by_groups(weighting.dropped(weights), _swap(v))), weights
+
+
+def is_plain(node: Node) -> bool:
+    """Whether this attention, or its gradient, is in half precision with no option but the causal mask."""
+    q, k = node.inputs[:2]
+    return q.dtype in dtypes.HALVES and q.shape[2] == k.shape[2] and node.attrs.keys() == {"scale", "causal"}
+
+
+def _checked(weighting: Weighting, q: Tensor, k: Tensor) -> Weighting:
+    weighting.check((len(q), q.shape[2], q.shape[1], k.shape[1]))
+    return weighting
 
 
 def _swap(x: Tensor) -> Tensor:
     return transpose(x, (0, 2, 1, 3))
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, causal: bool) -> Tensor:
-    scores = product(_swap(q), _swap(k), (False, True), dtypes.widened(q.dtype)) * scale
-    if not causal:
-        return scores
-    queries = table((q.shape[1], 1), "int32", lambda: np.arange(q.shape[1]))
-    keys = table((k.shape[1],), "int32", lambda: np.arange(k.shape[1]))
-    return where(queries >= keys, scores, 2 * _HIDDEN)
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    batch, time, shared, size = x.shape
+    if shared == heads:
+        return x
+    groups = broadcast(reshape(x, (batch, time, shared, 1, size)), (batch, time, shared, heads // shared, size))
+    return reshape(groups, (batch, time, heads, size))
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Sequence[Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor, **attrs: Any) -> Sequence[Tensor]:
     """The result, and the logarithm of each softmax's denominator."""
-    scores = _scores(q, k, scale, causal)
-    top = reduce("max", scores, -1, keepdims=True)
-    log_total = top + apply("log", reduce("sum", apply("exp", scores - top), -1, keepdims=True))
-    return weighted_values(apply("exp", scores - log_total), v), log_total
+    keys, values = _swap(k), _swap(v)
+
+    def block(weighting: Weighting, queries: Tensor) -> tuple[Tensors, Tensors]:
+        scores = weighting.scores(weighting.products(queries, keys))
+        top = reduce("max", scores, -1, keepdims=True)
+        log_total = top + apply("log", reduce("sum", apply("exp", scores - top), -1, keepdims=True))
+        weights = weighting.weights(weighting.probabilities(scores, log_total), v.dtype)
+        return [by_groups(weighting.dropped(weights), values), log_total], []
+
+    (y, log_total), _ = _over_blocks(block, Weighting.of(tensors, **attrs), [_swap(q)], [], _needs_blocks(q, k))
+    return _swap(y), log_total
 
 
-def _backward(*inputs: Tensor, scale: float, causal: bool) -> Sequence[Tensor]:
-    q, k, v, y, log_total, dy = inputs
-    weights = apply("exp", _scores(q, k, scale, causal) - log_total)
+def _backward(*inputs: Tensor, **attrs: Any) -> Sequence[Tensor]:
+    """The gradients of q, k, v and any bias."""
+    q, k, v, y, log_total, dy, *tensors = inputs
+    keys, values, whole, in_blocks = _swap(k), _swap(v), Weighting.of(tensors, **attrs), _needs_blocks(q, k)
+    how = k.shape[2], dtypes.widened(q.dtype) if in_blocks else q.dtype  # blocks' terms are added up unrounded
+    bias = [] if whole.bias is None else [whole.bias]
+    shared_bias = [x for x in bias if x.shape[2] == 1]
+
+    def block(weighting: Weighting, *rows: Tensor) -> tuple[Tensors, Tensors]:
+        queries, log_total, dy, expected = rows
+        products = weighting.products(queries, keys)
+        probabilities = weighting.probabilities(weighting.scores(products), log_total)
+        d_scores = probabilities * (weighting.dropped(by_groups(dy, values, True, products.dtype)) - expected)
+        slope = 1 if weighting.soft_cap is None else 1 - (products / weighting.soft_cap) ** 2
+        d_products = cast(d_scores * (slope * weighting.scale), q.dtype)
+        weights = weighting.dropped(weighting.weights(probabilities, v.dtype))
+        dq = by_groups(d_products, keys)
+        sums = [summed_over_queries(d_products, queries, *how), summed_over_queries(weights, dy, *how)]
+        d_bias = [] if weighting.bias is None else [sum_to(d_scores, weighting.bias.shape)]
+        return ([dq], sums + d_bias) if shared_bias else ([dq, *d_bias], sums)
+
     expected = _swap(reduce("sum", widen(dy) * widen(y), -1, keepdims=True))
-    d_weights = product(_swap(dy), _swap(v), (False, True), weights.dtype)
-    d_scores = cast(weights * (d_weights - expected) * scale, q.dtype)
-    dq = product(d_scores, _swap(k))
-    dk = product(d_scores, _swap(q), (True, False))
-    dv = product(cast(weights, v.dtype), _swap(dy), (True, False))
-    return _swap(dq), _swap(dk), _swap(dv)
+    rows = [_swap(q), log_total, _swap(dy), expected]
+    (dq, *d_rows), (dk, dv, *d_shared) = _over_blocks(block, whole, rows, [keys, values, *shared_bias], in_blocks)
+    gradients = _swap(dq), _swap(dk), _swap(dv), *d_rows, *d_shared
+    return [cast(gradient, x.dtype) for gradient, x in zip(gradients, (q, k, v, *bias), strict=True)]
 
 
-def _specs(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> list[Spec]:
-    batch, time, heads, _ = q.shape
-    return [((batch, time, heads, v.shape[3]), q.dtype), ((batch, heads, time, 1), "float32")]
+def _needs_blocks(q: Tensor, k: Tensor) -> bool:
+    """Only a compiled step has loops, and an exported model must have one form for all lengths."""
+    trace, queries = current_trace(), q.shape[1]
+    is_long = queries > _BLOCK_QUERIES and queries * k.shape[1] > _LONGEST_WHOLE**2
+    return is_long and trace is not None and not trace.is_eager and not is_general()
 
 
-def _gradient(g: Tensor, y: Tensor, *operands: Tensor, **attrs: Any) -> Sequence[Tensor]:
+def _over_blocks(
+    block: _Block, weighting: Weighting, rows: Tensors, sums_like: Tensors, in_blocks: bool
+) -> tuple[Tensors, Tensors]:
+    """What `block` gives for all the queries, which are axis 2 of `rows` and of its first results."""
+    if not in_blocks:
+        return block(weighting, *rows)
+    queries = rows[0].shape[2]
+    count = -(-queries // _BLOCK_QUERIES)
+    size = -(-queries // (count * _ROW_ALIGNMENT)) * _ROW_ALIGNMENT
+    varying = [x for x in weighting.tensors if x.ndim and x.shape[2] > 1]
+
+    def step(sums: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+        own = dict(zip(varying, slices[1 + len(rows) :], strict=True))
+        part = weighting.for_block([own.get(x, x) for x in weighting.tensors], slices[0], queries)
+        results, terms = block(part, *slices[1 : 1 + len(rows)])
+        return [total + term for total, term in zip(sums, terms, strict=True)], results
+
+    positions = table((count, size, 1), "int32", lambda: np.arange(count * size))
+    zeros = [full(x.shape, 0, dtypes.widened(rows[0].dtype)) for x in sums_like]
+    sums, stacks = scan(step, zeros, [positions, *(_cut(x, count, size) for x in (*rows, *varying))], count)
+    return [_joined(stack, queries) for stack in stacks], sums
+
+
+def _cut(x: Tensor, count: int, size: int) -> Tensor:
+    """A stack of blocks along axis 2. Zeros fill the last, and add nothing to any gradient."""
+    padded = pad(x, replaced(x.shape, 2, count * size), list(map(range, x.shape)))
+    return transpose(reshape(padded, (*x.shape[:2], count, size, x.shape[3])), (2, 0, 1, 3, 4))
+
+
+def _joined(stack: Tensor, queries: int) -> Tensor:
+    count, batch, heads, size, width = stack.shape
+    padded = reshape(transpose(stack, (1, 2, 0, 3, 4)), (batch, heads, count * size, width))
+    return slice_axis(padded, 2, range(queries))
+
+
+def _specs(q: Tensor, k: Tensor, v: Tensor, *_: Tensor, **attrs: Any) -> list[Spec]:
+    batch, time, heads, _size = q.shape
+    return [((batch, time, heads, v.shape[3]), q.dtype), ((batch, heads, time, 1), dtypes.widened(q.dtype))]
+
+
+def _gradient_specs(*operands: Tensor, has_bias: bool = False, **_: Any) -> list[Spec]:
+    return [(x.shape, x.dtype) for x in (*operands[:3], *operands[6 : 6 + has_bias])]
+
+
+def _gradient(g: Tensor, y: Tensor, *operands: Tensor, **attrs: Any) -> Sequence[Tensor | None]:
     assert y.node is not None
-    return emit_many(ATTENTION_GRAD, [*operands, *y.node.outputs, g], **attrs)
+    gradients = emit_many(ATTENTION_GRAD, [*operands[:3], *y.node.outputs, g, *operands[3:]], **attrs)
+    return [*gradients, *[None] * (len(operands) - len(gradients))]
 
 
-# The costs are two products, or five, of every query with every key.
+# The costs are two products, or five, of every query with every key. Only plain ones have a kernel, so only those
+# are still whole when the batch is split.
 ATTENTION = Primitive(
     "attention",
     Kind.LIBRARY,
@@ -99,7 +188,7 @@ ATTENTION = Primitive(
 ATTENTION_GRAD = Primitive(
     "attention_grad",
     Kind.LIBRARY,
-    infer=lambda *operands, **_: [(x.shape, x.dtype) for x in operands[:3]],
+    infer=_gradient_specs,
     axes=row_by_row,
     cost=lambda q, k, *_: 5 * q.size * k.shape[1],
     decomposition=_backward,

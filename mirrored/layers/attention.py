@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from operator import attrgetter
 from typing import Any, ClassVar, cast
 
 from mirrored import ops
-from mirrored.graph.attention import attention, attention_weights, weighted_values
+from mirrored.graph.attention import attention, attention_and_weights
 from mirrored.graph.custom import split
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
@@ -143,19 +142,19 @@ class MultiHeadAttention(Affine):
                 f"but got shapes {query.shape}, {key.shape} and {value.shape}."
             )
         q, k, v = self._heads(rows, columns, query, key, value)
-        mask = _joint_mask(rows, columns, query_mask, [value_mask, key_mask], attention_mask)
-        scale = self.key_dim**-0.5
-        if mask is None and not (training and self.dropout) and not return_attention_scores:
-            return rows.unfold(self.output_dense(attention(q, k, v, scale, use_causal_mask)))
-        weights = attention_weights(q, k, scale, use_causal_mask, mask)
-        if not (self.dropout or return_attention_scores or query.ndim > 3):
+        drops = bool(training and self.dropout)
+        options: dict[str, Any] = {
+            "masks": _masks(rows, columns, query_mask, [value_mask, key_mask], attention_mask),
             # Keras then calls a kernel in which a query that may look nowhere looks everywhere alike.
-            weights = ops.where(ops.sum(weights, -1, keepdims=True) == 0, 1 / k.shape[1], weights)
-        weights = ops.cast(weights, v.dtype)
-        y = rows.unfold(self.output_dense(weighted_values(self._dropout(weights, training=training), v)))
+            "blind_looks_everywhere": not (self.dropout or return_attention_scores or query.ndim > 3),
+            "dropout": self._dropout.rate if drops else 0.0,
+            "random_key": self._dropout.seed_generator.next() if drops else None,
+        }
         if not return_attention_scores:
-            return y
-        return y, ops.reshape(weights, (*rows.stack, self.num_heads, *rows.steps, *columns.steps))
+            return rows.unfold(self.output_dense(attention(q, k, v, self.key_dim**-0.5, use_causal_mask, **options)))
+        y, weights = attention_and_weights(q, k, v, self.key_dim**-0.5, use_causal_mask, **options)
+        weights = ops.reshape(weights, (*rows.stack, self.num_heads, *rows.steps, *columns.steps))
+        return rows.unfold(self.output_dense(y)), weights
 
     def _heads(
         self, rows: "_Positions", columns: "_Positions", query: Tensor, key: Tensor, value: Tensor
@@ -225,10 +224,6 @@ class GroupedQueryAttention(MultiHeadAttention):
         self._value_dense = self._projection("value", (value,), shared)
         self._output_dense = self._projection("attention_output", own, (query,))
 
-    def _heads(self, *arguments: Any) -> tuple[Tensor, ...]:
-        q, *shared = super()._heads(*arguments)
-        return q, *(ops.repeat(x, self.num_query_heads // self.num_key_value_heads, 2) for x in shared)
-
 
 class _Positions:
     """The axes before the features, seen as a stack of sequences: `axes` make the steps, and the others the stack."""
@@ -252,10 +247,10 @@ class _Positions:
         return ops.moveaxis(y, list(range(len(self.order))), self.order)
 
 
-def _joint_mask(
+def _masks(
     rows: _Positions, columns: _Positions, queries: Tensor | None, keys: list[Tensor | None], pairs: Tensor | None
-) -> Tensor | None:
-    """All the masks in one, which broadcasts against (stack, heads, queries, keys)."""
+) -> tuple[Tensor, ...]:
+    """Those that are given, each so that it broadcasts against (stack, heads, queries, keys)."""
     masks = [ops.swapaxes(columns.fold_mask(mask), 2, 3) for mask in keys if mask is not None]
     if queries is not None:
         masks.append(rows.fold_mask(queries))
@@ -268,4 +263,4 @@ def _joint_mask(
             pairs = ops.broadcast_to(pairs, (*rows.stack, heads, *steps))
             pairs = ops.reshape(pairs, (math.prod(rows.stack), heads, math.prod(rows.steps), math.prod(columns.steps)))
         masks.append(pairs)
-    return reduce(ops.logical_and, masks) if masks else None
+    return tuple(ops.cast(mask, "bool") for mask in masks)

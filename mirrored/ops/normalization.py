@@ -5,18 +5,15 @@ from typing import Any
 
 from mirrored import config
 from mirrored.graph import attention, dtypes, normalization
-from mirrored.graph.elementwise import promote, where
-from mirrored.graph.matmul import product
-from mirrored.graph.normalization import softmax, widen
+from mirrored.graph.elementwise import promote
+from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import Axes, mean, reduce
 from mirrored.graph.shapes import axes_of, axis_of, replaced, reshape
 from mirrored.graph.tensor import Tensor
-from mirrored.ops.arithmetic import maximum, rsqrt, tanh
+from mirrored.ops.arithmetic import maximum, rsqrt
 from mirrored.ops.core import cast, rounded_like, to_tensor
-from mirrored.ops.creation import tri
 from mirrored.ops.dispatch import operation
 from mirrored.ops.reductions import vector_norm
-from mirrored.ops.shapes import repeat, swapaxes
 
 
 @operation
@@ -96,7 +93,8 @@ def dot_product_attention(
     """Attention on (batch, time, heads, size). Groups of query heads may share a key and value head.
 
     `bias` and `mask` broadcast to (batch, heads, queries, keys). A query with every key masked gives zeros.
-    The fused kernel is used wherever it can be, whatever `flash_attention` says.
+    The fused kernel is used wherever it can be, whatever `flash_attention` says. In a compiled step, memory is linear
+    in the length either way.
     """
     q, k, v = promote(query, key, value, at_least="float32")
     alike = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
@@ -105,17 +103,13 @@ def dot_product_attention(
             "dot_product_attention needs a query, key and value that agree as (batch, time, heads, size), "
             f"but got shapes {q.shape}, {k.shape} and {v.shape}."
         )
-    if (sharing := q.shape[2] // k.shape[2]) > 1:
-        k, v = repeat(k, sharing, axis=2), repeat(v, sharing, axis=2)
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
-    if bias is None and mask is None and attn_logits_soft_cap is None:
-        return attention.attention(q, k, v, scale, is_causal)
-    scores = product(swapaxes(q, 1, 2), swapaxes(k, 1, 2), (False, True), dtypes.widened(q.dtype)) * scale
-    if attn_logits_soft_cap is not None:
-        scores = tanh(scores / attn_logits_soft_cap) * attn_logits_soft_cap
+    masks = () if mask is None else (_with_four_axes(cast(mask, "bool")),)
     if bias is not None:
-        scores = scores + cast(bias, scores.dtype)
-    visible = cast(True if mask is None else mask, "bool")
-    if is_causal:
-        visible = visible & tri(q.shape[1], k.shape[1], dtype="bool")
-    return attention.weighted_values(where(visible, softmax(where(visible, scores, -1e30)), 0), v)
+        is_float = isinstance(bias, Tensor) and dtypes.is_float(bias.dtype)  # then a block casts only its own part
+        bias = _with_four_axes(bias if is_float else cast(bias, dtypes.widened(q.dtype)))
+    return attention.attention(q, k, v, scale, is_causal, masks=masks, bias=bias, soft_cap=attn_logits_soft_cap)
+
+
+def _with_four_axes(x: Tensor) -> Tensor:
+    return reshape(x, (1,) * (4 - x.ndim) + x.shape)

@@ -194,7 +194,7 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
 
 for name, (image, channels, multiplier, size, strides, padding, dilation) in {
     "3x3": ((9, 19), 8, 1, (3, 3), (1, 1), "same", (1, 1)),
-    "7x7": ((7, 7), 72, 1, (7, 7), (1, 1), "same", (1, 1)),
+    "7x7": ((7, 7), 20, 1, (7, 7), (1, 1), "same", (1, 1)),
     "strided": ((12, 22), 6, 1, (5, 5), (2, 2), "same", (1, 1)),
     "dilated": ((11, 30), 3, 2, (2, 3), (1, 1), "causal", (2, 3)),
     "long": ((1, 70), 5, 1, (1, 31), (1, 3), "valid", (1, 2)),

@@ -18,7 +18,7 @@ from tests.backends.test_cuda_kernels import assert_close
 from tests.emulator import COMPILER, Emulator, KernelFaultError
 from tests.helpers import compiled
 
-pytestmark = pytest.mark.skipif(not COMPILER, reason="no C++ compiler")
+pytestmark = pytest.mark.skipif(not COMPILER, reason="it needs g++")
 QUICK = ("depthwise-strided-float16", "sort-5000-float16")
 
 
@@ -47,12 +47,21 @@ def slow_unless(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.kernels)
 
 
-HANDWRITTEN = ("depthwise", "sort", "pool", "lookup", "scatter", "finite", "magnitude", "conv", "dense")
-
-
-@pytest.mark.parametrize(
-    "name", [slow_unless(name in QUICK, name) for name in CASES if name.startswith(HANDWRITTEN) and "32" not in name]
+HANDWRITTEN = (
+    "depthwise",
+    "sort",
+    "pool",
+    "lookup",
+    "scatter",
+    "finite",
+    "magnitude",
+    "dense-10",
+    "conv-grouped",
+    "conv-thin",
 )
+
+
+@pytest.mark.parametrize("name", [slow_unless(name in QUICK, name) for name in CASES if name.startswith(HANDWRITTEN)])
 def test_a_handwritten_kernel_matches_numpy(emulated, name):
     function, arrays = CASES[name][0], operands(name)
     assert_close(emulated(function, *arrays), compiled(function, *arrays))

@@ -18,7 +18,7 @@ from mirrored.backends.cuda import generated, planning
 from mirrored.backends.cuda.launches import COUNTER_BYTES, pack
 from mirrored.compiler.program import ALIGNMENT, aligned
 
-COMPILER = shutil.which("c++")
+COMPILER = shutil.which("g++")
 _OPTIONS = "-std=c++17 -w -ffp-contract=off -fsanitize=address,alignment,bounds -fno-sanitize-recover=all".split()  # noqa: SIM905
 _BASE = 0x2000_0000_0000  # an address that AddressSanitizer leaves to the program
 _GAP = 1 << 16  # between buffers

@@ -20,11 +20,11 @@ namespace emulator {
 
 constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 15;
 enum State { NEW, AT_SHUFFLE, AT_BARRIER, DONE };
-struct Thread { ucontext_t context; State state; };
+struct Thread { void* resume_at[5]; State state; };
 
 static Thread threads[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];
-static ucontext_t scheduler;
+static void* scheduler[5];
 static int current;
 static bool backwards;  // the order of blocks, warps and lanes, on which no result may depend
 static void (*body)();
@@ -35,21 +35,27 @@ inline void require(bool condition, const char* fault) {
 
 inline int in_order(int index, int count) { return backwards ? count - 1 - index : index; }
 
-inline void wait(State state) {
+// These switch stacks with no system call, which makes them far quicker than swapcontext.
+[[gnu::noinline, gnu::no_sanitize("address")]] static void jump(void** to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] static void wait(State state) {
   threads[current].state = state;
-  swapcontext(&threads[current].context, &scheduler);
+  if (!__builtin_setjmp(threads[current].resume_at)) jump(scheduler);
 }
 
-inline void resume(int index) {
-  Thread& thread = threads[current = index];
-  threadIdx = {index % blockDim.x, index / blockDim.x};
-  if (thread.state == NEW) {
-    if (!thread.context.uc_link) getcontext(&thread.context);
-    thread.context.uc_stack = {stacks[index], 0, STACK_BYTES};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, [] { body(), threads[current].state = DONE; }, 0);
-  }
-  swapcontext(&scheduler, &thread.context);
+[[gnu::noinline]] static void start(int index) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[index], 0, STACK_BYTES};
+  makecontext(&context, [] { for (;;) body(), wait(DONE); }, 0);
+  setcontext(&context);
+}
+
+[[gnu::noinline]] static void resume(int index) {
+  current = index, threadIdx = {index % blockDim.x, index / blockDim.x};
+  if (__builtin_setjmp(scheduler)) return;
+  if (threads[index].resume_at[0]) jump(threads[index].resume_at);
+  start(index);
 }
 
 // Until its lanes are done or at a barrier. Returns whether any is at one.

@@ -16,6 +16,7 @@ from mirrored.compiler.program import Instruction
 from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.devices.state import per_process
+from mirrored.graph.attention import is_plain
 from mirrored.graph.tensor import Node
 from mirrored.version import __version__
 
@@ -58,7 +59,8 @@ def has_kernel(device: Device, node: Node) -> bool:
 def _fits_fused_attention(node: Node) -> bool:
     q, k, v = node.inputs[:3]
     sizes_fit = all(x.shape[3] % 8 == 0 and x.shape[3] <= 128 for x in (q, v))
-    return sizes_fit and min(q.shape[1], k.shape[1]) > 1 and (q.shape[1] == k.shape[1] or not node.attrs["causal"])
+    lengths_fit = min(q.shape[1], k.shape[1]) > 1 and (q.shape[1] == k.shape[1] or not node.attrs["causal"])
+    return is_plain(node) and sizes_fit and lengths_fit
 
 
 def _may_fuse_attention(device: Device, node: Node) -> bool:

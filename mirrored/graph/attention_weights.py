@@ -1,0 +1,140 @@
+"""The weights of attention, for all its queries or for a block of them.
+
+Queries, keys and values are (batch, heads, time, size) here. Each key and value head may serve a group of query heads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce as fold
+from operator import and_
+from typing import Any
+
+import numpy as np
+
+from mirrored.graph import dtypes
+from mirrored.graph.elementwise import UNIFORM, apply, cast, where
+from mirrored.graph.matmul import product
+from mirrored.graph.normalization import softmax, widen
+from mirrored.graph.reductions import reduce
+from mirrored.graph.shapes import reshape
+from mirrored.graph.tables import table
+from mirrored.graph.tensor import Shape, Tensor
+from mirrored.graph.trace import emit
+
+_HIDDEN = -1e30  # finite, so that a row with every key hidden has no NaN
+
+
+@dataclass(frozen=True, eq=False)
+class Weighting:
+    """How products of queries and keys become weights. Masks and the bias have the axes (batch, heads, queries, keys).
+
+    The masks stay apart until a block needs them, since one for queries and one for keys make a large one together.
+    """
+
+    scale: float
+    causal: bool = False
+    masks: tuple[Tensor, ...] = ()  # true where a query may look
+    bias: Tensor | None = None
+    soft_cap: float | None = None  # scores are squeezed into this range, before the bias
+    blind_looks_everywhere: bool = False  # whether a query that may look nowhere weighs all keys alike, or none
+    dropout: float = 0.0
+    random_key: Tensor | None = None  # given if there is dropout
+    # For a block: the positions of its queries as a column, and how many queries there are in all.
+    block: tuple[Tensor, int] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.tensors and self.soft_cap is None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """As a primitive's operands, after its own."""
+        return [x for x in (self.bias, *self.masks, self.random_key) if x is not None]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The rest, as a primitive's attributes. A plain one has only two."""
+        names = ("scale", "causal") + ("soft_cap", "blind_looks_everywhere", "dropout") * (not self.is_plain)
+        return {name: getattr(self, name) for name in names} | ({} if self.bias is None else {"has_bias": True})
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], has_bias: bool = False, **attrs: Any) -> "Weighting":
+        """The inverse of `tensors` and `attrs`."""
+        masks = list(tensors)
+        bias, random_key = masks.pop(0) if has_bias else None, masks.pop() if attrs.get("dropout") else None
+        return Weighting(masks=tuple(masks), bias=bias, random_key=random_key, **attrs)
+
+    def for_block(self, tensors: Sequence[Tensor], positions: Tensor, queries: int) -> "Weighting":
+        """With the block's own parts of `tensors`."""
+        return replace(Weighting.of(tensors, **self.attrs), block=(positions, queries))
+
+    def check(self, pairs: Shape) -> None:
+        """Refuse a mask or a bias that does not fit (batch, heads, queries, keys)."""
+        for x in self.masks if self.bias is None else (self.bias, *self.masks):
+            if x.ndim != 4 or any(size not in (1, wanted) for size, wanted in zip(x.shape, pairs, strict=True)):
+                raise ValueError(
+                    f"Attention's {'bias' if x is self.bias else 'mask'} must broadcast to "
+                    f"(batch, heads, queries, keys) = {pairs}, but has shape {x.shape}."
+                )
+
+    def products(self, q: Tensor, k: Tensor) -> Tensor:
+        """Scaled and capped, in at least float32."""
+        products = by_groups(q, k, flip=True, dtype=dtypes.widened(q.dtype)) * self.scale
+        return products if self.soft_cap is None else apply("tanh", products / self.soft_cap) * self.soft_cap
+
+    def scores(self, products: Tensor) -> Tensor:
+        scores = products if self.bias is None else products + cast(self.bias, products.dtype)
+        visible = self._visible(scores.shape)
+        return scores if visible is None else where(visible, scores, _HIDDEN)
+
+    def probabilities(self, scores: Tensor, log_total: Tensor | None = None) -> Tensor:
+        """Their softmax, with zeros where a key is hidden. The logarithm of its denominator saves two passes."""
+        # A bias such as -1e9 on a whole row leaves too few digits in that logarithm.
+        shares = softmax(scores) if log_total is None or self.bias is not None else apply("exp", scores - log_total)
+        visible = self._visible(scores.shape) if self.masks or self.bias is not None else None
+        return shares if visible is None else where(visible, shares, 0)
+
+    def weights(self, probabilities: Tensor, dtype: str) -> Tensor:
+        """Before dropout."""
+        if self.blind_looks_everywhere and self.masks and (visible := self._visible(probabilities.shape)) is not None:
+            sees = reduce("sum", visible, -1, keepdims=True) > 0
+            probabilities = where(sees, probabilities, 1 / probabilities.shape[3])
+        return cast(probabilities, dtype)
+
+    def dropped(self, x: Tensor) -> Tensor:
+        """Just what `random.dropout` would make of this part of all the weights, or of their gradient."""
+        if self.random_key is None:
+            return x
+        (batch, heads, rows, keys), queries = x.shape, self.block[1] if self.block else x.shape[2]
+        matrices = _positions((batch, heads, 1, 1), "int64")
+        index = (matrices * queries + cast(self._rows(rows), "int64")) * keys + _positions((keys,), "int64")
+        gain = 1 / cast(1 - self.dropout, dtypes.widened(x.dtype)) if self.dropout < 1 else 0
+        return cast(where(emit(UNIFORM, [self.random_key, index]) >= self.dropout, widen(x) * gain, 0), x.dtype)
+
+    def _rows(self, count: int) -> Tensor:
+        return self.block[0] if self.block else _positions((count, 1), "int32")
+
+    def _visible(self, shape: Shape) -> Tensor | None:
+        past = [self._rows(shape[2]) >= _positions(shape[3:], "int32")] if self.causal else []
+        return fold(and_, [*self.masks, *past]) if self.masks or past else None
+
+
+def _positions(shape: Shape, dtype: str) -> Tensor:
+    return table(shape, dtype, lambda: np.arange(np.prod(shape)))
+
+
+def by_groups(a: Tensor, shared: Tensor, flip: bool = False, dtype: str | None = None) -> Tensor:
+    """For each query head, its matrix of `a` times that of its key head, which is transposed first if `flip`."""
+    y = product(_grouped(a, shared.shape[1]), shared, (False, flip), dtype)
+    return y if a.shape[1] == shared.shape[1] else reshape(y, (*a.shape[:3], y.shape[3]))
+
+
+def summed_over_queries(a: Tensor, b: Tensor, key_heads: int, dtype: str) -> Tensor:
+    """For each key head, a' b over the queries of its whole group."""
+    return product(_grouped(a, key_heads), _grouped(b, key_heads), (True, False), dtype)
+
+
+def _grouped(x: Tensor, key_heads: int) -> Tensor:
+    """A group's heads as the rows of one matrix, so that what they share need not be repeated."""
+    batch, heads, rows, size = x.shape
+    return x if heads == key_heads else reshape(x, (batch, key_heads, heads // key_heads * rows, size))
