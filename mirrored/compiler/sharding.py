@@ -41,13 +41,15 @@ def shard_updates(graph: Graph, costs: Costs) -> Graph:
     return _Rewriter(graph, shards).run() if shards else graph
 
 
+def state_layout(shape: Shape, replicas: int) -> Sharded | None:
+    """That of a variable where state is kept in shards. It depends only on the shape, so all programs agree."""
+    return sharded_layout(shape, replicas) if math.prod(shape) >= _LEAST_SHARDED_ELEMENTS else None
+
+
 def with_sharded_state(graph: Graph, replicas: int) -> Graph:
-    """Decide to keep every large variable in shards. The choice depends only on its shape, so all programs agree."""
-    layouts = {
-        slot.number: sharded_layout(x.shape, replicas)
-        for x, slot in graph.sources.items()
-        if slot.kind == "state" and x.size >= _LEAST_SHARDED_ELEMENTS
-    }
+    """Decide to keep every large variable in shards."""
+    state = {slot.number: x for x, slot in graph.sources.items() if slot.kind == "state"}
+    layouts = {number: layout for number, x in state.items() if (layout := state_layout(x.shape, replicas))}
     return replace(graph, sharded_state=layouts, accumulators=frozenset())  # so every step adds to their shards
 
 

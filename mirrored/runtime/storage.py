@@ -200,6 +200,17 @@ class Storage:
         with self._lock:
             return [mirror for mirror in self._mirrors.values() if mirror.backend is backend]
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether some devices have memory for its shards."""
+        with self._lock:
+            return any(mirror.shards for mirror in self._mirrors.values())
+
+    def move_to_shards(self, backend: Backend, shards: Sharded) -> None:
+        """Put the value on the devices now, and not only when a step needs it."""
+        with exclusive([self]):
+            self.lend(Lease(), self.mirror(backend, (), shards), StateAccess([self.dtype], ()))
+
     def leave_whole_mirror(self, backend: Backend) -> None:
         """Move the value to the host if it is whole on these replicas, so that only programs keep that memory."""
         with self._lock:

@@ -3,14 +3,18 @@
 import re
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from mirrored.devices.device import placement_in_force
 from mirrored.graph import dtypes
+from mirrored.graph.tensor import Array
 from mirrored.layers.layer import Layer
+from mirrored.runtime.loading import assigner
+from mirrored.runtime.storage import Storage
 from mirrored.saving import by_names, conversions, structure
 from mirrored.saving.contents import Arrays, Config, Contents
 from mirrored.variables import Variable
@@ -37,22 +41,24 @@ class Pairs:
             raise ValueError(problem)
         warnings.warn(f"Skipped: {problem}", stacklevel=2)
 
-    def assign(self, all_or_none: bool = True) -> None:
+    def assign(self, model: Any, all_or_none: bool = True) -> None:
         """To undo a failure would take a second copy of the weights, so every array is first read for a trial."""
         for _, array in self._pairs if all_or_none else ():
             array.check()
+        placement = placement_in_force() or getattr(model, "_placement", None)
+        assign = assigner([variable.storage for variable, _ in self._pairs], placement)
         try:
-            self._drain()
+            self._drain(assign)
         except KeyboardInterrupt:
             if all_or_none:
-                self._drain()
+                self._drain(assign)
             raise
 
-    def _drain(self) -> None:
+    def _drain(self, assign: Callable[[Storage, Array], None]) -> None:
         while self._pairs:
             variable, array = self._pairs[0]
             with np.errstate(all="ignore"):
-                variable.storage.set(array.numpy().astype(dtypes.to_numpy(variable.dtype), copy=False))
+                assign(variable.storage, array.numpy().astype(dtypes.to_numpy(variable.dtype), copy=False))
             self._pairs.popleft()
 
 

@@ -143,7 +143,7 @@ def load_model(
         _match_seeds(model, contents, pairs)
         if compile:
             _compile(model, contents, origin, pairs)
-        pairs.assign(all_or_none=False)
+        pairs.assign(model, all_or_none=False)
     model._remember_scope()
     return model
 
@@ -240,7 +240,7 @@ def load_weights(model: Any, filepath: FilePath, skip_mismatch: bool = False, by
                     "To go on training from there, call `optimizer.build(model.trainable_variables)` first.",
                     stacklevel=3,
                 )
-        pairs.assign()
+        pairs.assign(model)
     model._remember_use(placement_in_force())
 
 

@@ -82,7 +82,7 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
         arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
         extra = group.json("extra")
         parts = _read_parts(group, _slots(model))
-        pairs.assign()
+        pairs.assign(model)
     for variable, stack in parts:
         variable.storage.set(variable.storage.get(), list(stack))
     return extra, arrays

@@ -236,6 +236,24 @@ def test_a_sharded_model_saves_and_goes_on_with_another_number_of_replicas(tmp_p
     assert_close(model.get_weights(), whole.get_weights())
 
 
+def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
+    machine(2, computes=True)
+    model, (x, y) = stack(24, 512), rows(2, 512)
+    state = 2 * 4 * model.count_params()
+
+    def on_host(model):
+        values = (variable.storage._value for variable in (*model.weights, *model.optimizer.variables))
+        return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+
+    with MirroredStrategy(shard_weights=True):
+        assert on_host(model) < state / 100
+        model.train_on_batch(x, y)
+        model.save(tmp_path / "model.keras")
+        loaded = mirrored.load_model(tmp_path / "model.keras")
+        assert on_host(model) + on_host(loaded) < state / 100
+        assert loaded.train_on_batch(x, y) == model.train_on_batch(x, y)
+
+
 def test_large_weights_are_drawn_only_when_needed_and_as_they_would_have_been():
     initializer = mirrored.initializers.GlorotUniform()
     variable = mirrored.Variable(initializer, (1024, 512))

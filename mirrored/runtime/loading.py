@@ -1,0 +1,35 @@
+"""Sending loaded values straight to their shards, so that the host never holds the whole of a large model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from mirrored.backends import backend_for
+from mirrored.compiler.sharding import state_layout
+from mirrored.devices.device import Placement
+from mirrored.devices.memory import budget_of
+from mirrored.graph.tensor import Array, Tensor
+from mirrored.runtime.storage import Storage
+
+
+def assigner(storages: Sequence[Storage], placement: Placement | None) -> Callable[[Storage, Array], None]:
+    """A function that assigns to one of these storages, whose next steps will run on `placement`."""
+    if placement is None or len(placement.devices) == 1 or not _will_be_sharded(storages, placement):
+        return Storage.set
+    backend = backend_for(placement.devices, placement.group)
+
+    def assign(storage: Storage, value: Array) -> None:
+        storage.set(value)
+        if shards := state_layout(storage.shape, len(backend.devices)):
+            with suppress(MemoryError):  # then it stays on the host, and the first step reports the shortage
+                storage.move_to_shards(backend, shards)
+
+    return assign
+
+
+def _will_be_sharded(storages: Sequence[Storage], placement: Placement) -> bool:
+    """Under "auto", only where that is certain: they are sharded already, or a whole copy would not fit."""
+    if placement.shard_weights != "auto":
+        return bool(placement.shard_weights)
+    nbytes = sum(Tensor(storage.shape, storage.dtype).nbytes for storage in storages)
+    budgets = (budget_of(device) for device in placement.devices)
+    return any(storage.is_sharded for storage in storages) or any(nbytes > b.room() + b.used for b in budgets)
