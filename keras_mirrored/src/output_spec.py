@@ -6,7 +6,8 @@ from typing import Any
 from keras.src import tree
 from keras.src.backend.common import KerasTensor, StatelessScope, SymbolicScope
 
-from mirrored.graph.tensor import Tensor
+from mirrored import ops
+from mirrored.graph.tensor import NoValueError, Shape, Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.variables import Variable
 
@@ -34,16 +35,22 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, open_size: int) -> Any:
+    def call(make: Callable[[Shape, str], Tensor], trace: Trace | None) -> Any:
+        def tensor(x: Any) -> Any:
+            if isinstance(x, KerasTensor):
+                return make(tuple(open_size if size is None else size for size in x.shape), x.dtype)
+            return x
+
+        with tracing(trace), StatelessScope():  # so that one trial does not see what another assigned
+            return fn(*tree.map_structure(tensor, args), **tree.map_structure(tensor, kwargs))
+
     trace = Trace(outer=current_trace())  # a layer that is built in a step passes that step's tensors
-
-    def placeholder(x: Any) -> Any:
-        if isinstance(x, KerasTensor):
-            return trace.placeholder(tuple(open_size if size is None else size for size in x.shape), x.dtype)
-        return x
-
-    args, kwargs = tree.map_structure(placeholder, (args, kwargs))
-    with tracing(trace), StatelessScope():  # so that one trial does not see what the other assigned
-        return fn(*args, **kwargs)
+    try:
+        return call(trace.placeholder, trace)
+    except NoValueError:  # it looks at values, as it may under `run_eagerly`
+        if open_size == _TRIAL_SIZES[0]:
+            raise ValueError("It would take too long on tensors of this size.") from None
+        return call(ops.ones, None)
 
 
 def _spec(x: Any, *others: Any) -> Any:

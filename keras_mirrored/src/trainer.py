@@ -69,13 +69,12 @@ class Trainer(BaseTrainer):
 
     @property
     def run_eagerly(self) -> bool:
-        return False
+        return self._runner.run_eagerly
 
     @run_eagerly.setter
     def run_eagerly(self, value: bool) -> None:
         """`compile` sets it. To override `compile` instead would stop Keras from compiling the models that it loads."""
-        if value:
-            warnings.warn("The mirrored back end always compiles its steps, so it ignores `run_eagerly`.", stacklevel=2)
+        self._runner.run_eagerly = bool(value)
         self._runner.forget_steps()
         self._runner._remember_scope()
 
@@ -93,7 +92,7 @@ class Trainer(BaseTrainer):
     @generate_function.setter
     def generate_function(self, value: Any) -> None:
         """KerasHub compiles `generate_step` only for the back ends that it knows, and stores it bare for others."""
-        is_bare = value is not None and value == getattr(self, "generate_step", None)
+        is_bare = value is not None and not self.run_eagerly and value == getattr(self, "generate_step", None)
         self._runner.generate_function = function(value) if is_bare else value
 
     def _build_for(self, source: Source) -> None:

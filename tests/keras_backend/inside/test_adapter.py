@@ -137,6 +137,17 @@ def test_gradient_accumulation_and_lora(data):
     assert np.all(model.layers[0].kernel.numpy())
 
 
+def test_an_eager_step_sees_values(data):
+    seen = []
+    peek = layers.Lambda(lambda x: seen.append(float(ops.max(x))) or x)
+    model, plain = keras.Sequential([keras.Input((4,)), peek, linear()]), linear()
+    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+    for each in (model, plain):
+        each.fit(*data, batch_size=4, shuffle=False, verbose=0)
+    assert seen[-3:] == data[0].reshape(3, -1).max(1).tolist()
+    np.testing.assert_allclose(model.get_weights()[0], plain.get_weights()[0], atol=1e-6)
+
+
 def test_gradients_outside_a_step(data):
     x = data[0]
     np.testing.assert_allclose(ops.grad(ops.sin)(x), np.cos(x), atol=1e-6)
