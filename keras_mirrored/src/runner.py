@@ -53,9 +53,13 @@ class Runner(Trainer):
         self._model.reset_metrics()
 
     def train_step(self, data: Any) -> Any:
+        optimizer = self._model.optimizer
+        if not isinstance(optimizer, LossScaleOptimizer):
+            return self._model.train_step(data)
+        if type(optimizer).check_finite is LossScaleOptimizer.check_finite:  # Keras's takes kernels for each gradient
+            optimizer.check_finite = lambda gradients: all_finite([g for g in gradients if g is not None])
         logs = self._model.train_step(data)
-        if isinstance(self._model.optimizer, LossScaleOptimizer):
-            self._survive_overflow()
+        self._survive_overflow()
         return logs
 
     def test_step(self, data: Any) -> Any:

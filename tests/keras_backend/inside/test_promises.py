@@ -43,6 +43,12 @@ def test_one_answer_with_statistics_noise_and_shuffling(backend):
     assert len(set(one[0])) == len(one[0])
 
 
+def test_the_cuda_back_end_gives_that_answer_on_fake_cards(machine):
+    expected = programs.train_noisy(replicas("cpu"))
+    machine(2, computes=True)
+    assert_same(programs.train_noisy(replicas("gpu", 2)), expected, 1e-5)
+
+
 def test_mirrors(backend, model, data):
     with replicas(backend, 3):
         model.fit(*data, batch_size=4, verbose=0)
