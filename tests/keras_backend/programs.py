@@ -1,4 +1,4 @@
-"""Keras programs that run on any back end. As a script, it trains the models in a folder on three of our replicas."""
+"""Keras programs for any back end. As a script, it trains from the weights in a folder, on three of our replicas."""
 
 import sys
 from pathlib import Path
@@ -63,6 +63,11 @@ def hub(keras, family):
     return keras.Model(backbone.input, keras.layers.Dense(2)(keras.ops.mean(states, 1)))
 
 
+def build(keras, name):
+    own = {"images": images, "sequences": sequences}
+    return own[name](keras) if name in own else hub(keras, name)
+
+
 def data_for(keras, model):
     rng = np.random.default_rng(0)
 
@@ -70,7 +75,9 @@ def data_for(keras, model):
         shape = (ROWS, *(size or 6 for size in x.shape[1:]))
         if "float" in x.dtype:
             return rng.normal(size=shape).astype("float32")
-        return np.sort(rng.integers(0, 2 if x.name in ("padding_mask", "segment_ids") else 5, shape))[:, ::-1]
+        # No row is all padding: KerasHub answers those by other code on JAX than elsewhere.
+        present = np.arange(shape[1]) < rng.integers(1, shape[1] + 1, (ROWS, 1))
+        return present * (1 if x.name in ("padding_mask", "segment_ids") else rng.integers(1, 5, shape))
 
     inputs = model.inputs[0] if len(model.inputs) == 1 else model.input
     return keras.tree.map_structure(draw, inputs), rng.normal(size=(ROWS, 2)).astype("float32")
@@ -98,8 +105,8 @@ def in_a_cluster():
 
 if __name__ == "__main__":
     keras = on_mirrored()
-    for path in Path(sys.argv[1]).glob("*.keras"):
-        if path.stem[0].isupper():
-            import keras_hub  # noqa: F401  (it registers its layers)
+    for path in Path(sys.argv[1]).glob("*.weights.h5"):
+        model = build(keras, name := path.name.split(".")[0])
+        model.load_weights(path)
         with mirrored.MirroredStrategy(["cpu"] * 3):
-            np.savez(path.with_suffix(".npz"), *train(keras, keras.saving.load_model(path), epochs=2, shuffle=False))
+            np.savez(path.with_name(name), *train(keras, model, epochs=2, shuffle=False))

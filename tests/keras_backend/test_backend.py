@@ -42,9 +42,11 @@ def test_untested_versions_are_refused(version, monkeypatch):
         mirrored.set_as_keras_backend()
 
 
-def assert_trains_as_on_jax(models, folder):
+def assert_trains_as_on_jax(names, folder):
+    keras.utils.set_random_seed(0)
+    models = {name: programs.build(keras, name) for name in names}
     for name, model in models.items():
-        model.save(folder / f"{name}.keras")
+        model.save_weights(folder / f"{name}.weights.h5")
     python("-m", programs.__name__, folder)
     for name, model in models.items():
         expected = programs.train(keras, model, epochs=2, shuffle=False, batch_size=4)
@@ -53,8 +55,7 @@ def assert_trains_as_on_jax(models, folder):
 
 
 def test_three_replicas_train_as_jax_does(tmp_path):
-    keras.utils.set_random_seed(0)
-    assert_trains_as_on_jax({build.__name__: build(keras) for build in (programs.images, programs.sequences)}, tmp_path)
+    assert_trains_as_on_jax(["images", "sequences"], tmp_path)
 
 
 @pytest.mark.pretrained
@@ -63,9 +64,7 @@ def test_keras_hubs_families_train_as_on_jax(tmp_path, monkeypatch):
 
     for name in ("get_keras_mask", "set_keras_mask"):  # KerasHub 0.32 looks for them where Keras 3.15 had them
         monkeypatch.setattr(keras.src.backend, name, getattr(masking, name), raising=False)
-    keras.utils.set_random_seed(0)
-    families = ("Bert", "GPT2", "Llama", "Gemma", "ViT")
-    assert_trains_as_on_jax({family: programs.hub(keras, family) for family in families}, tmp_path)
+    assert_trains_as_on_jax(["Bert", "GPT2", "Llama", "Gemma", "ViT"], tmp_path)
 
 
 def test_two_workers_give_one_answer(tmp_path):
