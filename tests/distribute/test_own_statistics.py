@@ -75,3 +75,29 @@ def test_the_option_is_checked_and_shown():
     assert repr(apart("cpu", 2)) == "MirroredStrategy(['cpu', 'cpu'], sync_batch_norm=False)"
     with pytest.raises(ValueError, match="True or False, but got 'no'"):
         MirroredStrategy(["cpu"], sync_batch_norm="no")
+
+
+class NormalizedCell(layers.Layer):
+    state_size = 3
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.norm = layers.Dense(3), layers.BatchNormalization()
+
+    def call(self, x, states, training=False):
+        h = self.norm(self.dense(x + states[0]), training=training)
+        return h, [h]
+
+
+def test_the_backward_pass_of_a_loop_uses_each_replicas_own_statistics(backend, rng):
+    def trained(unroll):
+        mirrored.utils.set_random_seed(0)
+        model = mirrored.Sequential([mirrored.Input((4, 3)), layers.RNN(NormalizedCell(), unroll=unroll)])
+        model.compile("sgd", "mse")
+        with MirroredStrategy(replicas(backend, 2).devices, sync_batch_norm=False):
+            model.train_on_batch(x, x[:, 0])
+        return model.get_weights()
+
+    x = rng.normal(size=(9, 4, 3))
+    for got, wanted in zip(trained(False), trained(True), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)

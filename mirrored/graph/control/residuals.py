@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from mirrored.graph.apart import OWN_TOTAL
 from mirrored.graph.elementwise import ADD
 from mirrored.graph.primitive import Kind
 from mirrored.graph.reductions import SUM
@@ -21,7 +22,9 @@ def worth_saving(body: Subgraph, changing_inputs: int) -> list[Tensor]:
         if not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
             # Not a maximum: its gradient looks for it among the recomputed operands, which may round otherwise.
-            if node.op.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.HOST) or node.op is SUM:
+            # Nor a sum of which each replica needs its own part: between two loops it would be completed.
+            is_total = node.op is SUM and all(user.op is not OWN_TOTAL for user in _users(node.output, consumers))
+            if node.op.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.HOST) or is_total:
                 saved += [*node.outputs, *_sums_in_place_of(node.output, consumers)]
     return list(dict.fromkeys(saved))
 
