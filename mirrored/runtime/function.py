@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ from mirrored.runtime.faults import Faults
 from mirrored.runtime.planner import Planner, allowed_policies
 from mirrored.runtime.step import Step
 from mirrored.runtime.step_cache import StepCache
+from mirrored.runtime.storage import Mirror, Storage
 from mirrored.runtime.traced import Loadable, Traced, as_graph
 
 
@@ -110,23 +111,36 @@ class Function:
             except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
                 known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
             reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})
+        self.workspace.clear()  # as another batch size would, if it needed the memory
         trials = partial(self._fits_with, specs), partial(self._fits_on, specs)
         raise capacity.shortage(self.backend, program, traced.batch, reached, *trials)
 
     def _load_with_evicting(self, loadable: Loadable, may_evict: bool) -> Step:
-        """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole."""
+        """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole.
+
+        As a last resort, so do the steps of other models and functions that keep those whole.
+        """
+        if not may_evict:
+            return self._load(loadable, self.workspace)
         sharded = [loadable.state[number] for number in loadable.program.sharded_state]
-        if not any(mirror.shards is None for storage in sharded for mirror in storage.mirrors_on(self.backend)):
+        if not self._whole_mirrors(sharded):
             try:
                 return self._load(loadable, self.workspace)
             except MemoryError:
-                if not may_evict or not any(user._steps for user in self.workspace.users):
+                if not any(user._steps for user in self.workspace.users):
                     raise
-        if may_evict:
-            for storage in sharded:
-                storage.leave_whole_mirror(self.backend)
-            self.workspace.clear()
+        for storage in sharded:
+            storage.leave_whole_mirror(self.backend)
+        self.workspace.clear()
+        if others := {workspace for mirror in self._whole_mirrors(sharded) for workspace in mirror.workspaces}:
+            with suppress(MemoryError):
+                return self._load(loadable, self.workspace)
+            for workspace in others:
+                workspace.clear()
         return self._load(loadable, self.workspace)
+
+    def _whole_mirrors(self, storages: list[Storage]) -> list[Mirror]:
+        return [mirror for storage in storages for mirror in storage.mirrors_on(self.backend) if not mirror.shards]
 
     def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
@@ -135,6 +149,8 @@ class Function:
         step = AccumulatingStep(program, accumulate_only, *rest) if accumulate_only else Step(program, *rest)
         step.fingerprint = mark
         workspace.adopt(grown)
+        for mirror in step.mirrors:
+            mirror.workspaces.add(self.workspace)
         return step
 
     def _fits_with(self, specs: Any, batch: int) -> bool:

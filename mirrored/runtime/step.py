@@ -55,6 +55,10 @@ class Step:
         """What its results and constants take on the first replica."""
         return sum(b.nbytes for (r, slot), b in self.blocks.items() if r == 0 and slot.kind in ("output", "constant"))
 
+    @property
+    def mirrors(self) -> list[Mirror]:
+        return [mirror for _, mirror, _ in self._loans]
+
     def load(self, workspace: Workspace) -> None:
         """Bind it to its variables and to the workspace's arena."""
         self._loans = self._bind_state(self.state, self._all_gather)

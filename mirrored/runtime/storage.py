@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from mirrored.backends.base import Backend, Block
+from mirrored.backends.base import Backend, Block, Workspace
 from mirrored.compiler.layouts import Partial, Sharded
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Shape
@@ -50,6 +50,7 @@ class Mirror:
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
     spread: dict[str, StateAccess] = field(default_factory=dict)  # those that no replica has whole, and why
+    workspaces: WeakSet[Workspace] = field(default_factory=WeakSet)  # those whose steps have been bound to it
     _gathers: dict[tuple[str, Sharded], Callable[[], None]] = field(default_factory=dict)
 
     def layout(self, dtype: str) -> Sharded | Partial | None:

@@ -211,6 +211,27 @@ def test_a_model_that_has_predicted_whole_can_still_train_in_shards(cpu):
     assert all(mirror.shards for mirror in model.weights[0].storage._mirrors.values())
 
 
+def test_a_model_that_shares_the_layers_gives_up_its_whole_copies(cpu):
+    x, y = rows(8)
+    with strategy("cpu", 4):
+        model = stack()
+        twin = mirrored.Model(model.inputs, model.outputs)
+        set_memory_limit(budget_of(cpu).used + int(1.4 * 4 * 4 * model.count_params()), [cpu])
+        before = twin.predict(x, verbose=0)
+        assert model.train_on_batch(x, y) == pytest.approx(np.mean((before - y) ** 2), rel=1e-5)
+    assert all(mirror.shards for mirror in model.weights[0].storage._mirrors.values())
+
+
+def test_the_advised_batch_size_may_have_the_memory_of_earlier_steps(cpu):
+    with strategy("cpu", 1, recompute=False):
+        model = stack(2)
+        model.train_on_batch(*rows(600))
+        set_memory_limit(budget_of(cpu).used + 1024, [cpu])
+        with pytest.raises(MemoryError, match="A batch size of 512 would fit"):
+            model.train_on_batch(*rows(1000))
+        model.train_on_batch(*rows(512))
+
+
 def test_when_nothing_fits_the_error_says_how_many_cards_would(machine):
     machine(4, computes=True)
     model, (x, y) = stack(12, 1024), rows(4, 1024)
