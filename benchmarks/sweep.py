@@ -2,8 +2,9 @@
 
     python benchmarks/sweep.py [--families depthwise attention ...] [--only TEXT] [--json sweep.json] [--tiny]
 
-Both sides replay one CUDA graph on data that are on the device already. PyTorch's layers run under autocast, and
-with `--compile` through torch.compile, which takes far longer. `--tiny` only shows that this runs.
+Both sides replay one CUDA graph on data that are on the device already. PyTorch's weights are in the policy's
+precision, which spares it autocast's copies. `--compile` adds torch.compile, and takes far longer.
+`--tiny` only shows that this runs.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from profiling import kernel_table
 from sweep_cases import FAMILIES, FULL, TINY, Case
-from torch_trainer import autocast, best_device, captured
+from torch_trainer import best_device, captured
 from workloads import POLICIES
 
 import mirrored
@@ -59,15 +60,18 @@ def our_passes(case: Case, x: np.ndarray, policy: str) -> Repeat:
 
 
 def their_passes(case: Case, array: np.ndarray, policy: str, compiles: bool) -> Repeat:
-    device, layer = best_device(), case.theirs()
+    device, layer, dtype = best_device(), case.theirs(), getattr(torch, policy.removeprefix("mixed_"))
     x, sources = torch.from_numpy(array).to(device), []
     if not case.ids:
-        x = x.to(getattr(torch, policy.removeprefix("mixed_"))).requires_grad_()
+        x = x.to(dtype).requires_grad_()
         sources.append(x)
     if isinstance(layer, torch.nn.Module):
-        sources += layer.to(device, memory_format=torch.channels_last).parameters()
+        wants_floats = any(isinstance(part, torch.nn.BatchNorm2d) for part in layer.modules())  # as cuDNN does
+        sources += layer.to(
+            device, torch.float32 if wants_floats else dtype, memory_format=torch.channels_last
+        ).parameters()
     torch.compiler.reset()
-    forward = autocast(device, policy)(torch.compile(layer) if compiles else layer)
+    forward = torch.compile(layer) if compiles else layer
     dy = torch.full_like(forward(x), 1e-3)
 
     def step() -> None:

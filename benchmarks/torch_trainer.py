@@ -19,11 +19,6 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def autocast(device: str, policy: str) -> torch.autocast:
-    half = torch.bfloat16 if policy == "mixed_bfloat16" else torch.float16
-    return torch.autocast(device, half, enabled=policy != "float32")
-
-
 def captured(step: Callable[[], object]) -> Callable[[], None]:
     """A function that replays `step` as a CUDA graph."""
     side = torch.cuda.Stream()
@@ -52,12 +47,13 @@ def trainer(
     inputs, labels = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device).long()
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True, capturable=gpu)
     scaler = torch.amp.GradScaler(device, enabled=policy == "mixed_float16")
+    half = torch.bfloat16 if policy == "mixed_bfloat16" else torch.float16
     rows = torch.arange(batch_size, device=device)
     total = torch.zeros((), device=device)
 
     def forward(batch: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         batch = batch / 255 if batch.dtype == torch.uint8 else batch
-        with autocast(device, policy):
+        with torch.autocast(device, half, enabled=policy != "float32"):
             logits = model(batch.movedim(-1, 1) if batch.ndim >= 4 else batch)
             return F.cross_entropy(logits.flatten(0, -2), target.flatten())
 

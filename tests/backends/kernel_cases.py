@@ -243,3 +243,14 @@ for name, (queries, keys, size, causal) in {
         specs = [((2, length, 3, size), dtype) for length in (queries, keys, keys)]
         function = with_gradients(partial(attention.attention, scale=size**-0.5, causal=causal))
         case(f"attention-{name}-{dtype}", function, *specs)
+
+
+def _with_every_option(q, k, v, bias):
+    masks, key = (constant(np.arange(k.shape[1]) % 5 > 0)[None, None, None],), constant(3, "int64")
+    return attention.attention(q, k, v, 0.3, True, masks=masks, bias=bias, dropout=0.2, random_key=key)
+
+
+for length in (40, 520):  # the longer goes in blocks
+    for dtype in FLOATS[:2]:
+        specs = [((2, length, count, 8), dtype) for count in (2, 1, 1)] + [((2, 2, 1, length), dtype)]
+        case(f"attention-options-{length}-{dtype}", with_gradients(_with_every_option), *specs)

@@ -69,7 +69,15 @@ def test_a_handwritten_kernel_matches_numpy(emulated, name):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    "name", ["views", "uniform", "transpose-132", "reduce-(3000, 10)-0-float16", "normalize-(8, 20, 256)-float16"]
+    "name",
+    [
+        "views",
+        "uniform",
+        "transpose-132",
+        "reduce-(3000, 10)-0-float16",
+        "normalize-(8, 20, 256)-float16",
+        "attention-options-40-float16",
+    ],
 )
 def test_a_generated_kernel_matches_numpy(emulated, name):
     function, arrays = CASES[name][0], operands(name)

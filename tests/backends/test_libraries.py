@@ -6,7 +6,7 @@ import pytest
 import mirrored
 from mirrored import MirroredStrategy, config, layers
 from tests.backends.kernel_cases import CASES, operands
-from tests.backends.test_cuda_kernels import assert_matches_numpy
+from tests.backends.test_cuda_kernels import assert_close, assert_matches_numpy
 from tests.devices.workloads import fitted, small_data, small_model
 from tests.fake_driver.libraries import Candidate
 from tests.helpers import compiled
@@ -77,6 +77,16 @@ def test_what_a_library_cannot_run_falls_back_with_one_warning(machine, name, op
         assert_matches_numpy(name), assert_matches_numpy(name)
     assert len(warned) == 1
     assert not any(called.startswith(op) for called in record.library_calls)
+
+
+@pytest.mark.parametrize("name", ["attention-options-520-float16", "depthwise-strided-float16", "sort-5000-float16"])
+def test_what_never_goes_to_cudnn_runs_on_two_cards_with_no_warning(machine, name):
+    record, function, arrays = machine(2, computes=True), CASES[name][0], operands(name)
+    batches = [x for x in arrays if len(x) == len(arrays[0])]
+    filters = [mirrored.Variable(x, dtype=x.dtype.name) for x in arrays[len(batches) :]]
+    on_cards = compiled(lambda *xs: function(*xs, *(each.value for each in filters)), *batches, backend="gpu", count=2)
+    assert_close(on_cards, compiled(function, *arrays))
+    assert set(record.library_calls) <= {"matmul"}
 
 
 def test_attention_that_one_replicas_rows_are_refused_falls_back_on_all(machine):

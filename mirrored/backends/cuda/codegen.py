@@ -41,7 +41,7 @@ class Signature(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def kernel_name(signature: Signature, kind: str) -> str:
+def kernel_name(signature: Signature, has_lanes: bool) -> str:
     """What a profiler shows, such as `row_reduction_max_subtract_exp_sum_divide_float16`.
 
     That is the formula's ops in order, and its first result's dtype. A long one drops plain arithmetic first.
@@ -49,7 +49,8 @@ def kernel_name(signature: Signature, kind: str) -> str:
     ops = list(dict.fromkeys(term.op for term in signature.formula.terms if term.op not in ("operand", "literal")))
     telling = sorted(ops, key=lambda op: _PLAIN_OPS.index(op) if op in _PLAIN_OPS else -1)[:_NAMED_OPS]
     words = [op for op in ops if op in telling and op != "cast"] or ["copy"]
-    axis = [] if kind == "pointwise" else ["row" if signature.along_rows else "column"]
+    axis = ["row" if signature.along_rows else "column"] if has_lanes else []
+    kind = "reduction" if any(term.is_reduction for term in signature.formula.terms) else "pointwise"
     return "_".join([*axis, kind, *words, signature.accesses[-len(signature.formula.results)].dtype])
 
 
@@ -63,7 +64,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
     writer = _Writer(signature)
     return writer.source(
         f"struct Tasks {{ Args args[{tasks}]; }};",
-        f"KERNEL __launch_bounds__({THREADS}) {kernel_name(signature, 'pointwise')}(const Tasks tasks, char*) {{",
+        f"KERNEL __launch_bounds__({THREADS}) {kernel_name(signature, has_lanes=False)}(const Tasks tasks, char*) {{",
         "int task = 0;",
         f"UNROLL for (int t = 1; t < {tasks}; ++t) task += blockIdx.x >= (uint32)tasks.args[t].first_block;",
         "const Args& a = tasks.args[task];",
@@ -79,7 +80,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
 @lru_cache(maxsize=1024)
 def reduction_source(signature: Signature) -> str:
     """A kernel whose lanes share the reduced axes. Blocks along y split them further."""
-    writer, name = _Writer(signature), kernel_name(signature, "reduction")
+    writer, name = _Writer(signature), kernel_name(signature, has_lanes=True)
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {name}(const Args a, char* scratch) {{",

@@ -69,7 +69,7 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
     size = len(tasks[0].args) + 16
     capacity = 1 if len(tasks) == 1 else max(1, min(_MOST_TASKS, _PARAMETER_BYTES // size))
     source = codegen.pointwise_source(tasks[0].signature, capacity)
-    name = codegen.kernel_name(tasks[0].signature, "pointwise")
+    name = codegen.kernel_name(tasks[0].signature, has_lanes=False)
     for start in range(0, len(tasks), capacity):
         args, blocks = b"", 0
         for task in tasks[start : start + capacity]:
@@ -90,7 +90,7 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
         splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
     return KernelLaunch(
         codegen.reduction_source(signature),
-        codegen.kernel_name(signature, "reduction"),
+        codegen.kernel_name(signature, has_lanes=True),
         (blocks, splits),
         (lanes, others) if geometry.along_rows else (others, lanes),
         pack(0, 0) + args,
