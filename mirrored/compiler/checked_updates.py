@@ -16,6 +16,7 @@ from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
 from mirrored.graph.shapes import RESHAPE
 from mirrored.graph.tensor import Node, Tensor, constant
 
+_CHECKS = (ALL_FINITE, MAX_ABS)
 _LEAST_BYTES = 2 << 20  # to write and read so many takes as long as one more kernel takes to start
 _LEAST_BYTES_IF_SHORT = 16 << 10
 
@@ -34,12 +35,16 @@ class _Reducer:
 
     def run(self) -> Graph:
         for node in self.graph.nodes:
-            if node.op in (ALL_FINITE, MAX_ABS):
-                self.add_check(node)
-                continue
-            self.nodes.append(node)
             if node.op.is_elementwise and isinstance(self.graph.layouts.get(node.output), Sharded | None):
                 self.note(node)
+        gradients = self.checked_gradients()
+        for node in self.graph.nodes:
+            if node.op in _CHECKS:
+                self.add_check(node)
+            elif node.output in gradients:
+                self.add_apart(node)
+            else:
+                self.nodes.append(node)
         return self.graph.with_nodes(self.nodes)
 
     def note(self, node: Node) -> None:
@@ -49,6 +54,22 @@ class _Reducer:
             self.updates.add(y)
         if y in self.updates or (y.size > 1 and len(large) <= 1 and not node.attrs.get("alone")):
             self.repeatable[y] = node
+
+    def checked_gradients(self) -> set[Tensor]:
+        """The checked tensors that an elementwise kernel makes for an update, as when it clips or adds gradients."""
+        checked = {x for node in self.graph.nodes if node.op in _CHECKS for x in node.inputs}
+        operands = {x for y in self.updates for x in self.repeatable[y].inputs if x.size == y.size}
+        for y, node in reversed(self.repeatable.items()):
+            operands.update(node.inputs if y in operands else ())
+        computed = {node.output for node in self.graph.nodes if node.op.is_elementwise and node.output.size > 1}
+        return (checked & operands & computed) - self.updates
+
+    def add_apart(self, node: Node) -> None:
+        """Otherwise the update would join its kernel, which runs before the check."""
+        y = node.output
+        inner = self.add(node.op.name, node.inputs, self.graph.layouts.get(y), **node.attrs)
+        self.nodes.append(Node(RESHAPE, (inner,), (y,), {"shape": y.shape, "barrier": True}))
+        self.repeatable.pop(y, None)
 
     def add_check(self, check: Node) -> None:
         copies = self.copied([x for x in check.inputs if x in self.updates])

@@ -11,6 +11,7 @@ CASES = {
     "average": (lambda: optimizers.SGD(0.1, use_ema=True), None),
     "accumulation": (lambda: optimizers.SGD(0.1, gradient_accumulation_steps=2), None),
     "centered": (lambda: optimizers.RMSprop(centered=True, epsilon=1e-2), None),
+    "clipping": (lambda: optimizers.Adam(clipvalue=1.0), None),
     "penalty": (lambda: optimizers.SGD(0.1), "l2"),
 }
 
@@ -27,7 +28,8 @@ def stack(optimizer, regularizer, width, depth):
 def test_temporaries_are_those_of_plain_descent(case, count, width):
     with MirroredStrategy(["cpu"] * count, shard_weights=True):
         plain, other = (stack(*each, width, 6).plan(8) for each in [(optimizers.SGD, None), CASES[case]])
-    assert other.temporary_bytes < 1.1 * plain.temporary_bytes
+    layer = 4 * width * width / count  # clipping holds one gradient twice
+    assert other.temporary_bytes - plain.temporary_bytes < 1.1 * layer
 
 
 @pytest.mark.parametrize("on_cards", [False, True])
