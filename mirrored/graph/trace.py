@@ -102,11 +102,20 @@ class Trace:
         chosen = self.record(PRIMITIVES["where"], [condition, self.read(cell), old])
         self.write(cell, chosen.output, revocable=False)
 
+    def discard(self, error: Exception) -> None:
+        """Raise the error, unless the step can be traced again.
+
+        Then it goes on, since the user's Python may reset a counter or a cache at its end.
+        """
+        if IS_DISCARDED not in self.notes:
+            raise error
+        self.notes[IS_DISCARDED] = True
+
     def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
         inputs = [self.watched.get(x, x) for x in inputs] if self.watched else inputs
         for tensor in inputs:
             if tensor.origin is not self.token and not self.can_use(tensor):
-                raise _escaped(tensor)
+                self.discard(_escaped(tensor))
         node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in op.result_specs(inputs, attrs)), attrs)
         for output in node.outputs:
             output.node, output.scope = node, current_scope.get()
@@ -125,6 +134,7 @@ class ScratchTrace(Trace):
 
 
 GENERAL = "stands for other sizes too"  # a key among the notes
+IS_DISCARDED = "is discarded"  # another, which only a trace that has a fallback has
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 current_scope: ContextVar[str] = ContextVar("scope", default="")  # see `Tensor.scope`

@@ -75,6 +75,30 @@ def unpacks_its_list(x):
     return first + second + third
 
 
+_KEPT = {}
+
+
+def resets_its_counter_afterwards(x):
+    def step(c, row):
+        _KEPT["calls"] = _KEPT.get("calls", 0) + 1
+        return c + row * _KEPT["calls"], None
+
+    last = scan(step, x[0], x)[0]
+    del _KEPT["calls"]
+    return last
+
+
+def forgets_its_first_value_afterwards(x):
+    last = scan(lambda c, row: (c + row * _KEPT.setdefault("first", row * 2), None), x[0], x)[0]
+    del _KEPT["first"]
+    return last
+
+
+def counts_two_steps_from_an_integer(x):
+    factors = iter(range(100))
+    return scan(lambda c, row: (c + ops.sum(row) * next(factors), None), 0, x[:2])[0]
+
+
 def branches_on_a_constant(x):
     return scan(lambda c, t: (c + x[int(t)] if t % 2 else -c, c), x[0], ops.arange(len(x)))[1]
 
@@ -93,6 +117,9 @@ def changes_dtype_in_every_step(x):
         counts_its_calls,
         collects_in_a_list,
         unpacks_its_list,
+        resets_its_counter_afterwards,
+        forgets_its_first_value_afterwards,
+        counts_two_steps_from_an_integer,
         branches_on_a_constant,
         starts_from_an_integer,
         changes_dtype_in_every_step,

@@ -14,7 +14,7 @@ from mirrored.graph.printer import format_graph
 from mirrored.graph.shapes import concatenate, reshape, stack
 from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import Trace, current_trace
+from mirrored.graph.trace import IS_DISCARDED, Trace, current_trace
 
 Result = TypeVar("Result")
 
@@ -28,25 +28,29 @@ class NeedsUnrollingError(Exception):
 def with_unrolling_fallback(new_trace: Callable[[], Trace], run: Callable[[Trace], Result]) -> Result:
     """`run(new_trace())`. If that fails after a user's function became a subgraph, once more with none of those."""
     trace = new_trace()
+    trace.notes[_UNROLLS] = False
     try:
-        return run(trace)
+        result = run(trace)
+        if not trace.notes.get(IS_DISCARDED):
+            return result
     except Exception:  # of any kind: a list with too few items makes a ValueError, as a bad shape does
-        if _ROLLED not in trace.notes:
+        if IS_DISCARDED not in trace.notes:
             raise
     trace = new_trace()
     trace.notes[_UNROLLS] = True
     return run(trace)
 
 
-_ROLLED, _UNROLLS = "has users' subgraphs", "unrolls users' functions"
+_UNROLLS = "unrolls users' functions"
 
 
 def may_roll() -> bool:
     """Whether a user's function is to become a subgraph of the trace in force."""
     trace = current_trace()
-    if trace is None or trace.is_eager or _UNROLLS in trace.notes:
+    if trace is None or trace.is_eager or trace.notes.get(_UNROLLS):
         return False
-    trace.notes[_ROLLED] = True
+    if _UNROLLS in trace.notes:
+        trace.notes.setdefault(IS_DISCARDED, False)
     return True
 
 
@@ -57,10 +61,10 @@ def users_scan(
     if length == 1 or not may_roll():
         return unrolled_scan(step, init, xs, length, reverse)
     body = trace_step(step, init, xs)
+    if _computation(body) != _computation(trace_step(step, init, xs)):
+        body.trace.discard(NeedsUnrollingError("The body of a loop computes something else each time it is called."))
     if any(y.dtype != x.dtype or y.mask is not x.mask for x, y in zip(init, body.results, strict=False)):
         return _after_one_step(step, init, xs, length, reverse, peeled)
-    if _computation(body) != _computation(trace_step(step, init, xs)):
-        raise NeedsUnrollingError("The body of a loop computes something else each time it is called.")
     last, ys = record_scan(body, init, xs, length, reverse)
     for y, x in zip(last, init, strict=True):
         y.mask = x.mask
