@@ -22,7 +22,7 @@ from wires import probed_network
 from workloads import WORKLOADS, compiled_model, random_data
 
 import mirrored
-from mirrored.compiler.program import Lane, Program
+from mirrored.compiler.program import Program, StreamId
 from mirrored.devices import links
 from mirrored.devices.device import Placement
 from mirrored.speedup.dry_run import DryRun, seconds_a_step
@@ -92,7 +92,7 @@ def side_by_side(program: Program, count: int) -> Program:
         return tuple(buffer._replace(replica=replica) for buffer in buffers)
 
     instructions = [
-        replace(i, lane=Lane(r, i.lane.stream), inputs=moved(i.inputs, r), outputs=moved(i.outputs, r))
+        replace(i, stream=StreamId(r, i.stream.role), inputs=moved(i.inputs, r), outputs=moved(i.outputs, r))
         for i in program.instructions
         for r in range(count)
     ]

@@ -6,7 +6,7 @@ from functools import cache
 from mirrored import config
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
-from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import HOST, Buffer, Instruction, Program, Slot, StreamId
 from mirrored.compiler.schedule import add_waits
 from mirrored.compiler.simulation import Network, network_of, simulate
 from mirrored.devices import links
@@ -41,7 +41,7 @@ def probe(placement: Placement, nbytes: int, rounds: int) -> Program:
         return Buffer.dense(replica, Slot("arena"), (nbytes,), "uint8", (round_ % 2 * count + turn) * nbytes)
 
     def copy(source: Buffer, target: Buffer) -> Instruction:
-        return Instruction("copy", Lane(target.replica), (source,), (target,))
+        return Instruction("copy", StreamId(target.replica), (source,), (target,))
 
     copies = []
     for round_ in range(rounds):

@@ -74,8 +74,8 @@ class Runner(Trainer):
         Looking for overflow also tells the loop that a loss which is not finite is no fault.
         """
         trace = active_trace()
-        cells = [w.storage for w in self._model.non_trainable_weights if len(trace.versions.get(w.storage, ())) > 1]
+        storages = [w.storage for w in self._model.non_trainable_weights if len(trace.versions.get(w.storage, ())) > 1]
         scale = self._model.optimizer.dynamic_scale.value
-        finite = all_finite([scale, *map(trace.read, cells)])
-        for cell in cells:
-            trace.undo_unless(finite, cell, trace.versions[cell][0])
+        finite = all_finite([scale, *map(trace.read, storages)])
+        for storage in storages:
+            trace.undo_unless(finite, storage, trace.versions[storage][0])

@@ -88,7 +88,7 @@ def _tracks(runs: Sequence[spans.Run]) -> Iterator[_Event]:
     for replica, device in enumerate(runs[0].devices):
         name = f"replica {replica} on {device.name}"
         yield {"ph": "M", "name": "process_name", "pid": replica + 1, "args": {"name": name}}
-    for replica, stream in sorted({i.lane for run in runs for i in run.program.instructions}):
+    for replica, stream in sorted({i.stream for run in runs for i in run.program.instructions}):
         name = _STREAMS[stream]
         yield {"ph": "M", "name": "thread_name", "pid": replica + 1, "tid": stream + 1, "args": {"name": name}}
 
@@ -100,7 +100,7 @@ def _slices(runs: Sequence[spans.Run], first: int) -> Iterator[_Event]:
             instructions = [run.program.instructions[position] for position in span.positions]
             start, end = (round(1e9 * (elapsed + seconds)) for seconds in (span.start, span.end))
             event = _copy(instructions[0]) if instructions[0].op == "copy" else _compute(instructions)
-            replica, stream = instructions[0].lane
+            replica, stream = instructions[0].stream
             event["args"]["step"] = step
             yield {
                 "ph": "X",
@@ -121,7 +121,7 @@ def _copy(instruction: Instruction) -> _Event:
 
 def _compute(instructions: Sequence[Instruction]) -> _Event:
     first, *others = instructions
-    name = f"{first.attrs.get('formula', first.op)}{f' and {len(others)} more' if others else ''}"
+    name = f"{first.attrs.get('kernel', first.op)}{f' and {len(others)} more' if others else ''}"
     layers = ", ".join(dict.fromkeys(each.scope for each in instructions if each.scope))
     return {
         "name": name,

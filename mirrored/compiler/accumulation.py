@@ -13,7 +13,7 @@ from mirrored.graph.tensor import Node, Tensor, constant
 
 def linear_operands(node: Node) -> Sequence[int]:
     """The operands that can be the replicas' parts, so that the result is such a part too."""
-    if node.output.dtype in dtypes.HALVES:
+    if node.output.dtype in dtypes.HALF_PRECISION:
         return ()
     if node.op in (ADD, SUBTRACT, STORE):
         return range(len(node.inputs))

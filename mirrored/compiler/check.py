@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mirrored.compiler.program import ARENA, HOST, SELECTOR, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import ARENA, HOST, SELECTOR, Instruction, Program, Slot, StreamId
 from mirrored.devices.interconnect import Topology
 from mirrored.devices.links import NO_ACCESS
 
@@ -24,7 +24,7 @@ class _Use(NamedTuple):
 
 
 def check(program: Program, topology: Topology) -> None:
-    """Raises unless every order that the lanes and waits allow is possible there, and gives one result."""
+    """Raises unless every order that the streams and waits allow is possible there, and gives one result."""
     for position, instruction in enumerate(program.instructions):
         _check_devices(position, instruction, topology)
     earlier = _ancestors(program)
@@ -40,7 +40,7 @@ def check(program: Program, topology: Topology) -> None:
 def _check_devices(position: int, instruction: Instruction, topology: Topology) -> None:
     if instruction.primitive.runs_on_host:  # which reaches every replica
         return
-    own, buffers = instruction.lane.replica, [buffer for buffer, _ in instruction.accesses()]
+    own, buffers = instruction.stream.replica, [buffer for buffer, _ in instruction.accesses()]
     foreign = [buffer for buffer in buffers if buffer.replica != own or buffer.slot == HOST]
     if len(foreign) > (instruction.op == "copy"):
         raise UnsafeProgramError(f"Instruction {position} is on the wrong device: replica {own} lacks its buffers.")
@@ -53,18 +53,18 @@ def _check_devices(position: int, instruction: Instruction, topology: Topology) 
 def _ancestors(program: Program) -> list[int]:
     """For each instruction, a bit for each one that is sure to have finished before it starts."""
     earlier: list[int] = []
-    last: dict[Lane, int] = {}
+    last: dict[StreamId, int] = {}
     starts, start = {block.positions.start for block in program.basic_blocks}, 0
     for position, instruction in enumerate(program.instructions):
         if position in starts:  # a basic block starts once the one before it has ended
             start, last = position, {}
         bits = (1 << start) - 1
-        for other in (*instruction.waits, *([last[instruction.lane]] if instruction.lane in last else [])):
+        for other in (*instruction.waits, *([last[instruction.stream]] if instruction.stream in last else [])):
             if not start <= other < position:  # which also rules out every cycle
                 raise UnsafeProgramError(f"Instruction {position} waits for {other}, which is not issued before it.")
             bits |= earlier[other] | 1 << other
         earlier.append(bits)
-        last[instruction.lane] = position
+        last[instruction.stream] = position
     return earlier
 
 

@@ -17,7 +17,7 @@ def instruction_seconds(instruction: Instruction | Node, processor: Processor) -
     op = instruction.op if isinstance(instruction, Node) else instruction.primitive
     inputs, outputs = instruction.inputs, instruction.outputs
     nbytes = sum(x.nbytes for x in inputs) + sum(y.nbytes for y in outputs)
-    rate = processor.half_flops if inputs and inputs[0].dtype in dtypes.HALVES else processor.float_flops
+    rate = processor.half_flops if inputs and inputs[0].dtype in dtypes.HALF_PRECISION else processor.float_flops
     flops = 2 * op.cost(*inputs, *outputs) if op.cost else 0
     return _LAUNCH_SECONDS + max(flops / rate, nbytes / processor.memory_bytes)
 
@@ -39,7 +39,7 @@ class Costs:
 
     def step_seconds(self, program: Program) -> float:
         """The first replica's kernels, and the part of its transfers that does not hide behind them."""
-        own = [(i, times) for i, times in with_repeats(program.instructions) if i.lane.replica == 0]
+        own = [(i, times) for i, times in with_repeats(program.instructions) if i.stream.replica == 0]
         pulled = sum(n * (i.outputs[0].nbytes if i.op == "copy" else i.attrs.get("bytes_sent", 0)) for i, n in own)
         work = sum(times * instruction_seconds(i, self.processor) for i, times in own if i.op != "copy")
         return work + self._EXPOSED * pulled / self._wire.bytes_a_second

@@ -95,5 +95,5 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _keeps_every_value(node: Node) -> bool:
-    widens = node.op is CAST and node.inputs[0].dtype in dtypes.HALVES and node.output.dtype == "float32"
+    widens = node.op is CAST and node.inputs[0].dtype in dtypes.HALF_PRECISION and node.output.dtype == "float32"
     return widens or node.op.rearranges

@@ -5,9 +5,9 @@ from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mirrored.compiler.formula import Formula, Term
+from mirrored.compiler.fused_kernels import Expression, FusedKernel
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.inlining import MOST_REPEATED_OPS, Expression, inline, is_literal
+from mirrored.compiler.inlining import MOST_REPEATED_OPS, ExpressionTree, inline, is_literal
 from mirrored.compiler.primitives import FUSED, RETURN, STORE
 from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import BROADCAST, CAST
@@ -21,7 +21,7 @@ _RECENT_READERS = 3
 
 @dataclass(eq=False)
 class _Group:
-    """One instruction: a node that does not fuse, or expressions over the shape of `domain`.
+    """One instruction: a node that does not fuse, or expression trees over the shape of `domain`.
 
     While nothing outside uses its results a group is open, and moves down to each new member's position.
     Once it is closed, a new member must move up to it. Either way the order stays legal.
@@ -30,7 +30,7 @@ class _Group:
     position: int
     domain: Tensor | None = None
     opaque: Node | None = None
-    members: dict[Tensor, Expression] = field(default_factory=dict)
+    members: dict[Tensor, ExpressionTree] = field(default_factory=dict)
     leaves: set[Tensor] = field(default_factory=set)
     reduction: Node | None = None  # any one: they all have the same axes
     ops: int = 0
@@ -44,7 +44,7 @@ def fuse(graph: Graph) -> Graph:
     grouper = _Grouper(graph)
     for position, node in enumerate(graph.nodes):
         if node.output in roots:
-            grouper.add_expression(roots[node.output], position)
+            grouper.add_tree(roots[node.output], position)
         elif not node.op.is_fusible and not node.op.is_view:
             grouper.add_opaque(node, position)
     groups = sorted(grouper.groups, key=lambda group: group.position)
@@ -75,32 +75,32 @@ class _Grouper:
         self.consume(node.inputs, group)
         self.makers.update(dict.fromkeys(node.outputs, group))
 
-    def add_expression(self, expression: Expression, position: int) -> None:
-        node = expression.node
+    def add_tree(self, tree: ExpressionTree, position: int) -> None:
+        node = tree.node
         domain = node.inputs[0] if node.op.is_reduction else node.output
-        group = next((g for g in self.candidates(expression, domain) if self.admits(g, expression, domain)), None)
+        group = next((g for g in self.candidates(tree, domain) if self.admits(g, tree, domain)), None)
         if group is None:
             self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
         if group.open:
             group.position = position
             if self.in_body:
-                self.absorb_makers(group, expression)
+                self.absorb_makers(group, tree)
         if node.op.is_reduction:
             group.reduction = node
-        group.members[node.output] = expression
-        group.leaves.update(expression.leaves)
-        group.ops += expression.ops
-        self.consume(tuple(expression.leaves), group)
+        group.members[node.output] = tree
+        group.leaves.update(tree.leaves)
+        group.ops += tree.ops
+        self.consume(tuple(tree.leaves), group)
         self.makers[node.output] = group
-        for key in self.sharing_keys(expression, domain):
+        for key in self.sharing_keys(tree, domain):
             if group not in self.readers[key][-1:]:
                 self.readers[key].append(group)
 
-    def absorb_makers(self, group: _Group, expression: Expression) -> None:
-        """Join the other open groups that the expression reads. In a loop, launches cost more than arithmetic does."""
-        viewed = {self.makers.get(self.graph.base(x)) for x in expression.leaves if x in self.graph.views}
-        for other in dict.fromkeys(self.makers[x] for x in expression.leaves if x in self.makers):
-            if other is not group and other not in viewed and self.can_join(group, other, expression):
+    def absorb_makers(self, group: _Group, tree: ExpressionTree) -> None:
+        """Join the other open groups that the tree reads. In a loop, launches cost more than arithmetic does."""
+        viewed = {self.makers.get(self.graph.base(x)) for x in tree.leaves if x in self.graph.views}
+        for other in dict.fromkeys(self.makers[x] for x in tree.leaves if x in self.makers):
+            if other is not group and other not in viewed and self.can_join(group, other, tree):
                 group.members = other.members | group.members
                 group.leaves |= other.leaves
                 group.ops += other.ops
@@ -108,23 +108,23 @@ class _Grouper:
                 self.groups.remove(other)
                 other.domain = None  # which admits nothing
 
-    def can_join(self, group: _Group, other: _Group, expression: Expression) -> bool:
+    def can_join(self, group: _Group, other: _Group, tree: ExpressionTree) -> bool:
         if group.domain is None or other.domain is None or not other.open or not self.alike(group.domain, other.domain):
             return False
-        buffers = len(group.leaves.union(other.leaves, group.members, other.members, expression.leaves))
-        small = buffers < _MOST_BUFFERS and group.ops + other.ops + expression.ops <= _MOST_OPS
-        return small and not (group.reduction or other.reduction or expression.node.op.is_reduction)
+        buffers = len(group.leaves.union(other.leaves, group.members, other.members, tree.leaves))
+        small = buffers < _MOST_BUFFERS and group.ops + other.ops + tree.ops <= _MOST_OPS
+        return small and not (group.reduction or other.reduction or tree.node.op.is_reduction)
 
     def consume(self, tensors: tuple[Tensor, ...], consumer: _Group) -> None:
         for base in map(self.graph.base, tensors):
             if (maker := self.makers.get(base)) and maker is not consumer:
                 maker.open = False
 
-    def sharing_keys(self, expression: Expression, domain: Tensor) -> Sequence[Hashable]:
+    def sharing_keys(self, tree: ExpressionTree, domain: Tensor) -> Sequence[Hashable]:
         """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
         if domain.size == 1:  # those that need no batch stay apart, so that they can start with the step
-            return [(domain.shape, expression.node.output in self.from_batch)]
-        return [self.shared_as(x) for x in expression.leaves if x.size == domain.size]
+            return [(domain.shape, tree.node.output in self.from_batch)]
+        return [self.shared_as(x) for x in tree.leaves if x.size == domain.size]
 
     def shared_as(self, x: Tensor) -> Tensor:
         """Its base, but not past a barrier: work that is recomputed must not move up into the forward pass."""
@@ -132,20 +132,20 @@ class _Grouper:
             x = self.graph.views[x].inputs[0]
         return x
 
-    def candidates(self, expression: Expression, domain: Tensor) -> Iterator[_Group]:
-        if not expression.node.attrs.get("alone"):
-            makers = {self.makers[x] for x in expression.leaves if x in self.makers}
+    def candidates(self, tree: ExpressionTree, domain: Tensor) -> Iterator[_Group]:
+        if not tree.node.attrs.get("alone"):
+            makers = {self.makers[x] for x in tree.leaves if x in self.makers}
             yield from sorted(makers, key=lambda group: -group.position)
-            for key in self.sharing_keys(expression, domain):
+            for key in self.sharing_keys(tree, domain):
                 yield from self.readers[key][: -_RECENT_READERS - 1 : -1]
 
-    def admits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
-        buffers = len(group.leaves.union(expression.leaves, group.members))
-        small = buffers < _MOST_BUFFERS and group.ops + expression.ops <= _MOST_OPS
-        return small and self.fits(group, expression, domain) and self.is_ready(group, expression, domain)
+    def admits(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+        buffers = len(group.leaves.union(tree.leaves, group.members))
+        small = buffers < _MOST_BUFFERS and group.ops + tree.ops <= _MOST_OPS
+        return small and self.fits(group, tree, domain) and self.is_ready(group, tree, domain)
 
-    def fits(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
-        node, reduction = expression.node, group.reduction
+    def fits(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+        node, reduction = tree.node, group.reduction
         if group.domain is None:
             return False
         if reduction is None:
@@ -154,21 +154,21 @@ class _Grouper:
             return False
         if not self.alike(domain, group.domain):
             return self.alike(domain, reduction.output)
-        needs_totals = any(x in group.members and x.shape != domain.shape for x in expression.leaves)
+        needs_totals = any(x in group.members and x.shape != domain.shape for x in tree.leaves)
         return not needs_totals or _reduces_short_rows(reduction)
 
     def alike(self, a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
 
-    def is_ready(self, group: _Group, expression: Expression, domain: Tensor) -> bool:
-        """Whether all that the expression reads is at hand inside the group."""
-        y = expression.node.output
+    def is_ready(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+        """Whether all that the tree reads is at hand inside the group."""
+        y = tree.node.output
         is_total = group.reduction is not None and y.shape == group.reduction.output.shape
-        costs_a_write = y.size > 1 and not expression.in_memory and y.size == domain.size and not is_total
+        costs_a_write = y.size > 1 and not tree.in_memory and y.size == domain.size and not is_total
         # Moving up would part it from its readers. And variables must change at the end, after theirs.
-        if not group.open and (costs_a_write or expression.node.op is STORE):
+        if not group.open and (costs_a_write or tree.node.op is STORE):
             return False
-        for x in expression.leaves:
+        for x in tree.leaves:
             maker = self.makers.get(self.graph.base(x))
             if maker is group and x not in group.members:  # a view needs the whole tensor in memory
                 return False
@@ -182,7 +182,7 @@ def _reduces_short_rows(reduction: Node) -> bool:
     return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
 
 
-def _recomputed(group: _Group, roots: dict[Tensor, Expression]) -> dict[Tensor, Node]:
+def _recomputed(group: _Group, roots: dict[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
     """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
     found = {}
     for y in group.leaves - group.members.keys():
@@ -194,31 +194,31 @@ def _recomputed(group: _Group, roots: dict[Tensor, Expression]) -> dict[Tensor, 
 
 
 def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]) -> Node:
-    terms: list[Term] = []
+    expressions: list[Expression] = []
     numbers: dict[Tensor, int] = {}
     operands: list[Tensor] = []
     literals: list[Tensor] = []
 
-    def term(x: Tensor) -> int:
+    def expression(x: Tensor) -> int:
         if x not in numbers:
             node = group.members[x].node if x in group.members else inlined.get(x)
             if node is None:
                 op, pool = ("literal", literals) if is_literal(x) else ("operand", operands)
-                terms.append(Term(op, (len(pool),), x.dtype))
+                expressions.append(Expression(op, (len(pool),), x.dtype))
                 pool.append(x)
             else:
-                args = tuple(map(term, node.inputs))
-                terms.append(Term((CAST if node.op in (STORE, BROADCAST) else node.op).name, args, x.dtype))
-            numbers[x] = len(terms) - 1
+                args = tuple(map(expression, node.inputs))
+                expressions.append(Expression((CAST if node.op in (STORE, BROADCAST) else node.op).name, args, x.dtype))
+            numbers[x] = len(expressions) - 1
         return numbers[x]
 
     for member in group.members:
-        term(member)
+        expression(member)
     slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op is STORE}
     outputs = tuple(x for x in group.members if x in used or x in slots)
     axes = group.reduction.attrs["axes"] if group.reduction else ()
     attrs = {
-        "formula": Formula(tuple(terms), tuple(numbers[x] for x in outputs), axes),
+        "kernel": FusedKernel(tuple(expressions), tuple(numbers[x] for x in outputs), axes),
         "literals": tuple(x.numpy().item() for x in literals),
         "domain": next(iter(group.members)) if group.domain is None else group.domain,
         "slots": slots,

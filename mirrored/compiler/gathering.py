@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mirrored.compiler.compression import gradient_sums, unwidened
 from mirrored.compiler.costs import Costs, instruction_seconds
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.layouts import Partial, Split
-from mirrored.compiler.narrowing import gradient_sums, unwidened
 from mirrored.graph.convolution import CONV_FILTER_GRAD
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL

@@ -7,13 +7,13 @@ from mirrored.compiler.primitives import STORE
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.tensor import Node, Tensor
 
-_MOST_OPS = 64  # in one expression: compile time grows faster than length
+_MOST_OPS = 64  # in one tree: compile time grows faster than length
 _MOST_LEAVES = 12
 MOST_REPEATED_OPS = 24  # about what hides behind the reading of the operands
 
 
 @dataclass
-class Expression:
+class ExpressionTree:
     """A node together with the nodes that are inlined into it."""
 
     node: Node
@@ -26,36 +26,36 @@ def is_literal(tensor: Tensor) -> bool:
     return tensor.data is not None and tensor.size == 1
 
 
-def inline(graph: Graph) -> tuple[dict[Tensor, Expression], dict[Tensor, Node]]:
-    """The expressions that are computed once, by result, and the nodes that are inlined into them."""
+def inline(graph: Graph) -> tuple[dict[Tensor, ExpressionTree], dict[Tensor, Node]]:
+    """The trees that are computed once, by result, and the nodes that are inlined into them."""
     consumers = graph.consumers()
-    roots: dict[Tensor, Expression] = {}
-    inlined: dict[Tensor, Expression] = {}
+    roots: dict[Tensor, ExpressionTree] = {}
+    inlined: dict[Tensor, ExpressionTree] = {}
     for node in graph.nodes:
         if not node.op.is_fusible:
             continue
-        expression = Expression(node, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
+        tree = ExpressionTree(node, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
         for x in dict.fromkeys(node.inputs):
             if x in inlined:
-                expression.leaves.update(inlined[x].leaves)
-                expression.ops += inlined[x].ops
+                tree.leaves.update(inlined[x].leaves)
+                tree.ops += inlined[x].ops
             elif not is_literal(x):
-                expression.leaves[x] = None
-        (inlined if _should_inline(expression, consumers) else roots)[node.output] = expression
-    return roots, {tensor: expression.node for tensor, expression in inlined.items()}
+                tree.leaves[x] = None
+        (inlined if _should_inline(tree, consumers) else roots)[node.output] = tree
+    return roots, {tensor: tree.node for tensor, tree in inlined.items()}
 
 
-def _should_inline(expression: Expression, uses: dict[Tensor, list[Node]]) -> bool:
-    node, y = expression.node, expression.node.output
+def _should_inline(tree: ExpressionTree, uses: dict[Tensor, list[Node]]) -> bool:
+    node, y = tree.node, tree.node.output
     consumers = uses[y]
-    if node.op is STORE or node.op.is_reduction or node.attrs.get("alone") or expression.in_memory:
+    if node.op is STORE or node.op.is_reduction or node.attrs.get("alone") or tree.in_memory:
         return False
-    if expression.ops > _MOST_OPS or len(expression.leaves) > _MOST_LEAVES:
+    if tree.ops > _MOST_OPS or len(tree.leaves) > _MOST_LEAVES:
         return False
     if any(consumer.output.size > y.size for consumer in consumers):  # it would be repeated for every element
-        cheap = expression.ops <= 4 and (len(consumers) <= 2 or not expression.leaves)
-        return cheap and all(leaf.size == 1 for leaf in expression.leaves)
-    read = sum(leaf.nbytes for leaf in expression.leaves if leaf.size == y.size)
+        cheap = tree.ops <= 4 and (len(consumers) <= 2 or not tree.leaves)
+        return cheap and all(leaf.size == 1 for leaf in tree.leaves)
+    read = sum(leaf.nbytes for leaf in tree.leaves if leaf.size == y.size)
     if len(consumers) == 1 and consumers[0].op is CAST and len(uses[consumers[0].output]) > 1:
         return consumers[0].output.nbytes >= read or consumers[0].output.nbytes <= y.nbytes  # or keep the narrower
-    return len(consumers) == 1 or (read <= y.nbytes and expression.ops <= MOST_REPEATED_OPS)
+    return len(consumers) == 1 or (read <= y.nbytes and tree.ops <= MOST_REPEATED_OPS)

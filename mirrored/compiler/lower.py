@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import count
 
-from mirrored.compiler import formula, placement
+from mirrored.compiler import fused_kernels, placement
 from mirrored.compiler.control.lowering import Places, lower_control, lower_host_call
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.exchange.channel import concatenate
@@ -18,9 +18,9 @@ from mirrored.compiler.program import (
     SIDE_STREAM,
     Buffer,
     Instruction,
-    Lane,
     Program,
     Slot,
+    StreamId,
     dense_strides,
 )
 from mirrored.compiler.sharding import hidden_by_updates
@@ -75,7 +75,7 @@ class _Lowering:
         late = [x for x in stores if x not in self.homes]
         instructions = [instruction for node in self.graph.nodes for instruction in self.instructions(node)]
         for x in late:
-            instructions += map(formula.assign, self.buffers(x, stores[x]), self.buffers(x))
+            instructions += map(fused_kernels.assign, self.buffers(x, stores[x]), self.buffers(x))
         bound = {
             slot: self.wholes(x, slot) if slot.kind == "state" else self.buffers(x, slot)
             for x, slot in (self.graph.sources | stores).items()
@@ -141,7 +141,7 @@ class _Lowering:
         else:
             for replica in self.replicas:
                 for instruction in self.local(node, replica):
-                    instruction.lane = Lane(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
+                    instruction.stream = StreamId(replica, SIDE_STREAM if node in self.graph.aside else MAIN_STREAM)
                     instruction.scope = node.output.scope
                     yield instruction
 
@@ -160,10 +160,10 @@ class _Lowering:
         results = [self.buffers(y, self.new_slot("temporary")) for y in node.outputs]
         if self.first == 0:
             inputs = tuple(self.buffer(x, 0) for x in node.inputs)
-            yield Instruction(node.op.name, Lane(0), inputs, tuple(places[0] for places in results), node.attrs)
+            yield Instruction(node.op.name, StreamId(0), inputs, tuple(places[0] for places in results), node.attrs)
         for y, places in zip(node.outputs, results, strict=True):
             yield from self.collectives.broadcast(places, 0)
-            yield from map(formula.assign, self.buffers(y), places)
+            yield from map(fused_kernels.assign, self.buffers(y), places)
 
     def all_reduce(self, node: Node) -> list[Instruction]:
         offsets, dtype = placement.bucket_offsets(node), node.inputs[0].dtype
@@ -183,30 +183,30 @@ class _Lowering:
             yield from concatenate(inputs, node.attrs["axis"], outputs[0])
         elif node.op is PAD:
             ranges = [place and place[0] for place in node.attrs["places"]]
-            yield from (formula.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
-            yield formula.assign(_sliced(outputs[0], ranges), inputs[0])
+            yield from (fused_kernels.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
+            yield fused_kernels.assign(_sliced(outputs[0], ranges), inputs[0])
         elif node.op is PER_REPLICA:
-            yield formula.fill(outputs[0], node.attrs["values"][self.first + replica])
+            yield fused_kernels.fill(outputs[0], node.attrs["values"][self.first + replica])
         elif node.op is ALL_FINITE:
             present = tuple(x for x in inputs if x.size)
             yield (
-                Instruction(node.op.name, Lane(replica), present, outputs)
+                Instruction(node.op.name, StreamId(replica), present, outputs)
                 if present
-                else formula.fill(outputs[0], True)
+                else fused_kernels.fill(outputs[0], True)
             )
         elif self.has_nothing_to_read(node, replica):
             for y, output in zip(node.outputs, outputs, strict=True):
                 layout = self.graph.layouts.get(y)
                 op = layout.op if isinstance(layout, Partial) else "sum"
-                yield formula.fill(output, dtypes.reduction_identity(op, y.dtype))
+                yield fused_kernels.fill(output, dtypes.reduction_identity(op, y.dtype))
         elif node.op is FUSED:
-            attrs = {key: node.attrs[key] for key in ("formula", "literals")}
+            attrs = {key: node.attrs[key] for key in ("kernel", "literals")}
             attrs["shape"] = self.shape(node.attrs["domain"], replica)
-            yield Instruction("fused", Lane(replica), inputs, outputs, attrs)
+            yield Instruction("fused", StreamId(replica), inputs, outputs, attrs)
         else:
             is_replicated = not any(map(self.graph.layouts.get, node.outputs))
             attrs = {"size": outputs[0].shape[1]} if node.op is SCATTER_ADD else node.attrs  # the table may be a shard
-            yield Instruction(node.op.name, Lane(replica), inputs, outputs, attrs, is_replicated=is_replicated)
+            yield Instruction(node.op.name, StreamId(replica), inputs, outputs, attrs, is_replicated=is_replicated)
 
     def has_nothing_to_read(self, node: Node, replica: int) -> bool:
         return any(0 in self.shape(x, replica) for x in ([node.attrs["domain"]] if node.op is FUSED else node.inputs))

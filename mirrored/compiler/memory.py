@@ -78,14 +78,14 @@ def _lives(
     never = len(instructions)
     products = [[0] for _ in range(replicas)]
     for position, instruction in enumerate(instructions):
-        if instruction.lane.stream == MAIN_STREAM and instruction.primitive.is_library_call:
-            products[instruction.lane.replica].append(position)
+        if instruction.stream.role == MAIN_STREAM and instruction.primitive.is_library_call:
+            products[instruction.stream.replica].append(position)
     for position, instruction in enumerate(instructions):
         birth = death = position
-        travels = instruction.lane.stream not in (MAIN_STREAM, SIDE_STREAM)
-        if instruction.lane.stream != MAIN_STREAM:
+        travels = instruction.stream.role not in (MAIN_STREAM, SIDE_STREAM)
+        if instruction.stream.role != MAIN_STREAM:
             # It may run at any time between the products around it. Sharing memory with them would prevent that.
-            own = products[instruction.lane.replica]
+            own = products[instruction.stream.replica]
             at = bisect.bisect(own, position)
             birth, death = own[at - 1], own[at] if at < len(own) else never
         for buffer, _ in instruction.accesses():

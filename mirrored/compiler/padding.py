@@ -23,7 +23,7 @@ def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
     """Wherever the copies that this takes cost less than it saves."""
     padder = _Padder(graph)
     for node in graph.nodes:
-        odd = _odd_labels(node, graph) if node.op is MATMUL and node.inputs[0].dtype in dtypes.HALVES else set()
+        odd = _odd_labels(node, graph) if node.op is MATMUL and node.inputs[0].dtype in dtypes.HALF_PRECISION else set()
         if odd and _is_worth_padding(node, odd, processor, replicas):
             padder.add_padded(node, odd)
         else:

@@ -123,7 +123,7 @@ class Partitioner:
             return False
         if node.op is CAST:
             return node.output.dtype == dtypes.accumulator(node.inputs[0].dtype)
-        linear = given[0].op == "sum" and node.output.dtype not in dtypes.HALVES
+        linear = given[0].op == "sum" and node.output.dtype not in dtypes.HALF_PRECISION
         return node.op.is_view or (linear and node.op in (ADD, SUBTRACT, SUM))
 
     def follow(self, node: Node, index: int, split: Split) -> list[Layout] | None:
@@ -168,7 +168,7 @@ class Partitioner:
 
     def reduce(self, x: Tensor, layout: Layout) -> Tensor:
         assert isinstance(layout, Partial)
-        if x.dtype in dtypes.HALVES:
+        if x.dtype in dtypes.HALF_PRECISION:
             total = self.reduce(self.add(CAST, [x], layout, dtype="float32"), layout)
             return self.add(CAST, [total], None, dtype=x.dtype)
         return self.add(ALL_REDUCE, [x], None, reduction=layout.op)
@@ -199,7 +199,7 @@ class Partitioner:
 def _scales_partial_sum(node: Node, given: list[Layout]) -> bool:
     """Whether the node multiplies or divides a partial sum by a constant that is neither zero nor infinite."""
     orders = [[Partial(), None], [None, Partial()]][: {DIVIDE: 1, MULTIPLY: 2}.get(node.op, 0)]
-    if given not in orders or node.output.dtype in dtypes.HALVES:
+    if given not in orders or node.output.dtype in dtypes.HALF_PRECISION:
         return False
     factor = node.inputs[given.index(None)]
     return factor.data is not None and factor.size == 1 and 0 < abs(float(factor)) < math.inf

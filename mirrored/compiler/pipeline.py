@@ -8,12 +8,13 @@ from typing import Any
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
 from mirrored.compiler.checked_updates import reduce_checked_updates
+from mirrored.compiler.compression import compress_gradients
+from mirrored.compiler.contiguity import make_contiguous
 from mirrored.compiler.control.bodies import at_every_depth
 from mirrored.compiler.control.linearizing import linearize
 from mirrored.compiler.control.optimize import optimize_control_flow
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.decomposition import decompose
-from mirrored.compiler.density import make_dense
 from mirrored.compiler.epilogues import fuse_epilogues
 from mirrored.compiler.exchange.workers import give_way
 from mirrored.compiler.finiteness import cheapen_checks
@@ -24,7 +25,6 @@ from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import even_parts, weighted_parts
 from mirrored.compiler.lower import lower
 from mirrored.compiler.memory import plan_memory
-from mirrored.compiler.narrowing import narrow_gradients
 from mirrored.compiler.overlap import overlap
 from mirrored.compiler.padding import pad_products
 from mirrored.compiler.partition import partition
@@ -90,7 +90,7 @@ def compile_graph(
     graph = _run_in_bodies_too(fuse_epilogues, graph)
     if topology.names[0] != CPU.name:
         graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
-    for rewrite in (make_dense, fuse):
+    for rewrite in (make_contiguous, fuse):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._spans_processes:
@@ -122,7 +122,7 @@ def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gra
     graph, costs = spread(), Costs(topology)
     if topology._speeds.alike and (gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype))):
         graph = spread(gathered)
-    return _run(narrow_gradients, graph, gradient_dtype) if gradient_dtype else graph
+    return _run(compress_gradients, graph, gradient_dtype) if gradient_dtype else graph
 
 
 def _run_in_bodies_too(rewrite: Callable[..., Graph], graph: Graph, *arguments: Any) -> Graph:

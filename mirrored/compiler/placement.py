@@ -90,4 +90,4 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
 
 
 def _is_pointwise(node: Node) -> bool:
-    return node.op is FUSED and not node.attrs["formula"].axes
+    return node.op is FUSED and not node.attrs["kernel"].axes

@@ -28,7 +28,7 @@ ALL_REDUCE = Primitive(
     "all_reduce", Kind.COLLECTIVE, lambda *operands, dtype=None, **_: [(x.shape, dtype or x.dtype) for x in operands]
 )
 ALL_GATHER = Primitive("all_gather", Kind.COLLECTIVE, like_first)
-# Elementwise work and reductions as one generated kernel: see `formula.py`.
+# Elementwise work and reductions as one generated kernel: see `fused_kernels.py`.
 FUSED = Primitive("fused", Kind.LIGHT, _fused_specs)
 # Only programs have this one. It moves dense bytes, and it alone may read another replica or the host.
 COPY = Primitive("copy", Kind.LIGHT, like_first)

@@ -99,11 +99,11 @@ class Buffer(NamedTuple):
 MAIN_STREAM, EXCHANGE_STREAM, SIDE_STREAM, STAGING_STREAM = range(4)
 
 
-class Lane(NamedTuple):
-    """A replica's stream. Its instructions run in order; only `waits` order one lane with another."""
+class StreamId(NamedTuple):
+    """A replica's stream. Its instructions run in order; only `waits` order one stream with another."""
 
     replica: int
-    stream: int = MAIN_STREAM
+    role: int = MAIN_STREAM
 
 
 @dataclass(eq=False)
@@ -111,11 +111,11 @@ class Instruction:
     """One use of a primitive on particular buffers. `op` is its name, by which a back end finds the kernel."""
 
     op: str
-    lane: Lane
+    stream: StreamId
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
-    waits: tuple[int, ...] = ()  # positions of instructions on other lanes that must finish first
+    waits: tuple[int, ...] = ()  # positions of instructions on other streams that must finish first
     is_replicated: bool = False  # whether every replica computes the same, and so must come to the same bits
     scope: str = ""  # the layer that it works for, if that is known
 
@@ -139,7 +139,7 @@ class Instruction:
         return read + [(buffer, True) for buffer in self.outputs if 0 not in buffer.shape]
 
     def after(self, waits: Iterable[int]) -> "Instruction":
-        work = self.op, self.lane, self.inputs, self.outputs, self.attrs
+        work = self.op, self.stream, self.inputs, self.outputs, self.attrs
         return Instruction(*work, tuple(waits), self.is_replicated, self.scope)
 
     def shifted(self, places: int) -> "Instruction":
@@ -210,7 +210,7 @@ class Program:
             return ", ".join(f"{b.slot.kind[0]}{b.slot.number}:{b.dtype}{list(b.shape)}" for b in buffers)
 
         return "\n".join(
-            f"{position:4} {i.lane.replica}.{i.lane.stream} {show(i.outputs)} = {i.attrs.get('formula', i.op)}"
+            f"{position:4} {i.stream.replica}.{i.stream.role} {show(i.outputs)} = {i.attrs.get('kernel', i.op)}"
             f"({show(i.inputs)}){f' after {i.waits}' if i.waits else ''}"
             for position, i in enumerate(self.instructions)
         )

@@ -1,4 +1,4 @@
-"""Ordering the lanes.
+"""Ordering the streams.
 
 Waits come from the bytes that instructions touch after memory is planned, not from what the instructions
 mean. So no collective and no reuse of memory can forget one.
@@ -15,34 +15,36 @@ from mirrored.devices.interconnect import Topology
 
 
 def add_waits(program: Program) -> Program:
-    lanes = {lane: number for number, lane in enumerate(dict.fromkeys(i.lane for i in program.instructions))}
-    if len(lanes) < 2:
+    streams = {
+        stream_id: number for number, stream_id in enumerate(dict.fromkeys(i.stream for i in program.instructions))
+    }
+    if len(streams) < 2:
         return program
-    lane_of = [lanes[instruction.lane] for instruction in program.instructions]
+    stream_of = [streams[instruction.stream] for instruction in program.instructions]
     blocks: dict[tuple[int, Slot], _History] = defaultdict(_History)
-    # A clock has, for each lane, the position of its last instruction that is known to have finished.
-    clocks = [[-1] * len(lanes) for _ in lanes]
+    # A clock has, for each stream, the position of its last instruction that is known to have finished.
+    clocks = [[-1] * len(streams) for _ in streams]
     known_at: list[list[int]] = []
     instructions: list[Instruction] = []
-    for position, (instruction, lane) in enumerate(zip(program.instructions, lane_of, strict=True)):
+    for position, (instruction, stream_id) in enumerate(zip(program.instructions, stream_of, strict=True)):
         conflicts: set[int] = set()
         for buffer, writes in instruction.accesses():
             (home, offset), (start, stop) = program.locate(buffer), buffer.span()
             blocks[buffer.replica, home].touch(offset + start, offset + stop, position, writes, conflicts)
-        clock, waits = clocks[lane], []
+        clock, waits = clocks[stream_id], []
         for conflict in sorted(conflicts, reverse=True):
-            if (other := lane_of[conflict]) != lane and conflict > clock[other]:
+            if (other := stream_of[conflict]) != stream_id and conflict > clock[other]:
                 waits.append(conflict)
                 clock = [a if a > b else b for a, b in zip(clock, known_at[conflict], strict=True)]
                 clock[other] = conflict
-        clocks[lane] = clock
+        clocks[stream_id] = clock
         known_at.append(clock)
         instructions.append(instruction.after(waits) if waits else instruction)
     return replace(program, instructions=instructions)
 
 
 def in_order_of_time(program: Program, topology: Topology) -> Program:
-    """The same lanes and waits, listed as they are expected to start.
+    """The same streams and waits, listed as they are expected to start.
 
     Streams share a card's queues and copy engines, where work is taken in the order in which it was issued. So one
     replica's long run of copies would hold up the first of another's, or the products that it should hide behind.

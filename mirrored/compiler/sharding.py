@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from mirrored.compiler.compression import unwidened
 from mirrored.compiler.costs import Costs, instruction_seconds
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.layouts import Layout, Partial, Sharded, even_parts
-from mirrored.compiler.narrowing import unwidened
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
-from mirrored.compiler.program import Instruction, Lane, Slot
+from mirrored.compiler.program import Instruction, Slot, StreamId
 from mirrored.compiler.sharded_tables import by_rows, scatter_into_own_rows
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.indexing import SCATTER_ADD
@@ -70,7 +70,7 @@ def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, 
     """Those sharded variables that can be gathered, one after another, before the step would end anyway."""
     now, ready = 0.0, {}
     for instruction in instructions:
-        if instruction.lane == Lane(0):
+        if instruction.stream == StreamId(0):
             now += instruction_seconds(instruction, costs.processor)
             ready.update({buffer.slot: now for buffer in instruction.outputs if buffer.slot in sizes})
     hidden, busy_until = [], 0.0

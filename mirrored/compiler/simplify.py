@@ -90,7 +90,7 @@ def keep_half_copies(graph: Graph) -> Graph:
     copies: dict[int, list[str]] = {}
     for node in graph.nodes:
         slot = graph.sources.get(node.inputs[0]) if node.op is CAST else None
-        if slot and slot.kind == "state" and node.output.dtype in dtypes.HALVES:
+        if slot and slot.kind == "state" and node.output.dtype in dtypes.HALF_PRECISION:
             sources[node.output] = slot._replace(dtype=node.output.dtype)
             copies.setdefault(slot.number, []).append(node.output.dtype)
         else:

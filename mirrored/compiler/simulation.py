@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from mirrored.compiler.program import HOST, SMALL_COPY_BYTES, Instruction, Lane, Program
+from mirrored.compiler.program import HOST, SMALL_COPY_BYTES, Instruction, Program, StreamId
 from mirrored.devices import links
 from mirrored.devices.interconnect import LinkModel, Topology
 
@@ -60,7 +60,7 @@ def _between_workers(topology: Topology) -> Network:
 
 
 def simulate(program: Program, seconds: Sequence[float], network: Network | None = None) -> float:
-    """When the last lane ends. `seconds` has each instruction's own time, which a `network` replaces for transfers."""
+    """When the last stream ends. `seconds` has each instruction's time, which a `network` replaces for transfers."""
     return max(timetable(program, seconds, network).values(), default=0.0)
 
 
@@ -86,14 +86,14 @@ def timetable(program: Program, seconds: Sequence[float], network: Network | Non
 def _order(program: Program) -> tuple[list[list[int]], list[int]]:
     """For each instruction, those that wait for it, and how many it waits for."""
     followers: list[list[int]] = [[] for _ in program.instructions]
-    latest: dict[Lane, list[int]] = {}
+    latest: dict[StreamId, list[int]] = {}
     counts = []
     for position, instruction in enumerate(program.instructions):
-        awaited = [*instruction.waits, *latest.get(instruction.lane, ())]
+        awaited = [*instruction.waits, *latest.get(instruction.stream, ())]
         for other in awaited:
             followers[other].append(position)
         counts.append(len(awaited))
-        latest[instruction.lane] = [position]
+        latest[instruction.stream] = [position]
     return followers, counts
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from mirrored import config
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.memory import plan_memory
 from mirrored.compiler.program import Buffer, Instruction, Program, Slot
@@ -36,7 +36,7 @@ def all_reduce(placement: Placement, arrays: Sequence[Any]) -> list[Any]:
         buckets = [x._replace(slot=slot, dtype=dtype) for x in inputs]
         instructions, result = collectives.all_reduce(buckets, "sum")
         totals = [bucket._replace(slot=result) for bucket in buckets]
-        return [*map(formula.assign, buckets, inputs), *instructions, *map(formula.assign, outputs, totals)]
+        return [*map(fused_kernels.assign, buckets, inputs), *instructions, *map(fused_kernels.assign, outputs, totals)]
 
     return _run(placement, body, dict(enumerate(arrays)))
 
@@ -46,7 +46,7 @@ def broadcast(placement: Placement, array: Any) -> list[Any]:
     owner = cards.index(device_of(array)) if device_of(array) in cards else 0
 
     def body(collectives: Collectives, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[Instruction]:
-        return [formula.assign(outputs[owner], inputs[owner]), *collectives.broadcast(outputs, owner)]
+        return [fused_kernels.assign(outputs[owner], inputs[owner]), *collectives.broadcast(outputs, owner)]
 
     return _run(placement, body, {owner: array})
 

@@ -43,7 +43,7 @@ class MirroredStrategy(Scope):
     ) -> None:
         if all_reduce not in _ALGORITHMS:
             raise ValueError(f"`all_reduce` must be one of {list(_ALGORITHMS)}, but got {all_reduce!r}.")
-        if gradient_dtype not in (None, *dtypes.HALVES):
+        if gradient_dtype not in (None, *dtypes.HALF_PRECISION):
             raise ValueError(f"`gradient_dtype` must be 'float16', 'bfloat16' or None, but got {gradient_dtype!r}.")
         if not isinstance(sync_batch_norm, bool):
             raise ValueError(f"`sync_batch_norm` must be True or False, but got {sync_batch_norm!r}.")

@@ -57,7 +57,7 @@ def _check_size(nbytes: int) -> None:
 class _Converter:
     def __init__(self, model: Any, inputs: Inputs, sampler: Sampler) -> None:
         self._sample: Sample = sampler.samples[0]
-        self._variables = {x: cell for sample in sampler.samples for x, cell in sample.variables.items()}
+        self._variables = {x: storage for sample in sampler.samples for x, storage in sample.variables.items()}
         self._symbols, self._inputs = sampler.symbols, inputs.names
         self._outputs = _output_names(model, self._sample.outputs, inputs.names)
         self.builder = b = Builder(sampler.twins(), [*self._inputs, *self._outputs])

@@ -68,7 +68,7 @@ def trace_model(
             results = [as_tensor(y) for y in tree.flatten(returned) if isinstance(y, Operators)]
         if not results or len(results) < len([y for y in tree.flatten(returned) if y is not None]):
             raise UnsupportedError(f"its outputs must be tensors, but it returns {returned!r:.100}.")
-        variables = {values[0]: cell for cell, values in trace.versions.items()}
+        variables = {values[0]: storage for storage, values in trace.versions.items()}
         sample = Sample(Subgraph(inputs, [], []), returned, [message for _, message in trace.checks], variables)
         sample.layers = trace.notes[GENERAL]
         sample.graph = _Pruner(sample, supported, inputs).graph([*results, *(worst for worst, _ in trace.checks)])

@@ -33,7 +33,9 @@ _Block = Callable[..., tuple[Tensors, Tensors]]
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, **options: Any) -> Tensor:
     """softmax(scale q k') v. The three have one dtype, and the options are those of `Weighting`."""
     weighting = _checked(Weighting(scale, causal, **options), q, k)
-    if current_trace() is not None and weighting.is_plain and q.dtype in dtypes.HALVES:  # as fused kernels want it
+    if (
+        current_trace() is not None and weighting.is_plain and q.dtype in dtypes.HALF_PRECISION
+    ):  # as fused kernels want it
         return emit(ATTENTION, [q, _repeated(k, q.shape[2]), _repeated(v, q.shape[2])], **weighting.attrs)
     if _needs_blocks(q, k):
         return emit(ATTENTION, [q, k, v, *weighting.tensors], **weighting.attrs)
@@ -53,7 +55,7 @@ def attention_and_weights(
 def is_plain(node: Node) -> bool:
     """Whether this attention, or its gradient, is in half precision with no option but the causal mask."""
     q, k = node.inputs[:2]
-    return q.dtype in dtypes.HALVES and q.shape[2] == k.shape[2] and node.attrs.keys() == {"scale", "causal"}
+    return q.dtype in dtypes.HALF_PRECISION and q.shape[2] == k.shape[2] and node.attrs.keys() == {"scale", "causal"}
 
 
 def _checked(weighting: Weighting, q: Tensor, k: Tensor) -> Weighting:

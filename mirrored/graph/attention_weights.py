@@ -13,7 +13,7 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import UNIFORM, apply, cast, where
-from mirrored.graph.matmul import product
+from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.normalization import softmax, widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import reshape
@@ -125,13 +125,13 @@ def _positions(shape: Shape, dtype: str) -> Tensor:
 
 def by_groups(a: Tensor, shared: Tensor, flip: bool = False, dtype: str | None = None) -> Tensor:
     """For each query head, its matrix of `a` times that of its key head, which is transposed first if `flip`."""
-    y = product(_grouped(a, shared.shape[1]), shared, (False, flip), dtype)
+    y = stacked_matmul(_grouped(a, shared.shape[1]), shared, (False, flip), dtype)
     return y if a.shape[1] == shared.shape[1] else reshape(y, (*a.shape[:3], y.shape[3]))
 
 
 def summed_over_queries(a: Tensor, b: Tensor, key_heads: int, dtype: str) -> Tensor:
     """For each key head, a' b over the queries of its whole group."""
-    return product(_grouped(a, key_heads), _grouped(b, key_heads), (True, False), dtype)
+    return stacked_matmul(_grouped(a, key_heads), _grouped(b, key_heads), (True, False), dtype)
 
 
 def _grouped(x: Tensor, key_heads: int) -> Tensor:

@@ -6,7 +6,7 @@ from functools import partial
 from mirrored.graph import dtypes
 from mirrored.graph.custom import STOP_GRADIENT
 from mirrored.graph.elementwise import CAST, cast
-from mirrored.graph.matmul import MATMUL, product
+from mirrored.graph.matmul import MATMUL, stacked_matmul
 from mirrored.graph.reductions import sum_to
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE
 from mirrored.graph.tensor import Node, Tensor
@@ -106,13 +106,13 @@ def _may_be_weight(x: Tensor) -> bool:
 def unrounded(g: Tensor, dtype: str) -> Tensor:
     """`g` as `dtype`. A sum or product that was rounded to half precision on its way here is taken whole."""
     node = g.node
-    if node is None or g.dtype not in dtypes.HALVES or dtype != "float32":
+    if node is None or g.dtype not in dtypes.HALF_PRECISION or dtype != "float32":
         return cast(g, dtype)
     source = node.inputs[0]
     if node.op is CAST and source.dtype == dtype:
         return source
     if node.op is MATMUL:
-        return product(source, node.inputs[1], node.attrs["flip"], dtype)
+        return stacked_matmul(source, node.inputs[1], node.attrs["flip"], dtype)
     if node.op.is_view and (node.op is not TRANSPOSE or (source.node and source.node.op in (MATMUL, RESHAPE))):
         return emit(node.op, [unrounded(source, dtype)], **node.attrs)
     return cast(g, dtype)

@@ -18,7 +18,7 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.depthwise import depthwise_conv, depthwise_filter_grad, depthwise_input_grad
-from mirrored.graph.matmul import product
+from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, row_by_row
 from mirrored.graph.shapes import pad, reshape, slice_, slice_axis
 from mirrored.graph.tensor import Array, Tensor
@@ -144,7 +144,7 @@ def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> li
     if _is_thin(x, window, groups):
         rows, count, patch = _im2col(x, window), len(filters), _patch_size(x, window)
         matrix = pad(reshape(filters, (count, patch)), (count, rows.shape[1]), [range(count), range(patch)])
-        return [reshape(product(rows, matrix, (False, True)), (len(x), *window.result, count))]
+        return [reshape(stacked_matmul(rows, matrix, (False, True)), (len(x), *window.result, count))]
     if window.before != window.after:
         return [conv(_with_excess_padding(x, window), filters, _even(window), groups)]
     return None
@@ -163,7 +163,7 @@ def _rewrite_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int) -> 
     if x.shape[3] == groups > 1:
         return [depthwise_filter_grad(x, dy, window)]
     if _is_thin(x, window, groups):
-        matrix = product(reshape(dy, (-1, dy.shape[3])), _im2col(x, window), (True, False))
+        matrix = stacked_matmul(reshape(dy, (-1, dy.shape[3])), _im2col(x, window), (True, False))
         return [reshape(slice_axis(matrix, 1, range(_patch_size(x, window))), (dy.shape[3], *window.size, x.shape[3]))]
     if window.before != window.after:
         return [conv_filter_grad(_with_excess_padding(x, window), dy, _even(window), groups)]

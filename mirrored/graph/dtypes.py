@@ -19,8 +19,8 @@ ITEMSIZE = {
     "float32": 4,
     "float64": 8,
 }
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
+HALF_PRECISION = ("float16", "bfloat16")
+FLOATS = (*HALF_PRECISION, "float32", "float64")
 
 
 def standardize(dtype: Any) -> str:
@@ -51,7 +51,7 @@ def is_float(dtype: str) -> bool:
 
 def widened(dtype: str) -> str:
     """The type in which arithmetic on `dtype` is done before it is rounded."""
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in HALF_PRECISION else dtype
 
 
 def accumulator(dtype: str) -> str:

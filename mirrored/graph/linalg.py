@@ -12,7 +12,7 @@ import numpy as np
 from mirrored.graph import elimination
 from mirrored.graph.elementwise import broadcast, full, where
 from mirrored.graph.host import on_host
-from mirrored.graph.matmul import product
+from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.primitive import PRIMITIVES, Kind, Labels, Primitive, Spec
 from mirrored.graph.shapes import transpose
 from mirrored.graph.tensor import Array, Node, Tensor, constant
@@ -98,7 +98,7 @@ def _lu(a: Array) -> tuple[Array, Array]:
 
 def _solve_gradient(a: Tensor, b: Tensor, x: Tensor, dx: Tensor) -> Sequence[Tensor]:
     db = solve(transposed(a), dx)
-    return -product(db, x, _SECOND), db
+    return -stacked_matmul(db, x, _SECOND), db
 
 
 def _slogdet_gradient(a: Tensor, sign: Tensor, size: Tensor, d_sign: Tensor, d_size: Tensor) -> Sequence[Tensor]:
@@ -107,30 +107,34 @@ def _slogdet_gradient(a: Tensor, sign: Tensor, size: Tensor, d_sign: Tensor, d_s
 
 def _cholesky_gradient(a: Tensor, factor: Tensor, g: Tensor) -> Sequence[Tensor]:
     undo = inverse(factor)
-    return [_symmetric(product(undo, product(_lower(product(factor, g, _FIRST), 0.5), undo), _FIRST))]
+    return [
+        _symmetric(stacked_matmul(undo, stacked_matmul(_lower(stacked_matmul(factor, g, _FIRST), 0.5), undo), _FIRST))
+    ]
 
 
 def _eigh_gradient(a: Tensor, w: Tensor, v: Tensor, dw: Tensor, dv: Tensor) -> Sequence[Tensor]:
-    inner = _eye(a) * dw[..., None] + _inverse_gaps(w) * product(v, dv, _FIRST)
-    return [_symmetric(product(product(v, inner), v, _SECOND))]
+    inner = _eye(a) * dw[..., None] + _inverse_gaps(w) * stacked_matmul(v, dv, _FIRST)
+    return [_symmetric(stacked_matmul(stacked_matmul(v, inner), v, _SECOND))]
 
 
 def _qr_gradient(a: Tensor, q: Tensor, r: Tensor, dq: Tensor, dr: Tensor, mode: str) -> Sequence[Tensor]:
     if r.shape[-2] != r.shape[-1]:
         raise NotImplementedError(f"`qr` has a gradient only where R is square, but R has shape {r.shape}.")
-    inner = _lower(product(r, dr, _SECOND) - product(dq, q, _FIRST), 0.5)
-    return [transposed(solve(r, transposed(dq + product(q, inner + transposed(inner)))))]
+    inner = _lower(stacked_matmul(r, dr, _SECOND) - stacked_matmul(dq, q, _FIRST), 0.5)
+    return [transposed(solve(r, transposed(dq + stacked_matmul(q, inner + transposed(inner)))))]
 
 
 def _svd_gradient(a: Tensor, *tensors: Tensor, full_matrices: bool) -> Sequence[Tensor]:
     u, s, vh, du, ds, dvh = tensors
     if u.shape != (*a.shape[:-1], s.shape[-1]) or vh.shape[-2] != s.shape[-1]:
         raise NotImplementedError("`svd` of a matrix that is not square has a gradient only with full_matrices=False.")
-    left, right, gaps = product(u, du, _FIRST), product(vh, dvh, _SECOND), _inverse_gaps(s * s)
+    left, right, gaps = stacked_matmul(u, du, _FIRST), stacked_matmul(vh, dvh, _SECOND), _inverse_gaps(s * s)
     inner = gaps * ((left - transposed(left)) * s[..., None, :] + (right - transposed(right)) * s[..., None])
     undo = where(s == 0, 0, 1 / where(s == 0, 1, s))
-    rows = product(u, inner + _eye(inner) * ds[..., None]) + (du - product(u, left)) * undo[..., None, :]
-    return [product(rows, vh) + product(u, undo[..., None] * (dvh - product(transposed(right), vh)))]
+    rows = stacked_matmul(u, inner + _eye(inner) * ds[..., None]) + (du - stacked_matmul(u, left)) * undo[..., None, :]
+    return [
+        stacked_matmul(rows, vh) + stacked_matmul(u, undo[..., None] * (dvh - stacked_matmul(transposed(right), vh)))
+    ]
 
 
 # Shapes

@@ -15,7 +15,7 @@ from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
 
 
-def product(a: Tensor, b: Tensor, flip: tuple[bool, bool] = (False, False), dtype: str | None = None) -> Tensor:
+def stacked_matmul(a: Tensor, b: Tensor, flip: tuple[bool, bool] = (False, False), dtype: str | None = None) -> Tensor:
     """The primitive: two matrices, or two equal stacks of them, each transposed first if `flip` says so.
 
     Halves accumulate in float32, and `dtype="float32"` keeps the result unrounded.
@@ -32,10 +32,10 @@ def matmul(left: Any, right: Any) -> Tensor:
         return _integer_matmul(a, b)
     if b.ndim <= 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), len(b)))
-        return reshape(product(rows, reshape(b, (len(b), math.prod(b.shape[1:])))), a.shape[:-1] + b.shape[1:])
+        return reshape(stacked_matmul(rows, reshape(b, (len(b), math.prod(b.shape[1:])))), a.shape[:-1] + b.shape[1:])
     matrix = reshape(a, (1, len(a))) if a.ndim == 1 else a
     stack = joint_shape("matmul", [Tensor(matrix.shape[:-2], a.dtype), Tensor(b.shape[:-2], b.dtype)])
-    result = product(broadcast(matrix, stack + matrix.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
+    result = stacked_matmul(broadcast(matrix, stack + matrix.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
     return reshape(result, stack + a.shape[-2:-1] + b.shape[-1:])
 
 
@@ -73,8 +73,8 @@ def _spec(a: Tensor, b: Tensor, *bias: Tensor, flip: tuple[bool, bool], dtype: s
 
 def _gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip: tuple[bool, bool], dtype: str) -> Sequence[Tensor]:
     g = cast(g, a.dtype)
-    da = product(b, g, (flip[1], True)) if flip[0] else product(g, b, (False, not flip[1]))
-    db = product(g, a, (True, flip[0])) if flip[1] else product(a, g, (not flip[0], False))
+    da = stacked_matmul(b, g, (flip[1], True)) if flip[0] else stacked_matmul(g, b, (False, not flip[1]))
+    db = stacked_matmul(g, a, (True, flip[0])) if flip[1] else stacked_matmul(a, g, (not flip[0], False))
     return da, db
 
 

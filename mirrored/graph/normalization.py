@@ -53,7 +53,7 @@ def moments(x: Tensor, axis: Axes, summed: Callable[[Tensor, Axes], Tensor] = _t
         mean = summed(wide, axes) * share
         return mean, summed((wide - mean) ** 2, axes) * share
     # One pass, and one exchange between replicas. Twice the input's precision absorbs the cancellation.
-    wider = cast(x, "float32" if x.dtype in dtypes.HALVES else "float64")
+    wider = cast(x, "float32" if x.dtype in dtypes.HALF_PRECISION else "float64")
     total, squares = summed(wider, axes), summed(wider**2, axes)
     mean = total * share
     return cast(mean, wide.dtype), cast(apply("relu", squares * share - mean**2), wide.dtype)

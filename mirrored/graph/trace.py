@@ -10,7 +10,7 @@ from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 
-class Cell(Protocol):
+class VariableStorage(Protocol):
     """State that outlives a step: the storage of a variable."""
 
     shape: Shape
@@ -20,7 +20,7 @@ class Cell(Protocol):
 class Cycle(NamedTuple):
     """A step adds at most one to `counter`, and `due` holds only if that would make it a multiple of `steps`."""
 
-    counter: Cell
+    counter: VariableStorage
     steps: int
     due: Tensor
 
@@ -30,16 +30,16 @@ class Trace:
     """The nodes of a step in order, and what the step does to state."""
 
     nodes: list[Node] = field(default_factory=list)
-    # Each cell's values in turn. The first is what it held before the step.
-    versions: dict[Cell, list[Tensor]] = field(default_factory=dict)
-    # For each cell that a skipped update would put back, the value to put back.
-    uncommitted: dict[Cell, Tensor] = field(default_factory=dict)
+    # Each variable's values in turn. The first is what it held before the step.
+    versions: dict[VariableStorage, list[Tensor]] = field(default_factory=dict)
+    # For each variable that a skipped update would put back, the value to put back.
+    uncommitted: dict[VariableStorage, Tensor] = field(default_factory=dict)
     # From `require`: the worst offending value (-inf if there is none) and the message for it.
     checks: list[tuple[Tensor, str]] = field(default_factory=list)
-    # The cells whose gradients have been taken.
-    differentiated: set[Cell] = field(default_factory=set)
-    # The cells that sum gradients over several steps, and the counts that say when such a sum is used.
-    accumulators: set[Cell] = field(default_factory=set)
+    # The variables whose gradients have been taken.
+    differentiated: set[VariableStorage] = field(default_factory=set)
+    # The variables that sum gradients over several steps, and the counts that say when such a sum is used.
+    accumulators: set[VariableStorage] = field(default_factory=set)
     cycles: list[Cycle] = field(default_factory=list)
     # Whether batch normalization uses each replica's own rows.
     keeps_apart: bool = False
@@ -80,27 +80,27 @@ class Trace:
     def placeholder(self, shape: Shape, dtype: str) -> Tensor:
         return Tensor(tuple(shape), dtype, origin=self.token)
 
-    def read(self, cell: Cell) -> Tensor:
-        if cell not in self.versions:
-            self.versions[cell] = [self.placeholder(cell.shape, cell.dtype)]
-        return self.versions[cell][-1]
+    def read(self, storage: VariableStorage) -> Tensor:
+        if storage not in self.versions:
+            self.versions[storage] = [self.placeholder(storage.shape, storage.dtype)]
+        return self.versions[storage][-1]
 
-    def write(self, cell: Cell, value: Tensor, revocable: bool = True) -> None:
-        old = self.read(cell)
+    def write(self, storage: VariableStorage, value: Tensor, revocable: bool = True) -> None:
+        old = self.read(storage)
         if revocable:
-            self.uncommitted.setdefault(cell, old)
-        self.versions[cell].append(self.record(PRIMITIVES["stop_gradient"], [value]).output)
+            self.uncommitted.setdefault(storage, old)
+        self.versions[storage].append(self.record(PRIMITIVES["stop_gradient"], [value]).output)
 
     def commit(self, condition: Tensor | None = None) -> None:
         """End an update. Unless `condition` holds, undo the revocable writes since the last commit."""
         uncommitted, self.uncommitted = self.uncommitted, {}
         if condition is not None:
-            for cell, old in uncommitted.items():
-                self.undo_unless(condition, cell, old)
+            for storage, old in uncommitted.items():
+                self.undo_unless(condition, storage, old)
 
-    def undo_unless(self, condition: Tensor, cell: Cell, old: Tensor) -> None:
-        chosen = self.record(PRIMITIVES["where"], [condition, self.read(cell), old])
-        self.write(cell, chosen.output, revocable=False)
+    def undo_unless(self, condition: Tensor, storage: VariableStorage, old: Tensor) -> None:
+        chosen = self.record(PRIMITIVES["where"], [condition, self.read(storage), old])
+        self.write(storage, chosen.output, revocable=False)
 
     def discard(self, error: Exception) -> None:
         """Raise the error, unless the step can be traced again.
@@ -129,8 +129,8 @@ class ScratchTrace(Trace):
     def can_use(self, tensor: Tensor) -> bool:
         return True
 
-    def read(self, cell: Cell) -> Tensor:
-        return self.outer.read(cell) if self.outer else super().read(cell)
+    def read(self, storage: VariableStorage) -> Tensor:
+        return self.outer.read(storage) if self.outer else super().read(storage)
 
 
 GENERAL = "stands for other sizes too"  # a key among the notes

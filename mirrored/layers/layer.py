@@ -9,7 +9,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Tensor, as_tensor
-from mirrored.graph.trace import current_scope, scoped
+from mirrored.graph.trace import current_scope, current_trace, scoped
 from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
 from mirrored.layers.building import Builder
@@ -227,6 +227,10 @@ class Layer(Builder):
         if symbols(loss) or callable(loss):
             raise ValueError("`add_loss` takes a tensor, and belongs in the `call` of a layer.")
         terms = [reduce("sum", widen(as_tensor(term))) for term in tree.flatten(loss)]
+        if (trace := current_trace()) and trace.outer:
+            trace.discard(
+                RuntimeError("`add_loss` cannot be called in a `while_loop`. Carry the loss, and add it after.")
+            )
         added_losses().setdefault(self, []).extend(terms)
 
     def _penalize(self, outputs: Any) -> None:

@@ -95,12 +95,12 @@ def _selected(index: Tensor, values: Sequence[Any]) -> Tensor:
 
 def _run_in_line(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> Any:
     """Trace `function` so that it always runs, but its assignments and checks count only if it is `taken`."""
-    before, checks = {cell: values[-1] for cell, values in trace.versions.items()}, len(trace.checks)
+    before, checks = {storage: values[-1] for storage, values in trace.versions.items()}, len(trace.checks)
     result = function()
-    for cell, values in trace.versions.items():
-        old = before.get(cell, values[0])
+    for storage, values in trace.versions.items():
+        old = before.get(storage, values[0])
         if values[-1] is not old:
-            trace.undo_unless(taken, cell, old)
+            trace.undo_unless(taken, storage, old)
     trace.checks[checks:] = [(where(taken, worst, -np.inf), message) for worst, message in trace.checks[checks:]]
     return result
 

@@ -152,7 +152,11 @@ def _contract(a: _Term, b: _Term, needed: list[Label]) -> _Term:
     left = a.matrices(stack, inner, rows) if flip[0] else a.matrices(stack, rows, inner)
     right = b.matrices(stack, columns, inner) if flip[1] else b.matrices(stack, inner, columns)
     left, right = promote(left, right)  # a sum may have widened one of them
-    result = products.product(left, right, flip) if dtypes.is_float(left.dtype) else _integer_product(left, right, flip)
+    result = (
+        products.stacked_matmul(left, right, flip)
+        if dtypes.is_float(left.dtype)
+        else _integer_product(left, right, flip)
+    )
     return _Term(reshape(result, a.sizes(stack + rows) + b.sizes(columns)), stack + rows + columns)
 
 

@@ -20,10 +20,10 @@ class EagerTrace(Trace):
     def is_constant(self, tensor: Tensor) -> bool:
         return False  # whatever was folded would have no gradient
 
-    def read(self, cell: Any) -> Tensor:
-        if cell not in self.versions:
-            self.versions[cell] = [Tensor(cell.shape, cell.dtype, cell.get())]
-        return self.versions[cell][-1]
+    def read(self, storage: Any) -> Tensor:
+        if storage not in self.versions:
+            self.versions[storage] = [Tensor(storage.shape, storage.dtype, storage.get())]
+        return self.versions[storage][-1]
 
     def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
         node = super().record(op, inputs, **attrs)
@@ -34,7 +34,7 @@ class EagerTrace(Trace):
 
     def assigned(self) -> dict[Any, Tensor]:
         """The last value of each variable that has been assigned, by its storage."""
-        return {cell: values[-1] for cell, values in self.versions.items() if len(values) > 1}
+        return {storage: values[-1] for storage, values in self.versions.items() if len(values) > 1}
 
     def store(self) -> None:
         assigned = self.assigned()
@@ -54,15 +54,15 @@ class TapeTrace(EagerTrace):
         """The variables may have changed since it was last in force."""
         self._up_to_date.clear()
 
-    def read(self, cell: Any) -> Tensor:
-        if cell not in self._up_to_date:
-            self._up_to_date.add(cell)
-            self.versions.setdefault(cell, []).append(Tensor(cell.shape, cell.dtype, cell.get()))
-        return self.versions[cell][-1]
+    def read(self, storage: Any) -> Tensor:
+        if storage not in self._up_to_date:
+            self._up_to_date.add(storage)
+            self.versions.setdefault(storage, []).append(Tensor(storage.shape, storage.dtype, storage.get()))
+        return self.versions[storage][-1]
 
-    def write(self, cell: Any, value: Tensor, revocable: bool = True) -> None:
-        super().write(cell, value, revocable)
-        cell.set(value.data)
+    def write(self, storage: Any, value: Tensor, revocable: bool = True) -> None:
+        super().write(storage, value, revocable)
+        storage.set(value.data)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ class Faults:
         """Finish a trace so that it records its failed checks, and undoes its writes after any."""
         if not trace.checks:
             return
-        written = {cell: versions[0] for cell, versions in trace.versions.items() if len(versions) > 1}
+        written = {storage: versions[0] for storage, versions in trace.versions.items() if len(versions) > 1}
         number, value = trace.read(self._number), trace.read(self._value)
         for worst, message in trace.checks:
             if message not in self._messages:
@@ -35,8 +35,8 @@ class Faults:
         trace.write(self._number, number)
         trace.write(self._value, value)
         sound = number < 0
-        for cell, old in written.items():
-            trace.undo_unless(sound, cell, old)
+        for storage, old in written.items():
+            trace.undo_unless(sound, storage, old)
 
     def clear(self) -> None:
         self._number.set(np.array(-1, np.int32))

@@ -74,12 +74,12 @@ def as_graph(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph
 
     sources = {x: Slot("input", number) for number, x in enumerate(inputs)}
     results = tuple(store(x, Slot("output", number)).output for number, x in enumerate(outputs))
-    for number, (cell, versions) in enumerate(trace.versions.items()):
-        sources[versions[0]] = Slot("state", number, cell.dtype)
+    for number, (storage, versions) in enumerate(trace.versions.items()):
+        sources[versions[0]] = Slot("state", number, storage.dtype)
         if len(versions) > 1:
             store(versions[-1], sources[versions[0]])
     weights, accumulators = (
-        frozenset(number for number, cell in enumerate(trace.versions) if cell in cells)
-        for cells in (trace.differentiated, {c for c in trace.accumulators if c.dtype not in dtypes.HALVES})
+        frozenset(number for number, storage in enumerate(trace.versions) if storage in storages)
+        for storages in (trace.differentiated, {c for c in trace.accumulators if c.dtype not in dtypes.HALF_PRECISION})
     )
     return Graph(trace.nodes, sources, weights, accumulators, results)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mirrored.backends import spans
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.costs import instruction_seconds
 from mirrored.compiler.program import HOST_CALL_SLOT, SELECTOR, Instruction, Program, Slot
 from mirrored.compiler.schedule import add_waits
@@ -56,8 +56,8 @@ def without_choices(program: Program) -> Program:
 
 def own_work(program: Program, replicas: int) -> Program:
     """What the first replicas do apart from transfers. Its results mean nothing, but it takes as long."""
-    kept = [i for i in program.instructions if i.op not in ("copy", "all_reduce") and i.lane.replica < replicas]
-    kept = [replace(formula.fill(i.outputs[0], 0), lane=i.lane) if i.op == "all_gather" else i for i in kept]
+    kept = [i for i in program.instructions if i.op not in ("copy", "all_reduce") and i.stream.replica < replicas]
+    kept = [replace(fused_kernels.fill(i.outputs[0], 0), stream=i.stream) if i.op == "all_gather" else i for i in kept]
     inboxes = _inboxes(program, kept)
     smaller = replace(
         program,
@@ -120,6 +120,6 @@ def _roles(program: Program) -> Iterator[tuple[Instruction, Hashable]]:
     seen: Counter[Hashable] = Counter()
     for instruction in program.instructions:
         slots = tuple(buffer.slot for buffer in instruction.outputs)
-        kind = instruction.lane.stream, instruction.op, instruction.attrs.get("formula"), slots
-        seen[instruction.lane.replica, kind] += 1
-        yield instruction, (kind, seen[instruction.lane.replica, kind])
+        kind = instruction.stream.role, instruction.op, instruction.attrs.get("kernel"), slots
+        seen[instruction.stream.replica, kind] += 1
+        yield instruction, (kind, seen[instruction.stream.replica, kind])

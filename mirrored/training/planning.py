@@ -86,7 +86,7 @@ def summarize(program: Program, topology: Topology) -> Plan:
             len(program.shards[replica]),
             program.bytes_held(replica),
             networked + sum(times * source.nbytes for source, times in copies if source.replica == replica),
-            sum(times for instruction, times in counted if instruction.lane.replica == replica),
+            sum(times for instruction, times in counted if instruction.stream.replica == replica),
             program.state_bytes(replica),
             program.arena_bytes[replica],
         )

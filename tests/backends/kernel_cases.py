@@ -166,13 +166,15 @@ case("pool-wide", wide, ((2, 20, 20, 4), "float32"))
 for dtype in (*FLOATS, "float64"):
     for flip in ((False, False), (True, False), (False, True), (True, True)):
         a, b = (40, 24)[:: 1 - 2 * flip[0]], (24, 10)[:: 1 - 2 * flip[1]]
-        case(f"matmul-{flip}-{dtype}", with_gradients(partial(matmul.product, flip=flip)), (a, dtype), (b, dtype))
+        case(
+            f"matmul-{flip}-{dtype}", with_gradients(partial(matmul.stacked_matmul, flip=flip)), (a, dtype), (b, dtype)
+        )
     case(f"matmul-stack-{dtype}", with_gradients(matmul.matmul), ((3, 2, 7, 16), dtype), ((3, 2, 16, 5), dtype))
     for rows, width in ((33, 64), (1, 10), (7, 1)):
         specs = ((rows, 24), dtype), ((24, width), dtype), ((width,), dtype)
         case(f"dense-{width}-{dtype}", lambda x, w, b: (apply("relu", x @ w + b), (x * 2) @ w + b), *specs)
-for dtype in dtypes.HALVES:
-    unrounded = partial(matmul.product, flip=(True, False), dtype="float32")
+for dtype in dtypes.HALF_PRECISION:
+    unrounded = partial(matmul.stacked_matmul, flip=(True, False), dtype="float32")
     case(f"matmul-unrounded-{dtype}", unrounded, ((3000, 24), dtype), ((3000, 10), dtype))
 
 for name, (ins, outs, size, strides, padding, dilation, groups) in {
@@ -239,7 +241,7 @@ for name, (queries, keys, size, causal) in {
     "cross": (5, 70, 8, False),
     "odd": (6, 6, 5, True),
 }.items():
-    for dtype in dtypes.HALVES:
+    for dtype in dtypes.HALF_PRECISION:
         specs = [((2, length, 3, size), dtype) for length in (queries, keys, keys)]
         function = with_gradients(partial(attention.attention, scale=size**-0.5, causal=causal))
         case(f"attention-{name}-{dtype}", function, *specs)

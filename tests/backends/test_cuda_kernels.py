@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mirrored import config, device, tree
-from mirrored.backends.cuda import expressions, handwritten
+from mirrored.backends.cuda import handwritten, operators
 from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
@@ -84,7 +84,7 @@ def launches_of(name):
 
 
 def test_every_elementwise_primitive_has_an_expression():
-    assert set(expressions.EXPRESSIONS) == ELEMENTWISE - {"broadcast"}
+    assert set(operators.EXPRESSIONS) == ELEMENTWISE - {"broadcast"}
 
 
 def test_generated_kernels_are_named_after_what_they_compute():

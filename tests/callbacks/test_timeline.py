@@ -53,17 +53,17 @@ def test_a_trace_shows_each_stream_and_changes_no_result(backend, all_reduce, tm
             weights.append(fitted(epochs=2, validation_data=small_data(5), callbacks=callbacks).get_weights())
     for plain, traced in zip(*weights, strict=True):
         np.testing.assert_array_equal(plain, traced)
-    events, lanes = read(tmp_path / "new" / "trace.json"), defaultdict(list)
+    events, streams = read(tmp_path / "new" / "trace.json"), defaultdict(list)
     for event in events:
-        lanes[event["pid"], event["tid"]].append(event)
+        streams[event["pid"], event["tid"]].append(event)
     assert {event["args"]["step"] for event in events} == {2, 3}
     copies = {event["name"] for event in events if event["cat"] == "copy"}
     through_host = {"copy to host", "copy from host"}
     assert copies == (through_host if all_reduce == "host" else {"copy from replica 0", "copy from replica 1"})
     assert {event["pid"] for event in events if event["name"] == "matmul" and event["dur"] > 0} == {1, 2}
     named = {(e["pid"], e["tid"]) for e in read(tmp_path / "new" / "trace.json", "M") if e["name"] == "thread_name"}
-    assert set(lanes) == named
-    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for lane in lanes.values() for a, b in pairwise(lane))
+    assert set(streams) == named
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for stream_id in streams.values() for a, b in pairwise(stream_id))
 
 
 @pytest.mark.parametrize("slices", [False, True])
@@ -71,7 +71,7 @@ def test_the_clocks_of_cards_and_slices_are_aligned(machine, slices):
     machine(3)
     run = timed_step(MirroredStrategy(mirrored.device(1).split(3) if slices else [2, 0, 1]))
     assert_in_order(run, 0)
-    starts = [[s.start for s in run.spans if run.program.instructions[s.positions[0]].lane[0] == r] for r in range(3)]
+    starts = [[s.start for s in run.spans if run.program.instructions[s.positions[0]].stream[0] == r] for r in range(3)]
     assert [min(each) for each in starts] == pytest.approx([fake_driver.SIGNAL_MS / 1000] * 3)
 
 

@@ -9,7 +9,7 @@ import pytest
 import mirrored
 from mirrored import layers
 from mirrored.compiler import check
-from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Lane
+from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, StreamId
 from mirrored.compiler.simulation import network_of
 from mirrored.devices import links
 from mirrored.devices.device import CPU, Placement
@@ -45,9 +45,9 @@ def test_workers_exchange_the_same_things_one_at_a_time(batch):
         check.check(program, topology)
         earlier = check._ancestors(program)
         assert all(earlier[second] >> first & 1 for (first, _), (second, _) in pairwise(exchanged(program)))
-        sequences.append([(i.op, i.lane, i.outputs[0].nbytes) for _, i in exchanged(program)])
+        sequences.append([(i.op, i.stream, i.outputs[0].nbytes) for _, i in exchanged(program)])
     assert sequences[0] == sequences[1]
-    assert {lane.stream for _, lane, _ in sequences[0]} == {MAIN_STREAM, EXCHANGE_STREAM}
+    assert {stream_id.role for _, stream_id, _ in sequences[0]} == {MAIN_STREAM, EXCHANGE_STREAM}
 
 
 def test_gradients_travel_beside_the_backward_pass():
@@ -86,7 +86,7 @@ def test_a_bad_cluster_is_refused(name):
 
 def test_a_collective_goes_at_the_pace_of_its_slowest_link():
     def wire(name):
-        instruction = Instruction("all_reduce", Lane(0), (), (), {"bytes_sent": 1})
+        instruction = Instruction("all_reduce", StreamId(0), (), (), {"bytes_sent": 1})
         network = network_of(links.usable(Placement((CPU,)), name))
         assert network(replace(instruction, op="matmul")) is None
         return network(instruction).wire

@@ -7,7 +7,7 @@ from mirrored.compiler.program import SELECTOR
 
 
 def run_in_random_order(step, seed):
-    """Any order that the basic blocks, the lanes and the waits allow."""
+    """Any order that the basic blocks, the streams and the waits allow."""
     program, choose, selector = step.program, random.Random(seed).choice, np.zeros(1, "int32")
     blocks = step.blocks | {(0, SELECTOR.slot): selector}
     if not program.basic_blocks:
@@ -20,13 +20,17 @@ def run_in_random_order(step, seed):
 
 
 def run_straight(program, blocks, choose):
-    lanes, done = {}, set()
+    streams, done = {}, set()
     for position, instruction in enumerate(program.instructions):
-        lanes.setdefault(instruction.lane, []).append(position)
+        streams.setdefault(instruction.stream, []).append(position)
     while len(done) < len(program.instructions):
-        ready = [lane for lane in lanes.values() if lane and done.issuperset(program.instructions[lane[0]].waits)]
-        lane = choose(ready)
-        while lane and done.issuperset(program.instructions[lane[0]].waits):  # as far ahead as it can get
+        ready = [
+            stream_id
+            for stream_id in streams.values()
+            if stream_id and done.issuperset(program.instructions[stream_id[0]].waits)
+        ]
+        stream_id = choose(ready)
+        while stream_id and done.issuperset(program.instructions[stream_id[0]].waits):  # as far ahead as it can get
             with np.errstate(all="ignore"):
-                bind(program.instructions[lane[0]], program, blocks)()
-            done.add(lane.pop(0))
+                bind(program.instructions[stream_id[0]], program, blocks)()
+            done.add(stream_id.pop(0))

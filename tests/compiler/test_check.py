@@ -13,7 +13,7 @@ from mirrored import MirroredStrategy
 from mirrored.backends.numpy.backend import NumpyBackend
 from mirrored.compiler.check import UnsafeProgramError, check
 from mirrored.compiler.exchange import copies, routes
-from mirrored.compiler.program import Lane
+from mirrored.compiler.program import StreamId
 from mirrored.devices import links
 from mirrored.graph.tensor import Tensor
 from mirrored.runtime.function import Function
@@ -116,13 +116,13 @@ def wait_for_a_later_instruction(program):
 
 
 def reuse_a_buffer_early(program):
-    """On one lane, so that no wait could show it."""
+    """On one stream, so that no wait could show it."""
     product = next(i for i in program.instructions if i.op == "matmul" and i.inputs[0].slot.kind == "temporary")
     program.offsets[0, product.outputs[0].slot] = program.offsets[0, product.inputs[0].slot]
 
 
 def launch_on_the_wrong_device(program):
-    program.instructions[0].lane = Lane(1)
+    program.instructions[0].stream = StreamId(1)
 
 
 def drop_a_write(program):

@@ -216,7 +216,7 @@ def test_a_gradient_sets_off_during_the_backward_pass(form, monkeypatch):
     with replicas("cpu", 2):
         model = wide(mirrored.Input((4, 4, 64)), *(layers.Conv2D(64, 2, use_bias=False) for _ in range(3)))
         model.train_on_batch(np.ones((2, 4, 4, 64)), np.ones((2, 1, 1, 64)))
-    own = [i for i in programs_of(model)[0].instructions if i.lane.replica == 0]
+    own = [i for i in programs_of(model)[0].instructions if i.stream.replica == 0]
     first, *_, last = (position for position, i in enumerate(own) if i.op == "conv_filter_grad")
     assert sum(i.op == "copy" and i.inputs[0].size >= 8192 for i in own[first:last]) == 2
 

@@ -8,7 +8,7 @@ import pytest
 from mirrored import GradientTape, ops, tree
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
 from mirrored.graph.convolution import conv, conv_filter_grad, conv_input_grad
-from mirrored.graph.matmul import product
+from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.normalization import normalize
 from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor, constant
@@ -74,7 +74,7 @@ def test_a_large_sum_sends_each_replica_about_twice_its_size():
     program = program_of(lambda x: ops.transpose(x) @ x, np.ones((8, 1024), "float32"), count=4)
     copies = [i for i in program.instructions if i.op == "copy"]
     assert len(copies) == 2 * 4 * 3
-    assert sum(i.inputs[0].nbytes for i in copies if i.lane.replica == 0) == 2 * 3 * 2**20
+    assert sum(i.inputs[0].nbytes for i in copies if i.stream.replica == 0) == 2 * 3 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ def test_weight_gradients_run_beside_the_backward_pass(rng):
         return tape.gradient(x, weights)
 
     instructions = program_of(gradients, np.ones((8192, 4), "float32")).instructions
-    streams = [i.lane.stream for i in instructions if i.op == "matmul" and i.outputs[0].shape == W.shape]
+    streams = [i.stream.role for i in instructions if i.op == "matmul" and i.outputs[0].shape == W.shape]
     assert streams == [SIDE_STREAM, SIDE_STREAM, MAIN_STREAM]  # the last has nothing to run beside
 
 
 @pytest.mark.parametrize("bad", [None, np.inf, np.nan])
 def test_overflow_is_found_in_the_operands_of_a_wide_product(backend, bad):
     def check(a, b):
-        return all_finite([ops.transpose(product(a, b, (True, False), "float32"))])
+        return all_finite([ops.transpose(stacked_matmul(a, b, (True, False), "float32"))])
 
     a, b = np.full((2, 64), 65504, "float16"), np.full((2, 64), 65504, "float16")
     b[1] = 0
@@ -123,7 +123,7 @@ def test_overflow_is_found_in_the_operands_of_a_wide_product(backend, bad):
 @pytest.mark.parametrize("spoilt", [None, 0, 1])
 def test_an_operand_whose_sum_is_checked_is_not_read_again(backend, spoilt, rng):
     def check(a, b):
-        return all_finite([product(a, b, (True, False), "float32"), ops.sum(ops.cast(b, "float32"), axis=0)])
+        return all_finite([stacked_matmul(a, b, (True, False), "float32"), ops.sum(ops.cast(b, "float32"), axis=0)])
 
     operands = [rng.normal(size=(64, 64)).astype("float16") for _ in range(2)]
     if spoilt is not None:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import HOST, Buffer, Instruction, Program, Slot, StreamId
 from mirrored.compiler.schedule import in_order_of_time
 from mirrored.compiler.simulation import network_of, simulate
 from mirrored.devices import links
@@ -14,11 +14,11 @@ SLOT = Slot("exchange")
 
 def copy(source, target, stream=1, waits=(), slots=(SLOT, SLOT)):
     ends = [(Buffer.dense(r, slot, (BYTES,), "uint8"),) for r, slot in zip((source, target), slots, strict=True)]
-    return Instruction("copy", Lane(target, stream), *ends, waits=waits)
+    return Instruction("copy", StreamId(target, stream), *ends, waits=waits)
 
 
 def work(replica, stream=0, waits=()):
-    return Instruction("matmul", Lane(replica, stream), (), (), waits=waits)
+    return Instruction("matmul", StreamId(replica, stream), (), (), waits=waits)
 
 
 def seconds(instructions, names=("gpu:0", "gpu:1", "gpu:2"), link="NVLink"):
@@ -54,7 +54,7 @@ def test_slices_share_their_cards_way_to_the_host(names, turns):
 
 def test_a_small_copy_to_the_host_does_not_queue():
     ends = [(Buffer.dense(0, slot, (256,), "uint8"),) for slot in (SLOT, HOST)]
-    behind = [copy(0, 0, slots=(SLOT, HOST)), Instruction("copy", Lane(0), *ends), work(0)]
+    behind = [copy(0, 0, slots=(SLOT, HOST)), Instruction("copy", StreamId(0), *ends), work(0)]
     assert seconds(behind, link=links.NO_ACCESS) == pytest.approx(1 + PCIE[4].latency, abs=1e-7)
 
 

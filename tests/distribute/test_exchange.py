@@ -68,7 +68,7 @@ def test_each_algorithm_makes_the_copies_that_it_should(algorithm, size, copies,
     function = Function(lambda x: ops.sum(x, 0), strategy_on("cpu", 4, all_reduce=algorithm)._placement)
     made = copies_in(function.step_for(Tensor((4, size), "float32")).program)
     assert len(made) == copies
-    assert len({ends for i in made if len(ends := frozenset((i.inputs[0].replica, i.lane.replica))) > 1}) == pairs
+    assert len({ends for i in made if len(ends := frozenset((i.inputs[0].replica, i.stream.replica))) > 1}) == pairs
     assert all((HOST in (i.inputs[0].slot, i.outputs[0].slot)) == (algorithm == "host") for i in made)
 
 
@@ -150,7 +150,7 @@ def test_plan_reports_what_fit_then_does(monkeypatch):
     model.train_on_batch(*small_data())
     program = training_program(model)
     assert plan.bytes_per_device == program.bytes_held(0) > gradient_bytes
-    assert plan.launches == sum(instruction.lane.replica == 0 for instruction in program.instructions)
+    assert plan.launches == sum(instruction.stream.replica == 0 for instruction in program.instructions)
 
 
 def test_plan_finds_the_shapes_of_a_batch(rng):

@@ -61,7 +61,7 @@ def test_no_product_waits_for_another_replica():
     def waits(strategy):
         model = trained(layers.BatchNormalization, strategy, False, False)[0]
         program = next(iter(model._programs.function("train")._steps.values())).program
-        return sum(i.op == "copy" and i.lane.stream == MAIN_STREAM for i in program.instructions)
+        return sum(i.op == "copy" and i.stream.role == MAIN_STREAM for i in program.instructions)
 
     assert waits(apart("cpu", 2)) == 0 < waits(replicas("cpu", 2))
 

@@ -112,7 +112,7 @@ def rounding_differently(patch, first=0):
 
     def bind_unlike(instruction, program, blocks):
         call = bind(instruction, program, blocks)
-        if not instruction.primitive.is_library_call or first + instruction.lane.replica == 0:
+        if not instruction.primitive.is_library_call or first + instruction.stream.replica == 0:
             return call
         (y,), (home, offset) = instruction.outputs, program.locate(instruction.outputs[0])
         values = np.ndarray(y.shape, y.dtype, blocks[y.replica, home], offset + y.offset)

@@ -29,7 +29,7 @@ def normalized(axis):
 
 
 def flipped(*flip):
-    return lambda a, b: matmul.product(a, b, flip)
+    return lambda a, b: matmul.stacked_matmul(a, b, flip)
 
 
 # The first word of a name is the primitive that the case must reach. Each gives a function and its shapes.

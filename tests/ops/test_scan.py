@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import mirrored
 from mirrored import GradientTape, Input, Sequential, Variable, layers, ops, random
 from mirrored.ops.scan import fori_loop, scan
 from tests.helpers import compiled, program_of
@@ -222,3 +223,13 @@ def test_a_carry_that_no_loss_needs_adds_no_nan():
 def test_bad_loops_are_refused(loop, message):
     with pytest.raises((ValueError, TypeError), match=message):
         loop()
+
+
+def test_a_loss_that_a_body_adds_counts_in_every_step():
+    class Penalizing(mirrored.Layer):
+        def call(self, x):
+            penalty = ops.sum(x)
+            return scan(lambda c, _: (self.add_loss(penalty) or c, None), x, length=5)[0]
+
+    layer = Penalizing()
+    assert compiled(lambda x: (layer(x), sum(layer.losses))[1], np.ones(2, "float32")) == 10

@@ -87,7 +87,7 @@ def test_own_work_reads_zeros_where_transfers_would_land():
     placement = replicas("cpu", 2)._placement
     step = dry_run.DryRun(noisy_model(built=True), small_data(8), placement, links.usable(placement))
     own = step.load(projection.own_work(step.program, 1), [CPU])
-    assert {(i.lane.replica, i.op == "copy") for i in own.program.instructions} == {(0, False)}
+    assert {(i.stream.replica, i.op == "copy") for i in own.program.instructions} == {(0, False)}
     next(block for (_, slot), block in own.blocks.items() if slot.kind == "arena")[:] = 255
     own.run()
     assert np.isfinite(own.results()["loss"])

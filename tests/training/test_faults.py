@@ -205,7 +205,7 @@ def test_an_error_in_one_replica_comes_out_and_names_the_device(monkeypatch):
         call = bind(instruction, *arguments)
 
         def run():
-            if instruction.lane.replica == 1 and armed:
+            if instruction.stream.replica == 1 and armed:
                 raise error
             call()
 

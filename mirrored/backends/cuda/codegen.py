@@ -1,16 +1,16 @@
-"""CUDA source for fused formulas. Sizes, strides and literals are arguments, so few kernels are compiled.
+"""CUDA source for fused kernels. Sizes, strides and literals are arguments, so few kernels are compiled.
 
 In the source, `k` counts places along the kept axes, `r` along the reduced ones, and `v` within a vector.
-Buffer n is `a.p<n>`, and term n is `t<n>`. A thread fetches for several places `u` before it computes any.
+Buffer n is `a.p<n>`, and expression n is `t<n>`. A thread fetches for several places `u` before it computes any.
 """
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from mirrored.backends.cuda import expressions
+from mirrored.backends.cuda import operators
 from mirrored.backends.cuda.launches import THREADS, source_of
-from mirrored.compiler.formula import Formula
+from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.graph import dtypes
 
 MOST_THREADS = 512
@@ -27,13 +27,13 @@ class Access(NamedTuple):
     kept: tuple[int | None, ...]
     reduced: tuple[int | None, ...]
     packed: bool
-    full: bool  # whether it has the formula's whole shape
+    full: bool  # whether it has the kernel's whole shape
 
 
 class Signature(NamedTuple):
     """All that the source depends on."""
 
-    formula: Formula
+    fused: FusedKernel
     accesses: tuple[Access, ...]  # operands, then results
     along_rows: bool
     vector: int
@@ -44,14 +44,18 @@ class Signature(NamedTuple):
 def kernel_name(signature: Signature, has_lanes: bool) -> str:
     """What a profiler shows, such as `row_reduction_max_subtract_exp_sum_divide_float16`.
 
-    That is the formula's ops in order, and its first result's dtype. A long one drops plain arithmetic first.
+    That is the kernel's ops in order, and its first result's dtype. A long one drops plain arithmetic first.
     """
-    ops = list(dict.fromkeys(term.op for term in signature.formula.terms if term.op not in ("operand", "literal")))
+    ops = list(
+        dict.fromkeys(
+            expression.op for expression in signature.fused.expressions if expression.op not in ("operand", "literal")
+        )
+    )
     telling = sorted(ops, key=lambda op: _PLAIN_OPS.index(op) if op in _PLAIN_OPS else -1)[:_NAMED_OPS]
     words = [op for op in ops if op in telling and op != "cast"] or ["copy"]
     axis = ["row" if signature.along_rows else "column"] if has_lanes else []
-    kind = "reduction" if any(term.is_reduction for term in signature.formula.terms) else "pointwise"
-    return "_".join([*axis, kind, *words, signature.accesses[-len(signature.formula.results)].dtype])
+    kind = "reduction" if any(expression.is_reduction for expression in signature.fused.expressions) else "pointwise"
+    return "_".join([*axis, kind, *words, signature.accesses[-len(signature.fused.results)].dtype])
 
 
 def passes_over_data(signature: Signature) -> int:
@@ -72,7 +76,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
         f"for (Place k = first; k < (Place)a.kept; k += (Place)a.blocks * {THREADS}) {{",
         *writer.coordinates("k"),
         *writer.loads(writer.invariant),
-        *writer.elements([], range(len(signature.formula.results)), signature.vector),
+        *writer.elements([], range(len(signature.fused.results)), signature.vector),
         "}}",
     )
 
@@ -99,15 +103,15 @@ def reduction_source(signature: Signature) -> str:
 
 class _Writer:
     def __init__(self, signature: Signature) -> None:
-        self.signature, self.terms, self.accesses = signature, signature.formula.terms, signature.accesses
-        self.operands = range(len(self.accesses) - len(signature.formula.results))
+        self.signature, self.expressions, self.accesses = signature, signature.fused.expressions, signature.accesses
+        self.operands = range(len(self.accesses) - len(signature.fused.results))
         self.invariant = [n for n in self.operands if not any(s != 0 for s in self.accesses[n].reduced)]
         self.width = 1 if signature.along_rows else signature.vector  # of a thread's totals
-        self.depths: list[int] = []  # how many reductions lie behind each term
-        for term in self.terms:
-            behind = 0 if term.op in ("operand", "literal") else max(self.depths[arg] for arg in term.args)
-            self.depths.append(behind + term.is_reduction)
-        stored = [self.depths[signature.formula.results[n]] + 1 for n in self.results(full=True)]
+        self.depths: list[int] = []  # how many reductions lie behind each expression
+        for expression in self.expressions:
+            behind = 0 if expression.op in ("operand", "literal") else max(self.depths[arg] for arg in expression.args)
+            self.depths.append(behind + expression.is_reduction)
+        stored = [self.depths[signature.fused.results[n]] + 1 for n in self.results(full=True)]
         self.passes = max(*self.depths, *stored, 1)
 
     def results(self, full: bool) -> list[int]:
@@ -127,7 +131,11 @@ class _Writer:
             yield f"{'const ' * (n in self.operands)}{access.dtype}* p{n};"
             for axes, strides in (("k", access.kept), ("r", access.reduced)):
                 yield from (f"int64 p{n}_{axes}{axis};" for axis, stride in enumerate(strides) if stride is None)
-        yield from (f"alignas(8) {term.dtype} c{term.args[0]};" for term in self.terms if term.op == "literal")
+        yield from (
+            f"alignas(8) {expression.dtype} c{expression.args[0]};"
+            for expression in self.expressions
+            if expression.op == "literal"
+        )
         yield "};"
 
     def coordinates(self, axes: str) -> Lines:
@@ -167,27 +175,32 @@ class _Writer:
         return (f"const auto x{n} = {self.fetch(n)};" for n in operands)
 
     def needed(self, targets: Iterable[int]) -> list[int]:
-        """The terms behind the targets, back to operands and finished reductions."""
+        """The expressions behind the targets, back to operands and finished reductions."""
         found = set(targets)
-        for n in range(len(self.terms) - 1, -1, -1):
-            if n in found and self.terms[n].op not in ("operand", "literal") and not self.terms[n].is_reduction:
-                found.update(self.terms[n].args)
+        for n in range(len(self.expressions) - 1, -1, -1):
+            if (
+                n in found
+                and self.expressions[n].op not in ("operand", "literal")
+                and not self.expressions[n].is_reduction
+            ):
+                found.update(self.expressions[n].args)
         return sorted(found)
 
     def targets(self, reductions: Iterable[int], results: Iterable[int]) -> list[int]:
-        return [*(self.terms[n].args[0] for n in reductions), *(self.signature.formula.results[n] for n in results)]
+        return [*(self.expressions[n].args[0] for n in reductions), *(self.signature.fused.results[n] for n in results)]
 
     def elements(self, reductions: list[int], results: Iterable[int], width: int) -> Lines:
         """For each element of a vector, feed the reductions and compute the results; then store those."""
-        stored = {len(self.operands) + n: self.signature.formula.results[n] for n in results}
+        stored = {len(self.operands) + n: self.signature.fused.results[n] for n in results}
         for n in stored:
             yield f"Pack<{self.accesses[n].dtype}, {width}> y{n};"
         yield f"UNROLL for (int v = 0; v < {width}; ++v) {{"
-        yield from map(self.term, self.needed([*self.targets(reductions, []), *stored.values()]))
+        yield from map(self.expression, self.needed([*self.targets(reductions, []), *stored.values()]))
         for n in reductions:
-            yield f"{self.total(n)} = {self.terms[n].op.title()}::join({self.total(n)}, t{self.terms[n].args[0]});"
-        for n, term in stored.items():
-            value = f"{'exact' if self.is_rounded(term) else 't'}{term}"
+            op, args, _ = self.expressions[n]
+            yield f"{self.total(n)} = {op.title()}::join({self.total(n)}, t{args[0]});"
+        for n, expression in stored.items():
+            value = f"{'exact' if self.is_rounded(expression) else 't'}{expression}"
             yield f"y{n}.items[v] = narrow<{self.accesses[n].dtype}>({value});"
         yield "}"
         yield from (f"put({self.pointer(n)}, y{n}{self.along_vector(n)[1]});" for n in stored)
@@ -196,29 +209,37 @@ class _Writer:
         return f"total{n}[{0 if self.signature.along_rows else 'v'}]"
 
     def is_rounded(self, n: int) -> bool:
-        term = self.terms[n]
-        return term.op in expressions.EXPRESSIONS and expressions.needs_rounding(term, self.terms)
+        expression = self.expressions[n]
+        return expression.op in operators.EXPRESSIONS and operators.needs_rounding(expression, self.expressions)
 
-    def term(self, n: int) -> str:
-        op, args, dtype = term = self.terms[n]
+    def expression(self, n: int) -> str:
+        op, args, dtype = expression = self.expressions[n]
         if op == "operand":
             value = f"widen(x{args[0]}.items[{'v' if self.along_vector(args[0])[0] > 1 else 0}])"
         elif op == "literal":
             value = f"widen(a.c{args[0]})"
         else:
-            value = self.total(n) if term.is_reduction else expressions.expression(term, [f"t{arg}" for arg in args])
+            value = (
+                self.total(n)
+                if expression.is_reduction
+                else operators.source_of(expression, [f"t{arg}" for arg in args])
+            )
         if self.is_rounded(n):
             return f"const float exact{n} = {value}, t{n} = widen(narrow<{dtype}>(exact{n}));"
         return f"const {dtypes.widened(dtype)} t{n} = {value};"
 
     def one_pass(self, depth: int) -> Lines:
         """Go over the reduced axes once, for whatever has `depth` reductions behind it."""
-        reductions = [n for n, t in enumerate(self.terms) if t.is_reduction and self.depths[n] == depth + 1]
-        results = [n for n in self.results(full=True) if self.depths[self.signature.formula.results[n]] == depth]
-        terms = [self.terms[n] for n in self.needed(self.targets(reductions, results))]
-        yield from (f"{self.terms[n].dtype} total{n}[{self.width}];" for n in reductions)
+        reductions = [n for n, t in enumerate(self.expressions) if t.is_reduction and self.depths[n] == depth + 1]
+        results = [n for n in self.results(full=True) if self.depths[self.signature.fused.results[n]] == depth]
+        expressions = [self.expressions[n] for n in self.needed(self.targets(reductions, results))]
+        yield from (f"{self.expressions[n].dtype} total{n}[{self.width}];" for n in reductions)
         yield from self.reset(reductions)
-        varying = [term.args[0] for term in terms if term.op == "operand" and term.args[0] not in self.invariant]
+        varying = [
+            expression.args[0]
+            for expression in expressions
+            if expression.op == "operand" and expression.args[0] not in self.invariant
+        ]
         yield from self.loop(varying, self.elements(reductions, results, self.signature.vector), bool(reductions))
         yield from self.across_lanes(reductions)
         if self.passes == 1 and reductions:
@@ -246,11 +267,11 @@ class _Writer:
         return f"UNROLL for (int v = 0; v < {self.width}; ++v) {statement};"
 
     def reset(self, reductions: list[int]) -> Lines:
-        return (self.each_total(f"total{n}[v] = {expressions.identity(self.terms[n])}") for n in reductions)
+        return (self.each_total(f"total{n}[v] = {operators.identity(self.expressions[n])}") for n in reductions)
 
     def across_lanes(self, reductions: list[int]) -> Lines:
         function = "reduce_row" if self.signature.along_rows else "reduce_column"
-        return (f"{function}<{self.terms[n].op.title()}>(total{n});" for n in reductions)
+        return (f"{function}<{self.expressions[n].op.title()}>(total{n});" for n in reductions)
 
     def across_blocks(self, reductions: list[int]) -> Lines:
         """Each block leaves its totals in scratch memory, and the last to finish joins them in a fixed order."""
@@ -258,11 +279,11 @@ class _Writer:
         yield f"const int64 row = a.kept * {self.width};"
         for i, n in enumerate(reductions):
             start = f"scratch + COUNTER_BYTES + {i} * 8 * row * gridDim.y"
-            yield f"auto* part{n} = ({self.terms[n].dtype}*)({start}) + k * {self.width};"
+            yield f"auto* part{n} = ({self.expressions[n].dtype}*)({start}) + k * {self.width};"
             yield "if (live && !lane) " + self.each_total(f"part{n}[blockIdx.y * row + v] = total{n}[v]")
         yield "if (!arrives_last(scratch)) return;"
         yield from self.reset(reductions)
         for n in reductions:
-            yield f"join_parts<{self.terms[n].op.title()}>(total{n}, part{n}, row, lane, lanes);"
+            yield f"join_parts<{self.expressions[n].op.title()}>(total{n}, part{n}, row, lane, lanes);"
         yield from self.across_lanes(reductions)
         yield "}"

@@ -14,7 +14,7 @@ from mirrored.backends.cuda.memsets import replace_memsets
 from mirrored.backends.cuda.planning import LibraryCall, Memcpy, RecordEvent, StreamCall, WaitEvent, plan_calls
 from mirrored.backends.cuda.stopwatch import Stopwatch
 from mirrored.compiler.garbage import without_collecting
-from mirrored.compiler.program import HOST, Buffer, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import HOST, Buffer, Instruction, Program, Slot, StreamId
 from mirrored.config import Settings
 
 _PAUSE_CYCLES_A_CALL = 20_000  # about 10 microseconds, which is more than the host takes to launch one
@@ -38,7 +38,7 @@ class Executable:
     ) -> None:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
         self._calls = list(plan_calls(program, self._address, self._library_call))
-        stream_ids = dict.fromkeys([Lane(0), *(stream_id for stream_id, _ in self._calls)])
+        stream_ids = dict.fromkeys([StreamId(0), *(stream_id for stream_id, _ in self._calls)])
         self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
         self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}
         self._kernels = self._load_kernels()
@@ -89,7 +89,7 @@ class Executable:
         return driver.address_on(context, self._blocks[buffer.replica, home]) + offset + buffer.offset
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
-        queue = self._queues[instruction.lane.replica]
+        queue = self._queues[instruction.stream.replica]
         must_match = instruction.is_replicated and self._has_other_replicas()
         return libraries.library_call(instruction, self._address, queue, self._settings_for(instruction), must_match)
 
@@ -99,14 +99,14 @@ class Executable:
     def _settings_for(self, instruction: Instruction) -> Settings:
         return self._settings
 
-    def _reserve_scratch(self, stream_id: Lane, workspace: Workspace) -> driver.DeviceMemory:
+    def _reserve_scratch(self, stream_id: StreamId, workspace: Workspace) -> driver.DeviceMemory:
         needs = [
             call.scratch_bytes
             for at, call in self._calls
             if at == stream_id and isinstance(call, KernelLaunch | LibraryCall)
         ]
         scratch = workspace.reserve(
-            stream_id.replica, Slot("scratch", stream_id.stream), COUNTER_BYTES + max(needs, default=0)
+            stream_id.replica, Slot("scratch", stream_id.role), COUNTER_BYTES + max(needs, default=0)
         )
         self._queues[stream_id.replica].zero(scratch.address, COUNTER_BYTES)
         return scratch

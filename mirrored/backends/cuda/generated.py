@@ -19,8 +19,8 @@ from mirrored.backends.cuda.launches import (
     pack,
     power_of_two,
 )
-from mirrored.compiler.formula import Formula
-from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Lane, Slot
+from mirrored.compiler.fused_kernels import FusedKernel
+from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Slot, StreamId
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Shape
 
@@ -29,7 +29,7 @@ _MOST_TASKS = 24
 
 
 class Task(NamedTuple):
-    """A pointwise formula on particular buffers."""
+    """A pointwise kernel on particular buffers."""
 
     signature: Signature
     blocks: int
@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 def generate(instruction: Instruction, address: Address) -> KernelLaunch | Task:
     attrs, inputs, outputs = instruction.attrs, *(_anywhere(own) for own in (instruction.inputs, instruction.outputs))
-    geometry, signature = _form(attrs["formula"], attrs["shape"], inputs, outputs)
+    geometry, signature = _form(attrs["kernel"], attrs["shape"], inputs, outputs)
     args = _arguments(instruction, geometry, signature, address)
     return (_reduction if geometry.has_lanes(instruction) else _task)(geometry, signature, args)
 
@@ -49,10 +49,10 @@ def _anywhere(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
 
 @lru_cache(1024)
 def _form(
-    formula: Formula, shape: Shape, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...]
+    fused: FusedKernel, shape: Shape, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...]
 ) -> tuple[Geometry, Signature]:
     """Replicas, and layers of one shape, have this in common."""
-    instruction = Instruction("fused", Lane(0), inputs, outputs, {"formula": formula, "shape": shape})
+    instruction = Instruction("fused", StreamId(0), inputs, outputs, {"kernel": fused, "shape": shape})
     geometry = geometry_of(instruction)
     return geometry, _signature(instruction, geometry)
 
@@ -83,7 +83,7 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
     kept, reduced = geometry.counts()
     lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
     blocks, splits = blocks_for(kept, others), 1
-    totals = sum(term.is_reduction for term in signature.formula.terms) * kept * geometry.vector
+    totals = sum(expression.is_reduction for expression in signature.fused.expressions) * kept * geometry.vector
     if not totals:
         splits = max(1, min(8 * BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
@@ -130,7 +130,7 @@ def _signature(instruction: Instruction, geometry: Geometry) -> Signature:
     )
     extents = [(stop - start) // b.itemsize for b in _buffers(instruction) for start, stop in [b.span()]]
     index = "int32" if max(*extents, np.prod(instruction.attrs["shape"])) < 2**31 else "int64"
-    return Signature(instruction.attrs["formula"], accesses, geometry.along_rows, geometry.vector, index)
+    return Signature(instruction.attrs["kernel"], accesses, geometry.along_rows, geometry.vector, index)
 
 
 def _arguments(instruction: Instruction, geometry: Geometry, signature: Signature, address: Address) -> bytes:
@@ -140,8 +140,8 @@ def _arguments(instruction: Instruction, geometry: Geometry, signature: Signatur
     for n, buffer in enumerate(_buffers(instruction)):
         fields += [address(buffer), *(dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1))]
     literals = [
-        np.array(instruction.attrs["literals"][term.args[0]], dtypes.to_numpy(term.dtype)).tobytes()
-        for term in signature.formula.terms
-        if term.op == "literal"
+        np.array(instruction.attrs["literals"][expression.args[0]], dtypes.to_numpy(expression.dtype)).tobytes()
+        for expression in signature.fused.expressions
+        if expression.op == "literal"
     ]
     return pack(*fields) + b"".join(literal.ljust(8, b"\0") for literal in literals)

@@ -1,4 +1,4 @@
-"""How a fused formula's shape is walked: which axes merge, and how many elements a thread takes at once."""
+"""How a fused kernel's shape is walked: which axes merge, and how many elements a thread takes at once."""
 
 import math
 from typing import NamedTuple
@@ -30,8 +30,8 @@ class Geometry(NamedTuple):
         return (self.reduced if self.along_rows else self.kept)[-1]
 
     def has_lanes(self, instruction: Instruction) -> bool:
-        """Whether threads loop along `reduced`. If not, the formula is pointwise."""
-        return bool(instruction.attrs["formula"].axes) or self.reduced[0].size > 1
+        """Whether threads loop along `reduced`. If not, the kernel is pointwise."""
+        return bool(instruction.attrs["kernel"].axes) or self.reduced[0].size > 1
 
     def counts(self) -> tuple[int, int]:
         """How many places there are along the kept and the reduced axes, a vector counting as one."""
@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(instruction: Instruction) -> Geometry:
-    shape, axes = instruction.attrs["shape"], instruction.attrs["formula"].axes
+    shape, axes = instruction.attrs["shape"], instruction.attrs["kernel"].axes
     buffers = (*instruction.inputs, *instruction.outputs)
     strides = [_broadcast_strides(buffer, len(shape)) for buffer in buffers]
     long_axes = [axis for axis, size in enumerate(shape) if size != 1]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mirrored.backends.cuda import depthwise, generated, sorting
 from mirrored.backends.cuda.geometry import geometry_of
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
 from mirrored.graph import dtypes
 
@@ -62,7 +62,10 @@ def small_copy(target: int, source: int, nbytes: int) -> KernelLaunch | None:
 
 def transposition(instruction: Instruction, address: Address) -> KernelLaunch | None:
     """A launch for a fused instruction that only transposes a stack of dense matrices, and perhaps casts it."""
-    if [term.op for term in instruction.attrs["formula"].terms] not in (["operand"], ["operand", "cast"]):
+    if [expression.op for expression in instruction.attrs["kernel"].expressions] not in (
+        ["operand"],
+        ["operand", "cast"],
+    ):
         return None
     (x,), (y,), dims = instruction.inputs, instruction.outputs, geometry_of(instruction).kept
     if len(dims) < 2:
@@ -90,7 +93,7 @@ def _over_tensors(
 ) -> Iterator[KernelLaunch]:
     """A kernel that folds many tensors into one scalar."""
     (result,) = instruction.outputs
-    fill = generated.generate(formula.fill(result, start_value), address)
+    fill = generated.generate(fused_kernels.fill(result, start_value), address)
     assert isinstance(fill, generated.Task)
     yield from generated.pointwise([fill])
     for dtype in dict.fromkeys(x.dtype for x in instruction.inputs):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mirrored.backends.cuda import generated, handwritten
 from mirrored.backends.cuda.codegen import Signature
 from mirrored.backends.cuda.launches import Address, KernelLaunch
-from mirrored.compiler.program import HOST, Instruction, Lane, Program, Slot
+from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
 
 class LibraryCall(NamedTuple):
@@ -42,16 +42,16 @@ StreamCall = KernelLaunch | LibraryCall | Memcpy | RecordEvent | WaitEvent | Fin
 Library = Callable[[Instruction], LibraryCall | None]
 
 
-def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[Lane, StreamCall]]:
+def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[StreamId, StreamCall]]:
     """Every RecordEvent comes before the WaitEvents for it."""
     awaited = {position for instruction in program.instructions for position in instruction.waits}
-    groups: dict[Lane, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
+    groups: dict[StreamId, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
 
-    def finish_group(stream_id: Lane) -> list[tuple[Lane, StreamCall]]:
+    def finish_group(stream_id: StreamId) -> list[tuple[StreamId, StreamCall]]:
         return [(stream_id, call) for call in groups.pop(stream_id).calls()] if stream_id in groups else []
 
     for position, instruction in enumerate(program.instructions):
-        stream_id, work = instruction.lane, _work(instruction, address, library)
+        stream_id, work = instruction.stream, _work(instruction, address, library)
         if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(instruction):
             yield from finish_group(stream_id)
         yield from ((stream_id, WaitEvent(other)) for other in instruction.waits)

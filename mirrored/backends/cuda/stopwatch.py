@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from mirrored.backends.cuda.driver import Context, Event, Stream
 from mirrored.backends.cuda.planning import Finished, RecordEvent, StreamCall, WaitEvent
 from mirrored.backends.spans import Span
-from mirrored.compiler.program import Lane
+from mirrored.compiler.program import StreamId
 
 
 class Stopwatch:
@@ -15,7 +15,7 @@ class Stopwatch:
     signal and waits for the answer, and takes it to have arrived halfway. That is off by under half the round trip.
     """
 
-    def __init__(self, origin: Stream, streams: Mapping[Lane, Stream], captured: bool) -> None:
+    def __init__(self, origin: Stream, streams: Mapping[StreamId, Stream], captured: bool) -> None:
         self._streams, self._captured = streams, captured
         self._signals: list[Event] = []  # kept until the capture is over
         self._trips: dict[Context, tuple[Event, Event, Event]] = {}
@@ -23,10 +23,10 @@ class Stopwatch:
             if stream.context is not origin.context and stream.context not in self._trips:
                 self._trips[stream.context] = self._round_trip(origin, stream)
         self._start = self._stamp(origin)
-        self._latest: dict[Lane, Event] = {}  # of the streams that have not waited since
+        self._latest: dict[StreamId, Event] = {}  # of the streams that have not waited since
         self._spans: list[tuple[tuple[int, ...], Event, Event]] = []
 
-    def note(self, stream_id: Lane, call: StreamCall) -> None:
+    def note(self, stream_id: StreamId, call: StreamCall) -> None:
         """Just before the call is issued."""
         if isinstance(call, WaitEvent):
             self._latest.pop(stream_id, None)

@@ -10,7 +10,7 @@ from mirrored.backends import spans
 from mirrored.backends.base import Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.host_rows import copy_rows
-from mirrored.backends.numpy.formulas import bind_formula
+from mirrored.backends.numpy.fused_kernels import bind_fused
 from mirrored.backends.numpy.worker_calls import worker_calls
 from mirrored.compiler.program import Buffer, Instruction, Program
 from mirrored.config import Settings
@@ -103,8 +103,8 @@ def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable
     if instruction.op == "copy":
         return partial(np.copyto, outputs[0], inputs[0])
     if instruction.op == "fused":
-        return bind_formula(inputs, outputs, **instruction.attrs)
-    if instruction.op == "matmul" and instruction.inputs[0].dtype not in dtypes.HALVES:
+        return bind_fused(inputs, outputs, **instruction.attrs)
+    if instruction.op == "matmul" and instruction.inputs[0].dtype not in dtypes.HALF_PRECISION:
         return partial(evaluate_matmul, *inputs, out=outputs[0], **instruction.attrs)
     return partial(_run_primitive, instruction, inputs, outputs)
 

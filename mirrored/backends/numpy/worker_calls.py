@@ -8,7 +8,7 @@ import numpy as np
 
 from mirrored.backends.base import Blocks
 from mirrored.cluster.transport import Transport
-from mirrored.compiler.program import Instruction, Lane, Program
+from mirrored.compiler.program import Instruction, Program, StreamId
 from mirrored.graph import dtypes
 
 _Call = Callable[[], Any]
@@ -18,15 +18,15 @@ def worker_calls(
     program: Program, blocks: Blocks, transport: Transport, bind: Callable[[Instruction, Program, Blocks], _Call]
 ) -> list[_Call]:
     """One for each instruction. A collective goes on beside those that follow it, until one of them needs it."""
-    under_way: dict[Lane, Callable[[], bool]] = {}
+    under_way: dict[StreamId, Callable[[], bool]] = {}
 
-    def advance(needed: set[Lane]) -> None:
+    def advance(needed: set[StreamId]) -> None:
         for stream_id, is_done in list(under_way.items()):
             if is_done() or stream_id in needed:  # MPI moves on only when it is asked
                 transport.wait(under_way.pop(stream_id), "in a step", in_step=True)
 
     def call_for(instruction: Instruction) -> _Call:
-        needed = {instruction.lane, *(program.instructions[other].lane for other in instruction.waits)}
+        needed = {instruction.stream, *(program.instructions[other].stream for other in instruction.waits)}
         is_collective, is_last = instruction.primitive.is_collective, instruction is program.instructions[-1]
         work = (
             _starter(instruction, program, blocks, transport) if is_collective else bind(instruction, program, blocks)
@@ -36,7 +36,7 @@ def worker_calls(
             advance(needed)
             started = work()
             if is_collective:
-                under_way[instruction.lane] = started
+                under_way[instruction.stream] = started
             if is_last:
                 advance(set(under_way))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.program import SELECTOR, BasicBlock, Buffer, Instruction, Program, Slot
 
 
@@ -81,7 +81,7 @@ def _with_buffers(instruction: Instruction, moved: dict[Buffer, Buffer]) -> Inst
     inputs, outputs = (tuple(moved.get(b, b) for b in group) for group in (instruction.inputs, instruction.outputs))
     bodies = [[_with_buffers(each, moved) for each in body] for body in instruction.bodies]
     attrs = {"bodies": bodies} if bodies else instruction.attrs
-    work = instruction.op, instruction.lane, inputs, outputs, attrs
+    work = instruction.op, instruction.stream, inputs, outputs, attrs
     return Instruction(*work, (), instruction.is_replicated, instruction.scope)
 
 
@@ -124,7 +124,7 @@ class _Blocks:
 
     def _end_by_selecting(self, control: Instruction) -> int:
         """Leave the first replica's condition or index for the host. Returns the number of the block."""
-        self.contents[-1].append(formula.assign(SELECTOR, control.inputs[0]))
+        self.contents[-1].append(fused_kernels.assign(SELECTOR, control.inputs[0]))
         return len(self.contents) - 1
 
     def _go_on_in_new_block(self) -> None:

@@ -8,9 +8,9 @@ the present step's slice.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from mirrored.compiler import formula, placement
+from mirrored.compiler import fused_kernels, placement
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Lane, Slot
+from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Slot, StreamId
 from mirrored.graph.control.scan import SCAN, in_groups
 from mirrored.graph.tensor import Node, Tensor
 
@@ -39,7 +39,7 @@ def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
     carries = node.attrs.get("carries", 0)
     operands, results = (list(map(outer.buffers, tensors)) for tensors in (node.inputs, node.outputs))
     for result, init in zip(results[:carries], operands, strict=False):
-        yield from map(formula.assign, result, init)
+        yield from map(fused_kernels.assign, result, init)
     operands[:carries] = results[:carries]
     if node.op is SCAN:
         attrs = _scan(node, operands, results, outer)
@@ -47,7 +47,7 @@ def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
         targets = list(map(_Target, results))
         attrs = {"bodies": [_body(body, operands, targets, carries, outer) for body in node.attrs["bodies"]]}
     inputs, outputs = (tuple(buffer for places in group for buffer in places) for group in (operands, results))
-    yield Instruction(node.op.name, Lane(0), inputs, outputs, attrs)
+    yield Instruction(node.op.name, StreamId(0), inputs, outputs, attrs)
 
 
 def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
@@ -59,9 +59,9 @@ def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
 
     operands, results = [outer.buffers(x)[:1] for x in node.inputs], list(map(outer.buffers, node.outputs))
     read, written = (sum(map(in_own_slot, group), ()) for group in (operands, results))
-    yield from map(formula.assign, read, sum(operands, ()))
-    yield Instruction(node.op.name, Lane(0), read, written, node.attrs)
-    yield from map(formula.assign, sum(results, ()), written)
+    yield from map(fused_kernels.assign, read, sum(operands, ()))
+    yield Instruction(node.op.name, StreamId(0), read, written, node.attrs)
+    yield from map(fused_kernels.assign, sum(results, ()), written)
 
 
 def _scan(node: Node, operands: list[Places], results: list[Places], outer: Lowering) -> dict[str, object]:
@@ -99,7 +99,7 @@ def _body(
         if n < carries and body.base(last.inputs[n]) in old_carries:
             sources[n] = _copied(sources[n], outer.new_slot, instructions)
     for n in reversed(moving):  # the carries last, since a stacked value may be an old one too
-        instructions += map(formula.assign, targets[n].places, sources[n])
+        instructions += map(fused_kernels.assign, targets[n].places, sources[n])
     return _useful(instructions)
 
 
@@ -107,7 +107,7 @@ def _copied(places: Places, new_slot: Callable[[str], Slot], instructions: list[
     """A new temporary, which is filled by what this adds to `instructions`."""
     slot = new_slot("temporary")
     copies = tuple(Buffer.dense(place.replica, slot, place.shape, place.dtype) for place in places)
-    instructions += map(formula.assign, copies, places)
+    instructions += map(fused_kernels.assign, copies, places)
     return copies
 
 

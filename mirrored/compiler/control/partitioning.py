@@ -76,7 +76,7 @@ def _next_guess(start: Layout, end: Layout) -> Layout:
 def _adds_up(body: Graph, carry: int) -> bool:
     result = body.nodes[-1].inputs[carry]
     maker = body.producers().get(result)
-    return maker is not None and maker.op in (ADD, SUBTRACT) and result.dtype not in dtypes.HALVES
+    return maker is not None and maker.op in (ADD, SUBTRACT) and result.dtype not in dtypes.HALF_PRECISION
 
 
 def _collectives(body: Graph) -> int:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot
 
 Places = Sequence[Buffer]  # where one piece of data lies, or is to lie, on each of the program's replicas
@@ -45,13 +45,13 @@ class Channel(ABC):
             return [], buckets
         slot = self.new_slot("exchange")
         copies = [bucket._replace(slot=slot, dtype=dtype) for bucket in buckets]
-        return [formula.assign(*pair, stream) for pair in zip(copies, buckets, strict=True)], copies
+        return [fused_kernels.assign(*pair, stream) for pair in zip(copies, buckets, strict=True)], copies
 
 
 def concatenate(parts: Places, axis: int, result: Buffer, stream: int = MAIN_STREAM) -> Iterator[Instruction]:
     """Copies of the parts that are not in their places yet."""
     pairs = zip(parts, places_in(result, axis, parts), strict=True)
-    return (formula.assign(place, part, stream) for part, place in pairs if not part.is_at(place))
+    return (fused_kernels.assign(place, part, stream) for part, place in pairs if not part.is_at(place))
 
 
 def places_in(result: Buffer, axis: int, parts: Places) -> Iterator[Buffer]:

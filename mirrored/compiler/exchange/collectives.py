@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange.channel import Channel, Parts, Places, concatenate
 from mirrored.compiler.exchange.copies import CopyChannel
 from mirrored.compiler.exchange.workers import WorkerChannel
@@ -43,7 +43,7 @@ class Collectives:
             return self._channel.reduce(buckets, op, stream, full_bytes)
         before, narrow = self._channel.converted(buckets, sent_as, stream)
         instructions, slot = self._channel.reduce(narrow, op, stream, full_bytes)
-        after = [formula.assign(b, n._replace(slot=slot), stream) for n, b in zip(narrow, buckets, strict=True)]
+        after = [fused_kernels.assign(b, n._replace(slot=slot), stream) for n, b in zip(narrow, buckets, strict=True)]
         return [*before, *instructions, *after], buckets[0].slot
 
     def reduce_scatter(

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange import routes
 from mirrored.compiler.exchange.channel import Channel, Parts, Places, places_in
 from mirrored.compiler.layouts import even_parts
@@ -21,8 +21,8 @@ from mirrored.compiler.program import (
     STAGING_STREAM,
     Buffer,
     Instruction,
-    Lane,
     Slot,
+    StreamId,
     aligned,
 )
 from mirrored.devices.interconnect import Topology
@@ -74,7 +74,7 @@ class CopyChannel(Channel):
             instructions += self._collect(turn, "sum", stream, inbox)
         if sent[0].dtype == wide and not self.saves_memory:
             return instructions, sent[0].slot
-        return instructions + [formula.assign(y, pieces[y.replica][y.replica], stream) for y in totals], slot
+        return instructions + [fused_kernels.assign(y, pieces[y.replica][y.replica], stream) for y in totals], slot
 
     def gather(
         self, pieces: Places, results: Places, widths: Sequence[int], stream: int
@@ -128,8 +128,11 @@ class CopyChannel(Channel):
         hops = [hop for (far, _), near in zip(sums, landed, strict=True) for hop in zip(far, near, strict=True)]
         instructions, copies = self._copies([(far, near) for far, near in hops if far != near], stream)
         for (_, result), local in zip(sums, landed, strict=True):
-            lane = Lane(result.replica, stream)
-            instructions += [*copies[result.replica], formula.fold(PRIMITIVES[op].joined_by, lane, local, result)]
+            stream_id = StreamId(result.replica, stream)
+            instructions += [
+                *copies[result.replica],
+                fused_kernels.fold(PRIMITIVES[op].joined_by, stream_id, local, result),
+            ]
         return instructions
 
     def _landed(self, pieces: Places, replica: int, inbox: Slot) -> list[Buffer]:
@@ -175,7 +178,7 @@ def _cut(places: Places, parts: Parts) -> list[Places]:
 
 
 def _copy(source: Buffer, target: Buffer, stream: int) -> Instruction:
-    return Instruction("copy", Lane(target.replica, stream), (source,), (target,))
+    return Instruction("copy", StreamId(target.replica, stream), (source,), (target,))
 
 
 def _copies_in_pieces(source: Buffer, target: Buffer, stream: int) -> Iterator[Instruction]:

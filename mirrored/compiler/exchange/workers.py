@@ -7,16 +7,16 @@ brings the one of its rank.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mirrored.compiler import formula
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange.channel import Channel, Parts, Places
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Lane, Slot, aligned
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot, StreamId, aligned
 from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.tensor import Node
 
-SUMMED = ("int32", "int64", "float32", "float64", *dtypes.HALVES)
+SUMMED = ("int32", "int64", "float32", "float64", *dtypes.HALF_PRECISION)
 _MOST_OPERANDS = 16
 
 # Every collective counts as writing this byte, so the scheduler puts them in one order, whatever their streams.
@@ -78,16 +78,20 @@ class WorkerChannel(Channel):
         wide, own = dtypes.widened(buckets[0].dtype), parts[self.rank]
         instructions, (sent,) = self.converted(buckets, sent_as or wide, stream)
         total = Buffer.dense(0, self.new_slot("temporary"), (len(own),), wide)
-        return [*instructions, self._sum(sent, stream), formula.assign(total, sent.along(0, own), stream)], total.slot
+        return [
+            *instructions,
+            self._sum(sent, stream),
+            fused_kernels.assign(total, sent.along(0, own), stream),
+        ], total.slot
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:
         """As a sum to which the others add zeros."""
         (own,) = places
-        return [*([] if self.rank == owner else [formula.fill(own, 0)]), self._sum(own, MAIN_STREAM)]
+        return [*([] if self.rank == owner else [fused_kernels.fill(own, 0)]), self._sum(own, MAIN_STREAM)]
 
     def _sum(self, bucket: Buffer, stream: int) -> Instruction:
         sent = 2 * bucket.nbytes * (self.workers - 1) // self.workers  # as round a ring
-        return Instruction("all_reduce", Lane(0, stream), (bucket,), (bucket, _TURN), {"bytes_sent": sent})
+        return Instruction("all_reduce", StreamId(0, stream), (bucket,), (bucket, _TURN), {"bytes_sent": sent})
 
     def _gather(
         self, own: Buffer, shapes: Sequence[tuple[int, ...]], stream: int
@@ -97,10 +101,13 @@ class WorkerChannel(Channel):
         row = aligned(max(Buffer.dense(0, slot, shape, own.dtype).nbytes for shape in shapes))
         parts = [Buffer.dense(0, slot, shape, own.dtype, rank * row) for rank, shape in enumerate(shapes)]
         rows, attrs = Buffer.dense(0, slot, (len(parts), row), "uint8"), {"bytes_sent": row * (len(parts) - 1)}
-        gather = Instruction("all_gather", Lane(0, stream), (parts[self.rank],), (rows, _TURN), attrs)
-        return [formula.assign(parts[self.rank], own, stream), gather], parts
+        gather = Instruction("all_gather", StreamId(0, stream), (parts[self.rank],), (rows, _TURN), attrs)
+        return [fused_kernels.assign(parts[self.rank], own, stream), gather], parts
 
 
 def _folds(op: str, parts: list[Buffer], result: Buffer, stream: int) -> list[Instruction]:
     groups = [parts[start : start + _MOST_OPERANDS] for start in range(0, len(parts), _MOST_OPERANDS)]
-    return [formula.fold(op, Lane(0, stream), [result] * bool(n) + group, result) for n, group in enumerate(groups)]
+    return [
+        fused_kernels.fold(op, StreamId(0, stream), [result] * bool(n) + group, result)
+        for n, group in enumerate(groups)
+    ]

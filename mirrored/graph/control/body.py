@@ -6,7 +6,7 @@ import numpy as np
 
 from mirrored.graph.subgraph import Subgraph, free_tensors
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.graph.trace import Cell, Cycle, active_trace, tracing
+from mirrored.graph.trace import Cycle, VariableStorage, active_trace, tracing
 
 NO_FAULT = constant(-np.inf, "float64")  # the value of a `require` that holds
 
@@ -25,21 +25,23 @@ class Body:
             placeholder.mask = x.mask
         with tracing(self.trace):
             self.results = list(function(*self.arguments))
-        self.written = [cell for cell, values in self.trace.versions.items() if len(values) > 1]
+        self.written = [storage for storage, values in self.trace.versions.items() if len(values) > 1]
         self.checks = [worst for worst, _ in self.trace.checks]
 
-    def before(self, cells: Sequence[Cell]) -> list[Tensor]:
-        """The body's own names for what the cells hold when it starts."""
-        return [self.trace.versions[cell][0] for cell in cells]
+    def before(self, storages: Sequence[VariableStorage]) -> list[Tensor]:
+        """The body's own names for what the variables hold when it starts."""
+        return [self.trace.versions[storage][0] for storage in storages]
 
-    def after(self, cells: Sequence[Cell]) -> list[Tensor]:
-        """What the cells hold when it ends."""
-        return [self.trace.read(cell) for cell in cells]
+    def after(self, storages: Sequence[VariableStorage]) -> list[Tensor]:
+        """What the variables hold when it ends."""
+        return [self.trace.read(storage) for storage in storages]
 
-    def captures(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> dict[Cell | Tensor, Tensor]:
+    def captures(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> dict[VariableStorage | Tensor, Tensor]:
         """What it uses besides `inputs`: its own name for each variable and each tensor from outside."""
-        cells: dict[Tensor, Cell | Tensor] = {values[0]: cell for cell, values in self.trace.versions.items()}
-        return {cells.get(x, x): x for x in free_tensors(self.trace.nodes, results, inputs)}
+        storages: dict[Tensor, VariableStorage | Tensor] = {
+            values[0]: storage for storage, values in self.trace.versions.items()
+        }
+        return {storages.get(x, x): x for x in free_tensors(self.trace.nodes, results, inputs)}
 
     def close(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Subgraph, list[Tensor]]:
         """The subgraph, with what it captures as further inputs, and the operands to pass for those."""
@@ -47,16 +49,16 @@ class Body:
         return Subgraph([*inputs, *captures.values()], self.trace.nodes, results), list(map(operand_for, captures))
 
 
-def operand_for(captured: Cell | Tensor) -> Tensor:
+def operand_for(captured: VariableStorage | Tensor) -> Tensor:
     """The value of a body's capture in the trace in force."""
     return captured if isinstance(captured, Tensor) else active_trace().read(captured)
 
 
-def apply_effects(bodies: Sequence[Body], values: dict[Cell, Tensor], checks: Sequence[Tensor]) -> None:
+def apply_effects(bodies: Sequence[Body], values: dict[VariableStorage, Tensor], checks: Sequence[Tensor]) -> None:
     """Assign and check, in the trace in force, what came out of a node with these bodies."""
     trace = active_trace()
-    for cell, value in values.items():
-        trace.write(cell, value, revocable=any(cell in body.trace.uncommitted for body in bodies))
+    for storage, value in values.items():
+        trace.write(storage, value, revocable=any(storage in body.trace.uncommitted for body in bodies))
     trace.checks += zip(checks, (message for body in bodies for _, message in body.trace.checks), strict=True)
     # An optimizer in a body may run any number of times, so its counter no longer tells in which steps it updates.
     trace.cycles += [Cycle(cycle.counter, 1, constant(False)) for body in bodies for cycle in body.trace.cycles]

@@ -49,16 +49,16 @@ def one_slice(sequence: Tensor) -> Tensor:
 
 def record_scan(body: Body, init: Tensors, xs: Tensors, length: int, reverse: bool) -> tuple[Tensors, Tensors]:
     """Variables that the body assigns become further carries, and its checks further stacked values."""
-    trace, count, cells = active_trace(), len(init), body.written
-    inputs = [*body.arguments[:count], *body.before(cells), *body.arguments[count:]]
+    trace, count, storages = active_trace(), len(init), body.written
+    inputs = [*body.arguments[:count], *body.before(storages), *body.arguments[count:]]
     subgraph, captured = body.close(
-        inputs, [*body.results[:count], *body.after(cells), *body.results[count:], *body.checks]
+        inputs, [*body.results[:count], *body.after(storages), *body.results[count:], *body.checks]
     )
-    operands = [*init, *map(trace.read, cells), *xs, *captured]
-    attrs = {"carries": count + len(cells), "sequences": len(xs), "length": length, "reverse": reverse}
+    operands = [*init, *map(trace.read, storages), *xs, *captured]
+    attrs = {"carries": count + len(storages), "sequences": len(xs), "length": length, "reverse": reverse}
     outputs = trace.record(SCAN, operands, bodies=(subgraph,), **attrs).outputs if subgraph.results else ()
-    last, values, ys, checks = in_groups(outputs, count, len(cells), len(body.results) - count)
-    apply_effects([body], dict(zip(cells, values, strict=True)), [reduce("max", worst) for worst in checks])
+    last, values, ys, checks = in_groups(outputs, count, len(storages), len(body.results) - count)
+    apply_effects([body], dict(zip(storages, values, strict=True)), [reduce("max", worst) for worst in checks])
     return last, ys
 
 

@@ -21,9 +21,9 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Sequence[Tensor]]]) ->
 
 def record_switch(index: Tensor, bodies: Sequence[Body]) -> list[Tensor]:
     """Every branch takes what any of them uses, and returns what any of them assigns or checks."""
-    cells = list(dict.fromkeys(cell for body in bodies for cell in body.written))
+    storages = list(dict.fromkeys(storage for body in bodies for storage in body.written))
     results = [
-        [*own, *body.after(cells), *_checks(body, bodies)]
+        [*own, *body.after(storages), *_checks(body, bodies)]
         for body, own in zip(bodies, _promoted_results(bodies), strict=True)
     ]
     if not results[0]:
@@ -35,8 +35,8 @@ def record_switch(index: Tensor, bodies: Sequence[Body]) -> list[Tensor]:
         for body, own, ys in zip(bodies, captures, results, strict=True)
     )
     outputs = active_trace().record(SWITCH, [index, *operands.values()], bodies=subgraphs).outputs
-    chosen, values, checks = in_groups(outputs, len(bodies[0].results), len(cells))
-    apply_effects(bodies, dict(zip(cells, values, strict=True)), checks)
+    chosen, values, checks = in_groups(outputs, len(bodies[0].results), len(storages))
+    apply_effects(bodies, dict(zip(storages, values, strict=True)), checks)
     return chosen
 
 

@@ -21,16 +21,16 @@ from mirrored.graph.trace import active_trace, tracing
 
 def record_while(body: Body, init: Tensors, limit: int | None) -> Tensors:
     """The last carries. The variables that the body assigns, and the worst values of its checks, are carried too."""
-    trace, cells = active_trace(), body.written
+    trace, storages = active_trace(), body.written
     so_far = [body.trace.placeholder((), NO_FAULT.dtype) for _ in body.checks]
     with tracing(body.trace):
         worst = list(map(partial(apply, "maximum"), so_far, body.checks))
-    inputs = [*body.arguments, *body.before(cells), *so_far]
-    subgraph, captured = body.close(inputs, [*body.results, *body.after(cells), *worst])
-    operands = [*init, *map(trace.read, cells), *[NO_FAULT] * len(worst), *captured]
+    inputs = [*body.arguments, *body.before(storages), *so_far]
+    subgraph, captured = body.close(inputs, [*body.results, *body.after(storages), *worst])
+    operands = [*init, *map(trace.read, storages), *[NO_FAULT] * len(worst), *captured]
     node = trace.record(WHILE, operands, bodies=(subgraph,), carries=len(inputs), limit=limit)
-    last, values, checks = in_groups(node.outputs, len(init), len(cells))
-    apply_effects([body], dict(zip(cells, values, strict=True)), checks)
+    last, values, checks = in_groups(node.outputs, len(init), len(storages))
+    apply_effects([body], dict(zip(storages, values, strict=True)), checks)
     return last
 
 

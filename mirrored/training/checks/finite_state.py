@@ -9,7 +9,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.elementwise import WHERE, apply, where
 from mirrored.graph.reductions import ALL_FINITE, all_finite, require
 from mirrored.graph.tensor import Tensor, constant
-from mirrored.graph.trace import Cell, Trace
+from mirrored.graph.trace import Trace, VariableStorage
 from mirrored.training.checks.bounds import Bounds, unaliased
 
 NOT_FINITE = "The loss or its gradient is NaN or infinite, or a variable would become so."
@@ -20,22 +20,22 @@ _Conditions = tuple[tuple[Tensor, bool], ...]  # scalar flags, and the value tha
 _Candidates = list[tuple[_Conditions, Tensor]]
 
 
-def require_finite(trace: Trace, cells: Collection[Cell], also: Tensor | None = None) -> None:
+def require_finite(trace: Trace, storages: Collection[VariableStorage], also: Tensor | None = None) -> None:
     """Finish a trace with a check of all that it assigns to these variables, and of the flag `also`."""
-    changed = [cell for cell, values in trace.versions.items() if cell in cells and len(values) > 1]
+    changed = [storage for storage, values in trace.versions.items() if storage in storages and len(values) > 1]
     candidates = {c: _candidates(trace.versions[c][0], trace.read(c)) for c in changed if dtypes.is_float(c.dtype)}
     trained = _optimizers_state(trace, candidates)
     bounds = Bounds(trace, {trace.versions[c][0]: [x for _, x in candidates[c]] for c in trained})
     bounded = [c for c in trained if c in trace.differentiated or all(bounds.follows(x) for _, x in candidates[c])]
     flags = [] if also is None else [also]
-    flags += _within_bounds(trace, bounds, {cell: candidates.pop(cell) for cell in bounded})
+    flags += _within_bounds(trace, bounds, {storage: candidates.pop(storage) for storage in bounded})
     flags += _all_finite(trace, candidates)
     if flags:
         require(_all(flags), constant(0.0), NOT_FINITE)
     # The bounds take the old values to be reasonable. If someone has assigned others, an element stays as it was.
-    for cell in bounded:
-        new, old = trace.read(cell), trace.versions[cell][0]
-        trace.write(cell, where(apply("isfinite", new), new, old))
+    for storage in bounded:
+        new, old = trace.read(storage), trace.versions[storage][0]
+        trace.write(storage, where(apply("isfinite", new), new, old))
 
 
 def _candidates(old: Tensor, x: Tensor, conditions: _Conditions = ()) -> _Candidates:
@@ -52,33 +52,39 @@ def _vouches(flag: Tensor, x: Tensor) -> bool:
     return flag.node is not None and flag.node.op is ALL_FINITE and x in set(map(unaliased, flag.node.inputs))
 
 
-def _optimizers_state(trace: Trace, cells: Collection[Cell]) -> list[Cell]:
+def _optimizers_state(trace: Trace, storages: Collection[VariableStorage]) -> list[VariableStorage]:
     """The float32 weights among these variables, and those that their updates read."""
-    needed = {trace.read(cell) for cell in cells if cell in trace.differentiated}
+    needed = {trace.read(storage) for storage in storages if storage in trace.differentiated}
     for node in reversed(trace.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
-    found = [cell for cell in cells if not needed.isdisjoint(trace.versions[cell]) and cell not in trace.accumulators]
-    return [cell for cell in found if cell.dtype == "float32" and trace.read(cell).size > 1]
+    found = [
+        storage
+        for storage in storages
+        if not needed.isdisjoint(trace.versions[storage]) and storage not in trace.accumulators
+    ]
+    return [storage for storage in found if storage.dtype == "float32" and trace.read(storage).size > 1]
 
 
-def _within_bounds(trace: Trace, bounds: Bounds, candidates: dict[Cell, _Candidates]) -> Iterator[Tensor]:
+def _within_bounds(trace: Trace, bounds: Bounds, candidates: dict[VariableStorage, _Candidates]) -> Iterator[Tensor]:
     limits: dict[_Conditions, dict[Tensor, float]] = defaultdict(dict)
-    for cell, own in candidates.items():
+    for storage, own in candidates.items():
         for conditions, x in own:
-            is_sum = cell in trace.differentiated and bounds.follows(x)
+            is_sum = storage in trace.differentiated and bounds.follows(x)
             limits[conditions][x] = _LARGEST_CHANGE if is_sum else float("inf")
     for conditions, group in limits.items():
         pairs = zip(bounds.of(list(group)), group.values(), strict=True)
         yield _under(conditions, _all([bound < limit for bound, limit in pairs]))
 
 
-def _all_finite(trace: Trace, candidates: dict[Cell, _Candidates]) -> Iterator[Tensor]:
+def _all_finite(trace: Trace, candidates: dict[VariableStorage, _Candidates]) -> Iterator[Tensor]:
     """An infinity that is there already may stay, as in a running maximum that starts at minus infinity."""
     groups: dict[_Conditions, list[Tensor]] = defaultdict(list)
-    for cell, own in candidates.items():
+    for storage, own in candidates.items():
         for conditions, x in own:
-            groups[conditions].append(x if cell in trace.accumulators else where(x == trace.versions[cell][0], 0, x))
+            groups[conditions].append(
+                x if storage in trace.accumulators else where(x == trace.versions[storage][0], 0, x)
+            )
     return (_under(conditions, all_finite(tensors)) for conditions, tensors in groups.items())
 
 

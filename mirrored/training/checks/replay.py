@@ -85,7 +85,7 @@ def first_cause(step: Callable[[], Iterable[Any]]) -> str:
     try:
         with running(trace), recording_assignments() as assigned, warnings.catch_warnings(action="ignore"):
             results = [loss for loss in step() if isinstance(loss, Tensor)]
-            results += [value for cell, value in trace.assigned().items() if cell in assigned]
+            results += [value for storage, value in trace.assigned().items() if storage in assigned]
             spoiled = {x for x in results if _bad(x).any()}
             first = next((y for node in trace.nodes for y in node.outputs if y in spoiled), None)
             return "" if first is None else _sentence(trace, first)

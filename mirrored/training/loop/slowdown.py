@@ -68,7 +68,7 @@ class SlowdownCheck:
         if measured < _CLEARLY_SLOWER * own:  # one device would have at least a replica's work
             return
         alone = function.program_for(function.latest_specs, links.usable(Placement(self._devices[:1])))
-        share = sum(each for each, i in zip(seconds, program.instructions, strict=True) if i.lane.replica == 0)
+        share = sum(each for each, i in zip(seconds, program.instructions, strict=True) if i.stream.replica == 0)
         single = own * sum(_kernel_seconds(alone, topology)) / share
         if measured >= _CLEARLY_SLOWER * single:
             warnings.warn(

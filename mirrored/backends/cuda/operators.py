@@ -2,7 +2,7 @@
 
 import math
 
-from mirrored.compiler.formula import Term
+from mirrored.compiler.fused_kernels import Expression
 from mirrored.graph import dtypes
 
 _FUNCTIONS = (
@@ -40,18 +40,18 @@ EXPRESSIONS = {
 _EXACT = {"abs", "ceil", "floor", "maximum", "minimum", "negative", "relu", "round", "sign", "where"}
 
 
-def expression(term: Term, args: list[str]) -> str:
-    return EXPRESSIONS[term.op].format(*args, all=", ".join(args))
+def source_of(expression: Expression, args: list[str]) -> str:
+    return EXPRESSIONS[expression.op].format(*args, all=", ".join(args))
 
 
-def needs_rounding(term: Term, terms: tuple[Term, ...]) -> bool:
-    unchanged = term.op == "cast" and terms[term.args[0]].dtype == term.dtype
-    return term.dtype in dtypes.HALVES and term.op not in _EXACT and not unchanged
+def needs_rounding(expression: Expression, expressions: tuple[Expression, ...]) -> bool:
+    unchanged = expression.op == "cast" and expressions[expression.args[0]].dtype == expression.dtype
+    return expression.dtype in dtypes.HALF_PRECISION and expression.op not in _EXACT and not unchanged
 
 
-def identity(term: Term) -> str:
+def identity(expression: Expression) -> str:
     """What a reduction starts from."""
-    value = dtypes.reduction_identity(term.op, term.dtype)
+    value = dtypes.reduction_identity(expression.op, expression.dtype)
     if math.isinf(value):
         return "infinity()" if value > 0 else "-infinity()"
     return f"{value + 1}ll - 1" if value < 0 else str(value)  # the lowest integer has no literal

@@ -11,7 +11,7 @@ _TILED_SIZE = 1 << 14
 _COPYING = (PAD, CONCATENATE, RETURN)
 
 
-def make_dense(graph: Graph) -> Graph:
+def make_contiguous(graph: Graph) -> Graph:
     consumers, makers = graph.consumers(), graph.producers()
     strided: set[Tensor] = set()
     turned: set[Tensor] = set()

@@ -28,10 +28,14 @@ def gradient_sums(graph: Graph) -> list[Node]:
 def unwidened(total: Node, makers: Mapping[Tensor, Node]) -> Tensor:
     """An all-reduce's operand, in half precision if it was computed so, as convolutions' gradients are."""
     node = makers.get(total.inputs[0])
-    return node.inputs[0] if node and node.op is CAST and node.inputs[0].dtype in dtypes.HALVES else total.inputs[0]
+    return (
+        node.inputs[0]
+        if node and node.op is CAST and node.inputs[0].dtype in dtypes.HALF_PRECISION
+        else total.inputs[0]
+    )
 
 
-def narrow_gradients(graph: Graph, dtype: str) -> Graph:
+def compress_gradients(graph: Graph, dtype: str) -> Graph:
     if graph.accumulators and dtype == "float16":  # they hold unscaled gradients, which would vanish
         return graph
     narrow = {node for node in gradient_sums(graph) if node.output.dtype == "float32"}

@@ -1,4 +1,4 @@
-"""Evaluating a fused formula, a cache-sized block of rows at a time."""
+"""Evaluating a fused kernel, a cache-sized block of rows at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mirrored.backends.threads import in_parts
-from mirrored.compiler.formula import Formula
+from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES, widen_array
 from mirrored.graph.tensor import Array, Shape
@@ -22,10 +22,10 @@ class _Block(NamedTuple):
     outputs: list[Array]
 
 
-def bind_formula(
-    operands: list[Array], outputs: list[Array], formula: Formula, literals: Sequence[float], shape: Shape
+def bind_fused(
+    operands: list[Array], outputs: list[Array], fused: FusedKernel, literals: Sequence[float], shape: Shape
 ) -> Callable[[], None]:
-    evaluator, blocks = _Evaluator(formula, literals), _blocks(_Block(shape, operands, outputs), formula.axes)
+    evaluator, blocks = _Evaluator(fused, literals), _blocks(_Block(shape, operands, outputs), fused.axes)
 
     def run(part: slice) -> None:
         with np.errstate(all="ignore"):  # which is set for each thread
@@ -58,26 +58,26 @@ def _blocks(whole: _Block, axes: tuple[int, ...]) -> list[_Block]:
 
 
 class _Evaluator:
-    def __init__(self, formula: Formula, literals: Sequence[float]) -> None:
-        self.formula = formula
+    def __init__(self, fused: FusedKernel, literals: Sequence[float]) -> None:
+        self.fused = fused
         self.literals: dict[int, Array] = {}
         last_uses = {}
-        for number, (op, args, dtype) in enumerate(formula.terms):
+        for number, (op, args, dtype) in enumerate(fused.expressions):
             if op == "literal":
                 self.literals[number] = widen_array(np.asarray(literals[args[0]]).astype(dtypes.to_numpy(dtype)))
             elif op != "operand":
                 last_uses.update(dict.fromkeys(args, number))
         # Dropping a value at its last use lets the next one take its place in the cache.
-        spent: list[list[int]] = [[] for _ in formula.terms]
+        spent: list[list[int]] = [[] for _ in fused.expressions]
         for used, number in last_uses.items():
-            if used not in formula.results:
+            if used not in fused.results:
                 spent[number].append(used)
-        terms = list(enumerate(formula.terms))
-        self.operands = {number: args[0] for number, (op, args, _) in terms if op == "operand"}
+        expressions = list(enumerate(fused.expressions))
+        self.operands = {number: args[0] for number, (op, args, _) in expressions if op == "operand"}
         # Looked up once, since on small tensors that would take longer than the arithmetic.
         self.steps = [
             (number, PRIMITIVES[op].evaluate, args, PRIMITIVES[op].is_reduction, dtypes.to_numpy(dtype), spent[number])
-            for number, (op, args, dtype) in terms
+            for number, (op, args, dtype) in expressions
             if op not in ("literal", "operand")
         ]
 
@@ -86,14 +86,14 @@ class _Evaluator:
         for number, evaluate, args, is_reduction, dtype, spent in self.steps:
             assert evaluate
             if is_reduction:
-                result = evaluate(np.broadcast_to(values[args[0]], block.shape), self.formula.axes)
+                result = evaluate(np.broadcast_to(values[args[0]], block.shape), self.fused.axes)
             else:
                 result = evaluate(*map(values.__getitem__, args))
             is_ready = result.dtype is dtype and dtype.itemsize != 2
             values[number] = result if is_ready else widen_array(result.astype(dtype, copy=False))
             for used in spent:
                 del values[used]
-        results = [values[number] for number in self.formula.results]
+        results = [values[number] for number in self.fused.results]
         # A later result must not be a view of an operand that an earlier one overwrites.
         results[1:] = [result if result.base is None else result.copy() for result in results[1:]]
         for output, result in zip(block.outputs, results, strict=True):
