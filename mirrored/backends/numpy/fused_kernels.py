@@ -23,9 +23,9 @@ class _Block(NamedTuple):
 
 
 def bind_fused(
-    operands: list[Array], outputs: list[Array], fused: FusedKernel, literals: Sequence[float], shape: Shape
+    operands: list[Array], outputs: list[Array], kernel: FusedKernel, literals: Sequence[float], shape: Shape
 ) -> Callable[[], None]:
-    evaluator, blocks = _Evaluator(fused, literals), _blocks(_Block(shape, operands, outputs), fused.axes)
+    evaluator, blocks = _Evaluator(kernel, literals), _blocks(_Block(shape, operands, outputs), kernel.axes)
 
     def run(part: slice) -> None:
         with np.errstate(all="ignore"):  # which is set for each thread
