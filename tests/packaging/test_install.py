@@ -50,7 +50,7 @@ def sources():
 
 @pytest.fixture(scope="module")
 def package(sources):
-    return {name for name in sources if name.startswith("mirrored/")}
+    return {name for name in sources if name.startswith(("mirrored/", "keras_mirrored/"))}
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +93,7 @@ def test_it_installs_whole_and_trains(way, built, package, tmp_path):
     python = shutil.which("python", path=scripts)
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", built[way], cwd=tmp_path)
     (installed,) = (tmp_path / "env").glob("[Ll]ib/**/site-packages/mirrored")
-    assert {f"mirrored/{name}" for name in files_in(installed)} == package
+    tops = ("mirrored", "keras_mirrored")
+    assert {f"{top}/{name}" for top in tops for name in files_in(installed.with_name(top))} == package
     run(python, "-W", "error", "-c", TRAIN, cwd=tmp_path)
     assert "dense" in run(scripts / "mirrored", "summary", "model.keras", cwd=tmp_path)

@@ -208,6 +208,17 @@ def ldexp(x1: Any, x2: Any) -> Tensor:
     return ops.cast(x1, "float64") * 2 ** ops.cast(exponent, "float64")
 
 
+def histogram(x: Any, bins: int = 10, range: Any = None) -> tuple[Tensor, Tensor]:
+    """The counts and the edges. Keras's own composition cannot find the range in a step."""
+    values = ops.ravel(cast(x, floating(convert_to_tensor(x).dtype)))
+    low, high = (cast(end, values.dtype) for end in range or (ops.min(values), ops.max(values)))
+    margin = ops.cast(low == high, values.dtype) / 2
+    shares = ops.linspace(0, 1, bins + 1, dtype=values.dtype)
+    edges = (low - margin) * (1 - shares) + (high + margin) * shares
+    numbers = ops.where(values == edges[-1], bins, ops.searchsorted(edges, values, "right")) - 1
+    return ops.segment_sum(ops.ones(values.shape, "int32"), numbers, bins), edges
+
+
 def unravel_index(indices: Any, shape: Sequence[int]) -> tuple[Tensor, ...]:
     flat = convert_to_tensor(indices)
     return tuple(cast(flat // math.prod(shape[a + 1 :]) % size, flat.dtype) for a, size in enumerate(shape))

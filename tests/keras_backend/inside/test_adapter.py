@@ -160,5 +160,11 @@ def test_ops_that_need_values_say_so(data):
         compiled(ops.nonzero, data[0])
 
 
+def test_a_histogram_finds_its_range_in_a_step(data):
+    counts, edges = compiled(lambda x: ops.histogram(x, 5), data[0], count=2)
+    np.testing.assert_array_equal(counts, np.histogram(data[0], 5)[0])
+    np.testing.assert_allclose(edges, np.histogram(data[0], 5)[1], atol=1e-6)
+
+
 def test_integers_narrow_only_if_they_fit():
     assert [ops.convert_to_tensor(np.array([value])).dtype for value in (7, 2**40)] == ["int32", "int64"]
