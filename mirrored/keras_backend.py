@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import metadata
 
 # Keras's interface for back ends is young and private, so only the series that were tested are allowed.
 _TESTED_SERIES = ("3.16",)
@@ -15,6 +14,8 @@ def set_as_keras_backend() -> None:
     It sets the environment variables KERAS_BACKEND=mirrored and KERAS_ALLOW_UNOFFICIAL_BACKEND=1, which child
     processes inherit.
     """
+    from importlib import metadata  # slow to import, and most programs never need it
+
     if (keras := sys.modules.get("keras")) is not None and keras.config.backend() != "mirrored":
         raise RuntimeError(
             f"Keras has been imported already, with the back end {keras.config.backend()!r}. Call "

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import mirrored
-from mirrored import keras_backend
 from tests.cluster import jobs
 from tests.keras_backend import programs
 
@@ -37,7 +36,7 @@ def test_it_must_be_chosen_before_keras_is_imported():
 @pytest.mark.parametrize("version", ["3.15.1", "3.17.0", "3.160.0", "2.16.0"])
 def test_untested_versions_are_refused(version, monkeypatch):
     monkeypatch.delitem(sys.modules, "keras")
-    monkeypatch.setattr(keras_backend.metadata, "version", lambda name: version)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
     with pytest.raises(RuntimeError, match=f"Keras {version} is installed"):
         mirrored.set_as_keras_backend()
 

@@ -161,7 +161,7 @@ def test_ops_that_need_values_say_so(data):
 
 
 def test_a_histogram_finds_its_range_in_a_step(data):
-    counts, edges = compiled(lambda x: ops.histogram(x, 5), data[0], count=2)
+    counts, edges = compiled(lambda x: ops.histogram(ops.ravel(x), 5), data[0], count=2)
     np.testing.assert_array_equal(counts, np.histogram(data[0], 5)[0])
     np.testing.assert_allclose(edges, np.histogram(data[0], 5)[1], atol=1e-6)
 
