@@ -86,6 +86,10 @@ def _contents(value: Any) -> list[Any]:
     return [value.__func__, value.__self__] if isinstance(value, types.MethodType) else _parts(value)
 
 
+class _Picked(list[Any]):
+    """Some of an object's attributes. Each look makes a new list, so only its items can be compared."""
+
+
 def used_by(function: Any, name: str, value: Any) -> Any:
     """What of `value` matters to a function that knows it by `name`: the attributes that it reads, or else all of it.
 
@@ -100,7 +104,7 @@ def used_by(function: Any, name: str, value: Any) -> Any:
     own = getattr(value, "__dict__", {})
     found = [own[each] if each in own else getattr(type(value), each, _MISSING) for each in names]
     is_hidden = any(item is _MISSING or isinstance(item, types.MemberDescriptorType) for item in found)
-    return value if is_hidden else [_Same(value), *found]
+    return value if is_hidden else _Picked([_Same(value), *found])
 
 
 def _worth_watching(reads: Reads) -> list[str]:
@@ -169,12 +173,16 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         if value.nbytes <= _MOST_BYTES:
             return value.shape, value.dtype, value.tobytes()
         return _Same(value), value.flat[:: (value.size // _MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
+    if isinstance(value, _Picked):
+        return [_summary(item, seen, max(depth - 1, 0)) for item in value]
     is_container = isinstance(value, _CONTAINERS)
     if is_container and (len(value) > _MOST_ITEMS or not depth):
         return _Same(value), len(value)
     if is_container:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return [_summary(item, seen, depth - 1) for item in items]
+    if isinstance(value, types.MethodType) and not depth:
+        return _Same(value.__func__), _Same(value.__self__)
     if isinstance(value, types.MethodType):  # each lookup makes a new one
         return _summary(
             [value.__func__, used_by(value.__func__, first_parameter(value.__func__), value.__self__)], seen, depth

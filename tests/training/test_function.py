@@ -18,6 +18,7 @@ import mirrored
 from mirrored import layers, ops, optimizers
 from mirrored.backends.numpy.backend import NumpyBackend
 from mirrored.devices.memory import OutOfMemoryError
+from mirrored.runtime.function import Function
 from tests.helpers import replicas
 from tests.test_promises import assert_close, assert_mirrored
 from tests.training.models import batches_of, classifier, table, trained
@@ -349,3 +350,23 @@ def test_a_batch_that_does_not_fit_gets_advice():
             assert float(f(x[: caught.value.batch_size], table)) > 0
     finally:
         mirrored.set_memory_limit(None, ["cpu"])
+
+
+@pytest.mark.parametrize("depth", range(1, 10))
+def test_a_function_is_traced_once_however_deep_its_helpers_go(depth, monkeypatch):
+    class Settings:
+        factor = 2.0
+
+        def apply(self, x):
+            return x * self.factor
+
+    def wrapped(inner, settings, method):
+        return lambda x: method(inner(x)) * settings.factor / 4
+
+    helper, traces, trace = ops.negative, [], Function._trace
+    for _ in range(depth):
+        helper = wrapped(helper, Settings(), Settings().apply)
+    monkeypatch.setattr(Function, "_trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    step = mirrored.function(helper)
+    assert [np.asarray(step(np.ones(2))).tolist() for _ in range(3)] == [[-1, -1]] * 3
+    assert len(traces) == 1
