@@ -45,6 +45,7 @@ from mirrored.omitted import explain_omitted
 from mirrored.ops.control import remat
 from mirrored.optimizers import Optimizer
 from mirrored.regularizers import Regularizer
+from mirrored.runtime.device_tensor import from_dlpack
 from mirrored.speedup import scaling
 from mirrored.tape import GradientTape
 from mirrored.training.functions.decorator import function
@@ -82,6 +83,7 @@ __all__ = [
     "distribute",
     "enable_peer_access",
     "experiments",
+    "from_dlpack",
     "function",
     "initializers",
     "layers",

@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections import deque
+from typing import Any
 from weakref import WeakValueDictionary
 
 from mirrored.backends.base import Backend
@@ -28,6 +29,11 @@ def _recent() -> deque[Backend]:
 def backend_for(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Backend:
     """The back end for one replica on each of `devices`, which are all of one kind."""
     memory.collect_deleted_models()  # before the next one takes any
+    return shared_backend(devices, group)
+
+
+def shared_backend(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Backend:
+    """The same, for a user that takes no memory, and so need not wait for a collection."""
     with _lock:
         if (backend := _backends().get((devices, group))) is None:
             backend = _backends()[devices, group] = _new_backend(devices, group)
@@ -35,8 +41,14 @@ def backend_for(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Bac
         return backend
 
 
+def gpu_interchange() -> Any:
+    """The module whose `borrow` and `to_dlpack` share GPU memory with other libraries."""
+    return _cuda_api()
+
+
 def release_memory() -> None:
-    """Hand back what no model or array uses: that of deleted models, transfer buffers and CuPy's cached blocks."""
+    """Hand back what no model or array uses: that of deleted models, of calls' programs, and cached blocks."""
+    memory.caches().clear()
     _recent().clear()
     gc.collect()
     for gpu in cards.gpus_in_use():

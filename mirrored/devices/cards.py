@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import multiprocessing
 import os
 import sys
 import uuid
@@ -29,6 +30,10 @@ _startup = per_process(_Startup)
 
 def forked_after_start() -> bool:
     return _startup().pid not in (None, os.getpid())
+
+
+def is_child_process() -> bool:
+    return os.getpid() != _IMPORTED_IN or multiprocessing.parent_process() is not None
 
 
 def fork_error() -> RuntimeError:

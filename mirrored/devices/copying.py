@@ -23,9 +23,9 @@ def copy(destination: Any, source: Any) -> None:
 
 
 def to_host(value: Any) -> Any:
-    """A NumPy copy of a CuPy or Numba array. Anything else is returned as it is."""
-    for method in ("get", "copy_to_host") if hasattr(value, "__cuda_array_interface__") else ():
-        if hasattr(value, method):
+    """A host copy of a GPU array of CuPy, Numba or PyTorch. Anything else is returned as it is."""
+    for method in ("get", "copy_to_host", "cpu"):
+        if hasattr(value, method) and hasattr(value, "__cuda_array_interface__"):
             return getattr(value, method)()
     return value
 

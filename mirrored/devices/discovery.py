@@ -50,6 +50,15 @@ def default_device() -> Device:
     return list_devices()[0]
 
 
+def may_have_gpus() -> bool:
+    """False if this process surely cannot use one. Unlike `list_devices`, it does not start CUDA."""
+    if cards.libcuda() is None or not cards.has_libraries() or cards.forked_after_start():
+        return False
+    chosen = selection().chosen
+    is_hidden = _means_cpu(os.environ.get("MIRRORED_DEVICES", "gpu") or "cpu") if chosen is None else not chosen
+    return not is_hidden and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
 def set_visible_devices(devices: Iterable[Name] | None) -> None:
     """Use only these GPUs, of those that CUDA_VISIBLE_DEVICES allows. Numbers keep their meaning.
 

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mirrored.devices import discovery
 from mirrored.devices.device import Device
@@ -40,6 +40,7 @@ class MemoryBudget:
     def allocate(self, nbytes: int, make: Callable[[], _Block]) -> _Block:
         """`make()`, whose result is counted as `nbytes` for as long as it lives."""
         if (block := self._try(nbytes, make)) is None:
+            caches().clear()
             gc.collect()  # a deleted model may be waiting for it
             if (block := self._try(nbytes, make)) is None:
                 raise self.shortage(nbytes, "a buffer", "Try a smaller batch size or mixed precision.")
@@ -72,6 +73,12 @@ class MemoryBudget:
 
 @per_process
 def _budgets() -> dict[Device, MemoryBudget]:
+    return {}
+
+
+@per_process
+def caches() -> dict[type, Any]:
+    """The programs of calls outside a step, by their kind. They go when memory runs out."""
     return {}
 
 

@@ -83,6 +83,15 @@ class Tensor(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._known(), dtype=dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._known().__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Host values may be a variable's own, so they are shared only on request, and then to be read."""
+        values = self._known().view() if options.get("copy") is False else self.numpy()
+        values.flags.writeable = values.flags.owndata
+        return values.__dlpack__(**options)
+
     def __bool__(self) -> bool:
         return bool(self._known())
 

@@ -1,12 +1,12 @@
-"""Recording a step. With no trace in force, primitives simply run."""
+"""Recording a step. With no trace in force, primitives simply run, unless they are bound for a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from mirrored.graph.primitive import PRIMITIVES, Primitive
+from mirrored.graph.primitive import PRIMITIVES, Primitive, Spec
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 
@@ -138,6 +138,21 @@ IS_DISCARDED = "is discarded"  # another, which only a trace that has a fallback
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 current_scope: ContextVar[str] = ContextVar("scope", default="")  # see `Tensor.scope`
+_on_host: ContextVar[bool] = ContextVar("on_host", default=False)  # inside `tracing(None)`
+
+# Given a primitive's operands, attributes and result, it may return a tensor that a GPU is to compute later.
+_defer: Callable[[Primitive, Sequence[Tensor], dict[str, Any], Spec], Tensor | None] | None = None
+
+
+def defer_with(defer: Callable[[Primitive, Sequence[Tensor], dict[str, Any], Spec], Tensor | None]) -> None:
+    """The runtime, which lies above this package, puts itself in here."""
+    global _defer
+    _defer = defer
+
+
+def is_unconfined() -> bool:
+    """Whether no `tracing` block is open, so that work may go to whichever device suits it."""
+    return _current.get() is None and not _on_host.get()
 
 
 def current_trace() -> Trace | None:
@@ -168,12 +183,13 @@ def active_trace() -> Trace:
 
 @contextmanager
 def tracing(trace: Trace | None) -> Iterator[None]:
-    """Record into `trace`. With None, run at once even inside a trace, as initializers must."""
-    previous = _current.set(trace)
+    """Record into `trace`. With None, run at once and in NumPy even inside a trace, as initializers must."""
+    previous, was_on_host = _current.set(trace), _on_host.set(trace is None)
     try:
         yield
     finally:
         _current.reset(previous)
+        _on_host.reset(was_on_host)
 
 
 @contextmanager
@@ -194,6 +210,11 @@ def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Te
     if op.evaluate is None and op.decomposition:
         return tuple(op.decomposition(*inputs, **attrs))
     arrays, results = [], op.result_specs(inputs, attrs)
+    for tensor in inputs:
+        if op.cost or type(tensor) is not Tensor:  # it is heavy, or an operand may be on a GPU already
+            if _defer and len(results) == 1 and (pending := _defer(op, inputs, attrs, results[0])) is not None:
+                return (pending,)
+            break
     for tensor in inputs:
         if tensor.data is None:
             raise _escaped(tensor)

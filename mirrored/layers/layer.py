@@ -1,6 +1,7 @@
 """The base class of layers and models."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.tensor import Tensor, as_tensor
-from mirrored.graph.trace import current_scope, current_trace, scoped
+from mirrored.graph.trace import current_scope, current_trace, is_unconfined, scoped
 from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
 from mirrored.layers.building import Builder
@@ -52,6 +53,8 @@ class Layer(Builder):
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     _input_dtype: str | None = None  # for the Input that a Sequential makes for it, where float32 would round
     _largest_id: float = 0  # the largest integer that it looks up, which must reach it unrounded
+    # (layer, args, kwargs) -> what `_run` gives, perhaps from a GPU. `training`, which lies above, supplies it.
+    _call_anywhere: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -113,7 +116,7 @@ class Layer(Builder):
         if "_nodes" not in vars(self):
             raise RuntimeError(f"{type(self).__name__}.__init__ must call `super().__init__()`.")
         if not symbols((args, kwargs)):
-            return self._run(*args, **kwargs)
+            return Layer._call_anywhere(self, args, kwargs) if is_unconfined() else self._run(*args, **kwargs)
         outputs = self._infer(args, kwargs)
         self._nodes.append(LayerCall(self, args, kwargs, outputs))
         return outputs

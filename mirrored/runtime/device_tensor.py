@@ -2,58 +2,174 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import finalize, ref
 
 import numpy as np
 
+from mirrored.backends import gpu_interchange, shared_backend
 from mirrored.backends.base import Backend, Block, Transfer
 from mirrored.compiler.program import Slot
+from mirrored.devices.device import Device, placement_in_force
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Array, Tensor
+from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.runtime.step import Step
 
 _MOST_SPARE = 2  # sets of blocks that are kept for each output
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13  # its numbers for kinds of memory
 
 
 class _Memory(NamedTuple):
     backend: Backend
     blocks: list[Block]  # one for each replica
     shards: tuple[range, ...] | None  # each replica's rows, unless all have the whole tensor
+    is_foreign: bool = False  # whether it is another library's, which may reuse it as soon as we let go
 
 
-class DeviceTensor(Tensor):
-    """A known tensor whose values are on the replicas. Reading `data` waits for them, and copies them to the host.
+class OffHostTensor(Tensor):
+    """A known tensor whose values may be elsewhere. Reading `data` waits for them, and copies them to the host.
 
-    `check()` raises if the step that made it has failed.
+    While they are whole on a GPU, other libraries can use them there, through DLPack or the CUDA Array Interface.
     """
 
-    def __init__(self, spec: Tensor, memory: _Memory, check: Callable[[], None]) -> None:
-        super().__init__(spec.shape, spec.dtype)
-        del self.data
-        self._memory, self._check = memory, check
+    def __init__(self, spec: Tensor) -> None:
+        self.shape, self.dtype, self.origin, self.node = spec.shape, spec.dtype, None, None
 
-    @cached_property
+    @property
     def data(self) -> Array:  # type: ignore[override]
-        self._check()
-        backend, blocks, shards = self._memory
-        out = np.empty(self.shape, dtypes.to_numpy(self.dtype))
-        for replica, part in enumerate([out[rows.start : rows.stop] for rows in shards] if shards else [out]):
-            backend.download(replica, blocks[replica], part)
-        backend.synchronize()
-        return out
+        return self._fetch()
+
+    def _fetch(self) -> Array:
+        raise NotImplementedError
+
+    def _computed(self, on_gpu: bool = False) -> Tensor:
+        """The same values, as a `DeviceTensor` or a plain one. `on_gpu` asks for the first, if there is a choice."""
+        return self
+
+    @property
+    def _gpus(self) -> tuple[Device, ...] | None:
+        """Those that have the values, or will."""
+        raise NotImplementedError
+
+    @property
+    def _is_fetched(self) -> bool:
+        raise NotImplementedError
+
+    def _shareable(self) -> "DeviceTensor | None":
+        value = self._computed(on_gpu=True)
+        return value if isinstance(value, DeviceTensor) and value._gpus and not value._is_sharded else None
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype == "bfloat16" or (value := self._shareable()) is None:
+            raise AttributeError("Only a tensor that is whole on a GPU, and not bfloat16, has this interface.")
+        address = value._lend().address if self.size else 0
+        # No stream means that nothing is left to wait for. PyTorch refuses memory that is marked as read-only.
+        typestr = np.dtype(dtypes.to_numpy(self.dtype)).str
+        return {"version": 3, "shape": self.shape, "typestr": typestr, "data": (address, False), "stream": None}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        value = self._shareable()
+        return (_DLPACK_CPU, 0) if value is None else (_DLPACK_CUDA, value._memory.backend.devices[0].index)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if (value := self._shareable()) is None:
+            return super().__dlpack__(**options)
+        if (options.get("dl_device") or (None,))[0] == _DLPACK_CPU:
+            if options.get("copy") is False:
+                raise BufferError("The tensor is on a GPU, so it cannot reach the host without a copy.")
+            return super().__dlpack__(**options | {"stream": None})
+        return gpu_interchange().to_dlpack(value._lend(), self.shape, dtypes.to_numpy(self.dtype), options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.shape, self.dtype, self.data), {"mask": self.mask}
+        return Tensor, (self.shape, self.dtype, self.data), {"mask": self.mask, "logits": self.logits}
+
+
+class DeviceTensor(OffHostTensor):
+    """One whose values are on the replicas. `check()` comes before any use, and raises if their step has failed."""
+
+    def __init__(self, spec: Tensor, memory: _Memory, check: Callable[[], None]) -> None:
+        super().__init__(spec)
+        self._memory, self._check = memory, check
+        self._on_host: Array | None = None
+        self._recycling: Any = None  # the finalizer that gives its blocks back to their pool
+
+    def _fetch(self) -> Array:
+        if self._on_host is None:
+            self._check()
+            backend, blocks, shards, _ = self._memory
+            out = np.empty(self.shape, dtypes.to_numpy(self.dtype))
+            for replica, part in enumerate([out[rows.start : rows.stop] for rows in shards] if shards else [out]):
+                backend.download(replica, blocks[replica], part)
+            backend.synchronize()
+            self._on_host = out
+        return self._on_host
+
+    @property
+    def _gpus(self) -> tuple[Device, ...] | None:
+        devices = self._memory.backend.devices
+        return devices if devices[0].kind == "gpu" else None
+
+    @property
+    def _is_fetched(self) -> bool:
+        return self._on_host is not None
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._memory.shards is not None and len(self._memory.shards[0]) < len(self)
+
+    def _lend(self) -> Block:
+        """The first replica's block, ready for any stream. Others' work on it goes unseen, so it is never reused."""
+        self._check()
+        self._memory.backend.synchronize()
+        if self._recycling:
+            self._recycling.detach()
+        return self._memory.blocks[0]
+
+
+def gpus_of(tensor: Tensor) -> tuple[Device, ...] | None:
+    return tensor._gpus if isinstance(tensor, OffHostTensor) else None
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Whether it is another library's array in a GPU's memory."""
+    if isinstance(array, Tensor | type):
+        return False
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def from_dlpack(array: Any) -> Tensor:
+    """A tensor that shares the GPU memory of an array of CuPy, PyTorch, JAX or Numba. Host arrays are copied.
+
+    The array needs `__dlpack__` or `__cuda_array_interface__`, and must be contiguous. It keeps its dtype.
+    Do not change it while the tensor is in use.
+    """
+    if isinstance(array, Tensor):
+        return array
+    if not is_on_gpu(array):
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"`from_dlpack` needs an array that has `__dlpack__`, but got a {type(array).__name__}.")
+        values = np.from_dlpack(array)
+        return constant(values, dtypes.standardize(values.dtype))
+    card, block, shape, dtype = gpu_interchange().borrow(array)
+    devices = scope.devices if (scope := placement_in_force()) else ()
+    is_in_scope = len(devices) == 1 and devices[0].whole == card and not devices[0].part  # perhaps on a user's stream
+    memory = _Memory(shared_backend(devices if is_in_scope else (card,)), [block], None, is_foreign=True)
+    return DeviceTensor(Tensor(shape, dtypes.standardize(dtype)), memory, card.synchronize)
 
 
 def write_input(step: Step, number: int, value: Tensor, is_whole: bool) -> None:
     """Give each replica its rows of a known tensor, or all of it. What is on the replicas already stays there."""
     shards = None if is_whole else step.program.shards
-    if isinstance(value, DeviceTensor) and is_resident(value, step.backend) and value._memory.shards in (None, shards):
+    value = value._computed() if isinstance(value, OffHostTensor) else value
+    if isinstance(value, DeviceTensor) and is_resident(value, step.backend) and _fits(value, shards):
         value._check()
         _copy_input(step, number, value, shards)
+        if value._memory.is_foreign:
+            step.backend.synchronize()
         return
     assert value.data is not None
     for replica in range(len(step.backend.devices)):
@@ -65,11 +181,15 @@ def is_resident(value: Tensor, backend: Backend) -> bool:
     return isinstance(value, DeviceTensor) and value._memory.backend is backend
 
 
+def _fits(value: DeviceTensor, shards: tuple[range, ...] | None) -> bool:
+    return len(value._memory.blocks) == 1 or value._memory.shards in (None, shards)
+
+
 def _copy_input(step: Step, number: int, value: DeviceTensor, shards: tuple[range, ...] | None) -> None:
-    backend, blocks, own_shards = value._memory
+    backend, blocks, own_shards, _ = value._memory
     for replica, block in enumerate(blocks):
         target = step.input_block(replica, number)
-        if shards == own_shards:
+        if shards == own_shards or len(blocks) == 1:
             backend.copy(replica, [(block, target)])
         elif shards and shards[replica]:
             backend.gather(replica, [Transfer(block, target, value.nbytes // len(value))], shards[replica], None)
@@ -100,8 +220,9 @@ class ResultPool:
         tensors = []
         for slot, spec, blocks in zip(slots, step.outputs, reserved, strict=True):
             shards = step.program.shards if slot in step.program.split_outputs else None
-            tensors.append(DeviceTensor(spec, _Memory(step.backend, blocks, shards), check))
-            finalize(tensors[-1], _give_back, ref(self._spare[slot.number]), blocks).atexit = False
+            tensors.append(tensor := DeviceTensor(spec, _Memory(step.backend, blocks, shards), check))
+            tensor._recycling = finalize(tensor, _give_back, ref(self._spare[slot.number]), blocks)
+            tensor._recycling.atexit = False
         return tensors
 
 

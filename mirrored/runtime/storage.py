@@ -138,6 +138,11 @@ class Storage:
         self._lock = threading.RLock()
         self.is_shared = False  # whether the other workers of a cluster are known to have this value
 
+    @property
+    def backend(self) -> Backend | None:
+        """The one whose replicas have the value, unless it is on the host."""
+        return value.backend if isinstance(value := self._value, Mirror) else None
+
     def get(self) -> Array:
         """The value, which the caller must not change."""
         return self.on_replica(0)

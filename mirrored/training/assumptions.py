@@ -20,9 +20,9 @@ from mirrored.training.bytecode import attributes_read, first_parameter, global_
 from mirrored.variables import Variable
 
 # Larger values count as unchanged while they are the same object of the same size, so that a check stays quick.
-_MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
+MOST_ITEMS, MOST_BYTES, _MOST_DEPTH = 256, 1 << 16, 8
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
+BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_finder", "_nodes", "_updated"})
 _ARRAYS, _CONTAINERS = (np.ndarray, np.generic), (list, tuple, dict, set)
 _OPAQUE = Observed, Operators, type, types.ModuleType
 _SETTINGS = Configurable, types.SimpleNamespace, argparse.Namespace
@@ -82,7 +82,7 @@ def reachable(value: Any, cls: type[T]) -> list[T]:
 
 def _contents(value: Any) -> list[Any]:
     if isinstance(value, _CONTAINERS):
-        return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
+        return [] if len(value) > MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
     return [value.__func__, value.__self__] if isinstance(value, types.MethodType) else _parts(value)
 
 
@@ -111,7 +111,7 @@ def _worth_watching(reads: Reads) -> list[str]:
     """Not the library's private methods and constants, which are most of what a call reads."""
     if (owner := reads.owner()) is None:
         return []
-    names = reads.names - reads.overwritten - _BOOKKEEPING
+    names = reads.names - reads.overwritten - BOOKKEEPING
     is_users = not _is_library(type(owner))
     return [n for n in names if not n.startswith("__") and (is_users or n in vars(owner) or not n.startswith("_"))]
 
@@ -170,13 +170,13 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         parts = value.trainable, value.autocast, value.regularizer, value.constraint
         return _Same(value), [_summary(part, seen, depth - 1) for part in parts] if depth else []
     if isinstance(value, _ARRAYS):
-        if value.nbytes <= _MOST_BYTES:
+        if value.nbytes <= MOST_BYTES:
             return value.shape, value.dtype, value.tobytes()
-        return _Same(value), value.flat[:: (value.size // _MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
+        return _Same(value), value.flat[:: (value.size // MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
     if isinstance(value, _Picked):
         return [_summary(item, seen, max(depth - 1, 0)) for item in value]
     is_container = isinstance(value, _CONTAINERS)
-    if is_container and (len(value) > _MOST_ITEMS or not depth):
+    if is_container and (len(value) > MOST_ITEMS or not depth):
         return _Same(value), len(value)
     if is_container:
         items = [*value, *value.values()] if isinstance(value, dict) else value
@@ -205,7 +205,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     holds_settings = isinstance(value, _SETTINGS)
     if holds_settings or dataclasses.is_dataclass(value) or not _is_library(type(value)):
-        return [part for name, part in getattr(value, "__dict__", {}).items() if name not in _BOOKKEEPING]
+        return [part for name, part in getattr(value, "__dict__", {}).items() if name not in BOOKKEEPING]
     return []
 
 

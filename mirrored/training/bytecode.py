@@ -13,7 +13,7 @@ _VARIABLE_OPS = {*dis.haslocal, *dis.hasfree, dis.opmap["LOAD_GLOBAL"], dis.opma
 
 @functools.lru_cache(maxsize=1024)
 def global_names(code: types.CodeType) -> list[str]:
-    return list(dict.fromkeys(step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"))
+    return list(dict.fromkeys(step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL"))
 
 
 def first_parameter(function: Any) -> str:
@@ -55,7 +55,7 @@ def _attributes_of(code: types.CodeType, name: str) -> list[str] | None:
     if "super" in code.co_names or name not in (*code.co_varnames, *code.co_freevars, *global_names(code)):
         return None
     names = []
-    for step, following in pairwise(_instructions(code)):
+    for step, following in pairwise(instructions(code)):
         variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # some load two at once
         if step.opcode not in _VARIABLE_OPS or name not in variables or step.opname in ("MAKE_CELL", "LOAD_CLOSURE"):
             continue
@@ -65,9 +65,9 @@ def _attributes_of(code: types.CodeType, name: str) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     """Its own, and those of the functions that are defined in it."""
     yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for part in code.co_consts:
         if isinstance(part, types.CodeType):
-            yield from _instructions(part)
+            yield from instructions(part)

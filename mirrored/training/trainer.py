@@ -161,7 +161,7 @@ class Trainer(Trainable):
         return self._on_batch("test", Reader.of(self).arrays(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        """The outputs for `x` as one batch, as arrays. Unlike `model(x)`, it runs on the model's devices."""
+        """The outputs for `x` as one batch, as arrays."""
         data = Reader.of(self).arrays(x)
         with self._predicting("predict_on_batch") as programs:
             feed = feed_for(data, programs, "predict", len(data))

@@ -244,6 +244,10 @@ class Driver:
             raise MemoryError
         return self.allocate(self.current.card, nbytes)
 
+    def cuPointerGetAttribute(self, attribute, address):
+        assert attribute == self.real.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return self.machine.visible.index(self.machine.allocation(address).card)
+
     def cuMemHostAlloc(self, nbytes, flags):
         return self.allocate(None, nbytes)
 

@@ -19,6 +19,7 @@ from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch
 from mirrored.backends.cuda.planning import Finished
 from mirrored.backends.numpy.backend import bind
 from mirrored.graph.tensor import constant
+from mirrored.graph.trace import tracing
 
 
 class Work(NamedTuple):
@@ -117,6 +118,7 @@ def _with_numpy_rule(instruction):
 
     def run(arrays, dtypes, attrs):
         tensors = [constant(array, array.dtype.name) for array in arrays]
-        return [np.asarray(y) for y in instruction.primitive.decomposition(*tensors, **attrs)]
+        with tracing(None):
+            return [np.asarray(y) for y in instruction.primitive.decomposition(*tensors, **attrs)]
 
     return SimpleNamespace(**vars(instruction), primitive=SimpleNamespace(run=run))

@@ -1,10 +1,11 @@
-"""A GPU's side of `Device`, and all that we do with CuPy, which only users' own code needs."""
+"""A GPU's side of `Device`, and all that we do with CuPy, which only users' own code and arrays need."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def cupy_module() -> Any:
 
 def _required_cupy(what: str) -> Any:
     if cupy_module() is None:
-        raise ImportError(f"{what} needs CuPy: pip install '.[cupy13]' in your clone of mirrored, or '.[cupy12]'.")
+        raise ImportError(f"{what} needs CuPy: pip install '.[cuda13]' in your clone of mirrored, or '.[cuda12]'.")
     return cupy_module()
 
 
@@ -72,6 +73,40 @@ def view(memory: driver.DeviceMemory, shape: tuple[int, ...], dtype: np.dtype) -
     with memory.context.primary:
         borrowed = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, memory, memory.context.device.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(borrowed, 0))
+
+
+def to_dlpack(memory: driver.DeviceMemory, shape: tuple[int, ...], dtype: np.dtype, options: dict[str, Any]) -> Any:
+    """A capsule that keeps the memory alive. CuPy makes it, and checks the consumer's options."""
+    with memory.context.primary:
+        return view(memory, shape, dtype).__dlpack__(**options)
+
+
+class ForeignMemory(NamedTuple):
+    """Another library's, which serves as a block for as long as its `owner` is kept."""
+
+    context: driver.Context
+    address: int
+    nbytes: int
+    owner: object
+
+
+def borrow(array: Any) -> tuple[Device, ForeignMemory, tuple[int, ...], np.dtype]:
+    """The card, memory, shape and dtype of a dense array on a GPU. Wait for the whole card before reading it."""
+    if hasattr(array, "__dlpack__"):
+        device = cards.usable_gpus()[array.__dlpack_device__()[1]]
+        with activated(device):  # the producer orders its work before this stream
+            array = _required_cupy("DLPack on a GPU").from_dlpack(array)
+        interface, dtype = array.__cuda_array_interface__, array.dtype  # which can be bfloat16, unlike a `typestr`
+    else:
+        interface, gpus = array.__cuda_array_interface__, cards.usable_gpus()
+        device, dtype = gpus[driver.card_of(interface["data"][0], gpus[0])], np.dtype(interface["typestr"])
+    shape = tuple(interface["shape"])
+    dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    axes = zip(shape, interface.get("strides") or dense, dense, strict=True)
+    if interface.get("mask") is not None or any(size > 1 and step != wanted for size, step, wanted in axes):
+        raise BufferError("An array on a GPU can be shared only if it is contiguous, in C order. Copy it first.")
+    memory = ForeignMemory(driver.context_of(device), interface["data"][0], dtype.itemsize * math.prod(shape), array)
+    return device, memory, shape, dtype
 
 
 def prepare_slices(device: Device, count: int) -> None:

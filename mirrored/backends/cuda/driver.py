@@ -213,6 +213,14 @@ def stream_of(device: Device) -> "Stream":
         return Stream(context, borrowed=device.user_stream) if device.user_stream else context.stream
 
 
+def card_of(address: int, any_gpu: Device) -> int:
+    """CUDA's number for the card that has this memory. Asking needs no context."""
+    if not address:  # of an empty array
+        return any_gpu.index
+    ordinal = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_checked(api.cuPointerGetAttribute(ordinal, address), any_gpu))
+
+
 class Kernel:
     def __init__(self, context: Context, handle: Any) -> None:
         self.context, self.handle = context, handle

@@ -34,7 +34,7 @@ def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) ->
     for start in range(0, len(transfers), _BATCH_TRANSFERS):
         part, fields, units = transfers[start : start + _BATCH_TRANSFERS], [index, rows.start, len(rows)], 0
         for source, target, row_bytes in part:
-            unit = 16 if row_bytes % 16 == 0 else 4 if row_bytes % 4 == 0 else 1
+            unit = next(size for size in (16, 4, 1) if (source | target | row_bytes) % size == 0)
             fields += [source, target, row_bytes, unit]
             units = max(units, len(rows) * row_bytes // unit)
         args = pack(*fields).ljust(8 * (3 + 4 * _BATCH_TRANSFERS), b"\0")

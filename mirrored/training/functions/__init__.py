@@ -1,1 +1,9 @@
-"""`mirrored.function`: users' own functions, compiled as a model's steps are."""
+"""Compiling what is not a model's step: users' own functions, and calls of layers and ops outside any step."""
+
+from mirrored.graph.trace import defer_with
+from mirrored.layers.layer import Layer
+from mirrored.runtime.pending import defer
+from mirrored.training.functions.layer_calls import call_layer
+
+defer_with(defer)
+Layer._call_anywhere = call_layer
