@@ -38,7 +38,7 @@ from mirrored.ops.activations import mish
 
 __all__ = [
     "celu", "deserialize", "elu", "exponential", "gelu", "get", "glu", "hard_shrink", "hard_sigmoid", "hard_silu",
-    "hard_swish", "hard_tanh", "keras2_hard_sigmoid", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish",
+    "hard_swish", "hard_tanh", "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish",
     "relu", "relu6", "selu", "serialize", "sigmoid", "silu", "soft_shrink", "softmax", "softplus", "softsign",
     "sparse_plus", "sparse_sigmoid", "sparsemax", "squareplus", "swish", "tanh", "tanh_shrink", "threshold",
 ]  # fmt: skip
@@ -74,7 +74,7 @@ def relu(x: Any, negative_slope: float = 0.0, max_value: float | None = None, th
 
 
 _catalog: serialization.Catalog[Callable[..., Any]] = serialization.Catalog("activation")
-for _name in set(__all__) - {"deserialize", "get", "serialize"}:
+for _name in {*__all__, "keras2_hard_sigmoid"} - {"deserialize", "get", "serialize"}:
     _catalog.add(_name)(globals()[_name])
 
 

@@ -18,7 +18,6 @@ def test_signatures():
     names = "get_file image_dataset_from_directory timeseries_dataset_from_array PyDataset pad_sequences normalize"
     for name in [
         *names.split(),
-        "load_img",
         "img_to_array",
         "array_to_img",
         "save_img",
@@ -33,6 +32,7 @@ def test_signatures():
         "get_source_inputs",
     ]:
         assert parameters(getattr(utils, name)) == parameters(getattr(keras.utils, name))
+    assert parameters(utils.load_img) == [*parameters(keras.utils.load_img), ("upright", None)]
     for name in ("fit", "train_on_batch", "test_on_batch", "predict_on_batch"):
         assert parameters(getattr(mirrored.Model, name)) == parameters(getattr(keras.Model, name))
 
