@@ -26,6 +26,11 @@ class _Memory(NamedTuple):
     shards: tuple[range, ...] | None  # each replica's rows, unless all have the whole tensor
     is_foreign: bool = False  # whether it is another library's, which may reuse it as soon as we let go
 
+    @property
+    def is_on_the_only_replica(self) -> bool:
+        """Then a replica's rows are all the rows. A worker of a cluster has one block too, but takes only some."""
+        return len(self.blocks) == 1 and self.backend.group.size == 1
+
 
 class OffHostTensor(Tensor):
     """A known tensor whose values may be elsewhere. Reading `data` waits for them, and copies them to the host.
@@ -182,14 +187,14 @@ def is_resident(value: Tensor, backend: Backend) -> bool:
 
 
 def _fits(value: DeviceTensor, shards: tuple[range, ...] | None) -> bool:
-    return len(value._memory.blocks) == 1 or value._memory.shards in (None, shards)
+    return value._memory.is_on_the_only_replica or value._memory.shards in (None, shards)
 
 
 def _copy_input(step: Step, number: int, value: DeviceTensor, shards: tuple[range, ...] | None) -> None:
     backend, blocks, own_shards, _ = value._memory
     for replica, block in enumerate(blocks):
         target = step.input_block(replica, number)
-        if shards == own_shards or len(blocks) == 1:
+        if shards == own_shards or value._memory.is_on_the_only_replica:
             backend.copy(replica, [(block, target)])
         elif shards and shards[replica]:
             backend.gather(replica, [Transfer(block, target, value.nbytes // len(value))], shards[replica], None)
