@@ -5,6 +5,7 @@ import pytest
 
 import mirrored
 from mirrored import MirroredStrategy, layers
+from mirrored.backends import backend_for
 from tests.fake_driver.ordering import Access, Order
 from tests.test_promises import assert_close
 
@@ -119,3 +120,13 @@ def test_the_clocks_agree_with_a_search_of_all_paths(seed):
             break
         done.append(new)
         before[stream].add(number)
+
+
+def test_memory_that_is_collected_during_a_call_is_freed_after_it(machine):
+    record = machine(1)
+    block = backend_for((mirrored.device(0),)).allocate(0, 1 << 20)
+    held = record.bytes_on(0)
+    with record.driver.lock:
+        del block
+        assert record.bytes_on(0) == held
+    assert record.bytes_on(0) < held

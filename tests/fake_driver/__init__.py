@@ -12,6 +12,7 @@ from mirrored.devices import cards, nvml, state
 from tests.fake_driver.discovery import Libcuda, Nvml
 from tests.fake_driver.driver import SIGNAL_MS, Bindings, Driver
 from tests.fake_driver.libraries import Library
+from tests.fake_driver.locking import between_calls
 from tests.fake_driver.machine import ContextId, Machine, uuid_of
 
 __all__ = ["SIGNAL_MS", "ContextId", "install", "uuid_of"]
@@ -36,6 +37,7 @@ def install(count=2, patch=setattr, **traits):
     }
     patch(state, "current", state.ProcessState(fakes))
     patch(driver, "api", Bindings(real, machine.driver))
+    patch(driver, "_release", between_calls(inspect.unwrap(driver._release)))
     patch(nvrtc, "compile_all", lambda sources, capability: dict.fromkeys(sources, b"binary"))
     patch(executable, "plan_calls", machine.driver.kernels.watching(planning.plan_calls))
     patch(staging.StagingRing, "take", _noting_writes(inspect.unwrap(staging.StagingRing.take), machine.driver))

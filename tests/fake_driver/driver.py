@@ -13,6 +13,7 @@ import numpy as np
 
 from mirrored.devices import cards
 from tests.fake_driver.kernels import Kernels, Work
+from tests.fake_driver.locking import CallLock
 from tests.fake_driver.machine import ContextId
 from tests.fake_driver.ordering import Access, Order, merged
 
@@ -74,7 +75,7 @@ class Driver:
         self.stuck = set()  # streams
         self.kernels, self.order = Kernels(machine), Order(machine.races)
         self.captures = {}  # by graph
-        self.lock = threading.RLock()
+        self.lock = CallLock()
         self.clocks = Counter()  # when each stream or event will have been reached
         self.times = {}  # those of the events whose time can be asked for
         self.numbers, self.thread = itertools.count(16), threading.local()
