@@ -9,6 +9,7 @@ import pytest
 import mirrored
 from mirrored import layers
 from mirrored.backends import backend_for
+from mirrored.devices.memory import budget_of
 from mirrored.training.data import array_feed, stored
 from mirrored.training.data.arrays import Data
 from tests.helpers import replicas
@@ -194,7 +195,8 @@ def test_data_and_results_larger_than_the_device(backend):
     with replicas(backend) as strategy:
         gc.collect()
         mirrored.release_memory()
-        mirrored.set_memory_limit(128 << 20 if backend == "gpu" else 64 << 20, strategy.devices)
+        room = 128 << 20 if backend == "gpu" else 64 << 20
+        mirrored.set_memory_limit(budget_of(strategy.devices[0]).used + room, strategy.devices)
         try:
             model.fit(x, x[:, :1], epochs=2, steps_per_epoch=20, verbose=0)
             np.testing.assert_array_equal(model.predict(x, verbose=0)[:, ::1000], 2 * x[:, ::1000])

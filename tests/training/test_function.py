@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mirrored
 from mirrored import layers, ops, optimizers
 from mirrored.backends.numpy.backend import NumpyBackend
-from mirrored.devices.memory import OutOfMemoryError
+from mirrored.devices.memory import OutOfMemoryError, budget_of
 from mirrored.runtime.function import Function
 from tests.helpers import replicas
 from tests.test_promises import assert_close, assert_mirrored
@@ -342,7 +342,7 @@ def test_a_batch_that_does_not_fit_gets_advice():
     f = mirrored.function(lambda x, table: ops.sum(ops.tanh(x @ table) @ ops.transpose(table)), whole="table")
     x, table = np.ones((4096, 4), "float32"), np.ones((4, 4096), "float32")
     gc.collect()
-    mirrored.set_memory_limit(32 << 20, ["cpu"])
+    mirrored.set_memory_limit(budget_of(mirrored.device("cpu")).used + (32 << 20), ["cpu"])
     try:
         with replicas("cpu"), warnings.catch_warnings(action="error"):
             with pytest.raises(OutOfMemoryError, match="would fit") as caught:
