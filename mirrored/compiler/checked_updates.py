@@ -10,6 +10,7 @@ from typing import Any
 
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout, Own, Sharded
+from mirrored.compiler.walks import ancestors
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
@@ -78,13 +79,8 @@ class _Reducer:
 
     def copied(self, values: list[Tensor]) -> dict[Tensor, Tensor]:
         """Compute the values again. Barriers keep fusion from sharing this work with the update."""
-        found, left = set[Node](), list(values)
-        while left:
-            if (node := self.repeatable.get(left.pop())) and node not in found:
-                found.add(node)
-                left += node.inputs
         copies, layouts = dict[Tensor, Tensor](), self.graph.layouts
-        for node in sorted(found, key=self.order.__getitem__):
+        for node in ancestors(values, self.repeatable.get, self.order):
             for x in node.inputs:
                 if x not in copies and x.size > 1:
                     copies[x] = self.add(RESHAPE.name, [x], layouts.get(x), shape=x.shape, barrier=True)

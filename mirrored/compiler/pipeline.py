@@ -114,9 +114,8 @@ def _schedule(program: Program, topology: Topology) -> Program:
 
 
 def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
-    may_spread_state = (
-        not topology._spans_processes
-    )  # a worker holds whole variables, so that it can read or save them by itself
+    # Short of sharding, a worker holds whole variables, so that it can read or save them by itself.
+    may_spread_state = not topology._spans_processes
     whole = _run(accumulate_early, whole) if may_spread_state else replace(whole, accumulators=frozenset())
     spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)

@@ -13,6 +13,7 @@ from itertools import accumulate
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.policy import Recomputation
 from mirrored.compiler.primitives import STORE
+from mirrored.compiler.walks import ancestors
 from mirrored.graph.reductions import SUM
 from mirrored.graph.shapes import RESHAPE
 from mirrored.graph.tensor import Node, Tensor
@@ -25,10 +26,9 @@ def recompute_activations(graph: Graph, choice: Recomputation) -> Graph:
     cuts = _cuts(lives)
     # The backward pass starts with the last segment, so dropping that would save nothing.
     cuts = cuts[: math.ceil(choice.share * len(cuts))]
-    forward = graph.nodes[: cuts[-1]] if cuts else []
     dropped = {
         y: node
-        for node in forward
+        for node in graph.nodes[: cuts[-1]]
         if _can_repeat(node, choice.products)
         for y in node.outputs
         if node.op.is_view or not lives.crosses(y, cuts)
@@ -122,20 +122,14 @@ class _Repeater:
     def run(self, backward: Iterable[Node]) -> Iterator[Node]:
         for node in backward:
             # The gradient of a maximum looks for it among the operands, whose copies might round otherwise.
-            wanted = [] if node.op.name == "equal" else [x for x in node.inputs if x in self.dropped]
-            for original in self._missing(wanted):
+            wanted = set() if node.op.name == "equal" else {x for x in node.inputs if x in self.dropped}
+            for original in ancestors(wanted, self._still_to_repeat, self.order):
                 yield from self._repeat(original)
-            inputs = tuple(self.copies[x] if x in set(wanted) else x for x in node.inputs)
+            inputs = tuple(self.copies[x] if x in wanted else x for x in node.inputs)
             yield Node(node.op, inputs, node.outputs, node.attrs)
 
-    def _missing(self, wanted: Sequence[Tensor]) -> list[Node]:
-        found, left = set[Node](), list(wanted)
-        while left:
-            x = left.pop()
-            if x in self.dropped and x not in self.copies and self.dropped[x] not in found:
-                found.add(self.dropped[x])
-                left += self.dropped[x].inputs
-        return sorted(found, key=self.order.__getitem__)
+    def _still_to_repeat(self, x: Tensor) -> Node | None:
+        return None if x in self.copies else self.dropped.get(x)
 
     def _repeat(self, node: Node) -> Iterator[Node]:
         for x in node.inputs:

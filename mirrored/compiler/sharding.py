@@ -6,7 +6,7 @@ layers.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from mirrored.compiler.layouts import Layout, Partial, Sharded, even_parts
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Slot, StreamId
 from mirrored.compiler.sharded_tables import by_rows, scatter_into_own_rows
+from mirrored.compiler.walks import closure
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL
@@ -103,16 +104,6 @@ def _takes_shares(node: Node) -> bool:
     return is_total or stored_state(node) is not None
 
 
-def _closure(start: Iterable[Tensor], neighbours: Callable[[Tensor], Iterable[Tensor]]) -> dict[Tensor, None]:
-    found = dict.fromkeys(start)
-    left = list(found)
-    while left:
-        new = [x for x in dict.fromkeys(neighbours(left.pop())) if x not in found]
-        found.update(dict.fromkeys(new))
-        left += new
-    return found
-
-
 class _Update(NamedTuple):
     gradients: list[Node]
     values: dict[Tensor, None]  # the gradients, and all that follows from them element by element
@@ -126,13 +117,13 @@ class _Finder:
 
     def update(self, weight: Tensor) -> _Update | None:
         """How this new value comes about, unless something needs the whole of it or of its gradient."""
-        operands = _closure([weight], self._operands)
+        operands = closure([weight], self._operands)
         gradients = [node for x in operands if (node := self.makers.get(x)) and not _is_pointwise(node)]
         if any(node.op.is_elementwise for node in gradients):  # a broadcast, as of a constraint's norms
             return None
         if any(node.op.is_control_flow for node in gradients):  # which has other results too
             return None
-        values = _closure((node.output for node in gradients), self._results)
+        values = closure((node.output for node in gradients), self._results)
         users = [node for x in values for node in self.consumers[x]]
         is_closed = gradients and all(_is_pointwise(node) or _takes_shares(node) for node in users)
         return _Update(gradients, values, operands) if is_closed else None

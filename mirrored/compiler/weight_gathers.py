@@ -12,9 +12,7 @@ from mirrored.compiler.primitives import ALL_GATHER, STORE
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
-# Both are counted in products, and other heavy nodes.
-_LEAD = 1  # how far ahead of its use a gather starts, so that it travels beside other work
-_PATIENCE = 2  # how long a gathered variable is kept for another use
+_PATIENCE = 2  # for how many products, and other heavy nodes, a gathered variable is kept for another use
 
 
 def gather_weights(graph: Graph) -> Graph:
@@ -70,6 +68,7 @@ class _Gatherer:
         self.graph.sources[shard] = slot
         self.graph.layouts[shard] = Sharded(1, self.graph.sharded_state[slot.number].parts)
         gather = self.graph.new_node(ALL_GATHER, [shard], None, background=False, prefetch=True)
-        self.gathers[self.heavy[-_LEAD:][0] if self.heavy else 0].append(gather)
+        # It starts one heavy node ahead of its use, so that it travels beside other work.
+        self.gathers[self.heavy[-1] if self.heavy else 0].append(gather)
         self.nodes.append(self.graph.new_node(RESHAPE, gather.outputs, None, shape=x.shape))
         return self.nodes[-1].output

@@ -79,7 +79,7 @@ def trace_model(
 
 
 def _refuse_state(sample: Sample, trace: Trace) -> None:
-    changing = {values[0] for values in trace.versions.values() if len(values) > 1}
+    changing = {trace.versions[storage][0] for storage in trace.assigned()}
     for node in sample.graph.nodes:
         if not changing.isdisjoint(node.inputs):
             raise UnsupportedError(

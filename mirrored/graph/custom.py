@@ -36,6 +36,18 @@ def aliasing(sources: Sequence[Tensor], results: Sequence[Tensor]) -> list[Node]
     return [Node(STOP_GRADIENT, (x,), (y,)) for x, y in zip(sources, results, strict=True)]
 
 
+def gradient_override(name: str, vjp: Rule) -> Primitive:
+    """A primitive whose results are its first `count` operands, already computed, with `vjp` for their gradient."""
+    return Primitive(
+        name,
+        Kind.ALIAS,
+        infer=lambda *operands, count, **_: [(y.shape, y.dtype) for y in operands[:count]],
+        evaluate=lambda *arrays, count, **_: arrays[:count],
+        vjp=vjp,
+        takes_huge_tensors=True,
+    )
+
+
 def _apply_rule(node: Node, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
     given = [full(y.shape, 0, y.dtype) if g is None else g for y, g in zip(node.outputs, gradients, strict=True)]
     return [*[None] * len(given), *node.attrs["rule"](*given)]
@@ -44,12 +56,5 @@ def _apply_rule(node: Node, gradients: Sequence[Tensor | None], wanted: Sequence
 STOP_GRADIENT = Primitive(
     "stop_gradient", Kind.ALIAS, like_first, lambda x: x, differentiable=False, takes_huge_tensors=True
 )
-# Its operands are `count` results, and then the tensors that `rule` gives gradients for.
-CUSTOM_GRADIENT = Primitive(
-    "custom_gradient",
-    Kind.ALIAS,
-    infer=lambda *operands, count, rule: [(y.shape, y.dtype) for y in operands[:count]],
-    evaluate=lambda *arrays, count, rule: arrays[:count],
-    vjp=_apply_rule,
-    takes_huge_tensors=True,
-)
+# Its other operands are the tensors that `rule` gives gradients for.
+CUSTOM_GRADIENT = gradient_override("custom_gradient", _apply_rule)

@@ -77,6 +77,10 @@ class Trace:
         own = {value for values in self.versions.values() for value in values}
         return own | self.outer.variable_values() if self.outer else own
 
+    def assigned(self) -> dict[Any, Tensor]:
+        """The last value of each variable that has been assigned, by its storage."""
+        return {storage: values[-1] for storage, values in self.versions.items() if len(values) > 1}
+
     def placeholder(self, shape: Shape, dtype: str) -> Tensor:
         return Tensor(tuple(shape), dtype, origin=self.token)
 

@@ -32,10 +32,6 @@ class EagerTrace(Trace):
             output.data = value
         return node
 
-    def assigned(self) -> dict[Any, Tensor]:
-        """The last value of each variable that has been assigned, by its storage."""
-        return {storage: values[-1] for storage, values in self.versions.items() if len(values) > 1}
-
     def store(self) -> None:
         assigned = self.assigned()
         with exclusive(assigned):

@@ -22,7 +22,7 @@ class Faults:
         """Finish a trace so that it records its failed checks, and undoes its writes after any."""
         if not trace.checks:
             return
-        written = {storage: versions[0] for storage, versions in trace.versions.items() if len(versions) > 1}
+        written = {storage: trace.versions[storage][0] for storage in trace.assigned()}
         number, value = trace.read(self._number), trace.read(self._value)
         for worst, message in trace.checks:
             if message not in self._messages:

@@ -25,7 +25,7 @@ class Body:
             placeholder.mask = x.mask
         with tracing(self.trace):
             self.results = list(function(*self.arguments))
-        self.written = [storage for storage, values in self.trace.versions.items() if len(values) > 1]
+        self.written = list(self.trace.assigned())
         self.checks = [worst for worst, _ in self.trace.checks]
 
     def before(self, storages: Sequence[VariableStorage]) -> list[Tensor]:

@@ -6,7 +6,7 @@ Only nodes are repeated, not Python. So the second pass reads the same random ke
 from collections.abc import Sequence
 
 from mirrored.graph.autodiff import Gradients, gradients_of
-from mirrored.graph.primitive import Kind, Primitive
+from mirrored.graph.custom import gradient_override
 from mirrored.graph.shapes import RESHAPE
 from mirrored.graph.subgraph import Subgraph, free_tensors
 from mirrored.graph.tensor import Node, Tensor
@@ -37,11 +37,4 @@ def _gradient(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients
 
 
 # Its operands are `count` results of `subgraph`, already computed, and then the inputs of that.
-RECOMPUTED = Primitive(
-    "recomputed",
-    Kind.ALIAS,
-    infer=lambda *operands, count, subgraph: [(y.shape, y.dtype) for y in operands[:count]],
-    evaluate=lambda *arrays, count, subgraph: arrays[:count],
-    vjp=_gradient,
-    takes_huge_tensors=True,
-)
+RECOMPUTED = gradient_override("recomputed", _gradient)

@@ -22,7 +22,7 @@ _Candidates = list[tuple[_Conditions, Tensor]]
 
 def require_finite(trace: Trace, storages: Collection[VariableStorage], also: Tensor | None = None) -> None:
     """Finish a trace with a check of all that it assigns to these variables, and of the flag `also`."""
-    changed = [storage for storage, values in trace.versions.items() if storage in storages and len(values) > 1]
+    changed = [storage for storage in trace.assigned() if storage in storages]
     candidates = {c: _candidates(trace.versions[c][0], trace.read(c)) for c in changed if dtypes.is_float(c.dtype)}
     trained = _optimizers_state(trace, candidates)
     bounds = Bounds(trace, {trace.versions[c][0]: [x for _, x in candidates[c]] for c in trained})
