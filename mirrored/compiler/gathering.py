@@ -47,7 +47,10 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
         if graph.sharded_state and sum(x.nbytes for x in operands) > 4 * size / costs.replicas:
             continue  # they are kept until the update, and would take more memory than the gradient's shard
         shared = whole / costs.replicas if [node.op for node in products] == [MATMUL] else whole
-        if sum(costs.gathering(x.nbytes) for x in operands) + min(whole + update, shared + shared_update) < reducing:
+        gathering = sum(costs.gathering(x.nbytes) for x in operands) + min(whole + update, shared + shared_update)
+        # Over fast links reducing may be quicker, but every replica would hold a gradient as large as the table.
+        is_sharded_table = graph.sharded_state and all(node.op is SCATTER_ADD for node in products)
+        if is_sharded_table or gathering < reducing:
             chosen.update(node.output for node in products)
     return chosen
 

@@ -172,6 +172,14 @@ def test_only_the_rows_that_a_batch_names_travel(backend, rng, algorithm):
     assert plan.temporary_bytes < got[0].nbytes / 2
 
 
+def test_a_sharded_table_has_no_whole_gradient_however_fast_the_links(machine):
+    machine(1)
+    with MirroredStrategy([0, 0, 0], shard_weights=True):
+        model = mirrored.Sequential([mirrored.Input((3,), dtype="int32"), layers.Embedding(5003, 24), layers.Dense(2)])
+        model.compile("sgd", "mse")
+        assert model.plan(10).temporary_bytes < 4 * model.count_params() / 2
+
+
 def test_recomputation_keeps_a_fraction_of_the_activations():
     plain, lean = (model.plan(4096) for recompute in (False, True) for model in [under(recompute=recompute)])
     assert (plain.recomputes, lean.recomputes) == (False, True)
