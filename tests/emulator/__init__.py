@@ -24,6 +24,7 @@ _BASE = 0x2000_0000_0000  # an address that AddressSanitizer leaves to the progr
 _GAP = 1 << 16  # between buffers
 _UNSET = 0xFF  # as a float of any size, NaN
 _PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((.*)\) : "\w"\((.*)\)\)')
+_DYNAMIC_SHARED = "extern __shared__ __align__(128) char dynamic_bytes[];"
 KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)", re.MULTILINE)
 
 
@@ -80,8 +81,8 @@ class Emulator:
             script = header + pack(_BASE + regions[-1][0], backwards, len(own))
             for launch in own:
                 zeroed = launch.scratch_bytes * launch.zeroes_scratch
-                script += pack(names.index(launch.name), *launch.grid, *launch.block, zeroed, len(launch.args))
-                script += launch.args
+                script += pack(names.index(launch.name), *launch.grid, *launch.block, launch.shared_bytes, zeroed)
+                script += pack(len(launch.args)) + launch.args
                 self.launched.add(launch.name)
             options = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
             ran = subprocess.run([self._compiled(source), file], input=script, capture_output=True, env=options)
@@ -90,6 +91,7 @@ class Emulator:
         return np.fromfile(file, "uint8")
 
     def _compiled(self, source):
+        source = source.replace(_DYNAMIC_SHARED, "char* const dynamic_bytes = emulator::shared_memory();")
         launchers = ", ".join(f"emulator::launch<{name}>" for name in KERNEL.findall(source))
         text = "\n".join(
             [

@@ -2,6 +2,7 @@
 // coroutines. A warp runs as far ahead as the barriers let it, so a missing __syncthreads gives a wrong result.
 
 #include <math.h>
+#include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,9 +29,20 @@ static void* scheduler[5];
 static int current;
 static bool backwards;  // the order of blocks, warps and lanes, on which no result may depend
 static void (*body)();
+alignas(1024) static char shared[1 << 18];
+static size_t shared_bytes;
 
 inline void require(bool condition, const char* fault) {
   if (!condition) fprintf(stderr, "%s\n", fault), exit(1);
+}
+
+inline char* shared_memory() { return shared; }
+
+// A block finds NaNs in its dynamic shared memory, and may touch only what the launch asked for.
+inline void clear_shared_memory() {
+  ASAN_POISON_MEMORY_REGION(shared, sizeof shared);
+  ASAN_UNPOISON_MEMORY_REGION(shared, shared_bytes);
+  memset(shared, 0xff, shared_bytes);
 }
 
 inline int in_order(int index, int count) { return backwards ? count - 1 - index : index; }
@@ -77,6 +89,7 @@ inline void run_grid() {
   require(0 < size && size <= MOST_THREADS && blocks > 0 && gridDim.y < 65536, "CUDA would refuse this grid");
   for (int i = 0; i < blocks; ++i) {
     blockIdx = {in_order(i, blocks) % gridDim.x, in_order(i, blocks) / gridDim.x};
+    if (shared_bytes) clear_shared_memory();
     for (int index = 0; index < size; ++index) threads[index].state = NEW;
     for (bool waiting = true; waiting;) {
       waiting = false;

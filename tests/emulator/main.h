@@ -2,7 +2,6 @@
 // Only the listed buffers may be touched: AddressSanitizer stops at any other byte.
 
 #include <fcntl.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 namespace emulator {
@@ -42,6 +41,7 @@ inline void run(const char* file, void (*const launchers[])(size_t)) {
   for (int launches = next(); launches--;) {
     const auto launcher = launchers[next()];
     gridDim = {(unsigned)next(), (unsigned)next()}, blockDim = {(unsigned)next(), (unsigned)next()};
+    shared_bytes = next();
     memset(scratch + COUNTER_BYTES, 0, next());
     const size_t bytes = next();
     require(bytes <= sizeof arguments && fread(arguments, 1, bytes, stdin) == bytes, "too many arguments");

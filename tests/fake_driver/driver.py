@@ -11,6 +11,7 @@ from collections import Counter
 
 import numpy as np
 
+from mirrored.backends.cuda.launches import most_shared_bytes
 from mirrored.devices import cards
 from tests.fake_driver.kernels import Kernels, Work
 from tests.fake_driver.locking import CallLock
@@ -70,7 +71,7 @@ class Driver:
     def __init__(self, real, machine):
         self.real, self.machine = real, machine
         self.owners = {}  # handle: ContextId
-        self.names = {}  # of kernels
+        self.names, self.shared_limits = {}, {}  # of kernels
         self.streams = {}  # likewise ContextIds, kept after a stream is destroyed, since its work goes on
         self.stuck = set()  # streams
         self.kernels, self.order = Kernels(machine), Order(machine.races)
@@ -293,9 +294,16 @@ class Driver:
         self.names[int(function)] = name.decode()
         return function
 
-    def cuLaunchKernel(self, kernel, *arguments):
-        *shape, stream, parameters, _ = arguments
+    def cuFuncSetAttribute(self, kernel, attribute, nbytes):
         self.check_own(kernel)
+        assert attribute == self.real.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        assert nbytes <= most_shared_bytes(self.machine.traits(self.current.card).capability)
+        self.shared_limits[int(kernel)] = nbytes
+
+    def cuLaunchKernel(self, kernel, *arguments):
+        *shape, shared_bytes, stream, parameters, _ = arguments
+        self.check_own(kernel)
+        assert shared_bytes <= self.shared_limits.get(int(kernel), 48 << 10), "the kernel has not asked for that much"
         name, (args, scratch) = self.names[int(kernel)], (ctypes.c_void_p * 2).from_address(parameters)
         if name == "copy_words":  # the one kernel that may reach host memory, though no peer's
             target, source, count = struct.unpack("<3Q", ctypes.string_at(args, 24))

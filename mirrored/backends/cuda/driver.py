@@ -70,6 +70,7 @@ class Context:
         self._cu_device = _checked(api.cuDeviceGet(device.index), device)
         self._handle = _checked(api.cuDevicePrimaryCtxRetain(self._cu_device), device)
         self._modules: dict[str, Any] = {}
+        self._kernels: dict[tuple[str, str], Kernel] = {}
         self._sm_partitions: dict[int, list[Any]] = {}
 
     def __enter__(self) -> Self:
@@ -151,7 +152,11 @@ class Context:
         self._modules[source] = self.call(api.cuModuleLoadData, binary)
 
     def kernel(self, source: str, name: str) -> "Kernel":
-        return Kernel(self, self.call(api.cuModuleGetFunction, self._modules[source], name.encode()))
+        with exclusive:  # one object a kernel, since it remembers a setting
+            if (source, name) not in self._kernels:
+                handle = self.call(api.cuModuleGetFunction, self._modules[source], name.encode())
+                self._kernels[source, name] = Kernel(self, handle)
+            return self._kernels[source, name]
 
 
 class GreenContext(Context):
@@ -159,7 +164,7 @@ class GreenContext(Context):
 
     def __init__(self, device: Device, primary: Context) -> None:
         assert device.part
-        self.device, self.primary, self._modules = device, primary, {}
+        self.device, self.primary, self._modules, self._kernels = device, primary, {}, {}
         number, count = device.part
         description = primary.call(api.cuDevResourceGenerateDesc, [primary.sm_partitions(count)[number]], 1)
         flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
@@ -223,7 +228,14 @@ def card_of(address: int, any_gpu: Device) -> int:
 
 class Kernel:
     def __init__(self, context: Context, handle: Any) -> None:
-        self.context, self.handle = context, handle
+        self.context, self.handle, self._most_shared_bytes = context, handle, 0
+
+    def allow_shared(self, nbytes: int) -> None:
+        """A kernel must ask before its blocks can have over 48 KiB of shared memory."""
+        if nbytes > self._most_shared_bytes:
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.context.call(api.cuFuncSetAttribute, self.handle, limit, nbytes)
+            self._most_shared_bytes = nbytes
 
 
 class DeviceMemory:
@@ -307,12 +319,16 @@ class Stream:
     def zero(self, address: int, nbytes: int) -> None:
         self.context.call(api.cuMemsetD8Async, address, 0, nbytes, self.handle)
 
-    def launch(self, kernel: Kernel, grid: tuple[int, int], block: tuple[int, int], args: bytes, scratch: int) -> None:
+    def launch(
+        self, kernel: Kernel, grid: tuple[int, int], block: tuple[int, int], args: bytes, scratch: int, shared: int = 0
+    ) -> None:
+        """Each block has `shared` bytes of dynamic shared memory."""
         _check_context(self.context, kernel.context, "a kernel")
+        kernel.allow_shared(shared)
         parameters = args, scratch.to_bytes(8, "little")
         pointers = (ctypes.c_char_p * 2)(*parameters)
-        shape = (*grid, 1, *block, 1)
-        self.context.call(api.cuLaunchKernel, kernel.handle, *shape, 0, self.handle, ctypes.addressof(pointers), 0)
+        shape = (*grid, 1, *block, 1, shared)
+        self.context.call(api.cuLaunchKernel, kernel.handle, *shape, self.handle, ctypes.addressof(pointers), 0)
 
     def capture(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "GraphExec":
         """What `enqueue` puts on this stream, and on those that fork from it and join it again.

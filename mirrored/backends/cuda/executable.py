@@ -160,9 +160,8 @@ class Executable:
             case KernelLaunch():
                 if call.zeroes_scratch:
                     stream.zero(scratch + COUNTER_BYTES, call.scratch_bytes)
-                stream.launch(
-                    self._kernels[stream.context, call.source, call.name], call.grid, call.block, call.args, scratch
-                )
+                kernel = self._kernels[stream.context, call.source, call.name]
+                stream.launch(kernel, call.grid, call.block, call.args, scratch, call.shared_bytes)
             case LibraryCall():
                 with stream.context:
                     call.enqueue(int(stream.handle), scratch + COUNTER_BYTES)

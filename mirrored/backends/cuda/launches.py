@@ -15,6 +15,7 @@ BUSY_BLOCKS = 264  # enough to fill a large card. It is the same on every card, 
 COUNTER_BYTES = 4096
 PARTS_A_LANE = 8  # the most totals of other blocks that a thread of a reduction's last block joins
 _SHARED: dict[str, object] = {"THREADS": THREADS, "COUNTER_BYTES": COUNTER_BYTES, "PARTS_A_LANE": PARTS_A_LANE}
+_SHARED_KIB = {(7, 0): 96, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 Address = Callable[[Buffer], int]
 
@@ -27,6 +28,13 @@ class KernelLaunch(NamedTuple):
     args: bytes
     scratch_bytes: int = 0
     zeroes_scratch: bool = False
+    shared_bytes: int = 0  # of each block's `dynamic_shared()`
+
+
+def most_shared_bytes(capability: tuple[int, int]) -> int:
+    """The shared memory that one block may have on such a card."""
+    least = 99 if capability >= (8, 0) else 64 if capability >= (7, 0) else 48
+    return 1024 * _SHARED_KIB.get(capability, least)
 
 
 def blocks_for(threads: int, per_block: int = THREADS) -> int:

@@ -75,6 +75,12 @@ template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
   put(to, pack);
 }
 
+// As many bytes as the launch's `shared_bytes`.
+INLINE char* dynamic_shared() {
+  extern __shared__ __align__(128) char dynamic_bytes[];
+  return dynamic_bytes;
+}
+
 INLINE float infinity() { return __int_as_float(0x7f800000); }
 INLINE int64 thread_index() { return (int64)blockIdx.x * blockDim.x + threadIdx.x; }
 INLINE int64 clip(int64 index, int64 size) { return index < 0 ? 0 : index < size ? index : size - 1; }
