@@ -23,7 +23,8 @@ _OPTIONS = "-std=c++17 -w -ffp-contract=off -fsanitize=address,alignment,bounds 
 _BASE = 0x2000_0000_0000  # an address that AddressSanitizer leaves to the program
 _GAP = 1 << 16  # between buffers
 _UNSET = 0xFF  # as a float of any size, NaN
-_PTX = re.compile(r'asm\("([\w.]+) [^"]*" : "=\w"\((.*)\) : "\w"\((.*)\)\)')
+_PTX = re.compile(r'asm(?: volatile)?\("([\w.:]*)[^"]*"(?:\s*"[^"]*")*(.*?)\);', re.DOTALL)
+_PTX_OPERAND = re.compile(r'"[=+]?\w"(\((?:[^()]|\([^()]*\))*\))')
 _DYNAMIC_SHARED = "extern __shared__ __align__(128) char dynamic_bytes[];"
 KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)", re.MULTILINE)
 
@@ -32,10 +33,16 @@ class KernelFaultError(AssertionError):
     pass
 
 
+def _as_call(ptx):
+    """A call of the function that is named after this instruction, on its results and then its operands."""
+    operands = _PTX_OPERAND.findall(ptx[2])
+    return f"{re.sub('[.:]+', '_', ptx[1])}({', '.join(operands)});"
+
+
 class Emulator:
-    def __init__(self, folder):
-        """Compiled kernels are kept in `folder`."""
-        self.folder, self.launched = folder, set()
+    def __init__(self, folder, capability=(7, 5)):
+        """Compiled kernels are kept in `folder`. They take the branches of a card of that compute capability."""
+        self.folder, self.capability, self.launched = folder, capability, set()
 
     def bind(self, instruction, program, blocks):
         """As the NumPy back end's `bind`, by the kernels that a GPU would run if it had no library for it."""
@@ -95,8 +102,10 @@ class Emulator:
         launchers = ", ".join(f"emulator::launch<{name}>" for name in KERNEL.findall(source))
         text = "\n".join(
             [
+                "#define __CUDA_ARCH__ {}{}0".format(*self.capability),
                 Path(__file__).with_name("cuda.h").read_text(),
-                _PTX.sub(lambda line: f"{line[2]} = {line[1].replace('.', '_')}({line[3]})", source),
+                Path(__file__).with_name("mma.h").read_text(),
+                _PTX.sub(_as_call, source),
                 Path(__file__).with_name("main.h").read_text(),
                 f"static void (*const launchers[])(size_t) = {{{launchers}}};",
                 "int main(int, char** arguments) { emulator::run(arguments[1], launchers); }",

@@ -13,7 +13,6 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static
-#define __CUDA_ARCH__ 750
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
@@ -134,5 +133,6 @@ inline double __longlong_as_double(long long x) { return emulator::bits_as<doubl
 inline long long __double_as_longlong(double x) { return emulator::bits_as<long long>(x); }
 
 // These take the place of the lines of PTX with the same names.
-inline float cvt_f32_f16(unsigned short x) { return emulator::bits_as<_Float16>(x); }
-inline unsigned short cvt_rn_f16_f32(float x) { return emulator::bits_as<unsigned short>((_Float16)x); }
+inline void cvt_f32_f16(float& y, unsigned short x) { y = emulator::bits_as<_Float16>(x); }
+inline void cvt_rn_f16_f32(unsigned short& y, float x) { y = emulator::bits_as<unsigned short>((_Float16)x); }
+inline void ex2_approx_ftz_f32(float& y, float x) { y = exp2f(x); }
