@@ -5,11 +5,12 @@ own, which take fewer passes over memory than the chain rule would. Statistics a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from mirrored.graph import dtypes
-from mirrored.graph.custom import stop_gradient, with_gradient
-from mirrored.graph.elementwise import apply, cast
+from mirrored.graph.custom import Rule, stop_gradient, with_gradient
+from mirrored.graph.elementwise import apply, cast, where
 from mirrored.graph.reductions import Axes, reduce, sum_to
 from mirrored.graph.shapes import axes_of
 from mirrored.graph.tensor import Tensor
@@ -22,6 +23,18 @@ def widen(x: Tensor) -> Tensor:
 
 def _total(x: Tensor, axis: Axes) -> Tensor:
     return reduce("sum", x, axis, keepdims=True)
+
+
+def _staged_total(x: Tensor, axis: Axes) -> Tensor:
+    """Over pixels and then over a group's channels, since the first sum can then read whole rows of memory."""
+    axes = axes_of(axis, x.ndim)
+    row = _row_axes(axes, x.ndim)
+    return _total(x, axes) if 0 in axes else _total(_total(x, [a for a in axes if a not in row]), row)
+
+
+def _row_axes(axes: Sequence[int], ndim: int) -> list[int]:
+    """Those of the axes that lie together at the end."""
+    return [a for a in axes if set(range(a, ndim)) <= set(axes)]
 
 
 def _shifted(x: Tensor, axis: Axes) -> Tensor:
@@ -44,12 +57,21 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     return with_gradient([y], [x], lambda g: [g - apply("exp", y) * _total(g, axis)])[0]
 
 
-def moments(x: Tensor, axis: Axes, summed: Callable[[Tensor, Axes], Tensor] = _total) -> tuple[Tensor, Tensor]:
+def negative_log_likelihood(logits: Tensor, chosen: Tensor, axis: int) -> Tensor:
+    """-log_softmax(logits) where `chosen` holds, which it does once along the axis. The axis is kept, with size 1."""
+    x = widen(logits)
+    top = stop_gradient(reduce("max", x, axis, keepdims=True))
+    picked, powers = _total(where(chosen, x, 0), axis), apply("exp", x - top)
+    total = _total(powers, axis)
+    y = apply("log", total) - (picked - top)
+    return with_gradient([y], [x], lambda g: [powers * (g / total) - where(chosen, g, 0)])[0]
+
+
+def moments(x: Tensor, axis: Axes, summed: Callable[[Tensor, Axes], Tensor] = _staged_total) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance, in at least float32, with the reduced axes kept."""
     axes = axes_of(axis, x.ndim)
     share, wide = 1 / max(math.prod(x.shape[a] for a in axes), 1), widen(x)
-    is_per_channel = 0 in axes and len(axes) < x.ndim  # as in batch normalization, wherever the channels are
-    if x.ndim - 1 in axes and not is_per_channel:  # a row is at hand for a second pass
+    if len(_row_axes(axes, x.ndim)) == len(axes):  # a row is at hand for a second pass
         mean = summed(wide, axes) * share
         return mean, summed((wide - mean) ** 2, axes) * share
     # One pass, and one exchange between replicas. Twice the input's precision absorbs the cancellation.
@@ -69,17 +91,41 @@ def normalize(x: Tensor, axis: Axes, scale: Tensor, offset: Tensor, epsilon: flo
     mean, variance = moments(x, axes)
     wide, scale, offset = widen(x), cast(scale, mean.dtype), cast(offset, mean.dtype)
     spread = apply("rsqrt", variance + epsilon)
-    standard = (wide - mean) * spread
+    shapes = [(1,) * (x.ndim - weight.ndim) + weight.shape for weight in (scale, offset)]
+    shared = [a for a in axes if all(shape[a] == 1 for shape in shapes)]
+    form = partial(_by_channel, shared=shared) if shared else _by_element
+    y, gradient = form(wide - mean, spread, scale, offset, axes, share)
+    (y,) = with_gradient([y], [wide, scale, offset], gradient)
+    return cast(y, x.dtype if dtypes.is_float(x.dtype) else y.dtype), mean, variance
 
-    def centered(g: Tensor) -> Tensor:
-        total, slope = _total(g, axes), _total(g * standard, axes)
-        return g - total * share - standard * (slope * share)
+
+def _by_element(
+    centered: Tensor, spread: Tensor, scale: Tensor, offset: Tensor, axes: Sequence[int], share: float
+) -> tuple[Tensor, Rule]:
+    """The result and its gradient rule, where the weights vary along all the axes, as in layer normalization."""
+    standard = centered * spread
 
     def gradient(g: Tensor) -> list[Tensor]:
-        # Where the scale is the same all along the axes, its gradient and the offset's are the sums above.
-        uniform = all(((1,) * x.ndim + scale.shape)[a - x.ndim] == 1 for a in axes)
-        dx = centered(g) * spread * scale if uniform else centered(g * scale) * spread
+        scaled = g * scale
+        total, slope = _total(scaled, axes), _total(scaled * standard, axes)
+        dx = (scaled - total * share - standard * (slope * share)) * spread
         return [dx, sum_to(g * standard, scale.shape), sum_to(g, offset.shape)]
 
-    (y,) = with_gradient([standard * scale + offset], [wide, scale, offset], gradient)
-    return cast(y, x.dtype if dtypes.is_float(x.dtype) else y.dtype), mean, variance
+    return standard * scale + offset, gradient
+
+
+def _by_channel(
+    centered: Tensor, spread: Tensor, scale: Tensor, offset: Tensor, axes: Sequence[int], share: float, shared: Axes
+) -> tuple[Tensor, Rule]:
+    """The same, where the weights do not vary along the `shared` axes, as in batch and group normalization.
+
+    Two sums over those axes then give all three gradients, and the rest is arithmetic on one number a channel.
+    """
+    gain, others = spread * scale, [a for a in axes if a not in axes_of(shared, centered.ndim)]
+
+    def gradient(g: Tensor) -> list[Tensor]:
+        total, slope = _total(g, shared), _total(g * centered, shared) * spread
+        shift, tilt = (_total(sums * gain, others) * share for sums in (total, slope))
+        return [g * gain - shift - centered * (tilt * spread), sum_to(slope, scale.shape), sum_to(total, offset.shape)]
+
+    return centered * gain + offset, gradient

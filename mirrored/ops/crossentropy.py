@@ -8,7 +8,7 @@ from typing import Any
 
 from mirrored import config
 from mirrored.graph.elementwise import where
-from mirrored.graph.normalization import log_softmax, widen
+from mirrored.graph.normalization import log_softmax, negative_log_likelihood, widen
 from mirrored.graph.reductions import reduce, require
 from mirrored.graph.shapes import axis_of, replaced, reshape
 from mirrored.graph.tensor import Tensor
@@ -30,9 +30,13 @@ def _clipped(probabilities: Tensor) -> Tensor:
     return clip(probabilities, config.epsilon(), 1 - config.epsilon())
 
 
+def _softmax_logits(output: Tensor, from_logits: bool, axis: int) -> Tensor | None:
+    is_known = from_logits or axis_of(axis, output.ndim) == output.ndim - 1
+    return _logits(output, from_logits, "softmax") if is_known else None
+
+
 def _log_probabilities(output: Tensor, from_logits: bool, axis: int) -> Tensor:
-    logits = _logits(output, from_logits, "softmax")
-    if logits is not None and (from_logits or axis_of(axis, output.ndim) == output.ndim - 1):
+    if (logits := _softmax_logits(output, from_logits, axis)) is not None:
         return log_softmax(logits, axis)
     return log(_clipped(widen(output) / reduce("sum", widen(output), axis, keepdims=True)))
 
@@ -75,6 +79,8 @@ def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool 
     )
     # A comparison, unlike a gather, fuses with the softmax into one kernel.
     chosen = cast(labels, "int32") == positions(classes, axis, output.ndim)
+    if (logits := _softmax_logits(output, from_logits, axis)) is not None:
+        return squeeze(negative_log_likelihood(logits, chosen, axis), axis)
     terms = where(chosen, _log_probabilities(output, from_logits, axis), 0)
     return squeeze(-reduce("sum", terms, axis, keepdims=True), axis)
 
