@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mirrored import config, device, tree
-from mirrored.backends.cuda import handwritten, operators
+from mirrored.backends.cuda import handwritten, operators, spot_check_launches
 from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
@@ -99,7 +99,8 @@ def test_the_cases_reach_every_handwritten_kernel():
     written = {name for file in files for name in re.findall(KERNEL, file.read_text())}
     reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
-    assert written - reached == {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
+    others = {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
+    assert written - reached == others | set(KERNEL.findall(spot_check_launches.source()))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_every_kernel_compiles(capability, tmp_path, monkeypatch):
     monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
     launches = [launch for name in CASES for launch in launches_of(name)] + [handwritten.pause(1)]
     sources = [handwritten.batch_source(), handwritten.bytes_source(), *(launch.source for launch in launches)]
-    binaries = nvrtc.compile_all(sources, capability)
+    binaries = nvrtc.compile_all([*sources, spot_check_launches.source()], capability)
     assert all(binary.startswith(b"\x7fELF") for binary in binaries.values())  # machine code, and not just PTX
     assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
 

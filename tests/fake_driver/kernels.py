@@ -43,6 +43,7 @@ def _words(pointer, count):
 class Kernels:
     def __init__(self, machine):
         self.machine = machine
+        self.is_wrong = False  # of the library's kernel that ran last
         self._planned = {}  # by the address of a launch's arguments: the launch, which keeps them there, and its work
 
     def watching(self, plan_calls):
@@ -79,8 +80,17 @@ class Kernels:
             return work._replace(spans=work.spans + used)
         if name == "gather_batch":
             return self._gather(_words(args, 3 + 4 * grid[1]))
+        if name == "fill_randomly":
+            return self._fill(*_words(args, 3))
+        if name in ("check_contraction", "check_attention", "check_attention_grad"):
+            self.machine.bytes_at(*_words(args, 1))[0] |= self.is_wrong
+            return Work(name, [])
         assert name == handwritten.pause(0).name, f"the fake driver does not know which bytes {name} touches"
         return Work(name, [])
+
+    def _fill(self, address, kind, size):
+        nbytes = size * (2, 2, 4, 8)[kind]
+        return Work("fill_randomly", [(address, nbytes, True)], lambda: self.machine.bytes_at(address)[:nbytes].fill(1))
 
     def _gather(self, words):
         """With an index, any row of a source may be read."""
@@ -106,12 +116,12 @@ class Kernels:
             homes = {buffer: self.machine.allocation(at) for buffer, at in addresses.items() if buffer.size}
             blocks = {(buffer.replica, buffer): home.data for buffer, home in homes.items()}
             layout = SimpleNamespace(locate=lambda b: (b, addresses[b] - homes[b].address - b.offset))
-            return [bind(_with_numpy_rule(instruction), layout, blocks) for instruction in instructions]
+            return [bind(with_numpy_rule(instruction), layout, blocks) for instruction in instructions]
 
         return lambda: [call() for call in bound()]
 
 
-def _with_numpy_rule(instruction):
+def with_numpy_rule(instruction):
     """Attention has only its decomposition, which runs in NumPy when nothing is being traced."""
     if not instruction.op.startswith("attention"):
         return instruction

@@ -9,6 +9,7 @@ from tests.fake_driver.kernels import Work, spans_of
 class Candidate(NamedTuple):
     scratch_bytes: int = 4096
     error: Exception | None = None  # which running it raises
+    is_wrong: bool = False  # which a check of its results then finds
 
 
 class Library:
@@ -31,6 +32,7 @@ class Library:
             self.driver.check_own(handle)
             if offered[number].error:
                 raise offered[number].error
+            self.driver.kernels.is_wrong = offered[number].is_wrong
             self.ran.append((self.driver.current.card, number))
             self._launch(instruction, addresses, stream, (scratch, offered[number].scratch_bytes, True))
 

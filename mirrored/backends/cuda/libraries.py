@@ -102,7 +102,9 @@ def _kept_or_chosen(
     if (key := (context, settings, problem)) not in kept:
         try:
             candidates = _candidates(library, context, instruction, tf32)
-            choice = tuning.choose(problem, candidates, addresses, stream, settings.autotune, must_match)
+            choice = tuning.choose(
+                problem, candidates, addresses, stream, settings.autotune, must_match, lambda _: None
+            )
             if choice.is_makeshift:
                 return choice.kernel
             kept[key] = choice.kernel

@@ -30,6 +30,20 @@ class Candidates(NamedTuple):
     total: int
     build: Callable[[int], LibraryKernel]
 
+    def checked(self, key: str, agrees: Callable[[LibraryKernel], bool | None]) -> "Candidates":
+        """The same, but a kernel that gives wrong results is unsupported. Verdicts are kept on disk, under `key`."""
+
+        def build(number: int) -> LibraryKernel:
+            kernel, subject = self.build(number), f"{key} {number}"
+            verdict = cache.load("verdicts", subject)
+            if verdict is None and (is_right := agrees(kernel)) is not None:
+                verdict = cache.store("verdicts", subject, b"right" if is_right else b"wrong")
+            if verdict == b"wrong":
+                raise UnsupportedError("its kernel gave wrong results on random input")
+            return kernel
+
+        return Candidates(self.total, build)
+
 
 class Choice(NamedTuple):
     kernel: LibraryKernel  # which has run once, so that it has nothing left to load during a capture
@@ -37,16 +51,23 @@ class Choice(NamedTuple):
 
 
 def choose(
-    problem: str, candidates: Candidates, addresses: Sequence[int], stream: Stream, autotune: bool, must_match: bool
+    problem: str,
+    candidates: Candidates,
+    addresses: Sequence[int],
+    stream: Stream,
+    autotune: bool,
+    must_match: bool,
+    agrees: Callable[[LibraryKernel], bool | None],
 ) -> Choice:
-    """Candidates run on `addresses`, and one that fails or does not fit is skipped.
+    """Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
 
     If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
     """
-    trials = _Trials(candidates, addresses, stream)
-    preferred = _fastest_known(problem, trials) if autotune else []
+    device = stream.context.device
+    key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
+    preferred = _fastest_known(key, _Trials(candidates, addresses, stream)) if autotune else []
     order = dict.fromkeys([*preferred, *range(candidates.total)])
-    trials.failures.clear()
+    trials = _Trials(candidates.checked(key, agrees), addresses, stream)
     best = next(trials.of(order, repeats=0), None)
     if best and not (must_match and trials.failures):
         return Choice(best.kernel, bool(trials.failures))
@@ -84,13 +105,11 @@ class _Trials:
                 yield trial
 
 
-def _fastest_known(problem: str, trials: _Trials) -> list[int]:
+def _fastest_known(key: str, trials: _Trials) -> list[int]:
     """Its number, which is kept on disk so that reruns, and all cards of one model, use the same kernel.
 
     With no cache there is none, since only the library's own choice would repeat.
     """
-    device = trials.stream.context.device
-    key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
     if cache.load("choices", key) is None and (best := _fastest(trials)):
         cache.store("choices", key, b"%d" % best.number)
     known = cache.load("choices", key)

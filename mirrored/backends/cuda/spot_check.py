@@ -1,0 +1,63 @@
+"""Trying a library's kernel on random operands, since some give wrong results and report success."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mirrored.backends.cuda import nvrtc, spot_check_launches
+from mirrored.backends.cuda.driver import Context, DeviceMemory, PinnedMemory, Stream
+from mirrored.backends.cuda.launches import KernelLaunch
+from mirrored.backends.cuda.tuning import LibraryKernel
+from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
+from mirrored.devices.memory import budget_of
+from mirrored.devices.state import per_process
+
+
+@per_process
+def _flags() -> dict[Context, PinnedMemory]:
+    return {}
+
+
+def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, kernel: LibraryKernel) -> bool | None:
+    """Whether a sample of the kernel's results is right, or None if there is no room to find out.
+
+    Temporaries hold nothing between steps, so they are overwritten. Other memory stands in for weights and inputs.
+    """
+    context, places = stream.context, dict(zip((*instruction.inputs, *instruction.outputs), addresses, strict=True))
+    offsets, nbytes = _stand_ins(places, start=kernel.scratch_bytes)
+    if nbytes > budget_of(context.device).room():
+        return None
+    memory, flag = DeviceMemory(context, nbytes), _cleared_flag(context)
+    places |= {buffer: memory.address + offset for buffer, offset in offsets.items()}
+    for fill in spot_check_launches.fills(instruction, places.__getitem__):
+        _launch(stream, fill)
+    kernel.run(
+        [places[each] for each in (*instruction.inputs, *instruction.outputs)], int(stream.handle), memory.address
+    )
+    _launch(stream, spot_check_launches.comparison(instruction, places.__getitem__, flag.address))
+    stream.synchronize()
+    return not np.any(flag.bytes)
+
+
+def _stand_ins(places: dict[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:
+    """An offset for each buffer that must be left alone, aligned as the buffer is, and where the last one ends."""
+    offsets, end = {}, start
+    for buffer, address in places.items():
+        if buffer.slot.kind != "temporary":
+            offsets[buffer] = aligned(end) + address % ALIGNMENT
+            end = offsets[buffer] + buffer.span()[1] - buffer.offset
+    return offsets, end
+
+
+def _cleared_flag(context: Context) -> PinnedMemory:
+    if context not in _flags():
+        _flags()[context] = PinnedMemory(context, 4)
+    _flags()[context].bytes[:] = 0
+    return _flags()[context]
+
+
+def _launch(stream: Stream, launch: KernelLaunch) -> None:
+    context, source = stream.context, launch.source
+    if not context.has_module(source):
+        context.load_module(source, nvrtc.compile_all([source], context.device.capability)[source])
+    stream.launch(context.kernel(source, launch.name), launch.grid, launch.block, launch.args, 0)
