@@ -1,14 +1,19 @@
 """What sharding and recomputation save, and what they cost, on GPTs in mixed_bfloat16 with Adam.
 
-python benchmarks/large.py memory     # from `model.plan`: needs no GPU, and takes no memory
-python benchmarks/large.py largest    # likewise: the largest model for 2, 4 and 8 cards of 24 GB
-python benchmarks/large.py speed      # on four slices of one GPU
-python benchmarks/large.py fit        # 2.7 billion parameters on four slices, with 16 GB for each
+python benchmarks/large.py memory         # from `model.plan`: needs no GPU, and takes no memory
+python benchmarks/large.py largest        # likewise: the largest model for 2, 4 and 8 cards of 24 GB
+python benchmarks/large.py sharding       # forced, beside mirroring, on four slices of one GPU
+python benchmarks/large.py recomputation  # forced, on one GPU
+python benchmarks/large.py checkpoint     # the same in PyTorch
+python benchmarks/large.py start          # 1.3 billion parameters, to the end of the first step. Run it twice.
+python benchmarks/large.py fit            # 2.7 billion parameters on four slices, with 16 GB for each
+python benchmarks/large.py refusal        # the same on one such slice
 """
 
 import argparse
 import resource
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -79,40 +84,93 @@ def largest() -> None:
         )
 
 
-def step_seconds(model: mirrored.Model, batch: int, steps: int) -> tuple[float, float]:
-    """To the end of the first step, and of each later one."""
-    ids = np.random.default_rng(0).integers(0, WORDS, (batch * steps, TOKENS), dtype="int32")
+def random_ids(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, WORDS, (rows, TOKENS), dtype="int32")
+
+
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
-    model.train_on_batch(ids[:batch], ids[:batch])
-    warm = time.perf_counter()
-    model.fit(ids, ids, batch, verbose=0)
-    return warm - start, (time.perf_counter() - warm) / steps
+    work()
+    return time.perf_counter() - start
 
 
-def speed() -> None:
-    slices, times = mirrored.device("gpu:0").split(4), {}
-    for option in ("", "shard_weights", "recompute"):
-        with MirroredStrategy(slices, **({option: True} if option else {})):
-            times[option] = step_seconds(gpt(*SIZES[0]), batch=32, steps=20)[1]
-        print(
-            f"{option or 'mirrored'}: {times[option] * 1e3:.1f} ms a step, {times[option] / times['']:.2f} of mirrored"
-        )
+def step_seconds(model: mirrored.Model, batch: int, steps: int) -> float:
+    """Through `fit`, once it is compiled."""
+    ids = random_ids(batch * steps)
+    model.fit(ids[:batch], ids[:batch], batch, verbose=0)
+    return seconds(lambda: model.fit(ids, ids, batch, verbose=0)) / steps
+
+
+def compare(devices: list[mirrored.Device], option: str, steps: int) -> None:
+    """GPT-2 with 8 rows a replica, without the option and with it."""
+    results, batch = [], 8 * len(devices)
+    for is_on in (False, True):
+        with MirroredStrategy(devices, **{option: is_on}):
+            model = gpt(*SIZES[0])
+            results.append((step_seconds(model, batch, steps), model.plan(batch).temporary_bytes))
+        del model
+        mirrored.release_memory()
+    report(option, *results)
+
+
+def report(name: str, without: tuple[float, int], with_it: tuple[float, int]) -> None:
+    for label, (step, nbytes) in ((f"without {name}", without), (f"with {name}", with_it)):
+        print(f"{label}: {step * 1e3:.1f} ms a step, {nbytes / 1e6:,.0f} MB of temporaries")
+    print(f"{with_it[0] / without[0]:.1%} of the time, {with_it[1] / without[1]:.1%} of the memory", flush=True)
+
+
+def sharding() -> None:
+    compare(mirrored.device("gpu:0").split(4), "shard_weights", steps=10)
+
+
+def recomputation() -> None:
+    compare([mirrored.device("gpu:0")], "recompute", steps=20)
+
+
+def checkpoint() -> None:
+    from torch_checkpoint import measure  # only this part needs PyTorch
+
+    report("torch.utils.checkpoint", *(measure(random_ids(8), is_on, seconds) for is_on in (False, True)))
+
+
+def first_step(blocks: int, width: int, batch: int) -> mirrored.Model:
+    """Says how long that takes from before the model is built, and the most that the host has held."""
+    start, ids = time.perf_counter(), random_ids(batch)
+    model = gpt(blocks, width)
+    loss = model.train_on_batch(ids, ids)
+    host, count = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, model.count_params()
+    print(f"{count / 1e9:.2f} billion parameters: a loss of {loss:.4f} after {time.perf_counter() - start:.1f} s")
+    print(f"The host held at most {host / GB:.1f} GB, and the state is {12 * count / GB:.1f} GB", flush=True)
+    return model
+
+
+def start() -> None:
+    first_step(24, 2048, batch=4)
 
 
 def fit() -> None:
     card = mirrored.device("gpu:0")
     mirrored.set_memory_limit(4 * 16 * GB, [card])  # slices share their card's limit
     with MirroredStrategy(card.split(4)):
-        model = gpt(32, 2560)
+        model = first_step(32, 2560, batch=4)
+        print(f"{step_seconds(model, batch=4, steps=3):.2f} s a step", flush=True)
         print(model.plan(4))
-        first, later = step_seconds(model, batch=4, steps=5)
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"first step {first:.1f} s, then {later:.2f} s; the host held at most {host / GB:.1f} GB")
+
+
+def refusal() -> None:
+    card = mirrored.device("gpu:0")
+    mirrored.set_memory_limit(16 * GB, [card])
+    with MirroredStrategy(card.split(4)[:1]):
+        began = time.perf_counter()
+        try:
+            first_step(32, 2560, batch=4)
+        except MemoryError as error:
+            print(f"After {time.perf_counter() - began:.0f} s: {error}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, largest, speed, fit)}
+    parts = (memory, largest, sharding, recomputation, checkpoint, start, fit, refusal)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=[part.__name__ for part in parts])
     mirrored.mixed_precision.set_global_policy("mixed_bfloat16")
-    parts[parser.parse_args().part]()
+    globals()[parser.parse_args().part]()

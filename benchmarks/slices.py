@@ -2,8 +2,9 @@
 
     python benchmarks/slices.py [--parts oversized throughput ...] [--traces FOLDER] [--tiny]
 
-Steps are replayed on one batch that is already on the devices. Slices share one memory system, so only
-all_reduce="host", which crosses the PCIe bus, says anything of a real link. `--tiny` only shows that this runs.
+Except in the part `fit`, steps are replayed on one batch that is already on the devices.
+Slices share one memory system, so only all_reduce="host", which crosses the PCIe bus, says anything of a real link.
+`--tiny` only shows that this runs.
 """
 
 import argparse
@@ -11,10 +12,11 @@ import gc
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from timeit import repeat
+from timeit import repeat, timeit
 
 import numpy as np
 from startup import cold_and_warm
@@ -29,6 +31,7 @@ from mirrored.speedup.dry_run import DryRun, seconds_a_step
 from mirrored.speedup.projection import own_work, project, with_only
 
 LARGE = ("mlp", "resnet18", "transformer")
+FIT_BATCHES, FIT_EPOCHS = 8, 3
 
 
 class Bench:
@@ -75,14 +78,35 @@ def oversized(bench: Bench, all_reduce: str, least: float) -> None:
     say(text, one / two >= least, f"at least {least}")
 
 
-def throughput(bench: Bench, name: str) -> None:
+def independent(bench: Bench, name: str) -> tuple[float, float]:
     """Separate graphs of one process can hold each other up, so the jobs also run as one graph. The quicker counts."""
     alone = bench.dry_run(name, 1, 1, "auto")
     apart = seconds_a_step(*(alone.load(alone.program, [quarter]) for quarter in bench.quarters))
-    merged = seconds_a_step(alone.load(side_by_side(alone.program, 4), bench.quarters))
-    share = min(apart, merged) / (together := bench.seconds(name, 4, 4, "auto"))
+    return apart, seconds_a_step(alone.load(side_by_side(alone.program, 4), bench.quarters))
+
+
+def say_throughput(name: str, apart: float, merged: float, together: float, least: float) -> None:
+    share = min(apart, merged) / together
     text = f"{name}: four jobs {ms(apart)}, or {ms(merged)} in one graph; four replicas {ms(together)}, {share:.1%}"
-    say(text, share >= 0.9, "at least 90%")
+    say(text, share >= least, f"at least {least:.0%}")
+
+
+def throughput(bench: Bench, name: str) -> None:
+    say_throughput(name, *independent(bench, name), bench.seconds(name, 4, 4, "auto"), 0.9)
+
+
+def through_fit(bench: Bench, name: str) -> None:
+    """The replicas are charged for a whole `fit`, with its upload. The independent jobs only replay their steps."""
+    jobs, rows = independent(bench, name), 4 * bench.batch_size(name)
+    model, (x, y) = bench._model(name), bench.data(name, FIT_BATCHES * rows)
+    with mirrored.MirroredStrategy(bench.quarters):
+        model.fit(x[:rows], y[:rows], rows, verbose=0)
+        together = seconds_of(lambda: model.fit(x, y, rows, FIT_EPOCHS, verbose=0)) / (FIT_BATCHES * FIT_EPOCHS)
+    say_throughput(name, *jobs, together, 0.95)
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    return timeit(work, gc.enable, number=1)
 
 
 def side_by_side(program: Program, count: int) -> Program:
@@ -173,6 +197,7 @@ SETUPS = [
 PARTS = {
     "oversized": [(oversized, "auto", 1.4), (oversized, "host", 1.0)],
     "throughput": [(throughput, name) for name in LARGE],
+    "fit": [(through_fit, "resnet50"), (through_fit, "gpt2")],
     "hidden": [(hidden, "resnet18")],
     "sent": [(sent, "oversized")],
     "projection": [(projection, *setup) for setup in SETUPS],

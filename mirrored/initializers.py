@@ -1,4 +1,4 @@
-"""Initial values for weights. They are drawn once, on the host, so they do not depend on the devices."""
+"""Initial values for weights. They depend on the seed alone, wherever they are made."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ from mirrored.graph.trace import tracing
 from mirrored.omitted import explain_omitted
 from mirrored.ops.core import to_ints
 from mirrored.random import Seed
+from mirrored.runtime.initial_values import Filled, Normal, Recipe, Uniform
 
 __all__ = [
     "Constant", "GlorotNormal", "GlorotUniform", "HeNormal", "HeUniform", "Identity", "Initializer",
@@ -32,27 +33,32 @@ class Initializer(serialization.Configurable):
 
     def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
         shape, dtype = to_ints(shape), dtypes.standardize(dtype or "float32")
-        return Tensor(shape, dtype, np.asarray(self._values(shape), dtypes.to_numpy(dtype)))
+        recipe = self._recipe(shape)
+        values = recipe.array(shape, dtype) if recipe else self._values(shape)
+        return Tensor(shape, dtype, np.asarray(values, dtypes.to_numpy(dtype)))
+
+    def _recipe(self, shape: Shape) -> Recipe | None:
+        """How to make the values. An initializer has this or `_values`."""
+        return None
 
     def _values(self, shape: Shape) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(self, shape, dtype=None)`.")
 
-    @property
-    def _repeats(self) -> bool:
-        """Whether it takes any shape, and would give the same values if it were called later."""
-        is_ours = type(self).__module__ == __name__
-        has_generator = isinstance(getattr(self, "_source", None), random.SeedGenerator)
-        return is_ours and not has_generator and not isinstance(self, Constant | Identity | Orthogonal)
+    def _recipe_for_later(self, shape: Shape) -> Recipe | None:
+        """What a large variable keeps in place of values. None for a user's subclass, or if an option is an array."""
+        options = (value for name, value in vars(self).items() if name in ("minval", "maxval", "mean", "stddev"))
+        can_wait = type(self).__module__ == __name__ and all(type(value) in (int, float) for value in options)
+        return self._recipe(shape) if can_wait else None
 
 
 class Zeros(Initializer):
-    def _values(self, shape: Shape) -> Array:
-        return np.zeros(shape, np.float32)
+    def _recipe(self, shape: Shape) -> Recipe:
+        return Filled(0)
 
 
 class Ones(Initializer):
-    def _values(self, shape: Shape) -> Array:
-        return np.ones(shape, np.float32)
+    def _recipe(self, shape: Shape) -> Recipe:
+        return Filled(1)
 
 
 class Constant(Initializer):
@@ -62,6 +68,9 @@ class Constant(Initializer):
         if isinstance(value, dict):  # how Keras's files hold an array
             value = value["config"]["value"]
         self.value = value if isinstance(value, int | float) else np.asarray(value)
+
+    def _recipe(self, shape: Shape) -> Recipe | None:
+        return Filled(self.value) if isinstance(self.value, int | float) else None
 
     def _values(self, shape: Shape) -> Array:
         return np.full(shape, self.value)
@@ -86,28 +95,9 @@ class _Random(Initializer):
         self.seed = seed
         self._source = seeds.next_seed() if seed is None else seed
 
-    def _generator(self) -> np.random.Generator:
+    def _next_seed(self) -> int:
         with tracing(None):
-            return np.random.default_rng(int(random.next_keys(self._source)[0]) % 2**64)
-
-    def _uniform(self, shape: Shape, low: float, high: float) -> Array:
-        return _rescaled(self._generator().random(shape, np.float32), high - low, low)
-
-    def _normal(self, shape: Shape, mean: float, stddev: float, truncated: bool = False) -> Array:
-        generator = self._generator()
-        values = generator.standard_normal(math.prod(shape), np.float32)
-        outside = np.flatnonzero((values < -2) | (values > 2)) if truncated else np.arange(0)
-        while outside.size:
-            values[outside] = again = generator.standard_normal(outside.size, np.float32)
-            outside = outside[np.abs(again) > 2]
-        return _rescaled(values.reshape(shape), stddev, mean)
-
-
-def _rescaled(values: Array, scale: float, offset: float) -> Array:
-    """In place, since a new array of a large weight costs as much as drawing it."""
-    values *= scale
-    values += offset
-    return values
+            return int(random.next_keys(self._source)[0]) % 2**64
 
 
 class RandomUniform(_Random):
@@ -117,8 +107,8 @@ class RandomUniform(_Random):
         super().__init__(seed)
         self.minval, self.maxval = minval, maxval
 
-    def _values(self, shape: Shape) -> Array:
-        return self._uniform(shape, self.minval, self.maxval)
+    def _recipe(self, shape: Shape) -> Recipe:
+        return Uniform(self._next_seed(), self.minval, self.maxval)
 
 
 class RandomNormal(_Random):
@@ -128,15 +118,15 @@ class RandomNormal(_Random):
         super().__init__(seed)
         self.mean, self.stddev = mean, stddev
 
-    def _values(self, shape: Shape) -> Array:
-        return self._normal(shape, self.mean, self.stddev)
+    def _recipe(self, shape: Shape) -> Recipe:
+        return Normal(self._next_seed(), self.mean, self.stddev)
 
 
 class TruncatedNormal(RandomNormal):
     """Values more than two standard deviations from the mean are drawn again."""
 
-    def _values(self, shape: Shape) -> Array:
-        return self._normal(shape, self.mean, self.stddev, truncated=True)
+    def _recipe(self, shape: Shape) -> Recipe:
+        return Normal(self._next_seed(), self.mean, self.stddev, truncated=True)
 
 
 class Orthogonal(_Random):
@@ -150,7 +140,7 @@ class Orthogonal(_Random):
         if len(shape) < 2:
             raise ValueError(f"The Orthogonal initializer needs two axes or more, but got shape {shape}.")
         rows, columns = math.prod(shape[:-1]), shape[-1]
-        q, r = np.linalg.qr(self._normal((max(rows, columns), min(rows, columns)), 0, 1))
+        q, r = np.linalg.qr(Normal(self._next_seed(), 0, 1).array((max(rows, columns), min(rows, columns)), "float32"))
         q *= self.gain * np.sign(np.diag(r))  # makes every orthogonal matrix equally likely
         return np.ascontiguousarray(q.T if rows < columns else q).reshape(shape)
 
@@ -191,15 +181,15 @@ class VarianceScaling(_Random):
             return math.prod(shape), math.prod(shape)
         return math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
 
-    def _values(self, shape: Shape) -> Array:
+    def _recipe(self, shape: Shape) -> Recipe:
         fan_in, fan_out = self._fans(shape)
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[self.mode]
         stddev = math.sqrt(self.scale / max(fan, 1))
         if self.distribution == "uniform":
-            return self._uniform(shape, -math.sqrt(3) * stddev, math.sqrt(3) * stddev)
+            return Uniform(self._next_seed(), -math.sqrt(3) * stddev, math.sqrt(3) * stddev)
         if self.distribution == "truncated_normal":
-            return self._normal(shape, 0, stddev / _TRUNCATED_STDDEV, truncated=True)
-        return self._normal(shape, 0, stddev)
+            return Normal(self._next_seed(), 0, stddev / _TRUNCATED_STDDEV, truncated=True)
+        return Normal(self._next_seed(), 0, stddev)
 
 
 class _Preset(VarianceScaling):

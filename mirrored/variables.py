@@ -1,11 +1,9 @@
 """Variables: the state that steps read and update."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +13,8 @@ from mirrored.graph.elementwise import cast
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Array, Shape, Tensor, constant
 from mirrored.graph.trace import current_trace, tracing
-from mirrored.runtime.storage import Deferred, Storage
+from mirrored.runtime.initial_values import Deferred, Recipe
+from mirrored.runtime.storage import Storage
 
 _LEAST_DEFERRED_ELEMENTS = 1 << 18
 
@@ -148,11 +147,15 @@ class NonRevertibleVariable(Variable):
 Tally = NonRevertibleVariable  # as release 0.1.0's pickles name it
 
 
+def recipe_for_later(initializer: Any, shape: Shape) -> Recipe | None:
+    """The initializer's recipe for a value, if it has one and the value is large enough to be worth putting off."""
+    is_large = math.prod(shape) >= _LEAST_DEFERRED_ELEMENTS
+    return initializer._recipe_for_later(shape) if is_large and hasattr(initializer, "_recipe_for_later") else None
+
+
 def _initial_value(initializer: Any, shape: Shape | None, dtype: str | None) -> Array | Deferred:
-    is_large = shape is not None and math.prod(shape) >= _LEAST_DEFERRED_ELEMENTS
-    if is_large and shape and getattr(initializer, "_repeats", False):
-        make = partial(_made_now, copy.copy(initializer), shape, dtype)
-        return Deferred(tuple(map(int, shape)), dtypes.to_numpy(dtype or "float32"), make)
+    if shape is not None and (recipe := recipe_for_later(initializer, shape := tuple(map(int, shape)))):
+        return Deferred(shape, dtypes.to_numpy(dtype or "float32"), recipe)
     return _made_now(initializer, shape, dtype)
 
 

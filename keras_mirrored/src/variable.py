@@ -4,10 +4,10 @@ from typing import Any
 
 from keras.src.backend.common import KerasVariable
 
+from keras_mirrored.src.initial_values import Initializer
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored import variables
-from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import tracing
+from mirrored.graph.tensor import Shape, Tensor
 
 
 class Variable(KerasVariable, variables.Variable):
@@ -28,15 +28,14 @@ class Variable(KerasVariable, variables.Variable):
     def _value(self, nothing: None) -> None:
         self.__dict__.pop("_stored", None)
 
-    def _initialize(self, value: Any) -> None:
+    def _initialize(self, value: Any, shape: Shape | None = None) -> None:
         # Keras marks the state of metrics so. It may hold NaN, which would void a step if it were a weight's.
         kind = variables.NonRevertibleVariable if self.aggregation == "sum" else variables.Variable
-        self._stored = kind(value, dtype=self._dtype, name=self.path)
+        self._stored = kind(value, shape, dtype=self._dtype, name=self.path)
         self.storage = self._stored.storage
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
-        with tracing(None):  # a layer may be built while a step is traced
-            self._initialize(convert_to_tensor(initializer(self._shape, dtype=self._dtype), self._dtype))
+        self._initialize(Initializer(initializer), self._shape)
 
     def _direct_assign(self, value: Tensor) -> None:
         self._stored.assign(value)

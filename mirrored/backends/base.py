@@ -9,7 +9,7 @@ from weakref import WeakSet
 import numpy as np
 
 from mirrored.cluster.process_group import ALONE, ProcessGroup
-from mirrored.compiler.program import HOST, Program, Slot
+from mirrored.compiler.program import HOST, Instruction, Program, Slot
 from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.graph import dtypes
@@ -110,6 +110,15 @@ class Backend(ABC):
     @abstractmethod
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         """A function that runs the program once on these blocks, and times it if there is a `spans.recorder`."""
+
+    def run_now(self, instruction: Instruction, blocks: Mapping[Slot, Block]) -> None:
+        """Run one kernel that needs no scratch memory, on blocks of its replica. That is quicker than loading it."""
+        if instruction.has_effect:
+            program = Program([instruction], (), {}, {}, set(), [])
+            self._run_now(program, {(instruction.stream.replica, slot): block for slot, block in blocks.items()})
+
+    @abstractmethod
+    def _run_now(self, program: Program, blocks: Blocks) -> None: ...
 
     @abstractmethod
     def write(self, replica: int, block: Block, array: Array) -> None: ...

@@ -1,7 +1,7 @@
 """Giving all workers what one of them has on its host: variables and seeds."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,9 @@ def changed(storages: Sequence[Storage]) -> list[int]:
 def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int, Sequence[int]]) -> None:
     """`changes` has each worker's `changed`. Of those that have changed a variable, the lowest rank has its way."""
     owners = {number: rank for rank in sorted(changes, reverse=True) for number in changes[rank]}
+    for number in _made_alike(group, storages, owners):
+        storages[number].mark_shared()
+        del owners[number]
     with group.transport.committed():
         for number, owner in sorted(owners.items()):
             storage = storages[number]
@@ -28,6 +31,15 @@ def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int
                 group.transport.broadcast(value := np.empty(storage.shape, dtypes.to_numpy(storage.dtype)), owner)
                 storage.set(value)
             storage.mark_shared()
+
+
+def _made_alike(group: ProcessGroup, storages: Sequence[Storage], numbers: Collection[int]) -> list[int]:
+    """Those of the variables whose values are yet to be made, by the same recipe on every worker."""
+    if not numbers:
+        return []
+    own = {number: repr(value.recipe) for number in numbers if (value := storages[number].deferred)}
+    recipes = group.barrier("comparing initial values", payload=own)
+    return [n for n in own if all(recipes.get(rank, {}).get(n) == own[n] for rank in range(group.size))]
 
 
 def share_seeds(group: ProcessGroup, global_ones: bool = True) -> None:

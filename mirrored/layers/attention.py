@@ -18,6 +18,7 @@ from mirrored.layers.noise import Dropout
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
 from mirrored.serialization import serialize
+from mirrored.variables import recipe_for_later
 
 _WEIGHT_OPTIONS = [f"{w}_{o}" for w in ("kernel", "bias") for o in ("initializer", "regularizer", "constraint")]
 
@@ -32,9 +33,8 @@ class _AsMatrix:
     def __call__(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return ops.reshape(self.initializer(self.matrix, dtype=dtype), shape)
 
-    @property
-    def _repeats(self) -> bool:
-        return getattr(self.initializer, "_repeats", False)
+    def _recipe_for_later(self, shape: tuple[int, ...]) -> Any:
+        return recipe_for_later(self.initializer, self.matrix)
 
 
 class Projection(Affine):

@@ -13,7 +13,7 @@ from mirrored.config import Settings
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.runtime.all_gather import AllGather
-from mirrored.runtime.storage import Lease, Mirror, StateAccess, Storage, exclusive
+from mirrored.runtime.storage import Lease, Mirror, StateAccess, Storage, exclusive, lend_all
 
 _OWN_SLOTS = ("input", "output", "constant")
 
@@ -144,8 +144,7 @@ class Step:
                 self._run()
         if not is_leased:
             with exclusive(storage for storage, _, _ in self._loans):
-                for storage, mirror, access in self._loans:
-                    storage.lend(self._lease, mirror, access)
+                lend_all(self._lease, self._loans)
                 self._lease.valid = True
                 self._run()
         self.has_run = True

@@ -8,7 +8,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -17,10 +17,13 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 
 from mirrored.backends.base import Backend, Block, Workspace
+from mirrored.compiler import fused_kernels
 from mirrored.compiler.layouts import Partial, Sharded
+from mirrored.compiler.program import Buffer, Slot
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Shape
 from mirrored.runtime.all_gather import AllGather
+from mirrored.runtime.initial_values import Deferred, DeviceRecipe, made_ahead
 
 
 class StateAccess(NamedTuple):
@@ -95,20 +98,26 @@ class Mirror:
             self.backend.group.transport.fetch(self.key, self._parts(value))
         return value
 
-    def convert_shards(self, source: str, dtype: str) -> None:
-        """Refresh the copy in another dtype. That needs no other replica's shard."""
+    def make(self, dtype: str, recipe: DeviceRecipe) -> None:
+        """Have each replica make its own part of a value."""
         for replica, block in enumerate(self.blocks[dtype]):
-            with np.errstate(over="ignore"):
-                self.backend.write(replica, block, self.shard(replica, source).astype(dtypes.to_numpy(dtype)))
+            target = _flat(replica, block, dtype)
+            part = self.shards.parts[self.backend.group.rank + replica] if self.shards else range(target.size)
+            self.backend.run_now(recipe.instruction(target, part), {target.slot: block})
+
+    def convert(self, source: str, dtype: str) -> None:
+        """Refresh the copy in another dtype, on each replica."""
+        if source in self.spread:
+            self.gather(source)
+        for replica, (old, new) in enumerate(zip(self.blocks[source], self.blocks[dtype], strict=True)):
+            x, y = _flat(replica, old, source), _flat(replica, new, dtype)
+            self.backend.run_now(fused_kernels.assign(y, x), {x.slot: old, y.slot: new})
         self.current.add(dtype)
+        self.spread.pop(dtype, None)
 
 
-class Deferred(NamedTuple):
-    """A large initial value that is not made until it is needed, so that the host never holds a whole new model."""
-
-    shape: Shape
-    dtype: np.dtype
-    make: Callable[[], Array]
+def _flat(replica: int, block: Block, dtype: str) -> Buffer:
+    return Buffer.dense(replica, Slot("state", 0, dtype), (block.nbytes // dtypes.ITEMSIZE[dtype],), dtype)
 
 
 class Lease:
@@ -142,6 +151,11 @@ class Storage:
     def backend(self) -> Backend | None:
         """The one whose replicas have the value, unless it is on the host."""
         return value.backend if isinstance(value := self._value, Mirror) else None
+
+    @property
+    def deferred(self) -> Deferred | None:
+        """The value, unless it has been made."""
+        return value if isinstance(value := self._value, Deferred) else None
 
     def get(self) -> Array:
         """The value, which the caller must not change."""
@@ -240,16 +254,14 @@ class Storage:
 
     def _lend_whole(self, mirror: Mirror, access: StateAccess) -> None:
         """The all-gather is skipped if the program shards the value in the same way as the last one."""
-        count, is_partial = len(mirror.backend.devices), isinstance(mirror.layout(self.dtype), Partial)
-        if mirror.shards and self.dtype in mirror.current:
-            for dtype in set(access.reads) - mirror.current:
-                mirror.convert_shards(self.dtype, dtype)
-        if stale := {self.dtype, *access.reads} - (set() if is_partial else mirror.current):
-            value = self.get()
-            for dtype in stale:
-                with np.errstate(over="ignore"):
-                    mirror.fill(dtype, [value.astype(dtypes.to_numpy(dtype), copy=False)] * count)
-            mirror.current |= stale
+        if self.dtype not in mirror.current or isinstance(mirror.layout(self.dtype), Partial):
+            if (deferred := self.deferred) and deferred.on_devices:
+                mirror.make(self.dtype, deferred.on_devices)
+            else:
+                mirror.fill(self.dtype, [self.get()] * len(mirror.backend.devices))
+            mirror.current = {self.dtype}
+        for dtype in set(access.reads) - mirror.current:
+            mirror.convert(self.dtype, dtype)
         for dtype in access.reads:
             if mirror.layout(dtype) not in (None, access.layout_of(dtype)):
                 mirror.gather(dtype)
@@ -266,6 +278,16 @@ class Storage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.get(),)
+
+
+def lend_all(lease: Lease, loans: Sequence[tuple[Storage, Mirror, StateAccess]]) -> None:
+    """`Storage.lend` for each. Call this inside `exclusive`."""
+    for_host = {storage: value for storage, _, _ in loans if (value := storage.deferred) and not value.on_devices}
+    with closing(made_ahead(list(for_host.values()))) as values:
+        for storage, mirror, access in loans:
+            if storage in for_host:
+                storage._value = next(values)
+            storage.lend(lease, mirror, access)
 
 
 @contextmanager

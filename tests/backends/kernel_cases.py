@@ -13,6 +13,7 @@ from mirrored.graph import (
     indexing,
     matmul,
     normalization,
+    pcg,
     pooling,
     shapes,
     sorting,
@@ -68,6 +69,9 @@ for dtype in (*FLOATS, "float64", "int32", "int64"):
 case("negative-divisors", lambda a, b: (a // b, a % b, (a * 1.5) // b, (a * 1.5) % b), *[((300,), "int32")] * 2)
 case("where", lambda a, b: elementwise.where(a > b, a, 2 * b), ((7, 1, 8), "float16"), ((5, 1), "float16"))
 case("uniform", lambda key: elementwise.uniform(key, (33, 5, 64)), ((), "int64"))
+for dtype, part in (("float32", range(600_001)), ("float16", range(2**33 + 1, 2**33 + 700))):
+    drawn = {"seed": 2**63 + 5, "part": part, "scale": 0.3, "offset": -0.1, "dtype": dtype}
+    case(f"pcg-{dtype}", lambda x, drawn=drawn: emit(pcg.PCG_UNIFORM, [], **drawn), ((), "int32"))
 case("large-pointwise", lambda x: x * 2 + 1, ((1201, 1003), "float32"))
 case("many-tasks", lambda *xs: [x * 3 for x in xs], *[((3 + 40 * n, 8), "float32") for n in range(30)])
 case("views", lambda x: x[2:, ::-2, 3:11] * 2 + shapes.transpose(x, (1, 0, 2))[:3, :5, :8], ((5, 9, 16), "float16"))

@@ -50,6 +50,7 @@ def slow_unless(quick, *values):
 HANDWRITTEN = (
     "depthwise",
     "sort",
+    "pcg",
     "pool",
     "lookup",
     "scatter",

@@ -15,6 +15,7 @@ import pytest
 
 import mirrored
 from mirrored import callbacks, layers, ops, optimizers, utils
+from mirrored.distribute import sharing
 from tests.cluster.jobs import rank
 
 ALIKE = {}
@@ -374,8 +375,17 @@ def sharded(make, folder="."):
     return is_sharded, [seen, loaded, model.get_weights(), [each.numpy() for each in model.optimizer.variables]]
 
 
+def new_weights():
+    """One is alike on all workers and one is not. Returns whether each is still to be made once shared, and its sum."""
+    strategy = mirrored.MultiWorkerMirroredStrategy(timeout=100)
+    own = mirrored.initializers.RandomUniform(seed=strategy.rank)
+    storages = [mirrored.Variable(start, (512, 512)).storage for start in (mirrored.initializers.HeNormal(), own)]
+    sharing.share(strategy._group, storages, {0: [0, 1]})
+    return [bool(storage.deferred) for storage in storages], [storage.get().sum() for storage in storages]
+
+
 def sharded_workers():
-    return sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100))
+    return *sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100)), new_weights()
 
 
 def everything():

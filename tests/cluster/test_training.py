@@ -100,5 +100,6 @@ def test_workers_keep_shards_that_any_of_them_can_read(backend, tmp_path):
     (folder := tmp_path / "job").mkdir()
     job = launch(3, scripts.sharded_workers, folder=folder, backend=backend)
     assert job.status == 0
-    assert [is_sharded for is_sharded, _ in job.results] == [True] * 3
+    assert [is_sharded for is_sharded, *_ in job.results] == [True] * 3
+    assert [new for *_, new in job.results] == [([True, False], job.results[0][2][1])] * 3
     assert_close(job.results[0][1], scripts.sharded(lambda **_: replicas(backend), tmp_path)[1])

@@ -12,7 +12,6 @@ from mirrored.compiler.check import check
 from mirrored.compiler.exchange import copies
 from mirrored.devices import links, memory
 from mirrored.devices.memory import budget_of
-from mirrored.runtime.storage import Deferred
 from tests.compiler.orders import run_in_random_order
 from tests.forms import force
 from tests.helpers import replicas
@@ -281,17 +280,6 @@ def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
         loaded = mirrored.load_model(tmp_path / "model.keras")
         assert on_host(model) + on_host(loaded) < state / 100
         assert loaded.train_on_batch(x, y) == model.train_on_batch(x, y)
-
-
-def test_large_weights_are_drawn_only_when_needed_and_as_they_would_have_been():
-    initializer = mirrored.initializers.GlorotUniform()
-    variable = mirrored.Variable(initializer, (1024, 512))
-    assert isinstance(variable.storage._value, Deferred)
-    wanted, initializer.scale = initializer((1024, 512)), 9.0
-    np.testing.assert_array_equal(variable, wanted)
-    x, attention = mirrored.Input((4, 512)), layers.MultiHeadAttention(8, 64, use_bias=False)
-    attention(x, x)
-    assert all(isinstance(weight.storage._value, Deferred) for weight in attention.weights)
 
 
 @pytest.mark.parametrize("option", ["shard_weights", "recompute"])

@@ -125,6 +125,7 @@ inline unsigned atomicInc(unsigned* at, unsigned last) { return exchange(at, *at
 
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 inline long long __double2ll_rn(double x) { return llrint(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
 inline float __int_as_float(int x) { return emulator::bits_as<float>(x); }

@@ -15,7 +15,7 @@ from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block
 from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support
 from mirrored.backends.cuda.driver import Event, Stream
-from mirrored.backends.cuda.executable import Executable, load_sources
+from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
@@ -91,6 +91,9 @@ class CudaBackend(Backend):
         if not program.basic_blocks:
             return load_part(program, blocks)
         return partial(_connect_and_run, executables, BranchingProgram(program, blocks, workspace, load_part))
+
+    def _run_now(self, program: Program, blocks: Blocks) -> None:
+        launch_plainly(program, blocks, self._queues)
 
     def write(self, replica: int, block: Block, array: Array) -> None:
         data = _bytes(np.ascontiguousarray(array))

@@ -29,6 +29,19 @@ def load_sources(context: Context, sources: Iterable[str], binaries: dict[str, b
         context.load_module(source, binaries[source])
 
 
+def launch_plainly(program: Program, blocks: Blocks, queues: Sequence[Stream]) -> None:
+    """Put a few kernels straight on the replicas' queues. They may need no library, scratch memory or waits."""
+
+    def address(buffer: Buffer) -> int:
+        return driver.address_on(queues[buffer.replica].context, blocks[buffer.replica, buffer.slot]) + buffer.offset
+
+    for stream_id, call in plan_calls(program, address, lambda _: None):
+        if isinstance(call, KernelLaunch):
+            queue = queues[stream_id.replica]
+            load_sources(queue.context, [call.source])
+            queue.launch(queue.context.kernel(call.source, call.name), call.grid, call.block, call.args, 0)
+
+
 class Executable:
     """`queues` are the replicas' own streams, on which their other work is ordered with this program."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import depthwise, generated, sorting
+from mirrored.backends.cuda import depthwise, generated, pcg, sorting
 from mirrored.backends.cuda.geometry import geometry_of
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
 from mirrored.compiler import fused_kernels
@@ -164,6 +164,7 @@ LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] =
     "matmul": plain_matmul,
     "max_abs": max_abs,
     "patches": patches,
+    "pcg_uniform": pcg.pcg_uniform,
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),

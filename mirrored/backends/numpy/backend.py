@@ -63,6 +63,11 @@ class NumpyBackend(Backend):
 
         return run
 
+    def _run_now(self, program: Program, blocks: Blocks) -> None:
+        with np.errstate(all="ignore"):
+            for instruction in program.instructions:
+                bind(instruction, program, blocks)()
+
     def write(self, replica: int, block: Block, array: Array) -> None:
         _dense(block, array.shape, array.dtype.name)[...] = array
 
