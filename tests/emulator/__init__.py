@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mirrored import config
 from mirrored.backends.cuda import generated, planning
-from mirrored.backends.cuda.launches import COUNTER_BYTES, pack
+from mirrored.backends.cuda.launches import COUNTER_BYTES, Target, pack
 from mirrored.compiler.program import ALIGNMENT, aligned
 
 COMPILER = shutil.which("g++")
@@ -52,7 +53,7 @@ class Emulator:
             return blocks[buffer.replica, home][offset + start : offset + stop]
 
         def launches(address):
-            work = planning._work(instruction, address, lambda _: None)
+            work = planning._work(instruction, address, lambda _: None, Target(self.capability, config.current().tf32))
             return work if isinstance(work, list) else list(generated.pointwise([work]))
 
         buffers = [buffer for buffer, _ in instruction.accesses()]

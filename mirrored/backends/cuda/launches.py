@@ -20,6 +20,13 @@ _SHARED_KIB = {(7, 0): 96, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, 
 Address = Callable[[Buffer], int]
 
 
+class Target(NamedTuple):
+    """The card that a launch is for, and whether products of float32 may round their operands to TF32."""
+
+    capability: tuple[int, int] = (9, 0)
+    tf32: bool = False
+
+
 class KernelLaunch(NamedTuple):
     source: str
     name: str

@@ -1,13 +1,13 @@
 """From a program's instructions to the calls that go on each stream."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mirrored.backends.cuda import generated, handwritten
+from mirrored.backends.cuda import generated, handwritten, targeted
 from mirrored.backends.cuda.codegen import Signature
-from mirrored.backends.cuda.launches import Address, KernelLaunch
+from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
 
@@ -42,8 +42,10 @@ StreamCall = KernelLaunch | LibraryCall | Memcpy | RecordEvent | WaitEvent | Fin
 Library = Callable[[Instruction], LibraryCall | None]
 
 
-def plan_calls(program: Program, address: Address, library: Library) -> Iterator[tuple[StreamId, StreamCall]]:
-    """Every RecordEvent comes before the WaitEvents for it."""
+def plan_calls(
+    program: Program, address: Address, library: Library, targets: Sequence[Target] = ()
+) -> Iterator[tuple[StreamId, StreamCall]]:
+    """Every RecordEvent comes before the WaitEvents for it. `targets` has the card of each replica."""
     awaited = {position for instruction in program.instructions for position in instruction.waits}
     groups: dict[StreamId, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
 
@@ -51,7 +53,8 @@ def plan_calls(program: Program, address: Address, library: Library) -> Iterator
         return [(stream_id, call) for call in groups.pop(stream_id).calls()] if stream_id in groups else []
 
     for position, instruction in enumerate(program.instructions):
-        stream_id, work = instruction.stream, _work(instruction, address, library)
+        stream_id = instruction.stream
+        work = _work(instruction, address, library, targets[stream_id.replica] if targets else Target())
         if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(instruction):
             yield from finish_group(stream_id)
         yield from ((stream_id, WaitEvent(other)) for other in instruction.waits)
@@ -65,14 +68,18 @@ def plan_calls(program: Program, address: Address, library: Library) -> Iterator
         yield from finish_group(stream_id)
 
 
-def _work(instruction: Instruction, address: Address, library: Library) -> list[StreamCall] | generated.Task:
+def _work(
+    instruction: Instruction, address: Address, library: Library, target: Target
+) -> list[StreamCall] | generated.Task:
     """The instruction's own calls, or a pointwise task, which may share a launch."""
     if instruction.op == "copy":
-        (source,), (target,) = instruction.inputs, instruction.outputs
-        copy = Memcpy(address(target), address(source), source.nbytes)
-        return [(HOST in (source.slot, target.slot) and handwritten.small_copy(*copy)) or copy]
+        (source,), (result,) = instruction.inputs, instruction.outputs
+        copy = Memcpy(address(result), address(source), source.nbytes)
+        return [(HOST in (source.slot, result.slot) and handwritten.small_copy(*copy)) or copy]
     if instruction.op != "fused":
         call = library(instruction)
+        if not call and instruction.op in targeted.LAUNCHERS:
+            return list(targeted.LAUNCHERS[instruction.op](instruction, address, target))
         return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
     work = handwritten.transposition(instruction, address) or generated.generate(instruction, address)
     return [work] if isinstance(work, KernelLaunch) else work
