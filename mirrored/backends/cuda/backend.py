@@ -13,7 +13,7 @@ import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
-from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support
+from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support, targeted
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
@@ -61,8 +61,10 @@ class CudaBackend(Backend):
         self._lock = threading.RLock()  # for the staging ring
 
     def has_kernel(self, node: Node) -> bool:
-        name = node.op.name
-        return name in handwritten.LAUNCHERS or all(libraries.has_kernel(device, node) for device in self.devices)
+        return node.op.name in handwritten.LAUNCHERS or all(
+            targeted.has_kernel(node, device.capability) or libraries.has_kernel(device, node)
+            for device in self.devices
+        )
 
     def room_for_data(self) -> int:
         copies = Counter(device.whole for device in set(self.devices))  # each slice of a card keeps its own

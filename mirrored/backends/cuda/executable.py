@@ -9,7 +9,7 @@ from mirrored.backends import spans
 from mirrored.backends.base import Blocks, Workspace
 from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc
 from mirrored.backends.cuda.driver import Context, Event, Stream
-from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch
+from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch, Target
 from mirrored.backends.cuda.memsets import replace_memsets
 from mirrored.backends.cuda.planning import LibraryCall, Memcpy, RecordEvent, StreamCall, WaitEvent, plan_calls
 from mirrored.backends.cuda.stopwatch import Stopwatch
@@ -50,7 +50,8 @@ class Executable:
         self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings, queues: Sequence[Stream]
     ) -> None:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
-        self._calls = list(plan_calls(program, self._address, self._library_call))
+        targets = [Target(queue.context.device.capability, settings.tf32) for queue in queues]
+        self._calls = list(plan_calls(program, self._address, self._library_call, targets))
         stream_ids = dict.fromkeys([StreamId(0), *(stream_id for stream_id, _ in self._calls)])
         self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
         self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}

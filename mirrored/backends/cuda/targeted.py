@@ -4,5 +4,12 @@ from collections.abc import Callable, Iterator
 
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import Instruction
+from mirrored.graph.tensor import Node
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address, Target], Iterator[KernelLaunch]]] = {}
+# For each of those: whether it can run a node on a card of some compute capability.
+_FITS: dict[str, Callable[[Node, tuple[int, int]], bool]] = {}
+
+
+def has_kernel(node: Node, capability: tuple[int, int]) -> bool:
+    return node.op.name in _FITS and _FITS[node.op.name](node, capability)
