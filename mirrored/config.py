@@ -29,6 +29,7 @@ class Settings:
     tf32: bool = True
     autotune: bool = True
     image_data_format: str = "channels_last"
+    is_thorough: bool = True  # not the user's: whether loading times and checks the libraries' kernels for new problems
 
 
 _settings = Settings()

@@ -103,7 +103,14 @@ def _kept_or_chosen(
         try:
             candidates = _candidates(library, context, instruction, tf32)
             choice = tuning.choose(
-                problem, candidates, addresses, stream, settings.autotune, must_match, lambda _: None
+                problem,
+                candidates,
+                addresses,
+                stream,
+                settings.autotune,
+                must_match,
+                lambda _: None,
+                settings.is_thorough,
             )
             if choice.is_makeshift:
                 return choice.kernel

@@ -58,16 +58,18 @@ def choose(
     autotune: bool,
     must_match: bool,
     agrees: Callable[[LibraryKernel], bool | None],
+    is_thorough: bool = True,
 ) -> Choice:
     """Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
 
     If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
+    Unless it `is_thorough`, a new problem gets the library's first choice, which is neither timed nor checked.
     """
     device = stream.context.device
     key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
-    preferred = _fastest_known(key, _Trials(candidates, addresses, stream)) if autotune else []
+    preferred = _fastest_known(key, _Trials(candidates, addresses, stream), is_thorough) if autotune else []
     order = dict.fromkeys([*preferred, *range(candidates.total)])
-    trials = _Trials(candidates.checked(key, agrees), addresses, stream)
+    trials = _Trials(candidates.checked(key, agrees if is_thorough else lambda _: None), addresses, stream)
     best = next(trials.of(order, repeats=0), None)
     if best and not (must_match and trials.failures):
         return Choice(best.kernel, bool(trials.failures))
@@ -105,13 +107,16 @@ class _Trials:
                 yield trial
 
 
-def _fastest_known(key: str, trials: _Trials) -> list[int]:
+def _fastest_known(key: str, trials: _Trials, is_thorough: bool) -> list[int]:
     """Its number, which is kept on disk so that reruns, and all cards of one model, use the same kernel.
 
     With no cache there is none, since only the library's own choice would repeat.
     """
-    if cache.load("choices", key) is None and (best := _fastest(trials)):
-        cache.store("choices", key, b"%d" % best.number)
+    if cache.load("choices", key) is None:
+        if not is_thorough:  # this is kept too, since a resumed run meets its shapes in another order
+            cache.store("choices", key, b"0")
+        elif best := _fastest(trials):
+            cache.store("choices", key, b"%d" % best.number)
     known = cache.load("choices", key)
     return [int(known)] if known and int(known) < trials.candidates.total else []
 
