@@ -27,6 +27,10 @@ class Source:
         given: Any = unpack_x_y_sample_weight(adapter._inputs) if self.is_arrays else (_Batches(adapter), None, None)
         self.x, self.y, self.sample_weight = given
 
+    def limit_in_groups(self, size: int) -> int | None:
+        """Keras ends an epoch only after a whole group of `steps_per_execution` batches."""
+        return self.limit and -(-self.limit // size) * size
+
     def first_batch(self) -> Any:
         """Its shapes and dtypes, for Keras to build a model from."""
         if self.is_arrays:
@@ -47,7 +51,6 @@ class Source:
 
 
 def _step_limit(wanted: int | None, available: int | None) -> int | None:
-    """Our loop would repeat the data to fill the steps, where Keras ends the epoch."""
     if wanted and available and wanted > available:
         warnings.warn(
             f"Your input ran out of data: it has {available} batches, but {wanted} steps were asked for.", stacklevel=4

@@ -56,11 +56,11 @@ class Runner(Trainer):
         optimizer = self._model.optimizer
         if not isinstance(optimizer, LossScaleOptimizer):
             return self._model.train_step(data)
-        if type(optimizer).check_finite is LossScaleOptimizer.check_finite:  # Keras's takes kernels for each gradient
-            optimizer.check_finite = lambda gradients: all_finite([g for g in gradients if g is not None])
-        logs = self._model.train_step(data)
-        self._survive_overflow()
-        return logs
+        optimizer.check_finite = partial(self._check_for_overflow, optimizer)
+        try:
+            return self._model.train_step(data)
+        finally:
+            del optimizer.check_finite
 
     def test_step(self, data: Any) -> Any:
         return self._model.test_step(data)

@@ -148,7 +148,7 @@ class Trainer(BaseTrainer):
             shuffle=shuffle,
             sample_weight=source.sample_weight,
             initial_epoch=self._initial_epoch or initial_epoch,
-            steps_per_epoch=source.limit,
+            steps_per_epoch=source.limit_in_groups(self.steps_per_execution),
             validation_steps=validation_steps,
             validation_batch_size=validation_batch_size,
             validation_freq=validation_freq,

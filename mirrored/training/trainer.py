@@ -33,6 +33,7 @@ class Trainer(Trainable):
 
     history: History | None = None
     stop_training = stop_evaluating = stop_predicting = False
+    _ends_epoch_with_data = False  # or else repeats the data to fill `steps_per_epoch`
     _programs: ModelPrograms | None = None
     _spare_programs: ModelPrograms | None = None  # for predictions while another thread runs the model
 

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from mirrored import tree
@@ -32,6 +32,7 @@ class Batch(NamedTuple):
 
 
 Batches = Generator[Batch, None, None]
+Epochs = Generator[Iterator[Batch], None, None]
 Uploads = list[Callable[[], None]]  # a function to finish each one that is under way
 
 
@@ -73,6 +74,23 @@ class Feed(ABC):
                 self.is_spent = True
                 return
             start = 0
+
+    def epochs_across_passes(self, seed: int | None, steps: int, first: int, start: int) -> Epochs:
+        """Epochs of so many `steps` each, from batch `start` of epoch `first` on."""
+        with closing(self.endless(seed, first * steps + start)) as endless:
+            yield islice(endless, steps - start)
+            while True:
+                yield islice(endless, steps)
+
+    def epochs_within_passes(self, seed: int | None, steps: int, first: int) -> Epochs:
+        """As in Keras, an epoch is cut short where a pass ends. They run out if the data cannot be read again."""
+        for number in count(first):
+            batch = None
+            with closing(self.batches(seed, number)) as batches:
+                for batch in batches:
+                    yield chain([batch], islice(batches, steps - 1))
+            if batch is None:
+                return
 
     def catch_up(self, passes: int, batches: int, endless: bool) -> None:  # noqa: B027
         """Bring a source that has a state of its own to where so many whole `passes`, and `batches` in all, left it."""

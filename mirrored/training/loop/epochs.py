@@ -103,14 +103,18 @@ def train(
     model, feed, start = poller.programs.model, poller.feed, recovery.start
     after_step = SlowdownCheck(poller).after(recovery.after_step)
     lockstep.settle(feed.backend.group, model)
-    with closing(feed.endless(start.seed, start.epoch * (steps_per_epoch or 0) + start.step)) as endless:
+    with closing(
+        feed.epochs_within_passes(start.seed, steps_per_epoch or 0, start.epoch)
+        if model._ends_epoch_with_data
+        else feed.epochs_across_passes(start.seed, steps_per_epoch or 0, start.epoch, start.step)
+    ) as schedule:
         for epoch in range(start.epoch, epochs):
             if model.stop_training or poller.ended:
                 break
             first = start.step if epoch == start.epoch else 0
             hooks.on_epoch_begin(epoch)
             with (
-                nullcontext(islice(endless, steps_per_epoch - first))
+                nullcontext(next(schedule, iter(())))
                 if steps_per_epoch
                 else closing(feed.batches(start.seed, epoch, first))
             ) as batches:

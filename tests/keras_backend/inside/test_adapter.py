@@ -68,6 +68,15 @@ def test_callbacks_see_groups_of_batches(data):
     assert seen[-1][1] == pytest.approx(history["loss"][0])
 
 
+@pytest.mark.parametrize(("group", "steps"), [(1, [3, 1, 3]), (2, [4, 4, 4])])
+def test_an_epoch_ends_where_the_data_do(data, group, steps):
+    model, ends = linear(), [0]
+    model.steps_per_execution = group
+    hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(int(model.optimizer.iterations)))
+    model.fit(*data, batch_size=3, epochs=3, steps_per_epoch=3, callbacks=[hook], verbose=0)
+    assert np.diff(ends).tolist() == steps
+
+
 def test_keras_backups_resume(data, tmp_path):
     def interrupt(epoch, logs):
         if epoch == 2:
