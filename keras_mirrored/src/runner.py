@@ -1,11 +1,14 @@
 """A Keras model, as our training loop sees models."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
+from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored.graph.reductions import all_finite
+from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import active_trace
 from mirrored.training.trainer import Trainer
 
@@ -21,6 +24,7 @@ class Runner(Trainer):
     """It has no layers of its own: its steps, weights and metrics are those of the Keras model."""
 
     generate_function: Any = None
+    _ends_epoch_with_data = True
     stop_training = _flag("stop_training")
     stop_evaluating = _flag("stop_evaluating")
     stop_predicting = _flag("stop_predicting")
@@ -68,14 +72,13 @@ class Runner(Trainer):
     def predict_step(self, data: Any) -> Any:
         return self._model.predict_step(data)
 
-    def _survive_overflow(self) -> None:
-        """Keras's optimizer skips the update, but keeps moving statistics that overflowed. Put those back.
-
-        Looking for overflow also tells the loop that a loss which is not finite is no fault.
-        """
+    def _check_for_overflow(self, optimizer: Any, gradients: list[Any]) -> Tensor:
+        """Keras's own check takes kernels for each gradient, and a step that it skips still moves the statistics."""
         trace = active_trace()
-        storages = [w.storage for w in self._model.non_trainable_weights if len(trace.versions.get(w.storage, ())) > 1]
-        scale = self._model.optimizer.dynamic_scale.value
-        finite = all_finite([scale, *map(trace.read, storages)])
-        for storage in storages:
+        moved = [w.storage for w in self._model.non_trainable_weights if len(trace.versions.get(w.storage, ())) > 1]
+        finite = all_finite([*(convert_to_tensor(g) for g in gradients if g is not None), *map(trace.read, moved)])
+        if type(optimizer).check_finite is not LossScaleOptimizer.check_finite:
+            finite &= type(optimizer).check_finite(optimizer, gradients)
+        for storage in moved:
             trace.undo_unless(finite, storage, trace.versions[storage][0])
+        return finite

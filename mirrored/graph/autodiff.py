@@ -22,15 +22,16 @@ def differentiate(
 
     Returns a gradient for each of the `sources` that the seeded tensors depend on.
     """
+    seeded = [(y, seed) for y, seed in seeds if seed is not None]
+    nodes = active_trace().to_differentiate(nodes, [y for y, _ in seeded], sources)
     varying = downstream(nodes, sources)
     totals: dict[Tensor, Tensor] = {}
 
     def add(x: Tensor, gradient: Tensor) -> None:
         totals[x] = totals[x] + gradient if x in totals else gradient
 
-    for y, seed in seeds:
-        if seed is not None:
-            add(y, seed)
+    for y, seed in seeded:
+        add(y, seed)
     for node in reversed(nodes):
         if not any(output in totals for output in node.outputs) or not _passes_gradient(node, varying):
             continue

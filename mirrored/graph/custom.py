@@ -24,6 +24,14 @@ def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rul
     return trace.record(CUSTOM_GRADIENT, [*outputs, *inputs], count=len(outputs), rule=rule).outputs
 
 
+def labelled(name: str, results: Sequence[Tensor], x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """`results`, with a note for the compiler that they are the "softmax" or the "moments" of `x`."""
+    trace = current_trace()
+    if trace is None or not trace.recognizes or trace.is_constant(x):
+        return tuple(results)
+    return trace.record(LABEL, [*results, x], count=len(results), name=name, axes=axes).outputs
+
+
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
     """Consecutive slices. Their gradient is one concatenation, not a sum of padded copies."""
     axis = axis_of(axis, x.ndim)
@@ -58,3 +66,4 @@ STOP_GRADIENT = Primitive(
 )
 # Its other operands are the tensors that `rule` gives gradients for.
 CUSTOM_GRADIENT = gradient_override("custom_gradient", _apply_rule)
+LABEL = gradient_override("label", lambda node, gradients, wanted: [*gradients, None])

@@ -53,12 +53,21 @@ class Trace:
 
     is_eager: ClassVar[bool] = False  # whether its tensors have values, so that loops and branches run in Python
     is_immediate: ClassVar[bool] = False  # whether it also is no step, so that its effects need no commit
+    recognizes: ClassVar[bool] = (
+        False  # whether it looks for patterns such as attention, to compute them in its own way
+    )
 
     def nested(self) -> "Trace":
         """One for a body, which may use this trace's tensors."""
         inner = Trace(differentiated=self.differentiated, keeps_apart=self.keeps_apart, notes=self.notes, outer=self)
         inner.watched = dict(self.watched)
         return inner
+
+    def to_differentiate(
+        self, nodes: Sequence[Node], targets: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> Sequence[Node]:
+        """These nodes, or others that give the targets the same gradients for the sources, at less cost."""
+        return nodes
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether what follows from it may be computed while tracing."""

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 from mirrored.graph import normalization
-from mirrored.graph.custom import stop_gradient, with_gradient
+from mirrored.graph.custom import labelled, stop_gradient, with_gradient
 from mirrored.graph.elementwise import apply, where
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import Axes, reduce
@@ -58,8 +58,9 @@ def sigmoid(x: Any) -> Tensor:
 def softmax(x: Any, axis: Axes = -1) -> Tensor:
     """exp(x) / sum(exp(x)), along `axis`."""
     x = to_tensor(x)
-    y = rounded_like(normalization.softmax(x, axis), x)
-    if axes_of(axis, x.ndim) == (x.ndim - 1,):
+    axes = axes_of(axis, x.ndim)
+    y = rounded_like(labelled("softmax", [normalization.softmax(x, axes)], x, axes)[0], x)
+    if axes == (x.ndim - 1,):
         y.logits = ("softmax", x)
     return y
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from mirrored import config
 from mirrored.graph import attention, dtypes, normalization
+from mirrored.graph.attention_masks import separated
 from mirrored.graph.elementwise import promote
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import Axes, mean, reduce
@@ -96,6 +97,13 @@ def dot_product_attention(
     The fused kernel is used wherever it can be, whatever `flash_attention` says. In a compiled step, memory is linear
     in the length either way.
     """
+    return attend(query, key, value, bias, mask, scale, is_causal, soft_cap=attn_logits_soft_cap)
+
+
+def attend(
+    query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: float | None, is_causal: bool, **options: Any
+) -> Tensor:
+    """`dot_product_attention`, with any of the other options that the primitive has."""
     q, k, v = promote(query, key, value, at_least="float32")
     alike = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
     if not alike or (len(q), q.shape[3]) != (len(k), k.shape[3]) or q.shape[2] % k.shape[2]:
@@ -104,11 +112,14 @@ def dot_product_attention(
             f"but got shapes {q.shape}, {k.shape} and {v.shape}."
         )
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
-    masks = () if mask is None else (_with_four_axes(cast(mask, "bool")),)
+    masks: tuple[Tensor, ...] = ()
+    if mask is not None:
+        masks, hides_future = separated(_with_four_axes(cast(mask, "bool")), q.shape[1], k.shape[1])
+        is_causal = is_causal or hides_future
     if bias is not None:
         is_float = isinstance(bias, Tensor) and dtypes.is_float(bias.dtype)  # then a block casts only its own part
         bias = _with_four_axes(bias if is_float else cast(bias, dtypes.widened(q.dtype)))
-    return attention.attention(q, k, v, scale, is_causal, masks=masks, bias=bias, soft_cap=attn_logits_soft_cap)
+    return attention.attention(q, k, v, scale, is_causal, masks=masks, bias=bias, **options)
 
 
 def _with_four_axes(x: Tensor) -> Tensor:

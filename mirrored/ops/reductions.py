@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mirrored.graph import dtypes, normalization, reductions, shapes
-from mirrored.graph.custom import stop_gradient
-from mirrored.graph.elementwise import apply, where
+from mirrored.graph.custom import labelled, stop_gradient
+from mirrored.graph.elementwise import BROADCAST, apply, broadcast, where
 from mirrored.graph.normalization import widen
 from mirrored.graph.operators import METHODS
 from mirrored.graph.reductions import Axes, reduce
@@ -90,7 +90,8 @@ def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = Fal
     """The mean and the biased variance. They are of the global batch, whatever `synchronized` says."""
     x = to_tensor(x)
     exact = x if dtypes.is_float(x.dtype) else widen_exactly(x)
-    average, variance = (cast(y, widen(x).dtype) for y in normalization.moments(exact, axes))
+    both = labelled("moments", normalization.moments(exact, axes), exact, shapes.axes_of(axes, x.ndim))
+    average, variance = (cast(y, widen(x).dtype) for y in both)
     if x.dtype == "float16":  # as in Keras, so that normalizing by it stays finite
         variance = apply("minimum", variance, float(np.finfo(np.float16).max))
     return _finished(average, x, axes, keepdims), _finished(variance, x, axes, keepdims)
@@ -155,6 +156,12 @@ def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     return _first_extreme("min", to_tensor(x), axis, keepdims)
 
 
+def _known_integer(x: Tensor) -> int | None:
+    """The one value of all its elements, if a trace has filled it with an integer."""
+    filler = x.node.inputs[0] if x.node and x.node.op is BROADCAST and not dtypes.is_float(x.dtype) else x
+    return int(filler) if filler is not x and filler.data is not None and filler.size == 1 else None
+
+
 def _running(op: str, identity: int, x: Any, axis: int | None, dtype: Any) -> Tensor:
     """Each round joins every element with the one `reach` places before it, and doubles the reach."""
     x = to_tensor(x) if dtype is None else cast(x, dtype)
@@ -162,6 +169,8 @@ def _running(op: str, identity: int, x: Any, axis: int | None, dtype: Any) -> Te
         x, axis = shapes.reshape(x, [-1]), 0
     axis = shapes.axis_of(axis, x.ndim)
     result, length = cast(x, dtypes.accumulator(x.dtype)), x.shape[axis]
+    if op == "add" and (step := _known_integer(x)) is not None:  # as when Keras numbers the rows of a causal mask
+        return broadcast((cast(positions(length, axis, x.ndim), result.dtype) + 1) * step, x.shape)
     for reach in 2 ** np.arange((length - 1).bit_length() if length else 0):
         earlier = shapes.slice_axis(result, axis, range(length - reach))
         places = [range(reach if a == axis else 0, size) for a, size in enumerate(x.shape)]

@@ -15,6 +15,7 @@ from mirrored.backends.base import NoKernelError, Workspace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import finish
 from mirrored.compiler.program import Program
+from mirrored.compiler.recognition.trace import RecognizingTrace
 from mirrored.devices import links
 from mirrored.devices.device import Device, Placement
 from mirrored.devices.interconnect import Topology
@@ -189,15 +190,16 @@ class Function:
         topology, batch = topology or links.usable(self.placement), next(map(len, self._batches(specs)), 1)
         keeps_apart = not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1
         trace, returned, graph = with_unrolling_fallback(
-            lambda: Trace(keeps_apart=keeps_apart), partial(self._trace, specs)
+            lambda: RecognizingTrace(keeps_apart=keeps_apart), partial(self._trace, specs)
         )
         return Traced(trace, graph, returned, batch, topology, self.placement, self.backend.has_kernel)
 
-    def _trace(self, specs: Any, trace: Trace) -> tuple[Trace, Any, Graph]:
+    def _trace(self, specs: Any, trace: RecognizingTrace) -> tuple[Trace, Any, Graph]:
         inputs = [trace.placeholder(spec.shape, spec.dtype) for spec in tree.flatten(specs)]
         with tracing(trace):
             returned = self._body(tree.pack_like(specs, inputs))
             returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
             self.faults.guard(trace)
             outputs = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
-            return trace, returned, replace(as_graph(trace, inputs, outputs), whole_inputs=self.whole_inputs)
+            graph = trace.finished(as_graph(trace, inputs, outputs))
+        return trace, returned, replace(graph, whole_inputs=self.whole_inputs)

@@ -11,10 +11,11 @@ import mirrored
 from mirrored import GradientTape, layers, ops
 from mirrored.backends import spans
 from mirrored.compiler.check import UnsafeProgramError, check
-from mirrored.compiler.control import chunking, optimize
+from mirrored.compiler.control import chunking
 from mirrored.compiler.program import with_repeats
 from mirrored.devices import links
 from mirrored.devices.device import Placement
+from mirrored.graph.control import switch
 from mirrored.graph.tensor import Tensor
 from mirrored.runtime.function import Function
 from tests.compiler.orders import run_in_random_order
@@ -233,8 +234,8 @@ def random_step(seed, w, plain):
 def test_random_loops_and_branches_do_what_python_would(seed, backend, monkeypatch):
     monkeypatch.setattr(chunking, "_MOST_STEPS", 1 + seed % 3)
     if seed % 2:
-        monkeypatch.setattr(optimize, "_CHEAP_ELEMENTS", 0)
-        monkeypatch.setattr(optimize, "_CHEAP_OPS_PER_RESULT", 0)
+        monkeypatch.setattr(switch, "_CHEAP_ELEMENTS", 0)
+        monkeypatch.setattr(switch, "_CHEAP_OPS_PER_RESULT", 0)
     rng, rows, count = np.random.default_rng(seed), [2, 5, 32, 64][seed % 4], [3, 2, 1, 2, 3][seed % 5]
     w, arrays = mirrored.Variable(rng.normal(size=(3, 3)) / 2, dtype="float64"), tuple(rng.normal(size=(2, rows, 3)))
     expected = compiled(random_step(seed, w, plain=True), *arrays)

@@ -3,15 +3,15 @@ import pytest
 
 import mirrored
 from mirrored import GradientTape, Variable, layers, ops
-from mirrored.compiler.control import optimize
+from mirrored.graph.control import switch
 from tests.helpers import compiled, replicas
 
 
 @pytest.fixture(params=["chosen by the host", "selected on the device"])
 def _either_way(request, monkeypatch):
     if request.param == "chosen by the host":
-        monkeypatch.setattr(optimize, "_CHEAP_ELEMENTS", 0)
-        monkeypatch.setattr(optimize, "_CHEAP_OPS_PER_RESULT", 0)
+        monkeypatch.setattr(switch, "_CHEAP_ELEMENTS", 0)
+        monkeypatch.setattr(switch, "_CHEAP_OPS_PER_RESULT", 0)
 
 
 @pytest.mark.usefixtures("_either_way")

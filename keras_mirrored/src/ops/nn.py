@@ -3,10 +3,14 @@
 from typing import Any
 
 from keras_mirrored.src.ops.decoding import ctc_decode as ctc_decode
-from keras_mirrored.src.ops.promotion import adapt_all, adapted, creating, floating, same
+from keras_mirrored.src.ops.promotion import adapt_all, creating, floating, joint_dtype
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored import ops
+from mirrored.graph import dtypes
+from mirrored.graph.elementwise import CAST
+from mirrored.graph.shapes import RESHAPE
 from mirrored.graph.tensor import Tensor
+from mirrored.ops.normalization import attend
 
 globals().update(
     adapt_all("relu relu6 moments batch_normalization layer_normalization rms_normalization"),
@@ -16,11 +20,24 @@ globals().update(
     **adapt_all("adaptive_average_pool adaptive_max_pool average_pool max_pool"),
     **adapt_all("depth_to_space fold space_to_depth unfold"),
     **adapt_all("conv conv_transpose depthwise_conv separable_conv", 2),
-    **adapt_all("binary_crossentropy categorical_crossentropy sparse_categorical_crossentropy ctc_loss", 2),
+    **adapt_all("binary_crossentropy categorical_crossentropy ctc_loss", 2),
 )
 
 one_hot = creating(ops.one_hot)
 multi_hot = creating(ops.multi_hot)
+
+
+def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Tensor:
+    labels = _as_given(convert_to_tensor(target))
+    return ops.sparse_categorical_crossentropy(labels, convert_to_tensor(output), from_logits, axis)
+
+
+def _as_given(labels: Tensor) -> Tensor:
+    """Keras's losses cast their labels to floats. The integers spare a step two kernels."""
+    x = labels
+    while x.node and x.node.op in (CAST, RESHAPE) and dtypes.is_float(x.dtype):
+        x = x.node.inputs[0]
+    return labels if dtypes.is_float(x.dtype) else ops.reshape(x, labels.shape)
 
 
 def dot_product_attention(
@@ -31,18 +48,13 @@ def dot_product_attention(
     mask: Any = None,
     scale: float | None = None,
     is_causal: bool = False,
-    **options: Any,
+    flash_attention: bool | None = None,
+    attn_logits_soft_cap: float | None = None,
 ) -> Tensor:
     """As on JAX, a query that may see no key gets the mean of the values, where our own op gives zeros."""
-    result = adapted(ops.dot_product_attention, 3, same)(query, key, value, bias, mask, scale, is_causal, **options)
-    if mask is None:
-        return result
-    visible = ops.cast(mask, "bool")
-    if is_causal:
-        visible &= ops.tri(result.shape[1], ops.shape(key)[1], dtype="bool")
-    sees_any = ops.any(ops.reshape(visible, (1,) * (4 - visible.ndim) + visible.shape), -1, keepdims=True)
-    means = ops.mean(ops.cast(value, result.dtype), 1, keepdims=True)
-    return ops.where(ops.swapaxes(sees_any, 1, 2), result, ops.repeat(means, result.shape[2] // means.shape[2], 2))
+    q, k, v = map(convert_to_tensor, (query, key, value))
+    options = {"soft_cap": attn_logits_soft_cap, "blind_looks_everywhere": True}
+    return ops.cast(attend(q, k, v, bias, mask, scale, is_causal, **options), joint_dtype(q, k, v))
 
 
 def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:

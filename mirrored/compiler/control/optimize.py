@@ -10,16 +10,12 @@ from mirrored.compiler.control.pruning import pruned
 from mirrored.compiler.decomposition import traced_nodes
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.simplify import simplify
-from mirrored.graph.control.switch import SWITCH, select_among_all
-from mirrored.graph.primitive import Kind
+from mirrored.graph.control.switch import SWITCH, is_cheap, select_among_all
 from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Tensor
 
 # A rule gets a node and what makes each tensor around it. It records another way to the node's results, or declines.
 _Rule = Callable[[Node, dict[Tensor, Node]], Sequence[Tensor] | None]
-
-_CHEAP_ELEMENTS = 1 << 20  # a GPU computes so many in less time than the host takes to choose a branch
-_CHEAP_OPS_PER_RESULT = 16  # and so much arithmetic hides behind the writing of a result
 
 
 def optimize_control_flow(graph: Graph) -> Graph:
@@ -54,12 +50,6 @@ def _rewritten(nodes: Sequence[Node], rule: _Rule) -> list[Node]:
 
 
 def _select_if_cheap(node: Node, makers: dict[Tensor, Node]) -> Sequence[Tensor] | None:
-    """If-conversion: a real branch waits for the host, which can cost more than running all the branches."""
-    if node.op is not SWITCH:
-        return None
-    work = [each for body in node.attrs["bodies"] for each in body.nodes if not each.op.is_view]
-    if not all(each.op.is_fusible or each.op.kind is Kind.LIGHT for each in work):
-        return None
-    elements = sum(max(x.size for x in (*each.inputs, *each.outputs)) for each in work)
-    is_cheap = elements <= max(_CHEAP_ELEMENTS, _CHEAP_OPS_PER_RESULT * sum(y.size for y in node.outputs))
-    return select_among_all(*node.inputs, **node.attrs) if is_cheap else None
+    return (
+        select_among_all(*node.inputs, **node.attrs) if node.op is SWITCH and is_cheap(node.attrs["bodies"]) else None
+    )

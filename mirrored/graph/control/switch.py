@@ -13,6 +13,9 @@ from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import active_trace, tracing
 
+_CHEAP_ELEMENTS = 1 << 20  # a GPU computes so many in less time than the host takes to choose a branch
+_CHEAP_OPS_PER_RESULT = 16  # and so much arithmetic hides behind the writing of a result
+
 
 def switch(index: Tensor, branches: Sequence[Callable[[], Sequence[Tensor]]]) -> list[Tensor]:
     """The results of `branches[index]()`, for an int32 scalar in range. All must give the same shapes."""
@@ -34,7 +37,11 @@ def record_switch(index: Tensor, bodies: Sequence[Body]) -> list[Tensor]:
         Subgraph([_unused(index), *(own.get(key, _unused(x)) for key, x in operands.items())], body.trace.nodes, ys)
         for body, own, ys in zip(bodies, captures, results, strict=True)
     )
-    outputs = active_trace().record(SWITCH, [index, *operands.values()], bodies=subgraphs).outputs
+    # No gradient passes through an assignment. With `where`, the check for NaN can see an optimizer's formulas.
+    if not bodies[0].results and is_cheap(subgraphs):
+        outputs: Sequence[Tensor] = select_among_all(index, *operands.values(), bodies=subgraphs)
+    else:
+        outputs = active_trace().record(SWITCH, [index, *operands.values()], bodies=subgraphs).outputs
     chosen, values, checks = in_groups(outputs, len(bodies[0].results), len(storages))
     apply_effects(bodies, dict(zip(storages, values, strict=True)), checks)
     return chosen
@@ -56,6 +63,15 @@ def _checks(taken: Body, bodies: Sequence[Body]) -> list[Tensor]:
 
 def _unused(operand: Tensor) -> Tensor:
     return Tensor(operand.shape, operand.dtype)
+
+
+def is_cheap(bodies: Sequence[Subgraph]) -> bool:
+    """Whether to run all the branches costs less than a real branch, which waits for the host."""
+    work = [node for body in bodies for node in body.nodes if not node.op.is_view and node.op.kind is not Kind.ALIAS]
+    if not all(node.op.is_fusible or node.op.kind is Kind.LIGHT for node in work):
+        return False
+    elements = sum(max(x.size for x in (*node.inputs, *node.outputs)) for node in work)
+    return elements <= max(_CHEAP_ELEMENTS, _CHEAP_OPS_PER_RESULT * sum(y.size for y in bodies[0].results))
 
 
 def select_among_all(*operands: Tensor, bodies: Sequence[Subgraph]) -> list[Tensor]:

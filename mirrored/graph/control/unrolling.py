@@ -17,6 +17,7 @@ from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import IS_DISCARDED, Trace, current_trace
 
 Result = TypeVar("Result")
+AnyTrace = TypeVar("AnyTrace", bound=Trace)
 
 _MOST_PEELED_STEPS = 3
 
@@ -25,7 +26,7 @@ class NeedsUnrollingError(Exception):
     """A user's function cannot be traced once for all its calls."""
 
 
-def with_unrolling_fallback(new_trace: Callable[[], Trace], run: Callable[[Trace], Result]) -> Result:
+def with_unrolling_fallback(new_trace: Callable[[], AnyTrace], run: Callable[[AnyTrace], Result]) -> Result:
     """`run(new_trace())`. If that fails after a user's function became a subgraph, once more with none of those."""
     trace = new_trace()
     trace.notes[_UNROLLS] = False

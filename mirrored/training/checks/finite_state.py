@@ -85,7 +85,9 @@ def _all_finite(trace: Trace, candidates: dict[VariableStorage, _Candidates]) ->
             groups[conditions].append(
                 x if storage in trace.accumulators else where(x == trace.versions[storage][0], 0, x)
             )
-    return (_under(conditions, all_finite(tensors)) for conditions, tensors in groups.items())
+    for conditions, tensors in groups.items():  # a scalar's test fuses with its neighbours
+        scalars = [apply("isfinite", x) for x in tensors if not x.ndim]
+        yield _under(conditions, _all([*scalars, all_finite([x for x in tensors if x.ndim])]))
 
 
 def _all(flags: list[Tensor]) -> Tensor:

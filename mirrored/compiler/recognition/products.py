@@ -1,0 +1,113 @@
+"""Products of one input with several weights, such as query, key and value, as one wide product.
+
+That fills a GPU better, and the input's gradient is one product in place of a sum of several.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from mirrored.compiler.recognition.patterns import Forward, Replacements, is_float_cast, other_operand
+from mirrored.graph.custom import split
+from mirrored.graph.elementwise import ADD, CAST, RELU
+from mirrored.graph.matmul import MATMUL, stacked_matmul
+from mirrored.graph.shapes import RESHAPE, concatenate, replaced, reshape
+from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.trace import active_trace, scoped
+
+_ALIGNMENT = 8  # of each part's width, so that kernels can read it in whole vectors
+_SMALL_BYTES = 1 << 18  # weights that are joined in less time than a launch takes
+
+
+class _Projection(NamedTuple):
+    """`result` is the product, plus any bias, in some shape."""
+
+    product: Node
+    variable: Tensor
+    bias: Tensor | None
+    result: Tensor
+
+
+def merge_products(forward: Forward) -> Replacements:
+    found: Replacements = {}
+    for run in _runs(forward):
+        (rows, _), weights = run[0].product.output.shape, [each.product.inputs[1] for each in run]
+        # Each step joins the weights anew, which pays only if they are no larger than the input.
+        pays = sum(w.shape[1] for w in weights) <= rows or sum(w.nbytes for w in weights) <= _SMALL_BYTES
+        if pays and len({each.variable for each in run}) == len(run) and (axis := _axis_to_join(run)) is not None:
+            with scoped(run[0].result.scope):
+                found |= zip((each.result for each in run), _merged(run, axis), strict=True)
+    return found
+
+
+def _merged(run: list[_Projection], axis: int) -> tuple[Tensor, ...]:
+    first = run[0]
+    y = stacked_matmul(first.product.inputs[0], concatenate([each.product.inputs[1] for each in run], 1))
+    if biases := [reshape(each.bias, (-1,)) for each in run if each.bias is not None]:
+        y += concatenate(biases, 0)
+    sizes = [each.result.shape[axis] for each in run]
+    return split(reshape(y, replaced(first.result.shape, axis, sum(sizes))), sizes, axis)
+
+
+def _runs(forward: Forward) -> Iterator[list[_Projection]]:
+    """Only neighbours merge: to compute a product early would hold its memory, and hold up its gradient."""
+    variables = {values[0] for values in active_trace().versions.values()}
+    heavy = [node for node in forward.nodes if node.op.is_heavy]
+    for _, nodes in groupby(heavy, lambda node: _input_of(forward, node) if node.op is MATMUL else node):
+        if len(products := list(nodes)) > 1:
+            projections = filter(None, (_projection(forward, product, variables) for product in products))
+            runs = (list(run) for _, run in groupby(projections, lambda each: _kind(forward, each)))
+            yield from (run for run in runs if len(run) > 1)
+
+
+def _input_of(forward: Forward, product: Node) -> Hashable:
+    """Equal for products of the same values, though each layer reshapes and casts them for itself."""
+    x, passed = product.inputs[0], set()
+    while (node := forward.maker(x, RESHAPE, CAST)) and (node.op is RESHAPE or is_float_cast(node)):
+        passed.add(x.dtype)
+        x = node.inputs[0]
+    return id(x), frozenset(passed - {x.dtype}), product.inputs[0].shape, product.output.dtype
+
+
+def _kind(forward: Forward, projection: _Projection) -> Hashable:
+    """A frozen or unused weight must not get a gradient along with the others."""
+    is_trained = projection.product.inputs[1] in forward.varying
+    return is_trained, projection.result in forward.reached, projection.bias is None
+
+
+def _projection(forward: Forward, product: Node, variables: set[Tensor]) -> _Projection | None:
+    (x, weight), y, bias = product.inputs, product.output, None
+    is_plain = x.ndim == 2 and not any(product.attrs["flip"]) and x.dtype == y.dtype and forward.maker(y, MATMUL)
+    if not is_plain or not y.size or y.shape[1] % _ALIGNMENT or _origin(weight) not in variables:
+        return None
+    while node := forward.only_use(y, RESHAPE, ADD):
+        if node.op is ADD:
+            if bias is not None or not _is_bias(other := other_operand(node, y), y, weight.shape[1], variables):
+                break
+            bias = other
+        y = node.output
+    # A product would do a ReLU itself, and the next product cannot read a part of a tensor.
+    is_read_in_place = not any(use.op in (RELU, MATMUL) for use in forward.uses[y])
+    return _Projection(product, _origin(weight), bias, y) if is_read_in_place else None
+
+
+def _is_bias(x: Tensor, y: Tensor, columns: int, variables: set[Tensor]) -> bool:
+    shape = x.shape[next((axis for axis, size in enumerate(x.shape) if size != 1), 0) :]
+    return x.size == columns and x.ndim <= y.ndim and shape == y.shape[-len(shape) :] and _origin(x) in variables
+
+
+def _origin(x: Tensor) -> Tensor:
+    while x.node and (x.node.op.rearranges or x.node.op is CAST):
+        x = x.node.inputs[0]
+    return x
+
+
+def _axis_to_join(run: list[_Projection]) -> int | None:
+    """The first axis after the rows, if the results differ along no other."""
+    rows, shape = len(run[0].product.output), run[0].result.shape
+    for axis in range(len(shape)):
+        alike = all(replaced(each.result.shape, axis, 0) == replaced(shape, axis, 0) for each in run)
+        if alike and math.prod(shape[:axis]) == rows and all(each.result.ndim == len(shape) for each in run):
+            return axis
+    return None
