@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mirrored.compiler.layouts import Layout, Partial, Sharded
-from mirrored.compiler.primitives import ALL_REDUCE, RETURN, STORE
+from mirrored.compiler.primitives import ALL_REDUCE, SINKS, STORE
 from mirrored.compiler.program import Slot
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.primitive import Primitive
@@ -37,7 +37,7 @@ class Graph:
         needed: set[Tensor] = set()
         live = []
         for node in reversed(nodes):
-            if node.op is STORE or node.op is RETURN or not needed.isdisjoint(node.outputs):
+            if node.op in SINKS or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 live.append(node)
         return replace(self, nodes=live[::-1])

@@ -19,6 +19,10 @@ STORE = Primitive(
 )
 # The last node of a body. Its operands are the body's results.
 RETURN = Primitive("return", Kind.LIGHT, lambda *results: [(y.shape, y.dtype) for y in results])
+# The last node of a step's head. Its results are the inputs of the step's tail: see `splicing.py`.
+HAND_OVER = Primitive("hand_over", Kind.LIGHT, RETURN.infer)
+# What a graph is for. Any other node is dropped unless one of these depends on it.
+SINKS = frozenset({STORE, RETURN, HAND_OVER})
 # A replica's part of a replicated tensor. The result's layout says which part.
 SHARD = Primitive("shard", Kind.VIEW, like_first)
 # A scalar that is `values[r]` on replica r.

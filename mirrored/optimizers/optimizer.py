@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from mirrored import initializers, ops
 from mirrored.graph.elementwise import cast
+from mirrored.graph.handover import start_tail
 from mirrored.graph.reductions import all_finite, raise_if_failed
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import Cycle, active_trace, current_trace, tracing
@@ -219,7 +220,7 @@ class Optimizer(Configurable):
             self._cover(weights)
             trace = current_trace()
             if trace and not trace.is_immediate:
-                self._step_unless_overflowed(gradients, moving, trace.notes.get(self))
+                self._step_in_tail(gradients, moving, trace.notes.get(self))
             else:
                 self._step_at_once(gradients, moving)
                 if isinstance(trace, TapeTrace):
@@ -251,6 +252,15 @@ class Optimizer(Configurable):
         if not is_finite:
             raise ValueError(f"Optimizer {self.name!r} would make a variable NaN or infinite, so it has changed none.")
         trace.store()
+
+    def _step_in_tail(self, gradients: list[Tensor], weights: list[Variable], scale: Any) -> None:
+        """The update is the same for batches of any shape, so a compiled step may take it from another."""
+        settings = tuple((name, value) for name, value in vars(self).items() if isinstance(value, int | float | str))
+        key = self, settings, tuple(weight.storage for weight in weights)
+        if isinstance(scale, Tensor):
+            start_tail(key, [*gradients, scale], lambda *xs: self._step_unless_overflowed([*xs[:-1]], weights, xs[-1]))
+        else:
+            start_tail((key, scale), gradients, lambda *xs: self._step_unless_overflowed([*xs], weights, scale))
 
     def _step_unless_overflowed(self, gradients: list[Tensor], weights: list[Variable], scale: Any) -> None:
         trace, finite = active_trace(), None

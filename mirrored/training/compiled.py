@@ -2,20 +2,22 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from mirrored import tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
 from mirrored.devices.device import Placement
+from mirrored.graph.handover import in_tail
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import current_trace
+from mirrored.graph.trace import active_trace
 from mirrored.runtime.function import Function
 from mirrored.runtime.step import Step
+from mirrored.runtime.storage import Storage
 from mirrored.training.assumptions import Assumptions
 from mirrored.training.checks.finite_state import require_finite
-from mirrored.training.checks.nan_check import NanCheck, losses_in
+from mirrored.training.checks.nan_check import NanCheck, has_finite_loss, losses_in
 from mirrored.training.checks.replay import first_cause
 from mirrored.training.checks.sizes import check_sizes
 from mirrored.training.data import text
@@ -40,12 +42,13 @@ class StepFunction(Function):
         def body(data: Any) -> Any:
             with recording_assignments() as assigned:
                 returned = step(text.unpack(data))
-            trace, inputs = current_trace(), tree.flatten(data)
-            assert trace is not None
-            check_sizes(trace, inputs)
-            is_sound = None if mode == "predict" else nan_check.add_to(trace, returned, mode == "train")
-            require_finite(trace, assigned, is_sound)
+            check_sizes(active_trace(), tree.flatten(data))
+            in_tail("checks", [] if mode == "predict" else [has_finite_loss(returned)], partial(add_checks, assigned))
             return returned
+
+        def add_checks(assigned: set[Storage], finite: Tensor | None = None) -> None:
+            is_sound = None if finite is None else nan_check.add_to(active_trace(), finite, mode == "train")
+            require_finite(active_trace(), assigned, is_sound)
 
         super().__init__(body, placement, workspace)
         self.host_stage = text.HostStage(step)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from mirrored.compiler.primitives import STORE
+from mirrored.compiler.primitives import SINKS
 from mirrored.graph.control.scan import SCAN
 from mirrored.graph.control.while_loop import WHILE
 from mirrored.graph.subgraph import Subgraph, free_tensors
@@ -13,7 +13,7 @@ def pruned(nodes: Sequence[Node], results: Iterable[Tensor]) -> list[Node]:
     """The nodes that the results or the stores need."""
     needed, live = set(results), []
     for node in reversed(nodes):
-        if node.op is STORE or not needed.isdisjoint(node.outputs):
+        if node.op in SINKS or not needed.isdisjoint(node.outputs):
             live.append(_with_needed_results(node, needed) if node.op.is_control_flow else node)
             needed.update(live[-1].inputs)
     return live[::-1]

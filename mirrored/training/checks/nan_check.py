@@ -30,9 +30,9 @@ class NanCheck:
         """The first step whose loss was not finite though that was no fault, or -1."""
         return int(self._first.get()) if self._is_noting else -1
 
-    def add_to(self, trace: Trace, logs: Any, trains: bool) -> Tensor | None:
+    def add_to(self, trace: Trace, finite: Tensor, trains: bool) -> Tensor | None:
         """Returns the flag that must hold, if there is one. Under loss scaling the optimizer skips bad steps itself."""
-        steps, finite = trace.read(self._steps), _finite(losses_in(logs))
+        steps = trace.read(self._steps)
         trace.write(self._steps, steps + 1, revocable=False)
         if trains and not any(node.op is ALL_FINITE for node in trace.nodes):
             return finite
@@ -47,8 +47,8 @@ def losses_in(logs: Any) -> list[Any]:
     return [logs[name] for name in (["loss"] if "loss" in names else names)]
 
 
-def _finite(values: list[Any]) -> Tensor:
+def has_finite_loss(logs: Any) -> Tensor:
     finite = as_tensor(True)
-    for x in (as_tensor(value) for value in values if isinstance(value, Operators)):
+    for x in (as_tensor(value) for value in losses_in(logs) if isinstance(value, Operators)):
         finite &= abs(reduce("sum", cast(x, "float64" if x.dtype == "float64" else "float32"))) < np.inf
     return finite
