@@ -16,6 +16,7 @@ from mirrored.graph import dtypes, elementwise, indexing
 from mirrored.graph.normalization import widen
 from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor, constant
+from mirrored.graph.trace import compiling, emit, is_general
 from mirrored.ops.core import rounded_like, to_ints, to_tensor
 from mirrored.serialization import Configurable
 from mirrored.variables import NonRevertibleVariable
@@ -27,6 +28,8 @@ __all__ = [
 
 _GAMMA_TRIES = 8  # over 95% of tries are accepted, so all of these fail less than once in 10^10
 _GAMMA_KEYS = 4
+_MANY_CLASSES = 1 << 12
+_CACHED_SCORES = 1 << 22  # so many can be written and read again within a GPU's cache
 
 
 def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
@@ -157,7 +160,11 @@ def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed 
     """(batch, num_samples) classes, drawn by the softmax of the (batch, classes) `logits`."""
     scores = widen(ops.expand_dims(logits, -2))
     (draws,) = _draw((*scores.shape[:-2], num_samples, scores.shape[-1]), seed)
-    return ops.cast(ops.argmax(scores - ops.log(-ops.log(draws)), axis=-1), dtype)  # Gumbel's trick
+    noisy = scores - ops.log(-ops.log(draws))  # Gumbel's trick
+    if compiling() and not is_general() and noisy.shape[-1] >= _MANY_CLASSES and noisy.size <= _CACHED_SCORES:
+        # The search gives each row to one block of threads. This way all of a GPU's processors make the noise.
+        noisy = emit(elementwise.CAST, [noisy], dtype=noisy.dtype, alone=True)
+    return ops.cast(ops.argmax(noisy, axis=-1), dtype)
 
 
 def shuffle(x: Any, axis: int = 0, seed: Seed = None) -> Tensor:

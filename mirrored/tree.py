@@ -77,11 +77,11 @@ class Finder:
 
     def find(self, attributes: dict[str, Any], cls: type[T], stamp: Hashable = None) -> list[tuple[str, T]]:
         """The instances of `cls` at any depth, each with the name of its attribute. Dicts keep their own order."""
-        known, self._known = self._known, {}
+        known, self._known, kinds = self._known, {}, (cls, *_CONTAINERS)
         return [
             (name, item)
             for name, value in attributes.items()
-            if isinstance(value, (cls, *_CONTAINERS))
+            if isinstance(value, kinds)
             for item in self._search(value, cls, known, stamp)
         ]
 

@@ -53,7 +53,7 @@ class Assumptions:
         """Trace inside. What the trace itself changes does not make it, or earlier ones, stale."""
         with _tracing:
             self.version(roots())
-            before = self._snapshot(roots())[: len(roots())]
+            before = _summaries(roots())
             try:
                 with recording_reads(self._record):
                     yield
@@ -65,8 +65,12 @@ class Assumptions:
     def _snapshot(self, roots: Sequence[Any]) -> list[Any]:
         seen: set[int] = set()
         with recording_reads(None):
-            values = [_summary(root, set(), _MOST_DEPTH) for root in roots]
-            return values + [_attributes(owner(), names, seen) for owner, names in self._watched]
+            return _summaries(roots) + [_attributes(owner(), names, seen) for owner, names in self._watched]
+
+
+def _summaries(roots: Sequence[Any]) -> list[Any]:
+    with recording_reads(None):
+        return [_summary(root, set(), _MOST_DEPTH) for root in roots]
 
 
 def reachable(value: Any, cls: type[T]) -> list[T]:
