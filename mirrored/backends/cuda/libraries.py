@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from mirrored.backends.base import NoKernelError
-from mirrored.backends.cuda import driver, support, tuning
+from mirrored.backends.cuda import driver, spot_check, support, tuning
 from mirrored.backends.cuda.launches import Address
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.compiler.program import Instruction
@@ -109,7 +109,7 @@ def _kept_or_chosen(
                 stream,
                 settings.autotune,
                 must_match,
-                lambda _: None,
+                partial(spot_check.agrees, instruction, addresses, stream),
                 settings.is_thorough,
             )
             if choice.is_makeshift:
