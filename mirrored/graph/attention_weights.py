@@ -39,6 +39,8 @@ class Weighting:
     blind_looks_everywhere: bool = False  # whether a query that may look nowhere weighs all keys alike, or none
     dropout: float = 0.0
     random_key: Tensor | None = None  # given if there is dropout
+    # With dropout: a number for each (batch, head, 1, 1). It is an operand, so a replica draws for its own rows.
+    matrices: Tensor | None = None
     # For a block: the positions of its queries as a column, and how many queries there are in all.
     block: tuple[Tensor, int] | None = None
 
@@ -49,7 +51,7 @@ class Weighting:
     @property
     def tensors(self) -> list[Tensor]:
         """As a primitive's operands, after its own."""
-        return [x for x in (self.bias, *self.masks, self.random_key) if x is not None]
+        return [x for x in (self.bias, *self.masks, self.random_key, self.matrices) if x is not None]
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -61,21 +63,25 @@ class Weighting:
     def of(tensors: Sequence[Tensor], has_bias: bool = False, **attrs: Any) -> "Weighting":
         """The inverse of `tensors` and `attrs`."""
         masks = list(tensors)
-        bias, random_key = masks.pop(0) if has_bias else None, masks.pop() if attrs.get("dropout") else None
-        return Weighting(masks=tuple(masks), bias=bias, random_key=random_key, **attrs)
+        bias = masks.pop(0) if has_bias else None
+        matrices, random_key = (masks.pop(), masks.pop()) if attrs.get("dropout") else (None, None)
+        return Weighting(masks=tuple(masks), bias=bias, random_key=random_key, matrices=matrices, **attrs)
 
     def for_block(self, tensors: Sequence[Tensor], positions: Tensor, queries: int) -> "Weighting":
         """With the block's own parts of `tensors`."""
         return replace(Weighting.of(tensors, **self.attrs), block=(positions, queries))
 
-    def check(self, pairs: Shape) -> None:
-        """Refuse a mask or a bias that does not fit (batch, heads, queries, keys)."""
+    def fitted(self, pairs: Shape) -> "Weighting":
+        """Ready for (batch, heads, queries, keys). A mask or a bias that does not fit those is refused."""
         for x in self.masks if self.bias is None else (self.bias, *self.masks):
             if x.ndim != 4 or any(size not in (1, wanted) for size, wanted in zip(x.shape, pairs, strict=True)):
                 raise ValueError(
                     f"Attention's {'bias' if x is self.bias else 'mask'} must broadcast to "
                     f"(batch, heads, queries, keys) = {pairs}, but has shape {x.shape}."
                 )
+        if not self.dropout:
+            return replace(self, random_key=None)
+        return replace(self, matrices=_positions((*pairs[:2], 1, 1), "int64"))
 
     def products(self, q: Tensor, k: Tensor) -> Tensor:
         """Scaled and capped, in at least float32."""
@@ -103,11 +109,10 @@ class Weighting:
 
     def dropped(self, x: Tensor) -> Tensor:
         """Just what `random.dropout` would make of this part of all the weights, or of their gradient."""
-        if self.random_key is None:
+        if self.random_key is None or self.matrices is None:
             return x
-        (batch, heads, rows, keys), queries = x.shape, self.block[1] if self.block else x.shape[2]
-        matrices = _positions((batch, heads, 1, 1), "int64")
-        index = (matrices * queries + cast(self._rows(rows), "int64")) * keys + _positions((keys,), "int64")
+        (rows, keys), queries = x.shape[2:], self.block[1] if self.block else x.shape[2]
+        index = (self.matrices * queries + cast(self._rows(rows), "int64")) * keys + _positions((keys,), "int64")
         gain = 1 / cast(1 - self.dropout, dtypes.widened(x.dtype)) if self.dropout < 1 else 0
         return cast(where(emit(UNIFORM, [self.random_key, index]) >= self.dropout, widen(x) * gain, 0), x.dtype)
 
