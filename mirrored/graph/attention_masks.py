@@ -63,7 +63,7 @@ def _parts(part: _Part) -> Iterator[_Part]:
     if node.op is BROADCAST or node.op.name in ("logical_and", "minimum"):
         for x in node.inputs:
             yield from _parts(part.behind(x))
-    elif node.op is CAST and first.dtype == "bool" and 0 <= part.threshold < 1:
+    elif node.op is CAST and 0 <= part.threshold < 1 and _is_zero_or_one(first):
         yield from _parts(part.behind(first, 0))
     elif (
         node.op.name == "greater"
@@ -77,6 +77,12 @@ def _parts(part: _Part) -> Iterator[_Part]:
         yield from _parts(_Part(first, part.threshold, [-1 if size == 1 else next(long) for size in first.shape]))
     else:
         yield part
+
+
+def _is_zero_or_one(x: Tensor) -> bool:
+    if x.dtype == "bool" or x.node is None:
+        return x.dtype == "bool"
+    return x.node.op.name in ("broadcast", "cast", "minimum", "reshape") and all(map(_is_zero_or_one, x.node.inputs))
 
 
 def _is_causal(part: _Part) -> bool:

@@ -8,7 +8,10 @@ import pytest
 import mirrored
 from mirrored import GradientTape, ops, random
 from mirrored.compiler import pipeline
+from mirrored.compiler.recognition.views import without_needless_transposes
 from mirrored.graph import attention
+from mirrored.graph.subgraph import Subgraph
+from mirrored.graph.trace import Trace, tracing
 from mirrored.variables import Variable
 from tests.helpers import compiled
 
@@ -147,6 +150,31 @@ def test_only_the_causal_mask_is_taken_for_it(shift, is_constant, traced, rng):
     assert named(traced, "attention")[0].attrs["causal"] == (shift == 0)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int32"])
+def test_a_mask_of_integers_comes_apart_only_if_none_can_be_negative(dtype, traced, rng):
+    def function(q, k, v, present):
+        mask = ops.minimum(ops.cast(present, "int32")[:, None, None], ops.arange(STEPS)[:, None] >= ops.arange(STEPS))
+        return ops.dot_product_attention(q, k, v, mask=mask)
+
+    assert_as_written(with_gradients(function), *draw(rng, 3, BATCH, STEPS, HEADS, SIZE), (-1 * PRESENT).astype(dtype))
+    assert named(traced, "attention")[0].attrs["causal"] == (dtype == "bool")
+
+
+def test_random_transposes_and_reshapes_keep_their_order(rng):
+    shapes, x = [(2, 3, 4), (6, 4), (2, 2, 6), (4, 3, 2), (2, 3, 2, 2)], np.arange(24, dtype="int32")
+    cancelled = 0
+    for _ in range(200):
+        with tracing(trace := Trace()):
+            y = source = trace.placeholder(x.shape, x.dtype)
+            for _ in range(4):
+                y = ops.reshape(y, shapes[rng.integers(len(shapes))])
+                y = ops.transpose(y, rng.permutation(y.ndim).tolist())
+        nodes = list(without_needless_transposes(trace.nodes))
+        cancelled += len(named(trace.nodes, "transpose")) - len(named(nodes, "transpose"))
+        np.testing.assert_array_equal(*(Subgraph([source], each, [y]).evaluate(x)[0] for each in (nodes, trace.nodes)))
+    assert cancelled > 10
+
+
 def test_the_weights_of_attention_still_have_a_gradient(traced, rng):
     def run(*arrays):
         q, k, v = map(ops.convert_to_tensor, arrays)
@@ -246,7 +274,8 @@ def test_products_of_one_input_are_one(projections, traced, rng, backend):
     weights, project = projections
 
     def function(x):
-        return ops.concatenate([ops.tanh(project(x, n)) * (n + 1) for n in range(3)], 2)
+        q, k, v = (project(x, n) for n in range(3))
+        return ops.concatenate([ops.tanh(q), k * 2, ops.repeat(v, 2, 2)], 2)
 
     assert_as_written(with_gradients(function, weights), draw(rng, BATCH, STEPS, 5), backend=backend)
     assert widths(traced) == {32: 1}

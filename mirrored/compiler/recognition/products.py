@@ -4,7 +4,7 @@ That fills a GPU better, and the input's gradient is one product in place of a s
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -21,12 +21,12 @@ _SMALL_BYTES = 1 << 18  # weights that are joined in less time than a launch tak
 
 
 class _Projection(NamedTuple):
-    """`result` is the product, plus any bias, in some shape."""
+    """`results` are the product, plus any bias, in each of the shapes that it goes through."""
 
     product: Node
     variable: Tensor
     bias: Tensor | None
-    result: Tensor
+    results: list[Tensor]
 
 
 def merge_products(forward: Forward) -> Replacements:
@@ -35,19 +35,18 @@ def merge_products(forward: Forward) -> Replacements:
         (rows, _), weights = run[0].product.output.shape, [each.product.inputs[1] for each in run]
         # Each step joins the weights anew, which pays only if they are no larger than the input.
         pays = sum(w.shape[1] for w in weights) <= rows or sum(w.nbytes for w in weights) <= _SMALL_BYTES
-        if pays and len({each.variable for each in run}) == len(run) and (axis := _axis_to_join(run)) is not None:
-            with scoped(run[0].result.scope):
-                found |= zip((each.result for each in run), _merged(run, axis), strict=True)
+        if pays and len({each.variable for each in run}) == len(run) and (joint := _side_by_side(run)):
+            with scoped(run[0].product.output.scope):
+                found |= zip(joint[0], _merged(run, *joint), strict=True)
     return found
 
 
-def _merged(run: list[_Projection], axis: int) -> tuple[Tensor, ...]:
-    first = run[0]
-    y = stacked_matmul(first.product.inputs[0], concatenate([each.product.inputs[1] for each in run], 1))
+def _merged(run: list[_Projection], results: Sequence[Tensor], axis: int) -> tuple[Tensor, ...]:
+    y = stacked_matmul(run[0].product.inputs[0], concatenate([each.product.inputs[1] for each in run], 1))
     if biases := [reshape(each.bias, (-1,)) for each in run if each.bias is not None]:
         y += concatenate(biases, 0)
-    sizes = [each.result.shape[axis] for each in run]
-    return split(reshape(y, replaced(first.result.shape, axis, sum(sizes))), sizes, axis)
+    sizes = [result.shape[axis] for result in results]
+    return split(reshape(y, replaced(results[0].shape, axis, sum(sizes))), sizes, axis)
 
 
 def _runs(forward: Forward) -> Iterator[list[_Projection]]:
@@ -73,7 +72,7 @@ def _input_of(forward: Forward, product: Node) -> Hashable:
 def _kind(forward: Forward, projection: _Projection) -> Hashable:
     """A frozen or unused weight must not get a gradient along with the others."""
     is_trained = projection.product.inputs[1] in forward.varying
-    return is_trained, projection.result in forward.reached, projection.bias is None
+    return is_trained, projection.results[-1] in forward.reached, projection.bias is None
 
 
 def _projection(forward: Forward, product: Node, variables: set[Tensor]) -> _Projection | None:
@@ -81,15 +80,16 @@ def _projection(forward: Forward, product: Node, variables: set[Tensor]) -> _Pro
     is_plain = x.ndim == 2 and not any(product.attrs["flip"]) and x.dtype == y.dtype and forward.maker(y, MATMUL)
     if not is_plain or not y.size or y.shape[1] % _ALIGNMENT or _origin(weight) not in variables:
         return None
+    results = [y]
     while node := forward.only_use(y, RESHAPE, ADD):
         if node.op is ADD:
             if bias is not None or not _is_bias(other := other_operand(node, y), y, weight.shape[1], variables):
                 break
-            bias = other
-        y = node.output
+            bias, results = other, []
+        results.append(y := node.output)
     # A product would do a ReLU itself, and the next product cannot read a part of a tensor.
     is_read_in_place = not any(use.op in (RELU, MATMUL) for use in forward.uses[y])
-    return _Projection(product, _origin(weight), bias, y) if is_read_in_place else None
+    return _Projection(product, _origin(weight), bias, results) if is_read_in_place else None
 
 
 def _is_bias(x: Tensor, y: Tensor, columns: int, variables: set[Tensor]) -> bool:
@@ -103,11 +103,12 @@ def _origin(x: Tensor) -> Tensor:
     return x
 
 
-def _axis_to_join(run: list[_Projection]) -> int | None:
-    """The first axis after the rows, if the results differ along no other."""
-    rows, shape = len(run[0].product.output), run[0].result.shape
-    for axis in range(len(shape)):
-        alike = all(replaced(each.result.shape, axis, 0) == replaced(shape, axis, 0) for each in run)
-        if alike and math.prod(shape[:axis]) == rows and all(each.result.ndim == len(shape) for each in run):
-            return axis
+def _side_by_side(run: list[_Projection]) -> tuple[Sequence[Tensor], int] | None:
+    """The latest results whose shapes differ along just the first axis after the rows, and that axis."""
+    rows = len(run[0].product.output)
+    for results in reversed(list(zip(*(each.results for each in run), strict=False))):
+        for axis in range(min(result.ndim for result in results)):
+            shapes = {replaced(result.shape, axis, 1) for result in results}
+            if len(shapes) == 1 and math.prod(results[0].shape[:axis]) == rows:
+                return results, axis
     return None

@@ -12,6 +12,7 @@ from mirrored.compiler.recognition.attention import fuse_attention
 from mirrored.compiler.recognition.normalization import fuse_normalization
 from mirrored.compiler.recognition.patterns import Forward, Replacements
 from mirrored.compiler.recognition.products import merge_products
+from mirrored.compiler.recognition.views import without_needless_transposes
 from mirrored.graph.shapes import reshaping
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import Trace, tracing
@@ -34,7 +35,8 @@ class RecognizingTrace(Trace):
         graph = graph.with_nodes(_substituted(graph.nodes, self._replacements))
         used = {x for node in graph.nodes for x in node.inputs}
         stores = [node.output for node in graph.nodes if used.isdisjoint(node.outputs)]
-        return replace(graph, nodes=list(self._rewritten(Forward(graph.nodes, (), ()), stores)))
+        nodes = self._rewritten(Forward(graph.nodes, (), ()), stores)
+        return replace(graph, nodes=list(without_needless_transposes(nodes) if self._replacements else nodes))
 
     def _rewritten(self, forward: Forward, results: Sequence[Tensor]) -> Sequence[Node]:
         for rule in (fuse_attention, fuse_normalization, merge_products):
