@@ -16,6 +16,7 @@ from keras_mirrored.src.callbacks import Relay
 from keras_mirrored.src.data import Source
 from keras_mirrored.src.onnx_export import export
 from keras_mirrored.src.runner import Runner
+from keras_mirrored.src.saving import atomic
 from mirrored import function, seeds
 from mirrored.graph.tensor import Tensor
 from mirrored.tape import GradientTape
@@ -26,8 +27,10 @@ class Trainer(BaseTrainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if Trainer in cls.__bases__:  # `keras.Model`, whose own method would hide one that it inherited
+        if Trainer in cls.__bases__:  # `keras.Model`, whose own methods would hide those that it inherited
             cls.export = export
+            for name in {"save", "save_weights"} & vars(cls).keys():
+                setattr(cls, name, atomic(vars(cls)[name]))
 
     def __init__(self) -> None:
         super().__init__()
