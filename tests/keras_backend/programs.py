@@ -1,4 +1,4 @@
-"""Keras programs for any back end. As a script, it trains from the weights in a folder, on three of our replicas."""
+"""Keras programs for any back end. As a script, it trains from the weights in a folder, on three replicas of a kind."""
 
 import sys
 from pathlib import Path
@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 import mirrored
+from tests.helpers import replicas
 
 ROWS = 10
 
 
 def on_mirrored():
+    mirrored.config.set_tf32(False)
     mirrored.set_as_keras_backend()
     import keras
 
@@ -108,5 +110,5 @@ if __name__ == "__main__":
     for path in Path(sys.argv[1]).glob("*.weights.h5"):
         model = build(keras, name := path.name.split(".")[0])
         model.load_weights(path)
-        with mirrored.MirroredStrategy(["cpu"] * 3):
+        with replicas(sys.argv[2], 3):
             np.savez(path.with_name(name), *train(keras, model, epochs=2, shuffle=False))

@@ -21,10 +21,11 @@ def python(*arguments, **variables):
     subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=os.environ | variables, check=True)
 
 
-def test_inside():
+def test_inside(backend):
     """With the two environment variables in place of `set_as_keras_backend`."""
     chosen = {"KERAS_BACKEND": "mirrored", "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1", "PYTEST_ADDOPTS": ""}
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent / "inside", **chosen)
+    marks = "gpu" if backend == "gpu" else "not gpu"
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, Path(__file__).parent / "inside", **chosen)
 
 
 def test_it_must_be_chosen_before_keras_is_imported():
@@ -41,33 +42,33 @@ def test_untested_versions_are_refused(version, monkeypatch):
         mirrored.set_as_keras_backend()
 
 
-def assert_trains_as_on_jax(names, folder):
+def assert_trains_as_on_jax(names, folder, backend):
     keras.utils.set_random_seed(0)
     models = {name: programs.build(keras, name) for name in names}
     for name, model in models.items():
         model.save_weights(folder / f"{name}.weights.h5")
-    python("-m", programs.__name__, folder)
+    python("-m", programs.__name__, folder, backend)
     for name, model in models.items():
         expected = programs.train(keras, model, epochs=2, shuffle=False, batch_size=4)
         for ours, theirs in zip(np.load(folder / f"{name}.npz").values(), expected, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, err_msg=name)
 
 
-def test_three_replicas_train_as_jax_does(tmp_path):
-    assert_trains_as_on_jax(["images", "sequences"], tmp_path)
+def test_three_replicas_train_as_jax_does(backend, tmp_path):
+    assert_trains_as_on_jax(["images", "sequences"], tmp_path, backend)
 
 
 @pytest.mark.pretrained
-def test_keras_hubs_families_train_as_on_jax(tmp_path, monkeypatch):
+def test_keras_hubs_families_train_as_on_jax(backend, tmp_path, monkeypatch):
     from keras.src.backend.common import masking
 
     for name in ("get_keras_mask", "set_keras_mask"):  # KerasHub 0.32 looks for them where Keras 3.15 had them
         monkeypatch.setattr(keras.src.backend, name, getattr(masking, name), raising=False)
-    assert_trains_as_on_jax(["Bert", "GPT2", "Llama", "Gemma", "ViT"], tmp_path)
+    assert_trains_as_on_jax(["Bert", "GPT2", "Llama", "Gemma", "ViT"], tmp_path, backend)
 
 
-def test_two_workers_give_one_answer(tmp_path):
-    job = jobs.launch(2, programs.in_a_cluster, folder=tmp_path)
+def test_two_workers_give_one_answer(backend, tmp_path):
+    job = jobs.launch(2, programs.in_a_cluster, folder=tmp_path, backend=backend)
     assert job.status == 0
     (alone, first), (_, second) = job.results
     for expected, a, b in zip(alone, first, second, strict=True):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import weakref
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+import mirrored
 from mirrored import experiments
 from tests.helpers import replicas
 from tests.keras_backend import programs
@@ -43,6 +45,36 @@ def test_one_answer_with_statistics_noise_and_shuffling(backend):
     assert len(set(one[0])) == len(one[0])
 
 
+def attending():
+    inputs = keras.Input((6,), dtype="int32")
+    x = layers.Embedding(5, 16, mask_zero=True)(inputs)
+    attention = layers.MultiHeadAttention(2, 16, dropout=0.2, use_bias=False)
+    x = layers.GroupNormalization(2)(x + attention(x, x, use_causal_mask=True))
+    return keras.Model(inputs, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)))
+
+
+@pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-5), ("mixed_float16", 2**-7)])
+def test_what_the_compiler_recognizes_gives_the_answer_of_eager_steps(backend, policy, tolerance, monkeypatch):
+    monkeypatch.setattr("mirrored.graph.attention._LONGEST_WHOLE", 4)
+    monkeypatch.setattr("mirrored.graph.attention._BLOCK_QUERIES", 4)
+
+    def train(**options):
+        keras.utils.set_random_seed(0)
+        keras.mixed_precision.set_global_policy(policy)
+        try:
+            model = attending()
+        finally:
+            keras.mixed_precision.set_global_policy("float32")
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-3), 16.0), "mse", **options)
+        before = model.get_weights()
+        model.fit(*programs.data_for(keras, model), batch_size=5, verbose=0)
+        return [new - old for new, old in zip(model.get_weights(), before, strict=True)]
+
+    expected = train(run_eagerly=True)
+    with replicas(backend, 2):
+        assert_same(train(), expected, tolerance * max(np.abs(change).max() for change in expected))
+
+
 def test_the_cuda_back_end_gives_that_answer_on_fake_cards(machine):
     expected = programs.train_noisy(replicas("cpu"))
     machine(2, computes=True)
@@ -56,23 +88,25 @@ def test_mirrors(backend, model, data):
         assert_same([variable.storage.on_replica(replica) for replica in (1, 2)], [variable.numpy()] * 2)
 
 
-def test_no_scope_rules(model, data):
+def test_no_scope_rules(backend, model, data):
     def devices():
         model.evaluate(*data, verbose=0)
         return len(model._runner._programs.placement.devices)
 
-    with replicas("cpu", 2):
+    with replicas(backend, 2):
         model.compile("sgd", "mse")
     assert devices() == 2
-    with replicas("cpu", 3):
+    with replicas(backend, 3):
         model.fit(*data, verbose=0)
     assert devices() == 3
     np.testing.assert_allclose(model.predict(data[0], verbose=0), model(data[0]), atol=1e-6)
 
 
-def test_a_models_memory_goes_with_it(data):
+def test_a_models_memory_goes_with_it(backend, data):
     model = programs.noisy(keras)
-    model.predict(data[0], verbose=0)
+    model.compile("adam", "mse")
+    with replicas(backend):
+        model.fit(*data, verbose=0)
     workspace = weakref.ref(model._runner._programs.workspace)
     del model
     gc.collect()
@@ -92,6 +126,41 @@ def test_no_bad_step_is_committed(backend, model, data):
         assert_same(state(model), before)
 
 
+def test_ctrl_c_leaves_the_last_whole_step(backend, model, data):
+    def interrupt(batch, logs):
+        if batch == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    keras.utils.set_random_seed(0)
+    twin, (x, y) = programs.noisy(keras), data
+    twin.compile("adam", "mse")
+    options = {"batch_size": 3, "shuffle": False, "verbose": 0}
+    with replicas(backend, 2):
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(x, y, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)], **options)
+        twin.fit(x[:6], y[:6], **options)
+    assert_same(state(model), state(twin))
+
+
+@pytest.mark.parametrize(("method", "name"), [("save", "m.keras"), ("save", "m.h5"), ("save_weights", "m.weights.h5")])
+def test_a_save_that_fails_leaves_the_old_file(method, name, model, data, tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    save, path = getattr(model, method), tmp_path / name
+    save(path)
+    model.train_on_batch(*data)
+    save(path)
+    saved = model.get_weights()
+    model.train_on_batch(*data)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):  # noqa: PT012
+        patch.setattr("h5py.Group.create_dataset", refuse)
+        save(path)
+    model.load_weights(path)
+    assert_same(model.get_weights(), saved)
+    assert os.listdir(tmp_path) == [name]
+
+
 def test_an_overflow_lowers_the_loss_scale_and_changes_nothing_else(backend, data):
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
@@ -108,13 +177,14 @@ def test_an_overflow_lowers_the_loss_scale_and_changes_nothing_else(backend, dat
     assert losses[-1] < losses[0]
 
 
-def test_a_pool_trains_and_returns_keras_models():
+def test_a_pool_trains_and_returns_keras_models(backend):
     def job(model):
+        mirrored.config.set_tf32(False)
         programs.train(keras, model, shuffle=False)
         return model, os.getpid()
 
     model = programs.images(keras)
-    with experiments.Pool(["cpu"]) as pool:
+    with experiments.Pool(replicas(backend).devices) as pool:
         trained, process = pool.submit(job, model).result()
     assert process != os.getpid()
     assert_same(trained.get_weights(), job(model)[0].get_weights(), 1e-6)
