@@ -1,7 +1,7 @@
 """Checking for overflow on the smallest tensors that would show it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mirrored.compiler.graph import Graph
 from mirrored.graph import dtypes
@@ -19,14 +19,14 @@ _BYTES_A_KERNEL = 4 << 20  # what could be read in the time that one more kernel
 def cheapen_checks(graph: Graph) -> Graph:
     checks = _Checks(graph)
     rewrites = {ALL_FINITE: checks.all_finite, MAX_ABS: checks.max_abs}
-    return graph.with_nodes(
-        [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]
-    )
+    nodes = [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]
+    return graph.with_nodes(nodes)
 
 
 class _Checks:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.makers = graph, graph.producers()
+        self.measures = {node: self.measure(node) for node in graph.nodes if node.op is MAX_ABS}
 
     def origin(self, x: Tensor) -> Tensor:
         while (node := self.makers.get(x)) and _keeps_every_value(node):
@@ -34,11 +34,28 @@ class _Checks:
         return x
 
     def all_finite(self, check: Node) -> list[Node]:
-        checked = [self.origin(x) for x in check.inputs]
+        checked = dict.fromkeys(self.rejoined(list(dict.fromkeys(map(self.origin, check.inputs)))))
+        measures = self.measures_within(check, checked)
+        covered = {x for measure in measures for x in measure.inputs}
+        checked = dict.fromkeys([*(x for x in checked if x not in covered), *(node.output for node in measures)])
+        if measures and len(checked) == 1:
+            return [*measures, Node(PRIMITIVES["isfinite"], tuple(checked), check.outputs)]
         # A bias's gradient is a sum of the very tensor that the kernel's is a product of.
         vouched = {self.origin(node.inputs[0]) for x in checked if (node := self.makers.get(x)) and node.op is SUM}
         inputs = tuple(dict.fromkeys(y for x in checked for y in self.witnesses(x, vouched)))
-        return [Node(check.op, inputs, check.outputs)]
+        return [*measures, Node(check.op, inputs, check.outputs)]
+
+    def measures_within(self, check: Node, checked: Mapping[Tensor, None]) -> list[Node]:
+        """Take the later nodes that read some of these tensors for their magnitude, which is finite if they are."""
+        layouts = self.graph.layouts
+        found = [
+            node
+            for node, (first, *more) in self.measures.items()
+            if not more
+            and all(x in checked for x in first.inputs)
+            and not any(map(layouts.get, (*node.outputs, *check.outputs)))
+        ]
+        return [self.measures.pop(node)[0] for node in found]
 
     def witnesses(self, x: Tensor, vouched: set[Tensor]) -> list[Tensor]:
         """Tensors that, with those `vouched` for, are all finite exactly when `x` is."""
@@ -50,6 +67,9 @@ class _Checks:
         return operands if _nbytes(operands) <= x.nbytes / 2 else [x]
 
     def max_abs(self, check: Node) -> list[Node]:
+        return self.measures.pop(check, [])
+
+    def measure(self, check: Node) -> list[Node]:
         """An element of a product is at most its number of terms times the largest element of each operand."""
         measured = self.rejoined(list(dict.fromkeys(map(self.origin, check.inputs))))
         products = {x: found for x in measured if (found := self.factors(x))}

@@ -121,6 +121,7 @@ template <class A, class B> auto max(A a, B b) { return (a < b ? b : a) + 0; }
 template <class T> T exchange(T* at, T value) { const T old = *at; *at = value; return old; }
 template <class T> T atomicAdd(T* at, T value) { return exchange(at, *at + value); }
 template <class T> T atomicMax(T* at, T value) { return exchange(at, max(*at, value)); }
+template <class T> T atomicExch(T* at, T value) { return exchange(at, value); }
 inline unsigned atomicInc(unsigned* at, unsigned last) { return exchange(at, *at >= last ? 0 : *at + 1); }
 
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
@@ -137,3 +138,6 @@ inline long long __double_as_longlong(double x) { return emulator::bits_as<long 
 inline void cvt_f32_f16(float& y, unsigned short x) { y = emulator::bits_as<_Float16>(x); }
 inline void cvt_rn_f16_f32(unsigned short& y, float x) { y = emulator::bits_as<unsigned short>((_Float16)x); }
 inline void ex2_approx_ftz_f32(float& y, float x) { y = exp2f(x); }
+inline void rcp_approx_ftz_f32(float& y, float x) { y = 1 / x; }
+inline void max_NaN_f32(float& y, float a, float b) { y = a > b || a != a ? a : b; }
+inline void prefetch_global_L2(const void*) {}

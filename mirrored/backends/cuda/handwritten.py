@@ -3,18 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import depthwise, generated, pcg, sorting
+from mirrored.backends.cuda import depthwise, magnitude, pcg, sorting
 from mirrored.backends.cuda.geometry import geometry_of
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
-from mirrored.compiler import fused_kernels
 from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
 from mirrored.graph import dtypes
 
 _STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
 _TILE = 64
-_FINITE_TENSORS = 32
-_FINITE_BLOCK_ELEMENTS = 4096
 
 
 def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
@@ -80,33 +77,6 @@ def transposition(instruction: Instruction, address: Address) -> KernelLaunch | 
     return _launch(source, "transpose", tiles, address(x), address(y), rows, columns)
 
 
-def all_finite(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    return _over_tensors(instruction, address, "finite.cu", "check_finite", True)
-
-
-def max_abs(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    return _over_tensors(instruction, address, "magnitude.cu", "raise_to_largest", 0)
-
-
-def _over_tensors(
-    instruction: Instruction, address: Address, file: str, name: str, start_value: float
-) -> Iterator[KernelLaunch]:
-    """A kernel that folds many tensors into one scalar."""
-    (result,) = instruction.outputs
-    fill = generated.generate(fused_kernels.fill(result, start_value), address)
-    assert isinstance(fill, generated.Task)
-    yield from generated.pointwise([fill])
-    for dtype in dict.fromkeys(x.dtype for x in instruction.inputs):
-        source = source_of(file, T=dtype, TENSORS=_FINITE_TENSORS, BLOCK_ELEMENTS=_FINITE_BLOCK_ELEMENTS)
-        tensors = [x for x in instruction.inputs if x.dtype == dtype]
-        for start in range(0, len(tensors), _FINITE_TENSORS):
-            part, fields, blocks = tensors[start : start + _FINITE_TENSORS], [address(result)], 0
-            for x in part:
-                fields += [address(x), x.size, blocks]
-                blocks += blocks_for(x.size, _FINITE_BLOCK_ELEMENTS)
-            yield _launch(source, name, blocks, *fields, *[0, 0, blocks] * (_FINITE_TENSORS - len(part)))
-
-
 def lookup(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (x, indices), (y,) = instruction.inputs, instruction.outputs
     table, rows = (x, y) if instruction.op == "gather" else (y, x)
@@ -159,12 +129,11 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
-    "all_finite": all_finite,
     "argsort": sorting.argsort,
     "matmul": plain_matmul,
-    "max_abs": max_abs,
     "patches": patches,
     "pcg_uniform": pcg.pcg_uniform,
+    **dict.fromkeys(("all_finite", "max_abs"), magnitude.largest_magnitude),
     **dict.fromkeys(("gather", "scatter_add"), lookup),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),
