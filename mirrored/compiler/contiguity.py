@@ -3,7 +3,7 @@
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import ALL_REDUCE, RETURN
 from mirrored.graph.elementwise import CAST
-from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE
+from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE, splits_of
 from mirrored.graph.tensor import Node, Tensor
 
 # From this size a transposition of the last axis gets a kernel of its own, which goes through tiles.
@@ -28,7 +28,7 @@ def make_contiguous(graph: Graph) -> Graph:
     def takes_view(node: Node, view: Node) -> bool:
         if (axis := node.op.strided_axis) is not None:
             return _is_run_along(view, axis) and view.inputs[0] not in strided
-        return node.op.is_fusible or _is_striding(node) or node.op in _COPYING or _only_unit_axes(node)
+        return node.op.is_fusible or _is_striding(node) or node.op in _COPYING or _only_splits_axes(node)
 
     def readable(x: Tensor, node: Node) -> Tensor:
         if node.op is ALL_REDUCE:  # which works in place
@@ -66,7 +66,6 @@ def _is_run_along(view: Node, axis: int) -> bool:
     return list(ranges) == [axis] and len(ranges[axis]) > 0 and ranges[axis].step == 1
 
 
-def _only_unit_axes(node: Node) -> bool:
-    """Whether this is a reshape that only adds or drops axes of size 1."""
-    x, y = node.inputs[0], node.output
-    return node.op is RESHAPE and [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]
+def _only_splits_axes(node: Node) -> bool:
+    """Whether this is a reshape that merges no axes, which any strides allow."""
+    return node.op is RESHAPE and splits_of(node.inputs[0].shape, node.output.shape) is not None

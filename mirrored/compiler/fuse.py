@@ -5,17 +5,24 @@ from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from mirrored.compiler.fused_kernels import Expression, FusedKernel
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.inlining import MOST_REPEATED_OPS, ExpressionTree, inline, is_literal
+from mirrored.compiler.inlining import ExpressionTree, inline, is_literal
+from mirrored.compiler.layouts import Sharded, Split
 from mirrored.compiler.primitives import FUSED, RETURN, STORE
 from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import BROADCAST, CAST
+from mirrored.graph.reductions import SUM
 from mirrored.graph.tensor import Node, Tensor
 
 _MOST_BUFFERS = 48
 _MOST_OPS = 192
 _LONGEST_ROW = 1 << 16  # that one block of threads should reduce and then go over again
+_LONGEST_SUMMED_ROW = 4096  # whose kernel can also hold a sum for each column in its registers
+_LEAST_SUMMED_ELEMENTS = 1 << 20  # below this, joining the blocks' sums takes as long as a pass of their own
+_MOST_COLUMN_SUMS = 4
 _RECENT_READERS = 3
 
 
@@ -33,15 +40,25 @@ class _Group:
     members: dict[Tensor, ExpressionTree] = field(default_factory=dict)
     leaves: set[Tensor] = field(default_factory=set)
     reduction: Node | None = None  # any one: they all have the same axes
+    column_sums: set[Tensor] = field(default_factory=set)  # but for these, which are over all the other axes
     ops: int = 0
     open: bool = True
 
+    @property
+    def reads_nothing_large(self) -> bool:
+        size = self.domain.size if self.domain is not None else 0
+        return size > 1 and not self.reduction and all(x.size < size for x in self.leaves)
 
-def fuse(graph: Graph) -> Graph:
-    """Afterwards the nodes are "fused" ones, collectives, and primitives that have kernels of their own."""
+
+def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
+    """Afterwards the nodes are "fused" ones, collectives, and primitives that have kernels of their own.
+
+    With `sums_columns`, a kernel that reduces rows may also sum down its columns, as the gradient of layer
+    normalization does for its weights. That saves a GPU a pass, but would keep NumPy from working block by block.
+    """
     roots, inlined = inline(graph)
     graph = replace(graph, views={node.output: node for node in graph.nodes if node.op.is_view})
-    grouper = _Grouper(graph)
+    grouper = _Grouper(graph, sums_columns)
     for position, node in enumerate(graph.nodes):
         if node.output in roots:
             grouper.add_tree(roots[node.output], position)
@@ -59,8 +76,8 @@ def fuse(graph: Graph) -> Graph:
 
 
 class _Grouper:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, sums_columns: bool) -> None:
+        self.graph, self.sums_columns = graph, sums_columns
         self.groups: list[_Group] = []
         self.makers: dict[Tensor, _Group] = {}
         self.readers: dict[Hashable, list[_Group]] = defaultdict(list)  # by `sharing_keys`
@@ -83,9 +100,11 @@ class _Grouper:
             self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
         if group.open:
             group.position = position
-            if self.in_body:
+            if self.in_body or domain.size > 1:
                 self.absorb_makers(group, tree)
-        if node.op.is_reduction:
+        if _crosses(group.reduction, node):
+            group.column_sums.add(node.output)
+        elif node.op.is_reduction:
             group.reduction = node
         group.members[node.output] = tree
         group.leaves.update(tree.leaves)
@@ -97,7 +116,11 @@ class _Grouper:
                 self.readers[key].append(group)
 
     def absorb_makers(self, group: _Group, tree: ExpressionTree) -> None:
-        """Join the other open groups that the tree reads. In a loop, launches cost more than arithmetic does."""
+        """Join other open groups that the tree reads.
+
+        Those that read nothing large, as for a dropout mask, gain nothing by being apart. In a loop none does, since
+        launches there cost more than arithmetic.
+        """
         viewed = {self.makers.get(self.graph.base(x)) for x in tree.leaves if x in self.graph.views}
         for other in dict.fromkeys(self.makers[x] for x in tree.leaves if x in self.makers):
             if other is not group and other not in viewed and self.can_join(group, other, tree):
@@ -113,7 +136,8 @@ class _Grouper:
             return False
         buffers = len(group.leaves.union(other.leaves, group.members, other.members, tree.leaves))
         small = buffers < _MOST_BUFFERS and group.ops + other.ops + tree.ops <= _MOST_OPS
-        return small and not (group.reduction or other.reduction or tree.node.op.is_reduction)
+        is_pointwise = not (group.reduction or other.reduction or tree.node.op.is_reduction)
+        return small and (other.reads_nothing_large or (self.in_body and is_pointwise))
 
     def consume(self, tensors: tuple[Tensor, ...], consumer: _Group) -> None:
         for base in map(self.graph.base, tensors):
@@ -135,7 +159,7 @@ class _Grouper:
     def candidates(self, tree: ExpressionTree, domain: Tensor) -> Iterator[_Group]:
         if not tree.node.attrs.get("alone"):
             makers = {self.makers[x] for x in tree.leaves if x in self.makers}
-            yield from sorted(makers, key=lambda group: -group.position)
+            yield from sorted(makers, key=lambda group: (group.reads_nothing_large, -group.position))
             for key in self.sharing_keys(tree, domain):
                 yield from self.readers[key][: -_RECENT_READERS - 1 : -1]
 
@@ -150,8 +174,10 @@ class _Grouper:
             return False
         if reduction is None:
             return self.alike(domain, group.domain)
-        if node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]:
-            return False
+        if _crosses(reduction, node):
+            has_room = self.sums_columns and len(group.column_sums) < _MOST_COLUMN_SUMS
+            has_room &= not isinstance(self.graph.layouts.get(node.output), Split | Sharded)  # the rows are whole
+            return has_room and self.alike(domain, group.domain) and _sums_columns_of(reduction, node)
         if not self.alike(domain, group.domain):
             return self.alike(domain, reduction.output)
         needs_totals = any(x in group.members and x.shape != domain.shape for x in tree.leaves)
@@ -170,7 +196,8 @@ class _Grouper:
             return False
         for x in tree.leaves:
             maker = self.makers.get(self.graph.base(x))
-            if maker is group and x not in group.members:  # a view needs the whole tensor in memory
+            # A view needs the whole tensor in memory, and a column's sum is known only at the end.
+            if maker is group and (x not in group.members or x in group.column_sums):
                 return False
             if maker and not group.open and maker.position > group.position:
                 return False
@@ -182,11 +209,30 @@ def _reduces_short_rows(reduction: Node) -> bool:
     return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
 
 
+def _crosses(reduction: Node | None, node: Node) -> bool:
+    """Whether both are reductions, over different axes."""
+    return reduction is not None and node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]
+
+
+def _sums_columns_of(rows: Node, node: Node) -> bool:
+    """Whether `rows` reduces short rows of a large matrix, and `node` sums over all the rows."""
+    x, axes = rows.inputs[0], rows.attrs["axes"]
+    leading = tuple(axis for axis in range(axes[0]) if x.shape[axis] != 1)
+    is_matrix = node.attrs["axes"] == leading and rows.output.size * node.output.size == x.size
+    is_sized = node.output.size <= _LONGEST_SUMMED_ROW and x.size >= _LEAST_SUMMED_ELEMENTS
+    return node.op is SUM and x.dtype == "float32" == node.output.dtype and is_matrix and is_sized
+
+
+def _counts(x: Tensor) -> bool:
+    """Whether this is a constant 0, 1, 2 ..., which a kernel need not read."""
+    return x.data is not None and x.data.dtype.kind == "i" and np.array_equal(x.data.ravel(), np.arange(x.size))
+
+
 def _recomputed(group: _Group, roots: dict[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
     """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
     found = {}
     for y in group.leaves - group.members.keys():
-        if y in roots and y.size > 1 and not roots[y].node.op.is_reduction and roots[y].ops <= MOST_REPEATED_OPS:
+        if y in roots and y.size > 1 and not roots[y].node.op.is_reduction and roots[y].is_cheaper_than_memory:
             large = {x for x in roots[y].leaves if x.size == y.size}
             if large and large <= group.leaves:
                 found[y] = roots[y].node
@@ -217,8 +263,13 @@ def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]
     slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op is STORE}
     outputs = tuple(x for x in group.members if x in used or x in slots)
     axes = group.reduction.attrs["axes"] if group.reduction else ()
+    results, column_sums = (
+        tuple(numbers[x] for x in outputs),
+        tuple(sorted(map(numbers.__getitem__, group.column_sums))),
+    )
+    counting = tuple(n for n, x in enumerate(operands) if _counts(x))
     attrs = {
-        "kernel": FusedKernel(tuple(expressions), tuple(numbers[x] for x in outputs), axes),
+        "kernel": FusedKernel(tuple(expressions), results, axes, column_sums, counting),
         "literals": tuple(x.numpy().item() for x in literals),
         "domain": next(iter(group.members)) if group.domain is None else group.domain,
         "slots": slots,

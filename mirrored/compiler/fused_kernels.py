@@ -23,11 +23,14 @@ class FusedKernel(NamedTuple):
     """Expressions over one shape, which the instruction gives and to which its operands broadcast.
 
     Every reduction is over `axes`. A result has the full shape, or that shape with `axes` of size 1.
+    The exceptions are the `column_sums`, which are over all the other axes, and which no expression reads.
     """
 
     expressions: tuple[Expression, ...]
     results: tuple[int, ...]
     axes: tuple[int, ...] = ()
+    column_sums: tuple[int, ...] = ()  # expressions, by number
+    counting: tuple[int, ...] = ()  # the operands that are known to hold 0, 1, 2 ...
 
     def __str__(self) -> str:
         ops = " ".join(expression.op for expression in self.expressions if expression.op not in ("operand", "literal"))

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import STORE
+from mirrored.graph import dtypes
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.tensor import Node, Tensor
 
 _MOST_OPS = 64  # in one tree: compile time grows faster than length
 _MOST_LEAVES = 12
-MOST_REPEATED_OPS = 24  # about what hides behind the reading of the operands
+_INSTRUCTIONS_A_BYTE = 20  # a GPU runs about so many while it writes a byte of a tensor and reads it back twice
 
 
 @dataclass
@@ -17,9 +18,19 @@ class ExpressionTree:
     """A node together with the nodes that are inlined into it."""
 
     node: Node
+    nodes: set[Node]  # all of them
     leaves: dict[Tensor, None] = field(default_factory=dict)  # what it reads, as an ordered set
-    ops: int = 1
     in_memory: bool = False  # whether something that does not fuse reads it
+
+    @property
+    def ops(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def is_cheaper_than_memory(self) -> bool:
+        """Whether computing the result again takes less time than keeping it would."""
+        instructions = sum(node.op.instructions for node in self.nodes)
+        return instructions <= _INSTRUCTIONS_A_BYTE * dtypes.ITEMSIZE[self.node.output.dtype]
 
 
 def is_literal(tensor: Tensor) -> bool:
@@ -34,11 +45,11 @@ def inline(graph: Graph) -> tuple[dict[Tensor, ExpressionTree], dict[Tensor, Nod
     for node in graph.nodes:
         if not node.op.is_fusible:
             continue
-        tree = ExpressionTree(node, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
+        tree = ExpressionTree(node, {node}, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
         for x in dict.fromkeys(node.inputs):
             if x in inlined:
                 tree.leaves.update(inlined[x].leaves)
-                tree.ops += inlined[x].ops
+                tree.nodes |= inlined[x].nodes
             elif not is_literal(x):
                 tree.leaves[x] = None
         (inlined if _should_inline(tree, consumers) else roots)[node.output] = tree
@@ -58,4 +69,4 @@ def _should_inline(tree: ExpressionTree, uses: dict[Tensor, list[Node]]) -> bool
     read = sum(leaf.nbytes for leaf in tree.leaves if leaf.size == y.size)
     if len(consumers) == 1 and consumers[0].op is CAST and len(uses[consumers[0].output]) > 1:
         return consumers[0].output.nbytes >= read or consumers[0].output.nbytes <= y.nbytes  # or keep the narrower
-    return len(consumers) == 1 or (read <= y.nbytes and tree.ops <= MOST_REPEATED_OPS)
+    return len(consumers) == 1 or (read <= y.nbytes and tree.is_cheaper_than_memory)

@@ -1,5 +1,6 @@
 """How a tensor of the whole batch is spread over the replicas."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -45,6 +46,17 @@ def local_shape(shape: Shape, layout: Layout, replica: int, rows: int) -> Shape:
     if isinstance(layout, Sharded):
         return replaced(shape, layout.axis, len(layout.parts[replica]))
     return replaced(shape, layout.axis, layout.outer * rows * layout.inner) if isinstance(layout, Split) else shape
+
+
+def reshaped_split(old: Shape, split: Split, new: Shape) -> Split | None:
+    """Where the batch lies after a reshape, if it is still inside one axis."""
+    before = math.prod(old[: split.axis]) * split.outer
+    after = math.prod(old[split.axis + 1 :]) * split.inner
+    for axis in range(len(new)):
+        leading, trailing = math.prod(new[:axis]), math.prod(new[axis + 1 :])
+        if leading and trailing and before % leading == 0 and after % trailing == 0:
+            return Split(axis, before // leading, after // trailing)
+    return None
 
 
 def even_parts(total: int, count: int) -> tuple[range, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from itertools import count
+from itertools import count, islice
 
 from mirrored.compiler import fused_kernels, placement
 from mirrored.compiler.control.lowering import Places, lower_control, lower_host_call
@@ -28,7 +28,7 @@ from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.reductions import ALL_FINITE
-from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE
+from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE, splits_of
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
 
 
@@ -57,6 +57,7 @@ class _Lowering:
                 slot, offsets = self.new_slot("exchange"), placement.bucket_offsets(node)
                 self.homes.update({graph.base(x): (slot, at) for x, at in zip(node.inputs, offsets, strict=False)})
         self.parts = placement.concatenated_parts(graph, {*self.homes, *keep_whole})
+        self.pads = placement.padded_parts(graph, {*self.homes, *keep_whole, *self.parts})
 
     def nested(
         self, body: Graph, arguments: Sequence[Places], homes: dict[Tensor, Places], keep_whole: set[Tensor]
@@ -184,7 +185,8 @@ class _Lowering:
         elif node.op is PAD:
             ranges = [place and place[0] for place in node.attrs["places"]]
             yield from (fused_kernels.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
-            yield fused_kernels.assign(_sliced(outputs[0], ranges), inputs[0])
+            if not inputs[0].is_at(inside := _sliced(outputs[0], ranges)):
+                yield fused_kernels.assign(inside, inputs[0])
         elif node.op is PER_REPLICA:
             yield fused_kernels.fill(outputs[0], node.attrs["values"][self.first + replica])
         elif node.op is ALL_FINITE:
@@ -240,6 +242,8 @@ class _Lowering:
             return self.view(self.graph.views[x], replica)
         if x in self.parts and (place := self.in_concatenation(x, replica)):
             return place
+        if pad := self.pads.get(x):
+            return _sliced(self.buffer(pad.output, replica), [place and place[0] for place in pad.attrs["places"]])
         if x not in self.homes:
             self.homes[x] = self.new_slot("temporary" if x.data is None else "constant"), 0
             if x.data is not None:
@@ -272,10 +276,20 @@ class _Lowering:
             strides = tuple(base.strides[axis] for axis in node.attrs["order"])
         elif base.strides == dense_strides(base.shape):
             strides = dense_strides(shape)
-        else:  # only axes of size 1 come or go
-            kept = iter(stride for stride, size in zip(base.strides, x.shape, strict=True) if size != 1)
-            strides = tuple(0 if size == 1 else next(kept) for size in y.shape)
+        else:
+            strides = _split_strides(base, x.shape, y.shape, shape)
         return base._replace(shape=shape, strides=strides)
+
+
+def _split_strides(base: Buffer, old: Shape, new: Shape, local: Shape) -> Shape:
+    """After a reshape that merges no axes. `old` and `new` are the whole batch's shapes, and `local` the replica's."""
+    sizes = (size for size, whole in zip(local, new, strict=True) if whole != 1)
+    strides = (
+        stride * step
+        for stride, split in zip(base.strides, splits_of(old, new) or (), strict=True)
+        for step in dense_strides(tuple(islice(sizes, len(split))))
+    )
+    return tuple(0 if size == 1 else next(strides) for size in new)
 
 
 def _sliced(buffer: Buffer, ranges: Iterable[range | None]) -> Buffer:

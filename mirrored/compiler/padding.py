@@ -10,6 +10,7 @@ from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Sharded, Split
 from mirrored.devices.interconnect import Processor
 from mirrored.graph import dtypes
+from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.shapes import PAD, RESHAPE, SLICE, reshaping
 from mirrored.graph.tensor import Node, Tensor
@@ -17,6 +18,7 @@ from mirrored.graph.tensor import Node, Tensor
 _MULTIPLE = 8
 _SLOWDOWN = 3  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
 _COPY_LAUNCH_SECONDS = 4e-6
+_Places = tuple[tuple[range, int] | None, ...]  # as a padding has them
 
 
 def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
@@ -54,16 +56,20 @@ def _is_worth_padding(product: Node, odd: set[Hashable], processor: Processor, r
     return saving > sum(_COPY_LAUNCH_SECONDS + x.nbytes / processor.memory_bytes / replicas for x in copied) * 2
 
 
+def _keeps_rows(node: Node) -> bool:
+    return node.op is RESHAPE and not is_barrier(node) and node.output.shape[-1:] == node.inputs[0].shape[-1:]
+
+
 class _Padder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, list[Node]()
+        self.makers = graph.producers()
         self.padded: dict[tuple[Tensor, Hashable], Tensor] = {}
         self.wider: dict[Tensor, Tensor] = {}  # for results whose rows are the starts of longer ones: those
 
     def add(self, node: Node) -> None:
         """A reshape that keeps the rows is done on the padded ones, or else it would need a copy."""
-        wide = self.wider.get(node.inputs[0]) if node.op is RESHAPE else None
-        if wide is None or node.output.shape[-1:] != node.inputs[0].shape[-1:]:
+        if (wide := self.wider.get(node.inputs[0]) if _keeps_rows(node) else None) is None:
             self.nodes.append(node)
             return
         reshaped = Tensor((*node.output.shape[:-1], wide.shape[-1]), wide.dtype)
@@ -84,9 +90,20 @@ class _Padder:
             for size, label in zip(x.shape, labels, strict=True)
         )
         if any(places) and (x, places) not in self.padded:
-            self.nodes.append(self.graph.new_node(PAD, [x], self.graph.layouts.get(x), places=places, value=0))
-            self.padded[x, places] = self.nodes[-1].output
+            self.padded[x, places] = self.pad_at_source(x, places)
         return self.padded.get((x, places), x)
+
+    def pad_at_source(self, x: Tensor, places: _Places) -> Tensor:
+        """Before a reshape that keeps the rows, so that the kernel that makes them can write them in place."""
+        maker, layout = self.makers.get(x), self.graph.layouts.get(x)
+        if maker and _keeps_rows(maker) and not any(places[:-1]):
+            source = maker.inputs[0]
+            wide = self.pad_at_source(source, (*[None] * (source.ndim - 1), places[-1]))
+            node = self.graph.new_node(RESHAPE, [wide], layout, shape=(*x.shape[:-1], wide.shape[-1]))
+        else:
+            node = self.graph.new_node(PAD, [x], layout, places=places, value=0)
+        self.nodes.append(node)
+        return node.output
 
     def define_as_part(self, y: Tensor, padded: Tensor) -> None:
         ranges = tuple(None if size == more else range(size) for size, more in zip(y.shape, padded.shape, strict=True))

@@ -12,7 +12,7 @@ from typing import Any
 from mirrored.compiler import accumulation, axes
 from mirrored.compiler.control.partitioning import partition_control
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Layout, Own, Partial, Split
+from mirrored.compiler.layouts import Layout, Own, Partial, Split, reshaped_split
 from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, PER_REPLICA, RETURN, SHARD, STORE
 from mirrored.graph import dtypes
 from mirrored.graph.apart import LAID_LIKE, OWN_TOTAL
@@ -20,7 +20,7 @@ from mirrored.graph.elementwise import ADD, CAST, DIVIDE, MULTIPLY, SUBTRACT, UN
 from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE, SUM
 from mirrored.graph.shapes import CONCATENATE, RESHAPE, reshaping
-from mirrored.graph.tensor import Node, Shape, Tensor
+from mirrored.graph.tensor import Node, Tensor
 
 _RECOMPUTE_DEPTH = 32
 
@@ -129,7 +129,7 @@ class Partitioner:
     def follow(self, node: Node, index: int, split: Split) -> list[Layout] | None:
         """Layouts under which one operand stays split as it is, if the primitive allows that."""
         if node.op is RESHAPE:
-            result = _reshaped(node.inputs[0].shape, split, node.output.shape)
+            result = reshaped_split(node.inputs[0].shape, split, node.output.shape)
             return [split, result] if result else None
         if node.op is CONCATENATE and node.attrs["axis"] == split.axis:
             tensors, unit = (*node.inputs, node.output), self.batch * split.inner
@@ -215,14 +215,3 @@ def _split_label(node: Node, label: object, like: Split) -> list[Layout]:
         else partial
         for i, row in enumerate(axes.labels(node))
     ]
-
-
-def _reshaped(old: Shape, split: Split, new: Shape) -> Split | None:
-    """Where the batch lies after a reshape, if it is still inside one axis."""
-    before = math.prod(old[: split.axis]) * split.outer
-    after = math.prod(old[split.axis + 1 :]) * split.inner
-    for axis in range(len(new)):
-        leading, trailing = math.prod(new[:axis]), math.prod(new[axis + 1 :])
-        if leading and trailing and before % leading == 0 and after % trailing == 0:
-            return Split(axis, before // leading, after // trailing)
-    return None

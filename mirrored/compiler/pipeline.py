@@ -8,6 +8,7 @@ from typing import Any
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
 from mirrored.compiler.checked_updates import reduce_checked_updates
+from mirrored.compiler.common_shapes import unify_shapes
 from mirrored.compiler.compression import compress_gradients
 from mirrored.compiler.contiguity import make_contiguous
 from mirrored.compiler.control.bodies import at_every_depth
@@ -35,6 +36,7 @@ from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharded_tables import look_up_in_shards
 from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sharded_state
 from mirrored.compiler.simplify import keep_half_copies, simplify
+from mirrored.compiler.staged_sums import stage_sums
 from mirrored.compiler.transposes import sink_transposes
 from mirrored.compiler.weight_gathers import gather_weights
 from mirrored.devices.device import CPU, Placement
@@ -88,10 +90,11 @@ def compile_graph(
         graph = _run(shard_updates, graph, Costs(topology))
     graph = _run(reduce_checked_updates, _run_in_bodies_too(cheapen_checks, graph), policy != FASTEST)
     graph = _run_in_bodies_too(fuse_epilogues, graph)
-    if topology.names[0] != CPU.name:
+    if is_for_gpus := topology.names[0] != CPU.name:
         graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
-    for rewrite in (make_contiguous, fuse):
+    for rewrite in (unify_shapes, stage_sums, make_contiguous):
         graph = _run_in_bodies_too(rewrite, graph)
+    graph = _run_in_bodies_too(fuse, graph, is_for_gpus)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._spans_processes:
         graph = _run(give_way, graph)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import ALL_REDUCE, FUSED
 from mirrored.compiler.program import Slot, aligned
-from mirrored.graph.shapes import CONCATENATE, RESHAPE
+from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -87,6 +87,16 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
             if span and x in made and x not in placed:
                 parts[x] = Part(node.output, axis, span, x not in dense)
     return parts
+
+
+def padded_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Node]:
+    """The results that a generated kernel can write between the margins of a padding, and that padding."""
+    pads = {node.inputs[0]: node for node in graph.nodes if node.op is PAD and node.output not in placed}
+    made = {y for node in graph.nodes if node.op is FUSED for y in node.outputs if y in pads and y not in placed}
+    for node in graph.nodes if made else ():
+        takes_strides = node.op is FUSED or node in pads.values()
+        made -= {graph.base(x) for x in node.inputs if x in graph.views or not takes_strides}
+    return {x: pads[x] for x in made if all(not place or place[0].step == 1 for place in pads[x].attrs["places"])}
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Rewrites that make a traced graph smaller or plainer without changing what it computes."""
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
@@ -8,6 +9,7 @@ from mirrored.compiler.primitives import STORE
 from mirrored.graph import dtypes
 from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST, MULTIPLY, WHERE
+from mirrored.graph.matmul import MATMUL
 from mirrored.graph.primitive import Kind
 from mirrored.graph.shapes import RESHAPE, TRANSPOSE, transposing
 from mirrored.graph.subgraph import has_effects
@@ -20,6 +22,7 @@ def simplify(graph: Graph) -> Graph:
     constants: dict[Hashable, Tensor] = {}
     kept: dict[Hashable, Node] = {}
     makers: dict[Tensor, Node] = {}
+    uses = Counter(x for node in graph.with_nodes(graph.nodes).nodes for x in node.inputs)
 
     def canonical(tensor: Tensor) -> Tensor:
         if tensor.data is not None and tensor not in same:
@@ -29,21 +32,40 @@ def simplify(graph: Graph) -> Graph:
     for traced in graph.nodes:
         node = Node(traced.op, tuple(map(canonical, traced.inputs)), traced.outputs, traced.attrs)
         if node.op is TRANSPOSE and node.inputs[0] in makers:
-            node = _composed(makers[node.inputs[0]], node)
+            node = _composed(makers[node.inputs[0]], node, uses)
         if node.op is RESHAPE and node.inputs[0] in makers:
             node = _bypassing(makers[node.inputs[0]], node)
+        if node.op is MATMUL:
+            node = _flipping(node, makers)
         makers[node.output] = node
         results = _unchanged_operands(node) or kept.setdefault(_identity(node), node).outputs
         same.update(zip(node.outputs, results, strict=True))
     return graph.with_nodes(list(kept.values()))
 
 
-def _composed(maker: Node, transpose: Node) -> Node:
-    """A transpose of a transpose is one node: a mere reshape, if they cancel."""
+def _composed(maker: Node, transpose: Node, uses: Mapping[Tensor, int]) -> Node:
+    """A transpose of a transpose is one node: a mere reshape, if they cancel. That of a product is another product."""
+    if maker.op is MATMUL and _swaps_matrix_axes(transpose) and uses[maker.output] == 1:
+        flips = tuple(not flip for flip in maker.attrs["flip"][::-1])
+        return Node(MATMUL, maker.inputs[::-1], transpose.outputs, maker.attrs | {"flip": flips})
     if maker.op is not TRANSPOSE:
         return transpose
     order = [maker.attrs["order"][axis] for axis in transpose.attrs["order"]]
     return transposing(maker.inputs[0], order, transpose.output)
+
+
+def _flipping(product: Node, makers: Mapping[Tensor, Node]) -> Node:
+    """A product reads a transposed matrix as it lies, as when an embedding table also gives the logits."""
+    inputs, flips = list(product.inputs), list(product.attrs["flip"])
+    for side, x in enumerate(inputs):
+        if (maker := makers.get(x)) and _swaps_matrix_axes(maker):
+            inputs[side], flips[side] = maker.inputs[0], not flips[side]
+    return Node(MATMUL, tuple(inputs), product.outputs, product.attrs | {"flip": tuple(flips)})
+
+
+def _swaps_matrix_axes(node: Node) -> bool:
+    ndim = node.output.ndim
+    return node.op is TRANSPOSE and node.attrs["order"] == (*range(ndim - 2), ndim - 1, ndim - 2)
 
 
 def _bypassing(maker: Node, reshape: Node) -> Node:

@@ -98,6 +98,7 @@ def _define(
     least_dtype: str | None = "float32",
     result_dtype: str | None = None,
     infer: Callable[..., Spec] | None = None,
+    instructions: int = 1,
 ) -> Primitive:
     """By default it computes NumPy's function of that name, and its result has the dtype of its last operand."""
     _LEAST_DTYPES[name] = least_dtype
@@ -110,6 +111,7 @@ def _define(
         differentiable=gradient is not None,
         axes=trailing_axes,
         takes_huge_tensors=True,
+        instructions=instructions,
     )
 
 
@@ -160,29 +162,29 @@ _on_any = partial(_define, least_dtype="bool")
 ADD = _on_integers("add", lambda g, y, a, b: (g, g))
 SUBTRACT = _on_integers("subtract", lambda g, y, a, b: (g, -g))
 MULTIPLY = _on_any("multiply", lambda g, y, a, b: (g * b, g * a))
-DIVIDE = _on_floats("divide", lambda g, y, a, b: (g / b, -g * y / b))
+DIVIDE = _on_floats("divide", lambda g, y, a, b: (g / b, -g * y / b), instructions=6)
 NEGATIVE = _on_integers("negative", lambda g, y, x: [-g])
 RELU = _on_integers("relu", lambda g, y, x: [where(y > 0, g, 0)], lambda x: np.maximum(x, 0))
 _on_integers("mod", lambda g, y, a, b: (g, -g * (a // b)))
 _on_integers("floor_divide")
-_on_integers("power", _power_gradient)
+_on_integers("power", _power_gradient, instructions=24)
 _on_integers("abs", lambda g, y, x: [g * apply("sign", x)])
 _on_integers("sign")
 _on_any("maximum", lambda g, y, a, b: (_winners_share(g, a, b), _winners_share(g, b, a)))
 _on_any("minimum", lambda g, y, a, b: (_losers_share(g, a, b), _losers_share(g, b, a)))
 
-_on_floats("exp", lambda g, y, x: [g * y])
-_on_floats("expm1", lambda g, y, x: [g * (y + 1)])
-_on_floats("log", lambda g, y, x: [g / x])
-_on_floats("log1p", lambda g, y, x: [g / (x + 1)])
-_on_floats("sqrt", lambda g, y, x: [g * 0.5 / y])
+_on_floats("exp", lambda g, y, x: [g * y], instructions=6)
+_on_floats("expm1", lambda g, y, x: [g * (y + 1)], instructions=14)
+_on_floats("log", lambda g, y, x: [g / x], instructions=14)
+_on_floats("log1p", lambda g, y, x: [g / (x + 1)], instructions=14)
+_on_floats("sqrt", lambda g, y, x: [g * 0.5 / y], instructions=6)
 _on_floats("rsqrt", lambda g, y, x: [g * y * -0.5 / x], lambda x: 1 / np.sqrt(x))
-_on_floats("sin", lambda g, y, x: [g * apply("cos", x)])
-_on_floats("cos", lambda g, y, x: [-g * apply("sin", x)])
-_on_floats("arctan2", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)))
-_on_floats("tanh", lambda g, y, x: [g * (1 - y * y)])
-_on_floats("sigmoid", lambda g, y, x: [g * y * (1 - y)], lambda x: 1 / (1 + np.exp(-x)))
-_on_floats("erf", lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x))], _erf)
+_on_floats("sin", lambda g, y, x: [g * apply("cos", x)], instructions=24)
+_on_floats("cos", lambda g, y, x: [-g * apply("sin", x)], instructions=24)
+_on_floats("arctan2", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)), instructions=24)
+_on_floats("tanh", lambda g, y, x: [g * (1 - y * y)], instructions=14)
+_on_floats("sigmoid", lambda g, y, x: [g * y * (1 - y)], lambda x: 1 / (1 + np.exp(-x)), instructions=6)
+_on_floats("erf", lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x))], _erf, instructions=14)
 _on_floats("floor")
 _on_floats("ceil")
 _on_floats("round", evaluate=np.rint)
@@ -195,4 +197,4 @@ for _name in ("logical_and", "logical_or", "logical_not"):
 WHERE = _on_any("where", lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)), select)
 CAST = _on_any("cast", lambda g, y, x, dtype: [g], lambda x, **_: x, infer=lambda x, dtype, **_: (x.shape, dtype))
 BROADCAST = _on_any("broadcast", lambda g, y, x, shape: [g], np.broadcast_to, infer=lambda x, shape: (shape, x.dtype))
-UNIFORM = _define("uniform", evaluate=_uniform, result_dtype="float32")
+UNIFORM = _define("uniform", evaluate=_uniform, result_dtype="float32", instructions=22)

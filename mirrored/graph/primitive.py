@@ -67,6 +67,8 @@ class Primitive:
     has_effects: bool = False
     # For a reduction: the elementwise primitive that joins two of its results.
     joined_by: str = ""
+    # For an elementwise primitive: about how many instructions a GPU spends on one element.
+    instructions: int = 1
 
     def __post_init__(self) -> None:
         if PRIMITIVES.setdefault(self.name, self) is not self:

@@ -16,6 +16,8 @@ from mirrored.graph.trace import emit, is_general
 _Ranges = Sequence[range | None]
 _Places = Sequence[tuple[range, int] | None]  # where the operand lies along an axis, and the padded size
 
+Splits = tuple[Shape, ...]  # for each axis, the sizes into which it is split
+
 
 def axis_of(axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
@@ -54,6 +56,21 @@ def identity(x: Tensor) -> Tensor:
 def reshaping(x: Tensor, result: Tensor) -> Node:
     """The node that defines an existing tensor as a reshape of `x`."""
     return Node(RESHAPE, (x,), (result,), {"shape": result.shape})
+
+
+def splits_of(shape: Shape, finer: Shape) -> Splits | None:
+    """For each axis, the sizes that it becomes in `finer`, but for 1s. None if that also merges axes, or is empty."""
+    if 0 in shape:
+        return None
+    sizes, splits = (size for size in finer if size != 1), []
+    for whole in shape:
+        own: list[int] = []
+        while math.prod(own) < whole:
+            own.append(next(sizes))
+        if math.prod(own) != whole:
+            return None
+        splits.append(tuple(own))
+    return tuple(splits)
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:

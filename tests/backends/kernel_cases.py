@@ -125,6 +125,33 @@ for dtype in ("float32", "float16"):
         case(f"normalize-{shape}-{dtype}", function, (shape, dtype), weight, weight)
 
 
+def _residual_norm(x, skip, bias, scale, offset):
+    """On a GPU the gradients of the three weights are summed by the kernel that goes along the rows."""
+    return _normalize(x + bias + skip, scale, offset, -1)
+
+
+for shape, dtype in ((3, 471, 768), "float16"), ((11_000, 100), "float32"), ((260, 4095), "bfloat16"):
+    specs = [(shape, dtype)] * 2 + [(shape[-1:], dtype)] + [(shape[-1:], "float32")] * 2
+    case(f"column-sums-{shape[-1]}-{dtype}", with_gradients(_residual_norm), *specs)
+
+
+def _padded_logits(wide, labels):
+    """Rows of an odd length that start at aligned addresses, and a gradient that is written between margins."""
+    logits = wide[:, :1029]
+    chosen = labels % 1029 == constant(np.arange(1029), "int32")
+    loss, (gradient,) = with_gradients(lambda x: normalization.negative_log_likelihood(x, chosen, 1))(logits)
+    return loss, shapes.pad(gradient, wide.shape, [range(len(wide)), range(1029)], 0)
+
+
+for dtype in FLOATS[:2]:
+    case(f"row-tails-{dtype}", _padded_logits, ((19, 1032), dtype), ((19, 1), "int32"))
+case(
+    "counting",
+    lambda x: x + cast(constant(np.arange(72).reshape(3, 1, 24), "int64"), "float16"),
+    ((3, 5, 24), "float16"),
+)
+
+
 def _spoiled(rng, size, at, dtype, value):
     x = rng.normal(size=size).astype(dtypes.to_numpy(dtype))
     x[at] = value
@@ -137,13 +164,13 @@ for dtype in FLOATS:
         f"finite-{dtype}",
         lambda a, b, *good: [all_finite(xs) for xs in (good, [*good, a], [b, *good])],
         *specs,
-        *[((1 + 900 * n,), (dtype, "float32")[n == 3]) for n in range(35)],
+        *[((1 + 200 * n,), {3: "float32", 5: "float64"}.get(n, dtype)) for n in range(135)],
     )
     case(
         f"magnitude-{dtype}",
         lambda a, b, *good: [max_abs(good), max_abs(good[:1]), *(max_abs([*good, x]) < np.inf for x in (a, b))],
         *specs,
-        *[((1 + 900 * n,), (dtype, "float32")[n == 3]) for n in range(35)],
+        *[((1 + 200 * n,), (dtype, "float32")[n == 3]) for n in range(135)],
     )
     for width in (16, 3):
         tokens = lambda rng: np.minimum(rng.geometric(0.2, (6, 50)), 29).astype("int32")  # noqa: E731

@@ -7,7 +7,10 @@ import pytest
 
 from mirrored.backends.cuda import handwritten
 from mirrored.backends.cuda.launches import KernelLaunch, pack, source_of
+from mirrored.backends.cuda.short_rows import JOINING_KERNEL
 from mirrored.backends.numpy import backend as numpy_backend
+from mirrored.compiler import pipeline
+from mirrored.compiler.fuse import fuse
 from mirrored.compiler.program import Buffer, Slot
 from mirrored.graph import convolution
 from mirrored.graph.sorting import ARGSORT, sorting_order
@@ -73,6 +76,12 @@ def test_a_handwritten_kernel_matches_numpy(emulated, name):
     "name",
     [
         "views",
+        "counting",
+        "unary-float32",
+        "row-tails-float16",
+        "softmax-(33, 10)-float32",
+        "normalize-(4, 6, 5, 8)-float16",
+        "reduce-(20000, 64)-0-float16",
         "uniform",
         "transpose-132",
         "reduce-(3000, 10)-0-float16",
@@ -83,6 +92,17 @@ def test_a_handwritten_kernel_matches_numpy(emulated, name):
 def test_a_generated_kernel_matches_numpy(emulated, name):
     function, arrays = CASES[name][0], operands(name)
     assert_close(emulated(function, *arrays, ops=["fused"]), compiled(function, *arrays))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("column-sums")])
+def test_a_kernel_along_the_rows_also_sums_the_columns(emulated, emulator, name, monkeypatch):
+    function, arrays = CASES[name][0], operands(name)
+    apart = compiled(function, *arrays)
+    monkeypatch.setattr(pipeline, "fuse", lambda graph, _: fuse(graph, sums_columns=True))  # as for a GPU
+    assert_close(compiled(function, *arrays), apart)
+    assert_close(emulated(function, *arrays, ops=["fused"]), apart)
+    assert JOINING_KERNEL in emulator.launched
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in range(30)])

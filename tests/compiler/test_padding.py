@@ -26,14 +26,14 @@ def language_model(words):
     return model
 
 
-def test_the_logits_of_an_odd_vocabulary_get_aligned_rows_for_one_copy():
+def test_the_logits_of_an_odd_vocabulary_get_aligned_rows_with_no_copy():
     (odd, found), (even, _) = (products(language_model(words), 8) for words in (50_257, 50_264))
     assert all(x.shape[-1] % 8 == 0 for i in found for x in (*i.inputs, *i.outputs))
 
     def large_writes(program):
         return sum(y.size >= 8 * 512 * 50_257 for i in program.instructions for y in i.outputs)
 
-    assert large_writes(odd) == large_writes(even) + 1
+    assert large_writes(odd) == large_writes(even)
 
 
 def test_a_small_product_is_left_alone():

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mirrored.backends.cuda import codegen
-from mirrored.backends.cuda.codegen import MOST_THREADS, Access, Signature
+from mirrored.backends.cuda import codegen, short_rows
+from mirrored.backends.cuda.codegen import MOST_THREADS
 from mirrored.backends.cuda.geometry import Geometry, geometry_of
 from mirrored.backends.cuda.launches import (
     BUSY_BLOCKS,
-    PARTS_A_LANE,
     THREADS,
     Address,
     KernelLaunch,
@@ -19,6 +18,7 @@ from mirrored.backends.cuda.launches import (
     pack,
     power_of_two,
 )
+from mirrored.backends.cuda.source_writer import Access, Signature
 from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Slot, StreamId
 from mirrored.graph import dtypes
@@ -26,6 +26,17 @@ from mirrored.graph.tensor import Shape
 
 _PARAMETER_BYTES = 4000
 _MOST_TASKS = 24
+_PARTS_A_LANE = 8  # the most totals of other blocks that a thread of a reduction's last block joins
+_SECTOR_ELEMENTS = 16  # halves in the 32 bytes that memory moves at a time
+_WALKING_BLOCKS = 32 * BUSY_BLOCKS
+_SMALL_BLOCK = 128  # for kernels whose blocks have little to share
+_MOST_VECTORS = 4  # of a short row, in one lane
+_ROW_BYTES = 128  # of that lane's registers
+_LEAST_ROW_BYTES = 16
+_SUMMING_VECTORS = 1
+_SUMMING_THREADS = 512
+_SUMMING_BLOCKS = BUSY_BLOCKS
+_JOINING_BLOCK = (4, 64)
 
 
 class Task(NamedTuple):
@@ -36,11 +47,13 @@ class Task(NamedTuple):
     args: bytes
 
 
-def generate(instruction: Instruction, address: Address) -> KernelLaunch | Task:
+def generate(instruction: Instruction, address: Address) -> list[KernelLaunch] | Task:
     attrs, inputs, outputs = instruction.attrs, *(_anywhere(own) for own in (instruction.inputs, instruction.outputs))
     geometry, signature = _form(attrs["kernel"], attrs["shape"], inputs, outputs)
     args = _arguments(instruction, geometry, signature, address)
-    return (_reduction if geometry.has_lanes(instruction) else _task)(geometry, signature, args)
+    if not geometry.has_lanes(instruction):
+        return _task(geometry, signature, args)
+    return _short_rows(geometry, signature, args) or [_reduction(geometry, signature, args)]
 
 
 def _anywhere(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
@@ -81,13 +94,16 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
 
 def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:
     kept, reduced = geometry.counts()
-    lanes, others = _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector)
-    blocks, splits = blocks_for(kept, others), 1
     totals = sum(expression.is_reduction for expression in signature.fused.expressions) * kept * geometry.vector
+    shape = (16, MOST_THREADS) if totals else (64, _SMALL_BLOCK)
+    lanes, others = (
+        _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector, *shape)
+    )
+    blocks, splits = blocks_for(kept, others), 1
     if not totals:
-        splits = max(1, min(8 * BUSY_BLOCKS // blocks, reduced // (4 * lanes)))
+        splits = max(1, min(_WALKING_BLOCKS // blocks, reduced // (8 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
-        splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), PARTS_A_LANE * lanes))
+        splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), _PARTS_A_LANE * lanes))
     return KernelLaunch(
         codegen.reduction_source(signature),
         codegen.kernel_name(signature, has_lanes=True),
@@ -98,16 +114,41 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
     )
 
 
+def _short_rows(geometry: Geometry, signature: Signature, args: bytes) -> list[KernelLaunch]:
+    """No launches, unless a row fits in the registers of a block."""
+    (rows, length), sums = geometry.counts(), len(signature.fused.column_sums)
+    vector_bytes = max(short_rows.streamed_bytes(signature), 4)
+    fitting = max(1, min(_MOST_VECTORS, _ROW_BYTES // vector_bytes))
+    if not sums and (not geometry.along_rows or geometry.tail or length > fitting * MOST_THREADS):
+        return []
+    lanes = blocks_for(length, _SUMMING_VECTORS if sums else blocks_for(_LEAST_ROW_BYTES, vector_bytes))
+    lanes = min(MOST_THREADS, power_of_two(lanes) if lanes <= 32 else blocks_for(lanes, 32) * 32)
+    block = lanes, max(1, (_SUMMING_THREADS if sums else _SMALL_BLOCK) // lanes)
+    blocks = min(blocks_for(rows, block[1]), _SUMMING_BLOCKS) if sums else blocks_for(rows, block[1])
+    source = short_rows.short_rows_source(signature, blocks_for(length, lanes))
+    name, scratch_bytes = codegen.kernel_name(signature, has_lanes=True), 4 * sums * blocks * length * geometry.vector
+    launch = KernelLaunch(source, name, (blocks, 1), block, pack(0, blocks) + args, scratch_bytes)
+    grid = blocks_for(length, _JOINING_BLOCK[0]), sums
+    return (
+        [launch, launch._replace(name=short_rows.JOINING_KERNEL, grid=grid, block=_JOINING_BLOCK)] if sums else [launch]
+    )
+
+
 def _row_block(reduced: int) -> tuple[int, int]:
     """Threads along a row, and rows a block. Within a warp, lanes need no shared memory."""
     lanes = min(MOST_THREADS, max(min(32, power_of_two(reduced)), power_of_two(blocks_for(reduced, 4))))
     return lanes, max(1, THREADS // lanes)
 
 
-def _column_block(kept: int, reduced: int, vector: int) -> tuple[int, int]:
-    """Threads down a column, and columns a block: just enough to read whole cache lines."""
-    columns = min(power_of_two(kept), min(32, 64 // vector))
-    return max(32 // columns, min(MOST_THREADS // columns, power_of_two(blocks_for(reduced, 4)))), columns
+def _column_block(kept: int, reduced: int, vector: int, wanted: int, threads: int) -> tuple[int, int]:
+    """Threads down a column, and columns a block: near the `wanted` number, with as few idle ones as can be."""
+    step = max(1, _SECTOR_ELEMENTS // vector)
+    widths = range(max(step, wanted // 2), 2 * wanted + 1, step)
+    columns = min(widths, key=lambda width: (blocks_for(kept, width) * width, abs(width - wanted)))
+    if kept <= widths[0]:
+        columns = kept if kept > 8 else power_of_two(kept)
+    lanes = max(1, min(threads // columns, power_of_two(blocks_for(reduced, 4))))
+    return max(32 // columns, lanes), columns
 
 
 def _buffers(instruction: Instruction) -> tuple[Buffer, ...]:
@@ -130,13 +171,15 @@ def _signature(instruction: Instruction, geometry: Geometry) -> Signature:
     )
     extents = [(stop - start) // b.itemsize for b in _buffers(instruction) for start, stop in [b.span()]]
     index = "int32" if max(*extents, np.prod(instruction.attrs["shape"])) < 2**31 else "int64"
-    return Signature(instruction.attrs["kernel"], accesses, geometry.along_rows, geometry.vector, index)
+    return Signature(
+        instruction.attrs["kernel"], accesses, geometry.along_rows, geometry.vector, index, geometry.tail > 0
+    )
 
 
 def _arguments(instruction: Instruction, geometry: Geometry, signature: Signature, address: Address) -> bytes:
     """The fields of the kernel's `Args` from `kept` on."""
     dims = (*geometry.kept, *geometry.reduced)
-    fields = [*geometry.counts(), *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))]
+    fields = [*geometry.counts(), geometry.tail, *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))]
     for n, buffer in enumerate(_buffers(instruction)):
         fields += [address(buffer), *(dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1))]
     literals = [

@@ -1,6 +1,7 @@
 """How a fused kernel's shape is walked: which axes merge, and how many elements a thread takes at once."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mirrored.compiler.program import Buffer, Instruction
@@ -9,6 +10,8 @@ from mirrored.graph.tensor import Shape
 _VECTOR_BYTES = 16
 _WIDEST = 8
 _WIDEST_COLUMN = 4  # every element of a column has totals and operands in registers
+_LEAST_WALK = 8
+_LONG_ROW = 1024
 _SMALL = 1 << 16
 
 
@@ -28,6 +31,11 @@ class Geometry(NamedTuple):
     @property
     def fastest(self) -> Dim:
         return (self.reduced if self.along_rows else self.kept)[-1]
+
+    @property
+    def tail(self) -> int:
+        """How many elements of a row come after its last whole vector."""
+        return self.fastest.size % self.vector
 
     def has_lanes(self, instruction: Instruction) -> bool:
         """Whether threads loop along `reduced`. If not, the kernel is pointwise."""
@@ -53,12 +61,10 @@ def geometry_of(instruction: Instruction) -> Geometry:
     dims = {axis: Dim(shape[axis], tuple(row[axis] for row in strides)) for axis in long_axes}
     kept = _merged([dim for axis, dim in dims.items() if axis not in axes], len(buffers))
     reduced = _merged([dim for axis, dim in dims.items() if axis in axes], len(buffers))
-    if (
-        not axes
-        and len(kept) == 2
-        and sum(a == 0 and b != 0 for a, b in zip(*(d.strides for d in kept), strict=True)) > 1
-    ):
-        kept, reduced = kept[1:], kept[:1]  # walk down the columns, so that their own operands are read once
+    if padded := _over_padded_rows(instruction, kept, reduced):
+        return padded
+    if not axes and (walk := _walk(kept)):
+        kept, reduced = tuple(dim for dim in kept if dim is not walk), (walk,)
     geometry = Geometry(kept, reduced, bool(long_axes) and long_axes[-1] in axes, 1)
     return geometry._replace(vector=_vector(instruction, geometry))
 
@@ -67,12 +73,40 @@ def _vector(instruction: Instruction, geometry: Geometry) -> int:
     buffers, shape = (*instruction.inputs, *instruction.outputs), instruction.attrs["shape"]
     if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL:
         return 1  # so that small weights of all shapes are updated by one launch
-    largest = max(buffer.size for buffer in buffers)
-    itemsize = max(buffer.itemsize for buffer in buffers if buffer.size == largest)
-    widest = _WIDEST_COLUMN if geometry.has_lanes(instruction) and not geometry.along_rows else _WIDEST
+    is_column = geometry.has_lanes(instruction) and not geometry.along_rows
+    widest = _WIDEST_COLUMN if is_column else _WIDEST
     # The first axis is left out so that another batch size needs no other kernel, unless it is a long vector.
     row = shape[0] if len(shape) == 1 and shape[0] >= _SMALL else math.prod(shape[1:])
-    return math.gcd(widest, _VECTOR_BYTES // itemsize, geometry.fastest.size, row)
+    return math.gcd(widest, _whole_vector(buffers), geometry.fastest.size, row)
+
+
+def _whole_vector(buffers: Sequence[Buffer]) -> int:
+    """How many elements of the largest buffers one instruction moves."""
+    largest = max(buffer.size for buffer in buffers)
+    return min(_WIDEST, _VECTOR_BYTES // max(buffer.itemsize for buffer in buffers if buffer.size == largest))
+
+
+def _walk(dims: tuple[Dim, ...]) -> Dim | None:
+    """An axis to loop along, so that operands that do not vary there, such as a channel's scale, are read once."""
+
+    def held(dim: Dim) -> int:
+        return sum(a == 0 and b != 0 for a, b in zip(dim.strides, dims[-1].strides, strict=True))
+
+    candidates = [dim for dim in dims[1:-1] if dim.size >= _LEAST_WALK] if len(dims) > 2 else dims[:-1]
+    return next((dim for dim in candidates if held(dim) > 1), None)
+
+
+def _over_padded_rows(instruction: Instruction, kept: tuple[Dim, ...], reduced: tuple[Dim, ...]) -> Geometry | None:
+    """Long rows of an odd length that start at aligned addresses, as logits do, go in whole vectors and a tail."""
+    kernel, buffers = instruction.attrs["kernel"], (*instruction.inputs, *instruction.outputs)
+    if not kernel.axes and len(kept) > 1:
+        kept, reduced = kept[:-1], kept[-1:]
+    elif kernel.axes != (len(instruction.attrs["shape"]) - 1,) or kernel.column_sums:
+        return None
+    geometry = Geometry(kept, reduced, True, _whole_vector(buffers))
+    is_long = geometry.fastest.size >= _LONG_ROW and geometry.tail > 0
+    along = [(n, buffer) for n, buffer in enumerate(buffers) if geometry.fastest.strides[n]]
+    return geometry if is_long and all(geometry.is_packed(*each) for each in along) else None
 
 
 def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:

@@ -13,8 +13,7 @@ THREADS = 256
 BUSY_BLOCKS = 264  # enough to fill a large card. It is the same on every card, so that sums are too.
 # Each stream's scratch memory starts with counters that kernels leave at zero. The rest is free for all.
 COUNTER_BYTES = 4096
-PARTS_A_LANE = 8  # the most totals of other blocks that a thread of a reduction's last block joins
-_SHARED: dict[str, object] = {"THREADS": THREADS, "COUNTER_BYTES": COUNTER_BYTES, "PARTS_A_LANE": PARTS_A_LANE}
+_SHARED: dict[str, object] = {"THREADS": THREADS, "COUNTER_BYTES": COUNTER_BYTES}
 _SHARED_KIB = {(7, 0): 96, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 Address = Callable[[Buffer], int]

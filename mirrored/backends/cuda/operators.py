@@ -6,7 +6,8 @@ from mirrored.compiler.fused_kernels import Expression
 from mirrored.graph import dtypes
 
 _FUNCTIONS = (
-    "ceil cos erf exp expm1 floor floor_divide log log1p maximum minimum mod power rsqrt sign sin sqrt tanh uniform"
+    "ceil cos expm1 floor floor_divide log log1p maximum minimum mod power relu rsqrt sigmoid sign sin sqrt tanh "
+    "uniform"
 )
 _OPERATORS = {
     "add": "+",
@@ -29,11 +30,11 @@ EXPRESSIONS = {
     "abs": "{0} < 0 ? -{0} : {0}",
     "arctan2": "atan2({0}, {1})",
     "cast": "{0}",
+    "erf": "quick_erf({0})",
+    "exp": "quick_exp({0})",
     "logical_not": "!{0}",
     "negative": "-{0}",
-    "relu": "{0} < 0 ? 0 : {0}",
     "round": "rint({0})",
-    "sigmoid": "1 / (1 + exp(-{0}))",
     "where": "{0} ? {1} : {2}",
 }
 # A half that goes through these needs no rounding afterwards.

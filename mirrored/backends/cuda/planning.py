@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mirrored.backends.cuda import generated, handwritten, targeted
-from mirrored.backends.cuda.codegen import Signature
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
+from mirrored.backends.cuda.source_writer import Signature
 from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
 
@@ -82,7 +82,7 @@ def _work(
             return list(targeted.LAUNCHERS[instruction.op](instruction, address, target))
         return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
     work = handwritten.transposition(instruction, address) or generated.generate(instruction, address)
-    return [work] if isinstance(work, KernelLaunch) else work
+    return work if isinstance(work, generated.Task) else [work] if isinstance(work, KernelLaunch) else list(work)
 
 
 _Spans = dict[Slot, list[tuple[int, int]]]

@@ -25,7 +25,8 @@ class _Block(NamedTuple):
 def bind_fused(
     operands: list[Array], outputs: list[Array], kernel: FusedKernel, literals: Sequence[float], shape: Shape
 ) -> Callable[[], None]:
-    evaluator, blocks = _Evaluator(kernel, literals), _blocks(_Block(shape, operands, outputs), kernel.axes)
+    evaluator, whole = _Evaluator(kernel, literals), _Block(shape, operands, outputs)
+    blocks = [whole] if kernel.column_sums else _blocks(whole, kernel.axes)
 
     def run(part: slice) -> None:
         with np.errstate(all="ignore"):  # which is set for each thread
@@ -86,7 +87,8 @@ class _Evaluator:
         for number, evaluate, args, is_reduction, dtype, spent in self.steps:
             assert evaluate
             if is_reduction:
-                result = evaluate(np.broadcast_to(values[args[0]], block.shape), self.fused.axes)
+                axes = tuple(range(self.fused.axes[0])) if number in self.fused.column_sums else self.fused.axes
+                result = evaluate(np.broadcast_to(values[args[0]], block.shape), axes)
             else:
                 result = evaluate(*map(values.__getitem__, args))
             is_ready = result.dtype is dtype and dtype.itemsize != 2

@@ -1,0 +1,131 @@
+"""How many passes over memory the compiler leaves, and that the results stay those of NumPy, op by op."""
+
+import numpy as np
+import pytest
+
+from mirrored import ops, tree
+from mirrored.compiler import staged_sums
+from mirrored.graph.elementwise import uniform
+from mirrored.graph.normalization import normalize
+from mirrored.graph.reductions import all_finite, max_abs
+from mirrored.graph.tensor import constant
+from mirrored.tape import GradientTape
+from tests.helpers import compiled, program_of
+
+CHANNELS = constant(np.linspace(0.5, 1.5, 12), "float32")
+
+
+def passes(function, *arrays):
+    """The instructions that touch as many elements as the first array has."""
+    instructions = program_of(function, *arrays).instructions
+    return [i for i in instructions if any(buffer.size >= arrays[0].size for buffer, _ in i.accesses())]
+
+
+def assert_same_as_op_by_op(function, *arrays, backend):
+    wanted = tree.flatten(function(*map(constant, arrays)))
+    for count in (1, 3):
+        for got, y in zip(tree.flatten(compiled(function, *arrays, backend=backend, count=count)), wanted, strict=True):
+            np.testing.assert_allclose(got, y, atol=1e-5 * max(np.abs(y).max(), 1))
+
+
+def group_norm_block(x, dy):
+    bias = CHANNELS * 2
+    with GradientTape() as tape:
+        tape.watch([x, bias])
+        groups = ops.reshape(x + bias, (len(x), 8, 8, 3, 4))
+        y = normalize(groups, (1, 2, 4), ops.reshape(CHANNELS, (3, 4)), constant(0.5), 1e-3)[0]
+        y = ops.silu(ops.reshape(y, x.shape))
+        loss = ops.sum(y * dy)
+    dx, d_bias = tape.gradient(loss, [x, bias])
+    return ops.max_pool(y, 2), ops.max_pool(dx, 2), d_bias
+
+
+def test_group_normalization_fuses_with_its_neighbours(backend, rng, monkeypatch):
+    x, dy = rng.normal(size=(2, 5, 8, 8, 12)).astype("float32")
+    # The statistics, the result with its gradient's sums, that gradient, and the two pools.
+    assert len(passes(group_norm_block, x, dy)) == 5
+    assert_same_as_op_by_op(group_norm_block, x, dy, backend=backend)
+    monkeypatch.setattr(staged_sums, "_LEAST_ELEMENTS", 1)
+    assert {i.attrs["kernel"].axes for i in passes(group_norm_block, x, dy) if i.op == "fused"} == {(), (1, 2)}
+    assert_same_as_op_by_op(group_norm_block, x, dy, backend=backend)
+
+
+def test_a_row_reduction_follows_its_operand_into_a_finer_shape(backend, rng):
+    def function(x):
+        rows = ops.reshape(ops.tanh(x[:, ::2]), (-1, 12))
+        return ops.softmax(rows * CHANNELS) @ ops.ones((12, 1))[:, :1] + ops.sum(rows, -1, keepdims=True)
+
+    x = rng.normal(size=(5, 14, 3, 4)).astype("float32")
+    assert (
+        sum(i.op == "fused" and np.prod(i.attrs["shape"]) == x.size // 2 for i in program_of(function, x).instructions)
+        == 1
+    )
+    np.testing.assert_allclose(compiled(function, x, backend=backend), function(constant(x)), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_reshapes_between_elementwise_work(backend, seed):
+    rng = np.random.default_rng(seed)
+    tails = [(24,), (2, 12), (6, 4), (2, 3, 4), (4, 6), (1, 24), (2, 1, 3, 2, 2)]
+    steps = [(tails[rng.integers(len(tails))], rng.integers(4), rng.integers(9)) for _ in range(6)]
+
+    def function(x):
+        y = x[:, 1:25]
+        for tail, kind, pick in steps:
+            y, axis = ops.reshape(y, (len(x), *tail)), 1 + pick % len(tail)
+            ramp = constant(np.arange(tail[-1]) / 9, "float32")
+            y = [y + ramp, ops.softmax(y, axis) * 3, y - ops.mean(y, (0, axis), keepdims=True), ops.tanh(y) * y][kind]
+        return y + 1
+
+    assert_same_as_op_by_op(function, rng.normal(size=(5, 26)).astype("float32"), backend=backend)
+
+
+def test_a_dropout_mask_is_drawn_once_inside_the_kernel_that_uses_it(rng):
+    def function(x, dy, key):
+        kept = uniform(key[0], x.shape) > 0.3
+        hidden = ops.where(kept, ops.softmax(x), 0) @ ops.ones((12, 12))
+        return ops.where(kept, hidden * dy, 0)
+
+    x = rng.normal(size=(40, 12)).astype("float32")
+    kernels = [str(i.attrs["kernel"]) for i in passes(function, x, x, np.ones(40, "int64")) if i.op == "fused"]
+    assert [("uniform" in kernel, "exp" in kernel) for kernel in kernels] == [(True, True), (False, False)]
+
+
+def test_a_product_takes_in_the_transposes_around_it(backend, rng):
+    def function(a, b):
+        return ops.tanh(ops.transpose(ops.transpose(a) @ b))
+
+    a, b = rng.normal(size=(20, 6)).astype("float32"), rng.normal(size=(20, 7)).astype("float32")
+    assert [i.op for i in program_of(function, a, b).instructions] == ["matmul", "fused"]
+    assert_same_as_op_by_op(function, a, b, backend=backend)
+
+
+def test_a_kernel_writes_between_the_margins_of_a_padding(backend, rng):
+    def function(x):
+        y = ops.tanh(x)
+        return ops.max_pool(ops.pad(y, [(0, 0), (0, 1), (2, 1), (0, 0)]), 2), ops.sum(y, (1, 2))
+
+    x = rng.normal(size=(4, 5, 5, 6)).astype("float32")
+    assert len(passes(function, x)) == 2
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
+@pytest.mark.parametrize("spoiler", [1.0, np.inf, np.nan])
+def test_one_pass_finds_the_largest_magnitude_and_whether_all_is_finite(backend, rng, spoiler):
+    def function(a, b):
+        return all_finite([a, b]), max_abs([b, a])
+
+    a, b = rng.normal(size=(2, 30, 7)).astype("float32")
+    b[17, 3] = spoiler
+    assert len(passes(function, a, b)) == 1
+    np.testing.assert_equal(compiled(function, a, b, backend=backend), (spoiler == 1, np.abs([a, b]).max()))
+
+
+def test_the_quick_functions_of_a_gpu_are_accurate(backend, rng):
+    x = (rng.normal(size=20_000) * 10 ** rng.uniform(-6, 1, 20_000)).astype("float32")
+    exp, sigmoid, erf = compiled(lambda x: (ops.exp(x), ops.sigmoid(x), ops.erf(x)), x, backend=backend)
+    wide = x.astype("float64")
+    rounding = 2.0**-23 * (3 + np.abs(wide))  # of the result, and what that of the argument would cause
+    assert (np.abs(exp / np.exp(wide) - 1) < rounding).all()
+    assert (np.abs(sigmoid * (1 + np.exp(-wide)) - 1) < rounding).all()
+    np.testing.assert_allclose(erf, ops.erf(constant(wide, "float64")), rtol=0, atol=3e-7)
