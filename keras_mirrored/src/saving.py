@@ -11,14 +11,15 @@ from mirrored.saving.atomic import replacing
 
 
 def atomic(save: Callable[..., None]) -> Callable[..., None]:
-    """For `Model.save` and `save_weights`. Remote paths, folders, shards and questions to the user are left to Keras."""
+    """For `Model.save` and `save_weights`. Keras is left remote paths, folders, shards and asking the user."""
 
     @wraps(save)
     def method(self: Any, filepath: Any, overwrite: bool = True, *options: Any, **named: Any) -> None:
         path = Path(str(filepath))
         is_one_file = path.suffix in (".keras", ".h5", ".hdf5") and not any(options) and not named.get("max_shard_size")
         if not is_one_file or not path.parent.is_dir() or (path.exists() and not overwrite):
-            return save(self, filepath, overwrite, *options, **named)
+            save(self, filepath, overwrite, *options, **named)
+            return
         # Keras goes by the file's name, and HDF5 would not open one that is locked, as the temporary file is.
         with replacing(path) as temporary, tempfile.TemporaryDirectory(dir=temporary.parent, prefix=".") as folder:
             save(self, Path(folder, path.name), overwrite, *options, **named)
