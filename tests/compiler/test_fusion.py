@@ -46,7 +46,7 @@ def test_group_normalization_fuses_with_its_neighbours(backend, rng, monkeypatch
     assert len(passes(group_norm_block, x, dy)) == 5
     assert_same_as_op_by_op(group_norm_block, x, dy, backend=backend)
     monkeypatch.setattr(staged_sums, "_LEAST_ELEMENTS", 1)
-    assert {i.attrs["kernel"].axes for i in passes(group_norm_block, x, dy) if i.op == "fused"} == {(), (1, 2)}
+    assert {i.attrs["kernel"].axes for i in passes(group_norm_block, x, dy) if i.op == "fused"} == {(1, 2)}
     assert_same_as_op_by_op(group_norm_block, x, dy, backend=backend)
 
 
