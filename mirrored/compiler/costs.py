@@ -29,6 +29,7 @@ class Costs:
 
     def __init__(self, topology: Topology) -> None:
         self.replicas, self.processor = len(topology.names), topology._speeds.processor
+        self.are_alike = topology._speeds.alike
         pairs = combinations(range(self.replicas), 2)
         self._wire = min((link_model(topology, *pair) for pair in pairs), default=topology._speeds.within_device)
 

@@ -2,6 +2,7 @@
 
 A wide layer's kernel is far larger than a small batch of its inputs, and an embedding's table than the rows that were
 looked up. But gathering repeats the product on every replica, so it needs devices that give the same bits.
+For a table's gradient all do, since no library computes it.
 """
 
 import math
@@ -32,7 +33,8 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
     chosen, update_bytes, makers = set[Tensor](), _bytes_to_update(graph), graph.producers()
     for gradients, parts in _groups(graph, makers):
         products = [node for node in parts if node]
-        if len(products) < len(parts):
+        is_table = all(node.op is SCATTER_ADD for node in products)
+        if len(products) < len(parts) or not (costs.are_alike or is_table):
             continue
         size = sum(x.size for x in gradients)
         sent = 2 * size if is_narrowed else sum(x.nbytes for x in gradients)
@@ -49,8 +51,7 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
         shared = whole / costs.replicas if [node.op for node in products] == [MATMUL] else whole
         gathering = sum(costs.gathering(x.nbytes) for x in operands) + min(whole + update, shared + shared_update)
         # Over fast links reducing may be quicker, but every replica would hold a gradient as large as the table.
-        is_sharded_table = graph.sharded_state and all(node.op is SCATTER_ADD for node in products)
-        if is_sharded_table or gathering < reducing:
+        if (graph.sharded_state and is_table) or gathering < reducing:
             chosen.update(node.output for node in products)
     return chosen
 

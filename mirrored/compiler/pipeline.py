@@ -36,6 +36,7 @@ from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharded_tables import look_up_in_shards
 from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sharded_state
 from mirrored.compiler.simplify import keep_half_copies, simplify
+from mirrored.compiler.sparse_rows import keep_rows_sparse, scatter_halves
 from mirrored.compiler.staged_sums import stage_sums
 from mirrored.compiler.transposes import sink_transposes
 from mirrored.compiler.weight_gathers import gather_weights
@@ -75,19 +76,19 @@ def compile_graph(
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
     for rewrite in (simplify, sink_transposes):
         graph = _run_in_bodies_too(rewrite, graph)
-    graph = _run(keep_half_copies, graph)
+    graph = _run(keep_half_copies, _run(scatter_halves, graph))
     if policy.shards_state:
         graph = with_sharded_state(graph, len(shards))
     if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)
     if policy.shards_state:
-        graph = _run(look_up_in_shards, graph, shards)
+        graph = _run(look_up_in_shards, graph, shards, graph.sharded_state)
     if policy.recomputation:
         graph = _run(recompute_activations, graph, policy.recomputation)
     if policy.shards_state:
         graph = _run(gather_weights, _run(shard_all_updates, graph))
     elif is_split and not topology._spans_processes:
-        graph = _run(shard_updates, graph, Costs(topology))
+        graph = _run(shard_updates, graph, shards, Costs(topology))
     graph = _run(reduce_checked_updates, _run_in_bodies_too(cheapen_checks, graph), policy != FASTEST)
     graph = _run_in_bodies_too(fuse_epilogues, graph)
     if is_for_gpus := topology.names[0] != CPU.name:
@@ -98,7 +99,8 @@ def compile_graph(
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._spans_processes:
         graph = _run(give_way, graph)
-    return plan_memory(replace(lower(graph, shards, topology, placement.all_reduce), policy=policy))
+    program = replace(lower(graph, shards, topology, placement.all_reduce), policy=policy)
+    return plan_memory(keep_rows_sparse(program) if is_for_gpus else program)
 
 
 @without_collecting()
@@ -122,7 +124,7 @@ def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gra
     whole = _run(accumulate_early, whole) if may_spread_state else replace(whole, accumulators=frozenset())
     spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)
-    if topology._speeds.alike and (gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype))):
+    if gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype)):
         graph = spread(gathered)
     return _run(compress_gradients, graph, gradient_dtype) if gradient_dtype else graph
 

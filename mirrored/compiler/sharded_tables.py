@@ -4,7 +4,7 @@ Every replica looks up the whole batch's indices in its own rows, with zeros for
 are summed. The gradient goes the other way: each replica adds up the rows that belong in its own part.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
@@ -21,8 +21,29 @@ from mirrored.graph.tensor import Node, Tensor, constant
 _Add = Callable[..., Tensor]
 
 
-def look_up_in_shards(graph: Graph, shards: tuple[range, ...]) -> Graph:
-    return _Lookups(replace(graph, sources=dict(graph.sources)), shards, (), False).run()
+def look_up_in_shards(graph: Graph, shards: tuple[range, ...], tables: Mapping[int, Sharded]) -> Graph:
+    """`tables` has the layouts of the variables that this may be done for, by their numbers."""
+    return _Lookups(replace(graph, sources=dict(graph.sources)), shards, (), False).run_for(tables)
+
+
+def as_lookups(readers: Iterable[Node], layout: Sharded, consumers: Mapping[Tensor, list[Node]]) -> list[Node] | None:
+    """The lookups that these readers of a table lead to, if they lead only to such as can be made in its shards."""
+    found, left = [], list(readers)
+    while left:
+        node = left.pop()
+        if node.op is RESHAPE:
+            left += consumers[node.output]
+        elif node.op is GATHER and _rows_to_look_in(node, layout):
+            found.append(node)
+        else:
+            return None
+    return found
+
+
+def _rows_to_look_in(lookup: Node, layout: Sharded) -> Sharded | None:
+    """None unless the table is sharded by rows and far larger than the result."""
+    table = lookup.inputs[0]
+    return by_rows(layout, table) if 2 * lookup.output.size < table.size else None
 
 
 def by_rows(layout: Sharded, table: Tensor) -> Sharded | None:
@@ -58,24 +79,25 @@ def _own_indices(indices: Tensor, rows: Sharded, add: _Add) -> tuple[Tensor, Ten
 
 
 class _Lookups(Partitioner):
-    def run(self) -> Graph:
+    def run_for(self, tables: Mapping[int, Sharded]) -> Graph:
         makers = self.graph.producers()
         for node in self.graph.nodes:
             source = node.inputs[0] if node.op is GATHER else None
             while source is not None and source in makers and makers[source].op is RESHAPE:
                 source = makers[source].inputs[0]
-            if source is None or not self.look_up(node, source):
+            if source is None or not self.look_up(node, source, tables):
                 self.nodes.append(node)
         return self.graph.with_nodes(self.nodes)
 
-    def look_up(self, node: Node, source: Tensor) -> bool:
-        """Returns False, having done nothing, unless the table is sharded by rows and far larger than the result."""
+    def look_up(self, node: Node, source: Tensor, tables: Mapping[int, Sharded]) -> bool:
+        """Returns False, having done nothing, if the whole table is to be read."""
         table, slot = node.inputs[0], self.graph.sources.get(source)
-        layout = self.graph.sharded_state.get(slot.number) if slot and slot.kind == "state" else None
-        if not slot or not layout or not (rows := by_rows(layout, table)) or 2 * node.output.size >= table.size:
+        layout = tables.get(slot.number) if slot and slot.kind == "state" else None
+        if not slot or not layout or not (rows := _rows_to_look_in(node, layout)):
             return False
-        part = Tensor(table.shape, table.dtype)
-        self.graph.sources[part], self.layouts[part] = slot, rows
+        flat = Tensor((table.size,), table.dtype)
+        self.graph.sources[flat], self.layouts[flat] = slot, layout
+        part = self.add(RESHAPE, [flat], rows, shape=table.shape)
         indices, is_own = _own_indices(self.convert(node.inputs[1], None), rows, self.add)
         found = self.add(GATHER, [part, indices], Own())
         total = self.convert(self.add(WHERE, [is_own, found, constant(0, table.dtype)], Partial()), None)

@@ -16,7 +16,7 @@ from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.layouts import Layout, Partial, Sharded, even_parts
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Slot, StreamId
-from mirrored.compiler.sharded_tables import by_rows, scatter_into_own_rows
+from mirrored.compiler.sharded_tables import as_lookups, by_rows, look_up_in_shards, scatter_into_own_rows
 from mirrored.compiler.walks import closure
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.indexing import SCATTER_ADD
@@ -31,15 +31,21 @@ _LEAST_SHARDED_ELEMENTS = 4096  # a smaller variable is not worth a gather
 _ALIGNED_ROWS = 8  # for the tensor cores
 
 
-def shard_updates(graph: Graph, costs: Costs) -> Graph:
-    """For each weight whose update works element by element, if that saves time."""
-    finder, shards = _Finder(graph), {}
+def shard_updates(graph: Graph, rows: tuple[range, ...], costs: Costs) -> Graph:
+    """For each weight whose update works element by element, if that saves time. Replicas have these `rows`.
+
+    A table of which a step only looks up a few rows is never gathered.
+    """
+    finder, shards, tables = _Finder(graph), {}, {}
     for node in graph.nodes:
         if stored_state(node) in graph.weights and node.output.dtype == "float32" and not graph.accumulators:
             update, layout = finder.update(node.inputs[0]), sharded_layout(node.output.shape, costs.replicas)
-            if update and all(layout.parts) and finder.saving(update, costs) > 0:
+            if update and all(layout.parts) and finder.saving(update, layout, costs) > 0:
                 shards.update(dict.fromkeys(update.values, layout))
-    return _Rewriter(graph, shards).run() if shards else graph
+                if as_lookups(finder.other_readers(node, update), layout, finder.consumers):
+                    tables[node.attrs["slot"].number] = layout
+    graph = _Rewriter(graph, shards).run() if shards else graph
+    return look_up_in_shards(graph, rows, tables) if tables else graph
 
 
 def state_layout(shape: Shape, replicas: int) -> Sharded | None:
@@ -135,7 +141,12 @@ class _Finder:
     def _results(self, x: Tensor) -> list[Tensor]:
         return [node.output for node in self.consumers[x] if _is_pointwise(node)]
 
-    def saving(self, update: _Update, costs: Costs) -> float:
+    def other_readers(self, store: Node, update: _Update) -> list[Node]:
+        """Those of the variable's old value that are no part of the update."""
+        readers = self.consumers[self.sources[store.attrs["slot"]]]
+        return [node for node in readers if node.output not in update.values and node.output not in update.operands]
+
+    def saving(self, update: _Update, layout: Sharded, costs: Costs) -> float:
         stores = [node for x in update.values for node in self.consumers[x] if node.op is STORE]
         others = 1 - 1 / costs.replicas
         saving = others * costs.passing(sum(2 * node.output.nbytes for node in stores))
@@ -146,9 +157,12 @@ class _Finder:
                 saving += costs.reducing(sent) - costs.scattering(min(sent, unwidened(node, self.makers).nbytes))
             elif node.op is MATMUL:
                 saving += others * instruction_seconds(node, costs.processor)
-        for old in (self.sources[node.attrs["slot"]] for node in stores):
-            if any(n.output not in update.values and n.output not in update.operands for n in self.consumers[old]):
-                saving -= costs.gathering(old.nbytes)
+        for store in stores:
+            lookups = as_lookups(self.other_readers(store, update), layout, self.consumers)
+            if lookups is None:
+                saving -= costs.gathering(store.output.nbytes)
+            else:  # the indices are gathered and the rows are summed, while the products wait
+                saving -= sum(costs.pulling(n.inputs[1].nbytes) + 2 * costs.pulling(n.output.nbytes) for n in lookups)
         return saving
 
 
@@ -234,7 +248,7 @@ class _Rewriter:
             return self.add(ALL_REDUCE, [partial], layout, dtype=x.dtype, **node.attrs)
         if node and node.op is MATMUL and x.ndim == 2 and all(part.start % x.shape[1] == 0 for part in layout.parts):
             return self.add(RESHAPE, [self.own_rows(node, layout)], layout, shape=flat)
-        if node and node.op is SCATTER_ADD and self.graph.sharded_state and (rows := by_rows(layout, x)):
+        if node and node.op is SCATTER_ADD and (rows := by_rows(layout, x)):
             return self.add(RESHAPE, [scatter_into_own_rows(node, rows, self.add)], layout, shape=flat)
         view = self.add(SHARD, [self.add(RESHAPE, [x], None, shape=flat)], layout)
         # A copy lets the whole tensor go at once, and not only after the update.

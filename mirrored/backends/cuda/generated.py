@@ -21,6 +21,7 @@ from mirrored.backends.cuda.launches import (
 from mirrored.backends.cuda.source_writer import Access, Signature
 from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Slot, StreamId
+from mirrored.compiler.sparse_rows import SPARSE_SLOT
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Shape
 
@@ -166,6 +167,7 @@ def _signature(instruction: Instruction, geometry: Geometry) -> Signature:
             tuple(known(dim.strides[n]) for dim in geometry.reduced),
             geometry.is_packed(n, buffer),
             n >= len(instruction.inputs) and buffer.shape == instruction.attrs["shape"],
+            buffer.slot.kind == SPARSE_SLOT,
         )
         for n, buffer in enumerate(_buffers(instruction))
     )
@@ -181,10 +183,16 @@ def _arguments(instruction: Instruction, geometry: Geometry, signature: Signatur
     dims = (*geometry.kept, *geometry.reduced)
     fields = [*geometry.counts(), geometry.tail, *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))]
     for n, buffer in enumerate(_buffers(instruction)):
-        fields += [address(buffer), *(dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1))]
+        fields += _sparse_fields(instruction, buffer, address) if signature.accesses[n].is_sparse else [address(buffer)]
+        fields += [dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1)]
     literals = [
         np.array(instruction.attrs["literals"][expression.args[0]], dtypes.to_numpy(expression.dtype)).tobytes()
         for expression in signature.fused.expressions
         if expression.op == "literal"
     ]
     return pack(*fields) + b"".join(literal.ljust(8, b"\0") for literal in literals)
+
+
+def _sparse_fields(instruction: Instruction, operand: Buffer, address: Address) -> list[int]:
+    rows, row_map = instruction.attrs["tables"][operand]
+    return [address(rows), address(row_map), rows.shape[1], row_map.size - 1]

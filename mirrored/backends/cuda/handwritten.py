@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import depthwise, magnitude, pcg, sorting
+from mirrored.backends.cuda import depthwise, lookups, magnitude, pcg, sorting
 from mirrored.backends.cuda.geometry import geometry_of
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
 from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
-from mirrored.graph import dtypes
 
 _STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
@@ -77,21 +76,6 @@ def transposition(instruction: Instruction, address: Address) -> KernelLaunch | 
     return _launch(source, "transpose", tiles, address(x), address(y), rows, columns)
 
 
-def lookup(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    (x, indices), (y,) = instruction.inputs, instruction.outputs
-    table, rows = (x, y) if instruction.op == "gather" else (y, x)
-    types = {"T": x.dtype, "Total": dtypes.accumulator(x.dtype), "IS_FLOAT": int(dtypes.is_float(x.dtype))}
-    source = source_of("lookup.cu", V=_vector(x), **types)
-    fields = [*map(address, (x, indices, y)), *table.shape[:2], *rows.shape[1:]]
-    fields.append(indices.shape[1] if indices.shape[0] > 1 else 0)
-    if instruction.op == "gather":
-        yield _launch(source, "gather", blocks_for(y.size // _vector(x)), *fields)
-        return
-    for name, size in (("scatter_peak", x.size // 16), ("scatter_add", x.size), ("scatter_finish", y.size)):
-        launch = _launch(source, name, min(blocks_for(size), _STRIDING_BLOCKS), *fields)
-        yield launch._replace(scratch_bytes=256 + 8 * y.size, zeroes_scratch=name == "scatter_peak")
-
-
 def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     x, y = instruction.inputs[0], instruction.outputs[0]
     winners = [*instruction.inputs[1:], *instruction.outputs[1:]]
@@ -134,7 +118,9 @@ LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] =
     "patches": patches,
     "pcg_uniform": pcg.pcg_uniform,
     **dict.fromkeys(("all_finite", "max_abs"), magnitude.largest_magnitude),
-    **dict.fromkeys(("gather", "scatter_add"), lookup),
+    "gather": lookups.gather,
+    "sparse_fused": lookups.sparse_fused,
+    **dict.fromkeys(("scatter_add", "sum_rows"), lookups.scatter),
     **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),
     **dict.fromkeys(("depthwise_conv", "depthwise_input_grad", "depthwise_filter_grad"), depthwise.depthwise),

@@ -23,6 +23,7 @@ class Access(NamedTuple):
     reduced: tuple[int | None, ...]
     packed: bool
     full: bool  # whether it has the kernel's whole shape
+    is_sparse: bool = False  # whether it is a row-sparse table, which sparse_rows.cuh reads
 
 
 class Signature(NamedTuple):
@@ -56,7 +57,7 @@ class Writer:
         return [n for n, (y, access) in pairs if access.full == full and y not in self.signature.fused.column_sums]
 
     def source(self, *kernel: str) -> str:
-        index, headers = self.signature.offset_type, source_of("elementwise.cuh", "reduce.cuh")
+        index, headers = self.signature.offset_type, source_of("elementwise.cuh", "reduce.cuh", "sparse_rows.cuh")
         return "\n".join([headers, f"typedef {index} Index; typedef u{index} Place;", *self.struct(), *kernel])
 
     def struct(self) -> Lines:
@@ -66,7 +67,8 @@ class Writer:
         for axes, strides in (("k", self.accesses[0].kept), ("r", self.accesses[0].reduced)):
             yield from (f"int64 {axes}_size{axis};" for axis in range(1, len(strides)))
         for n, access in enumerate(self.accesses):
-            yield f"{'const ' * (n in self.operands)}{access.dtype}* p{n};"
+            pointer = f"{'const ' * (n in self.operands)}{access.dtype}*"
+            yield f"{f'SparseRows<{access.dtype}>' if access.is_sparse else pointer} p{n};"
             for axes, strides in (("k", access.kept), ("r", access.reduced)):
                 yield from (f"int64 p{n}_{axes}{axis};" for axis, stride in enumerate(strides) if stride is None)
         yield from (

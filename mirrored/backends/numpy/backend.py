@@ -13,6 +13,7 @@ from mirrored.backends.host_rows import copy_rows
 from mirrored.backends.numpy.fused_kernels import bind_fused
 from mirrored.backends.numpy.worker_calls import worker_calls
 from mirrored.compiler.program import Buffer, Instruction, Program
+from mirrored.compiler.sparse_rows import as_if_dense
 from mirrored.config import Settings
 from mirrored.devices.memory import budget_of
 from mirrored.graph import dtypes
@@ -109,9 +110,19 @@ def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable
         return partial(np.copyto, outputs[0], inputs[0])
     if instruction.op == "fused":
         return bind_fused(inputs, outputs, **instruction.attrs)
+    if instruction.op == "sparse_fused":
+        return partial(_run_sparse_fused, as_if_dense(instruction), view)
     if instruction.op == "matmul" and instruction.inputs[0].dtype not in dtypes.HALF_PRECISION:
         return partial(evaluate_matmul, *inputs, out=outputs[0], **instruction.attrs)
     return partial(_run_primitive, instruction, inputs, outputs)
+
+
+def _run_sparse_fused(fused: Instruction, view: Callable[[Buffer], Array]) -> None:
+    """Only programs for GPUs have these, so this is the kernels' reference and need not be quick."""
+    attrs = dict(fused.attrs)
+    tables = {x: view(rows)[view(row_map)] for x, (rows, row_map) in attrs.pop("tables").items()}
+    operands = [tables[x].ravel()[: x.size].reshape(x.shape) if x in tables else view(x) for x in fused.inputs]
+    bind_fused(operands, list(map(view, fused.outputs)), **attrs)()
 
 
 def _run_timed(calls: Sequence[Callable[[], object]]) -> list[spans.Span]:
