@@ -1,8 +1,9 @@
-"""Launches of `kernels/depthwise.cu`."""
+"""Launches of depthwise convolutions."""
 
 import math
 from collections.abc import Iterator
 
+from mirrored.backends.cuda import strips
 from mirrored.backends.cuda.launches import (
     BUSY_BLOCKS,
     THREADS,
@@ -14,19 +15,25 @@ from mirrored.backends.cuda.launches import (
     source_of,
     window_fields,
 )
+from mirrored.backends.cuda.parts import part_bytes, sum_of_parts
 from mirrored.compiler.program import Instruction
-from mirrored.graph import dtypes
 
 # These three bound a thread's registers.
 _MOST_CHANNELS = 4
 _MOST_PIXELS = 8
 _MOST_TAPS = 9
 _LEAST_TILES_A_PART = 4  # or writing the parts would cost as much as reading the images
-_JOINING_BLOCK = (8, 64)  # weights, and the threads that share each one's parts
 
 
 def depthwise(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     """Any of the three directions."""
+    launch = strips.launch(instruction, address) or _with_any_window(instruction, address)
+    yield launch
+    if launch.scratch_bytes:
+        yield sum_of_parts(launch.scratch_bytes, instruction.outputs[0], address)
+
+
+def _with_any_window(instruction: Instruction, address: Address) -> KernelLaunch:
     (first, second), (result,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
     batch, channels = first.shape[0], first.shape[3]
     size, stride, dilation = window.size[1], window.strides[1], window.dilation[1]
@@ -43,18 +50,15 @@ def depthwise(instruction: Instruction, address: Address) -> Iterator[KernelLaun
         math.gcd(channels, 16 // first.itemsize, _MOST_CHANNELS),
     )
     form = {"T": first.dtype, "V": vector, "TILE": tile, "TAPS": taps, "SHIFT": shift}
-    source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "depthwise.cu", **form)
+    source = source_of("window.cuh", "depthwise.cu", **form)
 
-    def launch(name: str, threads: int, parts: int = 0, block: tuple[int, int] = (THREADS, 1)) -> KernelLaunch:
+    def launch(name: str, threads: int, parts: int = 0) -> KernelLaunch:
         fields = [*map(address, (first, second, result)), batch, channels, spacing, tiles, parts, *gcds]
-        args, grid = pack(*fields, *window_fields(window)), (blocks_for(threads, block[0]), 1)
-        scratch_bytes = parts * result.size * dtypes.ITEMSIZE[dtypes.widened(result.dtype)]
-        return KernelLaunch(source, name, grid, block, args, scratch_bytes)
+        args, grid = pack(*fields, *window_fields(window)), (blocks_for(threads), 1)
+        return KernelLaunch(source, name, grid, (THREADS, 1), args, parts * part_bytes(result))
 
     if instruction.op != "depthwise_filter_grad":
-        yield launch(instruction.op, batch * tiles * height * channels // vector)
-        return
+        return launch(instruction.op, batch * tiles * height * channels // vector)
     threads_a_part = window.size[0] * blocks_for(size, taps) * channels // vector
     parts = max(1, min(BUSY_BLOCKS * THREADS // threads_a_part, batch * tiles * height // _LEAST_TILES_A_PART))
-    yield launch("depthwise_filter_parts", parts * threads_a_part, parts)
-    yield launch("depthwise_filter_grad", result.size, parts, _JOINING_BLOCK)
+    return launch("depthwise_filter_parts", parts * threads_a_part, parts)

@@ -1,4 +1,5 @@
-// Depthwise convolutions of type T. Images are NHWC, and filters (height, width, channels).
+// Depthwise convolutions of type T, for windows that strips.cuh cannot take. Images are NHWC, and filters
+// (height, width, channels).
 //
 // A thread has V channels of a tile: TILE pixels of one row, spaced so that their windows share the most pixels.
 // It takes up to TAPS cells of a filter's row at a time, and loads all the pixels under them before it uses any.
@@ -86,10 +87,8 @@ template <bool backward> INLINE void correlate(const Args& a) {
 KERNEL __launch_bounds__(THREADS) depthwise_conv(const Args a, char*) { correlate<false>(a); }
 KERNEL __launch_bounds__(THREADS) depthwise_input_grad(const Args a, char*) { correlate<true>(a); }
 
-// The filters' gradient is summed in two stages, through scratch memory of shape (parts, height, width, channels).
-INLINE Wide<T>* parts_in(char* scratch) { return (Wide<T>*)(scratch + COUNTER_BYTES); }
-
-// A thread sums TAPS cells of one row of the filters, over every `parts`-th tile of the result.
+// A thread sums TAPS cells of one row of the filters, over every `parts`-th tile of the result. It leaves them for
+// `sum_parts`, in scratch memory of shape (parts, height, width, channels).
 KERNEL __launch_bounds__(THREADS) depthwise_filter_parts(const Args a, char* scratch) {
   const int channels = a.channels, size = a.columns.size, width = a.columns.result;
   int64 part = thread_index();
@@ -111,18 +110,7 @@ KERNEL __launch_bounds__(THREADS) depthwise_filter_parts(const Args a, char* scr
         UNROLL for (int v = 0; v < V; ++v)
           sums[s][v] = fma(widen(x[t * SHIFT + s].items[v]), widen(dy[t].items[v]), sums[s][v]);
   }
-  Wide<T>* to = parts_in(scratch) + ((part * a.rows.size + r) * size + done) * channels + c;
+  Wide<T>* to = (Wide<T>*)(scratch + COUNTER_BYTES) + ((part * a.rows.size + r) * size + done) * channels + c;
   UNROLL for (int s = 0; s < TAPS; ++s)
     if (done + s < size) store(to + s * channels, sums[s]);
-}
-
-// Threads along x have a weight each, and those along y share its parts.
-KERNEL __launch_bounds__(512) depthwise_filter_grad(const Args a, char* scratch) {
-  const int64 weights = a.rows.size * a.columns.size * a.channels, weight = thread_index();
-  Wide<T> sum[1] = {};
-  const Wide<T>* parts = parts_in(scratch) + weight;
-  if (weight < weights)
-    for (int64 part = threadIdx.y; part < a.parts; part += blockDim.y) sum[0] += parts[part * weights];
-  reduce_column<Sum>(sum);
-  if (weight < weights && threadIdx.y == 0) a.to[weight] = narrow<T>(sum[0]);
 }
