@@ -67,9 +67,8 @@ def their_passes(case: Case, array: np.ndarray, policy: str, compiles: bool) -> 
         sources.append(x)
     if isinstance(layer, torch.nn.Module):
         wants_floats = any(isinstance(part, torch.nn.BatchNorm2d) for part in layer.modules())  # as cuDNN does
-        sources += layer.to(
-            device, torch.float32 if wants_floats else dtype, memory_format=torch.channels_last
-        ).parameters()
+        layout = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+        sources += layer.to(device, torch.float32 if wants_floats else dtype, memory_format=layout).parameters()
     torch.compiler.reset()
     forward = torch.compile(layer) if compiles else layer
     dy = torch.full_like(forward(x), 1e-3)

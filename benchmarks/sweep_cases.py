@@ -36,21 +36,49 @@ class ChannelsLast(nn.Sequential):
     """PyTorch's order of axes over the same memory, which is its fast `channels_last` format."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return super().forward(x.movedim(-1, 1)).movedim(1, -1)
 
 
-def _conv(sizes: Sizes, ins: int, outs: int, size: int, stride: int = 1, dilation: int = 1, groups: int = 1) -> Case:
+def _images(sizes: Sizes, channels: int, rank: int) -> tuple[int, ...]:
+    """Sequences, images or volumes, with about as many pixels in each case."""
+    side = round(sizes.side ** (2 / rank))
+    return (sizes.batch, *[side + side % 2 * (rank == 3)] * rank, channels)
+
+
+def _conv(
+    sizes: Sizes, ins: int, outs: int, size: int, stride: int = 1, dilation: int = 1, groups: int = 1, rank: int = 2
+) -> Case:
     how = {"strides": stride, "padding": "same" if size % 2 else "valid", "dilation_rate": dilation, "use_bias": False}
-    if groups == ins:
-        ours = partial(layers.DepthwiseConv2D, size, depth_multiplier=outs // ins, **how)
+    if groups == ins > 1 and rank < 3:
+        ours = partial(getattr(layers, f"DepthwiseConv{rank}D"), size, depth_multiplier=outs // ins, **how)
     else:
-        ours = partial(layers.Conv2D, outs, size, groups=groups, **how)
-    padding = dilation * (size // 2) if size % 2 else 0
+        ours = partial(getattr(layers, f"Conv{rank}D"), outs, size, groups=groups, **how)
+    padding, theirs = dilation * (size // 2) if size % 2 else 0, getattr(nn, f"Conv{rank}d")
     return Case(
-        f"{ins}->{outs} size {size} stride {stride} dilation {dilation} groups {groups}",
-        (sizes.batch, sizes.side, sizes.side, ins),
+        f"{rank}-D {ins}->{outs} size {size} stride {stride} dilation {dilation} groups {groups}",
+        _images(sizes, ins, rank),
         ours,
-        lambda: ChannelsLast(nn.Conv2d(ins, outs, size, stride, padding, dilation, groups, bias=False)),
+        lambda: ChannelsLast(theirs(ins, outs, size, stride, padding, dilation, groups, bias=False)),
+    )
+
+
+def _transposed(sizes: Sizes, ins: int, outs: int, size: int, stride: int, rank: int = 2) -> Case:
+    padding, theirs = (size - stride + 1) // 2, getattr(nn, f"ConvTranspose{rank}d")
+    return Case(
+        f"{rank}-D {ins}->{outs} size {size} stride {stride}",
+        _images(sizes._replace(side=sizes.side // 2), ins, rank),
+        partial(getattr(layers, f"Conv{rank}DTranspose"), outs, size, stride, "same", use_bias=False),
+        lambda: ChannelsLast(theirs(ins, outs, size, stride, padding, (size - stride) % 2, bias=False)),
+    )
+
+
+def _pool(sizes: Sizes, kind: str, channels: int, size: int, stride: int, rank: int = 2) -> Case:
+    padding, theirs = size // 2 * (size > stride), getattr(nn, f"{'Max' if kind == 'Max' else 'Avg'}Pool{rank}d")
+    return Case(
+        f"{rank}-D {kind.lower()} of {channels} size {size} stride {stride}",
+        _images(sizes, channels, rank),
+        partial(getattr(layers, f"{kind}Pooling{rank}D"), size, stride, "same" if padding else "valid"),
+        lambda: ChannelsLast(theirs(size, stride, padding)),
     )
 
 
@@ -59,6 +87,22 @@ def convolutions(sizes: Sizes) -> Iterator[Case]:
     yield from (_conv(sizes, 64, 64, 3, dilation=dilation) for dilation in (2, 4))
     yield from (_conv(sizes, 128, 128, 3, stride, groups=groups) for groups, stride in product((2, 8, 32), (1, 2)))
     yield from (_conv(sizes, *widths, size) for widths, size in product(((3, 64), (21, 50), (100, 77)), (1, 3, 7)))
+    yield from (_conv(sizes, ins, outs, size) for ins, outs, size in ((64, 3, 3), (58, 58, 1), (32, 1, 1)))
+    yield from (_conv(sizes, 3, 96, size, stride) for size, stride in ((4, 4), (8, 8), (11, 4)))
+    yield from (_conv(sizes, *how, rank=1) for how in ((1, 64, 81, 4), (64, 64, 3), (64, 64, 9, 2), (64, 64, 3, 1, 64)))
+    yield from (_conv(sizes, *how, rank=3) for how in ((1, 32, 3), (32, 32, 3), (32, 64, 3, 2)))
+
+
+def transposed(sizes: Sizes) -> Iterator[Case]:
+    yield from (_transposed(sizes, 128, 64, size, stride) for size, stride in ((2, 2), (3, 1), (3, 2), (4, 2), (5, 2)))
+    yield from (_transposed(sizes, 64, outs, 4, 2) for outs in (1, 3))
+    yield from (_transposed(sizes, 128, 64, *how) for how in ((16, 8, 1), (2, 2, 3)))
+
+
+def pools(sizes: Sizes) -> Iterator[Case]:
+    for kind in "Max", "Average":
+        yield from (_pool(sizes, kind, 64, size, stride) for size, stride in ((2, 2), (3, 1), (3, 2), (7, 7), (9, 1)))
+        yield from (_pool(sizes, kind, *how) for how in ((21, 2, 2), (64, 4, 4, 1), (64, 2, 2, 3)))
 
 
 def depthwise(sizes: Sizes) -> Iterator[Case]:
@@ -66,6 +110,7 @@ def depthwise(sizes: Sizes) -> Iterator[Case]:
     yield from (_conv(sizes, 96, 96, 3, dilation=dilation, groups=96) for dilation in (2, 4))
     yield from (_conv(sizes, ins, outs, 3, groups=ins) for ins, outs in ((3, 24), (32, 64), (58, 58), (77, 77)))
     yield from (_conv(sizes._replace(side=7), 960, 960, size, groups=960) for size in (3, 5, 7))
+    yield from (_conv(sizes, 96, 96, size, groups=96, rank=rank) for size, rank in ((13, 2), (4, 1), (31, 1), (3, 3)))
 
 
 def dense(sizes: Sizes) -> Iterator[Case]:
@@ -159,5 +204,16 @@ def sorting(sizes: Sizes) -> Iterator[Case]:
 
 FAMILIES = {
     family.__name__: family
-    for family in (convolutions, depthwise, dense, embeddings, normalization, attention, recurrent, sorting)
+    for family in (
+        convolutions,
+        depthwise,
+        transposed,
+        pools,
+        dense,
+        embeddings,
+        normalization,
+        attention,
+        recurrent,
+        sorting,
+    )
 }
