@@ -20,7 +20,7 @@ _MEANINGS = {
     "uniform": "draws random numbers outside training",
     "conv_filter_grad": "takes the gradient of a convolution's kernel",
     "max_unpool": "takes the gradient of a pool",
-    "sum_unpool": "takes the gradient of a pool",
+    "average_unpool": "takes the gradient of a pool",
 }
 
 
@@ -158,7 +158,7 @@ class _Pruner:
         except NotImplementedError:
             results = None
         if results is None and name not in self._supported:
-            meaning = _MEANINGS.get(name.removesuffix("_3d"), f"uses `{node.attrs.get('call', name)}`")
+            meaning = _MEANINGS.get(name, f"uses `{node.attrs.get('call', name)}`")
             raise UnsupportedError(f"{self._sample.origin(node)} {meaning}, which cannot be written in ONNX.")
         if node in self._sample.layers:
             self._sample.layers.update(dict.fromkeys(trace.nodes, self._sample.layers[node]))

@@ -53,7 +53,7 @@ def _conv(x: Array, filters: Array, window: Window) -> Array:
 
 def _input_grad(dy: Array, filters: Array, window: Window) -> Array:
     cells = filters.reshape(-1, dy.shape[3])
-    return add_taps(lambda index: dy * cells[index], dy, dy.shape[3], window)
+    return add_taps(lambda index: dy * cells[index], dy, window)
 
 
 def _filter_grad(x: Array, dy: Array, window: Window) -> Array:

@@ -8,8 +8,7 @@ import numpy as np
 
 from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
 from mirrored.graph.select import select
-from mirrored.graph.shapes import reshape
-from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
 from mirrored.graph.window import Window
 from mirrored.graph.window_views import add_taps, pad_image, taps
@@ -17,21 +16,7 @@ from mirrored.graph.window_views import add_taps, pad_image, taps
 
 def max_pool(x: Tensor, window: Window) -> Tensor:
     """Padding never wins. The node's second result says which cell of the window did, the first in a tie."""
-    return _pool(MAX_POOL, x, window)
-
-
-def sum_pool(x: Tensor, window: Window) -> Tensor:
-    return _pool(SUM_POOL, x, window)
-
-
-def _pool(op: Primitive, x: Tensor, window: Window) -> Tensor:
-    """A volume is pooled within each plane, and then along its depth."""
-    if window.rank == 2:
-        return emit(op, [x], window=window)
-    (batch, depth, *plane, channels), width = x.shape, math.prod(window.result[1:])
-    planes = emit(op, [reshape(x, (batch * depth, *plane, channels))], window=window.plane)
-    pooled = emit(op, [reshape(planes, (batch, depth, width, channels))], window=window.along_depth(width))
-    return reshape(pooled, (batch, *window.result, channels))
+    return emit(MAX_POOL, [x], window=window)
 
 
 def average_pool(x: Tensor, window: Window) -> Tensor:
@@ -39,17 +24,19 @@ def average_pool(x: Tensor, window: Window) -> Tensor:
     return emit(AVERAGE_POOL, [x], window=window)
 
 
-def _average_pool(x: Tensor, window: Window) -> list[Tensor]:
-    return [sum_pool(x, window) * _shares(window, x.dtype)]
-
-
-def _shares(window: Window, dtype: str) -> Tensor:
+def _shares(window: Window, like: Array) -> Array:
     """One over the number of the image's cells that each window covers, to broadcast against the result."""
-    counts = np.ones(())
+    counts = np.ones((), like.dtype)
     for axis in range(window.rank):
         starts = np.arange(window.result[axis]) * window.strides[axis] - window.before[axis]
-        counts = counts[..., None] * (np.minimum(starts + window.size[axis], window.image[axis]) - starts.clip(0))
-    return constant(1 / (counts.max() if counts.min() == counts.max() else counts[..., None]), dtype)
+        covered = np.minimum(starts + window.size[axis], window.image[axis]) - starts.clip(0)
+        counts = counts[..., None] * covered.astype(like.dtype)
+    return 1 / counts[..., None]
+
+
+def _average_unpool(dy: Array, window: Window) -> Array:
+    share = dy * _shares(window, dy)
+    return add_taps(lambda _: share, dy, window)
 
 
 def _pooled(x: Tensor, *winner: Tensor, window: Window) -> Spec:
@@ -57,7 +44,7 @@ def _pooled(x: Tensor, *winner: Tensor, window: Window) -> Spec:
 
 
 def _unpooled(dy: Tensor, *winner: Tensor, window: Window) -> Spec:
-    return (len(dy), *window.image, dy.shape[3]), dy.dtype
+    return (len(dy), *window.image, dy.shape[-1]), dy.dtype
 
 
 def _max_pool_specs(x: Tensor, window: Window) -> list[Spec]:
@@ -80,7 +67,7 @@ def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
 
 
 def _max_unpool(dy: Array, winner: Array, window: Window) -> Array:
-    return add_taps(lambda index: select(winner == index, dy, np.zeros((), dy.dtype)), dy, dy.shape[3], window)
+    return add_taps(lambda index: select(winner == index, dy, np.zeros((), dy.dtype)), dy, window)
 
 
 def _pool_pick(x: Array, winner: Array, window: Window) -> Array:
@@ -108,17 +95,12 @@ POOL_PICK: Primitive = _define(
     _pool_pick,
     lambda g, y, x, winner, window: (emit(MAX_UNPOOL, [g, winner], window=window), None),
 )
-SUM_POOL = _define(
-    "sum_pool",
+AVERAGE_POOL = _define(
+    "average_pool",
     _pooled,
-    lambda x, window: sum(taps(pad_image(x, window), window)),
-    lambda g, y, x, window: [emit(SUM_UNPOOL, [g], window=window)],
+    lambda x, window: sum(taps(pad_image(x, window), window)) * _shares(window, x),
+    lambda g, y, x, window: [emit(AVERAGE_UNPOOL, [g], window=window)],
 )
-SUM_UNPOOL: Primitive = _define(
-    "sum_unpool",
-    _unpooled,
-    lambda dy, window: add_taps(lambda _: dy, dy, dy.shape[3], window),
-    lambda g, y, dy, window: [sum_pool(g, window)],
+AVERAGE_UNPOOL: Primitive = _define(
+    "average_unpool", _unpooled, _average_unpool, lambda g, y, dy, window: [average_pool(g, window)]
 )
-# No back end has a kernel for it. It stays whole in a trace so that an exported model can take images of any size.
-AVERAGE_POOL = Primitive("average_pool", Kind.KERNEL, _pooled, decomposition=_average_pool)

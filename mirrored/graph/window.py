@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Sizes = tuple[int, ...]
+# The fields of a window, along an axis on which it does nothing.
+_FLAT = {"image": 1, "size": 1, "strides": 1, "dilation": 1, "before": 0, "after": 0}
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,13 @@ class Window:
         """The part of a 3-D window that slides over one plane of the volume."""
         return self._changed(lambda name: getattr(self, name)[1:])
 
-    def along_depth(self, width: int) -> "Window":
-        """The rest of a 3-D window, over images in which each row is a whole plane of `width` pixels."""
-        across = {"image": width, "before": 0, "after": 0}
-        return self._changed(lambda name: (getattr(self, name)[0], across.get(name, 1)))
+    @property
+    def in_volume(self) -> "Window":
+        """The same window with three axes: an image is a volume of one plane."""
+        return self if self.rank == 3 else self._changed(lambda name: (_FLAT[name], *getattr(self, name)))
 
     def _changed(self, new: Callable[[str], Any]) -> "Window":
-        return replace(
-            self, **{name: new(name) for name in ("image", "size", "strides", "dilation", "before", "after")}
-        )
+        return replace(self, **{name: new(name) for name in _FLAT})
 
 
 def _padding(length: int, size: int, stride: int, dilation: int, padding: str) -> tuple[int, int]:

@@ -8,11 +8,10 @@ from typing import Any
 
 from mirrored.graph import convolution, pooling
 from mirrored.graph.elementwise import promote
-from mirrored.graph.normalization import widen
 from mirrored.graph.shapes import reshape, transpose
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.window import Sizes, Window
-from mirrored.ops.core import rounded_like, to_ints, to_tensor
+from mirrored.ops.core import to_ints
 from mirrored.ops.data_formats import channel_axis, from_channels_last, to_channels_last
 from mirrored.ops.dispatch import operation
 
@@ -162,7 +161,6 @@ def average_pool(
     inputs: Any, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: str | None = None
 ) -> Tensor:
     """Padding is left out of each average."""
-    x = to_tensor(inputs)
-    image = widen(_image(x, data_format))
-    window = _pooling(image, x, pool_size, strides, padding)
-    return _like(rounded_like(pooling.average_pool(image, window), x), x, data_format)
+    (x,) = promote(inputs, at_least="float32")
+    image = _image(x, data_format)
+    return _like(pooling.average_pool(image, _pooling(image, x, pool_size, strides, padding)), x, data_format)

@@ -184,7 +184,7 @@ def _pools(x, window):
     with GradientTape() as tape:
         first = with_gradients(partial(pooling.max_pool, window=window))(x * x)
         weighted = emit(pooling.MAX_UNPOOL, [first[0], first[0].node.outputs[1]], window=window) * x
-    return first, tape.gradient(weighted, x), with_gradients(partial(pooling.sum_pool, window=window))(x)
+    return first, tape.gradient(weighted, x), with_gradients(partial(pooling.average_pool, window=window))(x)
 
 
 for dtype in ("float32", "float16"):
@@ -192,6 +192,9 @@ for dtype in ("float32", "float16"):
         window = Window.over((9, 8), size, strides, padding)
         case(f"pool-{size}-{dtype}", partial(_pools, window=window), ((5, 9, 8, channels), dtype))
 wide = with_gradients(partial(pooling.max_pool, window=Window.over((20, 20), (17, 17), (3, 3), "valid")))
+for name, size, strides in ("cubes", (2, 2, 2), (2, 2, 2)), ("overlapping", (3, 4, 3), (2, 3, 1)):
+    window = Window.over((5, 7, 6), size, strides, "same")
+    case(f"pool-{name}-float16", partial(_pools, window=window), ((2, 5, 7, 6, 8), "float16"))
 case("pool-wide", wide, ((2, 20, 20, 4), "float32"))
 
 for dtype in (*FLOATS, "float64"):
@@ -213,6 +216,8 @@ for name, (ins, outs, size, strides, padding, dilation, groups) in {
     "thin": (1, 5, (3, 3), (1, 1), "valid", (1, 1), 1),
     "uneven": (8, 16, (3, 2), (2, 2), "same", (1, 1), 1),
     "one-sided": (4, 4, (1, 2), (1, 1), "causal", (1, 1), 1),
+    "pointwise": (12, 20, (1, 1), (1, 1), "same", (1, 1), 1),
+    "patchwise": (3, 8, (8, 8), (8, 8), "same", (1, 1), 1),
     "point": (8, 8, (1, 1), (2, 2), "same", (1, 1), 1),
     "dilated": (3, 4, (2, 3), (1, 1), "causal", (3, 2), 1),
     "narrow": (3, 8, (3, 2), (2, 1), "same", (1, 1), 1),
@@ -231,6 +236,7 @@ for name, (image, channels, multiplier, size, strides, padding, dilation) in {
     "strided": ((12, 22), 6, 1, (5, 5), (2, 2), "same", (1, 1)),
     "dilated": ((11, 30), 3, 2, (2, 3), (1, 1), "causal", (2, 3)),
     "long": ((1, 70), 5, 1, (1, 31), (1, 3), "valid", (1, 2)),
+    "huge": ((18, 20), 4, 1, (17, 17), (1, 1), "same", (1, 1)),
     "skipping": ((8, 13), 4, 3, (1, 2), (3, 4), "valid", (1, 1)),
 }.items():
     conv = partial(convolution.conv, window=Window.over(image, size, strides, padding, dilation), groups=channels)
@@ -258,10 +264,17 @@ for shape in (700, 1), (300, 7), (2, 3, 2048), (2, 5000), (11_000,):
     for dtype in dtypes.ITEMSIZE if shape[-1] == 5000 else FLOATS[:2]:
         case(f"sort-{shape[-1]}-{dtype}", _orders, partial(hard_to_sort, shape=shape, dtype=dtype))
 
-for strides in ((1, 1, 1), (2, 1, 2)):
-    conv = partial(convolution.conv, window=Window.over((5, 6, 7), (3, 3, 3), strides, "same"))
-    specs = ((3, 5, 6, 7, 8), "float16"), ((8, 3, 3, 3, 8), "float16")
-    case(f"conv-volume-{strides[0]}-float16", with_gradients(conv), *specs)
+for name, (ins, strides, groups) in {
+    "plain": (8, (1, 1, 1), 1),
+    "strided": (8, (2, 1, 2), 1),
+    "thin": (1, (1, 2, 1), 1),
+    "grouped": (8, (1, 1, 1), 2),
+    "depthwise": (4, (2, 1, 1), 4),
+}.items():
+    conv = partial(convolution.conv, window=Window.over((4, 6, 7), (3, 3, 3), strides, "same"), groups=groups)
+    for dtype in FLOATS[:2]:
+        specs = ((3, 4, 6, 7, ins), dtype), ((8, 3, 3, 3, ins // groups), dtype)
+        case(f"conv-volume-{name}-{dtype}", with_gradients(conv), *specs)
 
 heads = with_gradients(lambda x: attention.attention(*custom.split(x, [2, 2, 2], 2), scale=0.2))
 case("attention-one-product-float16", heads, ((3, 40, 6, 32), "float16"))

@@ -128,7 +128,7 @@ def test_the_cases_reach_every_handwritten_kernel():
                 "depthwise-7x7-bfloat16",
                 "conv-plain-bfloat16",
                 "dense-64-bfloat16",
-                "conv-volume-2-float16",
+                "conv-volume-strided-float16",
             ),
         ),
     ],

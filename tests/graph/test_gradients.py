@@ -67,17 +67,20 @@ PRIMITIVES = {
         lambda x, y: convolution.conv_filter_grad(x, y, STRIDED, 2),
         [(2, 5, 6, 4), (2, 3, 6, 6)],
     ),
-    "conv_3d": (lambda x, w: convolution.conv(x, w, DEEP, 2), [(2, 4, 3, 3, 4), (6, 3, 2, 2, 2)]),
-    "conv_input_grad_3d": (lambda y, w: convolution.conv_input_grad(y, w, DEEP, 2), [(2, 2, 3, 2, 6), (6, 3, 2, 2, 2)]),
-    "conv_filter_grad_3d": (
+    "conv of volumes": (lambda x, w: convolution.conv(x, w, DEEP, 2), [(2, 4, 3, 3, 4), (6, 3, 2, 2, 2)]),
+    "conv_input_grad of volumes": (
+        lambda y, w: convolution.conv_input_grad(y, w, DEEP, 2),
+        [(2, 2, 3, 2, 6), (6, 3, 2, 2, 2)],
+    ),
+    "conv_filter_grad of volumes": (
         lambda x, y: convolution.conv_filter_grad(x, y, DEEP, 2),
         [(2, 4, 3, 3, 4), (2, 2, 3, 2, 6)],
     ),
     "max_pool": (lambda x: pooling.max_pool(x, POOL), [(2, 5, 6, 2)]),
     "max_unpool": (lambda y: emit(pooling.MAX_UNPOOL, [y, WINNERS], window=POOL), [(2, 3, 3, 2)]),
     "pool_pick": (lambda x: emit(pooling.POOL_PICK, [x, WINNERS], window=POOL), [(2, 5, 6, 2)]),
-    "sum_pool": (lambda x: pooling.sum_pool(x, window=POOL), [(2, 5, 6, 2)]),
-    "sum_unpool": (lambda y: emit(pooling.SUM_UNPOOL, [y], window=POOL), [(2, 3, 3, 2)]),
+    "average_pool": (lambda x: pooling.average_pool(x, window=POOL), [(2, 5, 6, 2)]),
+    "average_unpool": (lambda y: emit(pooling.AVERAGE_UNPOOL, [y], window=POOL), [(2, 3, 3, 2)]),
 }
 
 COMPOSITES = {
@@ -87,7 +90,7 @@ COMPOSITES = {
     "normalize along rows": (normalized(-1), [(3, 4, 5), (5,), (5,)]),
     "normalize with scalars": (normalized(-1), [(3, 4), (), ()]),
     "split": (lambda x: ops.split(x, [1, 3], 2)[0] * ops.split(x, [1, 3], 2)[2], BLOCK),
-    "average_pool": (lambda x: pooling.average_pool(x, DEEP), [(2, 4, 3, 3, 2)]),
+    "average_pool of volumes": (lambda x: pooling.average_pool(x, DEEP), [(2, 4, 3, 3, 2)]),
     "softplus": (ops.softplus, ONE),
     "attention": (lambda *qkv: attention.attention(*qkv, 0.7, causal=True), [(2, 4, 3, 5)] * 3),
     "einsum": (lambda a, b: ops.einsum("bii,bij->jb", a, b), [(2, 3, 3), (2, 3, 4)]),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mirrored import GradientTape, ops
+from mirrored.graph import convolution
 from mirrored.graph.convolution import conv, conv_filter_grad, conv_input_grad
 from mirrored.graph.tensor import constant
 from mirrored.graph.window import Window
@@ -36,7 +37,9 @@ def random_window(rng, dilated=True):
             continue
 
 
-def test_convolutions_and_their_adjoints(rng):
+@pytest.mark.parametrize("unfolded", [1, 1 << 17], ids=["by planes", "at once"])
+def test_convolutions_and_their_adjoints(rng, unfolded, monkeypatch):
+    monkeypatch.setattr(convolution, "_PATCH_ELEMENTS", unfolded)
     for _ in range(150):
         window, groups = random_window(rng), int(rng.integers(1, 3))
         x, filters = rng.normal(size=(2, *window.image, 2 * groups)), rng.normal(size=(3 * groups, *window.size, 2))
@@ -77,7 +80,7 @@ def test_replicas_split_the_batch_of_volumes(backend, count, rng):
     ):
         np.testing.assert_allclose(got, wanted, atol=1e-6)
     convolutions = [i for i in program_of(down_and_up, x, count=3).instructions if i.op in ("conv", "conv_filter_grad")]
-    assert max(i.inputs[0].shape[0] for i in convolutions) <= 7  # the planes of one volume, the deepest being 7
+    assert max(i.inputs[0].shape[0] for i in convolutions) == 1
 
 
 def test_volumes_run_through_the_cuda_back_end(machine, rng):

@@ -14,7 +14,7 @@ api = loading.cudnn_frontend()
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
 # cuDNN's order of the axes, in terms of ours.
-_IMAGE_AXES, _HEAD_AXES, _SAME_AXES = (0, 3, 1, 2), (0, 2, 1, 3), (0, 1, 2, 3)
+_HEAD_AXES, _SAME_AXES = (0, 2, 1, 3), (0, 1, 2, 3)
 _LEAST_SCRATCH_LIMIT = 64 << 20
 _REFUSALS = (api.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 
@@ -91,7 +91,8 @@ def _result(tensor: Any, buffer: Buffer, axes: Sequence[int]) -> Any:
 def _conv(graph: Any, instruction: Instruction) -> list[Any]:
     """The operands and the result. cuDNN works out the groups from their shapes."""
     window = instruction.attrs["window"]
-    first, second = (_operand(graph, buffer, _IMAGE_AXES) for buffer in instruction.inputs)
+    axes = (0, window.rank + 1, *range(1, window.rank + 1))  # cuDNN lists the channels second
+    first, second = (_operand(graph, buffer, axes) for buffer in instruction.inputs)
     how = {
         "pre_padding": window.before,
         "post_padding": window.after,
@@ -99,8 +100,8 @@ def _conv(graph: Any, instruction: Instruction) -> list[Any]:
         "dilation": window.dilation,
     }
     add = {"conv": graph.conv_fprop, "conv_input_grad": graph.conv_dgrad, "conv_filter_grad": graph.conv_wgrad}
-    y = add[instruction.op](first, second, **{name: list(pair) for name, pair in how.items()})
-    return [first, second, _result(y, instruction.outputs[0], _IMAGE_AXES)]
+    y = add[instruction.op](first, second, **{name: list(sizes) for name, sizes in how.items()})
+    return [first, second, _result(y, instruction.outputs[0], axes)]
 
 
 def _attention(graph: Any, instruction: Instruction) -> list[Any]:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import depthwise, lookups, magnitude, pcg, sorting
+from mirrored.backends.cuda import depthwise, lookups, magnitude, pcg, sorting, windows
 from mirrored.backends.cuda.geometry import geometry_of
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
-from mirrored.compiler.program import SMALL_COPY_BYTES, Buffer, Instruction
+from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.compiler.program import SMALL_COPY_BYTES, Instruction
 
 _STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
@@ -15,10 +15,6 @@ _TILE = 64
 
 def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
     return KernelLaunch(source, name, (blocks, 1), (THREADS, 1), pack(*fields))
-
-
-def _vector(buffer: Buffer) -> int:
-    return math.gcd(buffer.shape[-1], 16 // buffer.itemsize, 8)
 
 
 def batch_source() -> str:
@@ -76,34 +72,6 @@ def transposition(instruction: Instruction, address: Address) -> KernelLaunch | 
     return _launch(source, "transpose", tiles, address(x), address(y), rows, columns)
 
 
-def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    x, y = instruction.inputs[0], instruction.outputs[0]
-    winners = [*instruction.inputs[1:], *instruction.outputs[1:]]
-    types = {"T": x.dtype, "Winner": winners[0].dtype if winners else "uint8"}
-    source = source_of("elementwise.cuh", "window.cuh", "pool.cu", V=_vector(x), **types)
-    fields = [address(x), address(y), address(winners[0]) if winners else 0, x.shape[0], x.shape[3]]
-    yield _launch(
-        source, instruction.op, blocks_for(y.size // _vector(x)), *fields, *window_fields(instruction.attrs["window"])
-    )
-
-
-def patches(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    (x,), (y,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
-    sizes = {"V": _vector(y), "TALL": window.size[0], "WIDE": window.size[1], "CHANNELS": x.shape[3]}
-    source = source_of("window.cuh", "patches.cu", T=x.dtype, **sizes)
-    fields = [address(x), address(y), x.shape[0], y.shape[3], *window_fields(window)]
-    yield _launch(source, "patches", blocks_for(y.size // _vector(y)), *fields)
-
-
-def plain_conv(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    op, (first, second), (y,) = instruction.op, instruction.inputs, instruction.outputs
-    filters, groups = y if op == "conv_filter_grad" else second, instruction.attrs["groups"]
-    source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "conv.cu", T=y.dtype)
-    fields = [*map(address, (first, second, y)), first.shape[0], groups, filters.shape[3], filters.shape[0] // groups]
-    blocks = y.size if op == "conv_filter_grad" else blocks_for(y.size)
-    yield _launch(source, op, blocks, *fields, *window_fields(instruction.attrs["window"]))
-
-
 def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (a, b, *bias), (y,), flips = instruction.inputs, instruction.outputs, instruction.attrs["flip"]
     fields = [address(a), address(b), address(bias[0]) if bias else 0, address(y)]
@@ -115,13 +83,13 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "argsort": sorting.argsort,
     "matmul": plain_matmul,
-    "patches": patches,
+    "patches": windows.patches,
     "pcg_uniform": pcg.pcg_uniform,
     **dict.fromkeys(("all_finite", "max_abs"), magnitude.largest_magnitude),
     "gather": lookups.gather,
     "sparse_fused": lookups.sparse_fused,
     **dict.fromkeys(("scatter_add", "sum_rows"), lookups.scatter),
-    **dict.fromkeys(("max_pool", "sum_pool", "pool_pick", "max_unpool", "sum_unpool"), pool),
-    **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), plain_conv),
+    **dict.fromkeys(("max_pool", "average_pool", "pool_pick", "max_unpool", "average_unpool"), windows.pool),
+    **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), windows.plain_conv),
     **dict.fromkeys(("depthwise_conv", "depthwise_input_grad", "depthwise_filter_grad"), depthwise.depthwise),
 }

@@ -52,9 +52,9 @@ def power_of_two(at_least: int) -> int:
 
 
 def window_fields(window: Window) -> list[int]:
-    """The two `Axis` structs of window.cuh."""
+    """An `Axis` of window.cuh for each of its axes."""
     fields = (window.image, window.size, window.strides, window.dilation, window.before, window.result)
-    return [field[axis] for axis in (0, 1) for field in fields]
+    return [field[axis] for axis in range(window.rank) for field in fields]
 
 
 def pack(*fields: int) -> bytes:

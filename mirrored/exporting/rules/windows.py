@@ -91,9 +91,7 @@ def _average_pool(b: Builder, node: Node, x: str) -> str:
 
 RULES: dict[str, Callable[..., str]] = {
     "conv": _conv,
-    "conv_3d": _conv,
     "conv_input_grad": _conv_transpose,
-    "conv_input_grad_3d": _conv_transpose,
     "max_pool": _max_pool,
     "average_pool": _average_pool,
 }

@@ -9,14 +9,9 @@ struct Axis {
     return index >= 0 && index < (int)image ? index : -1;
   }
 
-  // The positions whose window reaches from before `index` to past it, and the cell that is on it, or -1.
-  INLINE int first_over(int index) const {
-    const int reach = index + (int)before - ((int)size - 1) * (int)dilation;
-    return reach > 0 ? (reach + (int)stride - 1) / (int)stride : 0;
-  }
-  INLINE int last_over(int index) const { return min((index + (int)before) / (int)stride, (int)result - 1); }
-  INLINE int tap_on(int index, int position) const {
-    const int gap = index + (int)before - position * (int)stride;
-    return dilation == 1 ? gap : gap % (int)dilation ? -1 : gap / (int)dilation;
+  // The position at which cell `tap` of the window is on `index`, or -1.
+  INLINE int position_of(int index, int tap) const {
+    const int start = index + (int)before - tap * (int)dilation;
+    return start >= 0 && start % (int)stride == 0 && start / (int)stride < (int)result ? start / (int)stride : -1;
   }
 };
