@@ -24,10 +24,10 @@ _OPTIONS = "-std=c++17 -w -ffp-contract=off -fsanitize=address,alignment,bounds 
 _BASE = 0x2000_0000_0000  # an address that AddressSanitizer leaves to the program
 _GAP = 1 << 16  # between buffers
 _UNSET = 0xFF  # as a float of any size, NaN
-_PTX = re.compile(r'asm(?: volatile)?\("([\w.:]*)[^"]*"(?:\s*"[^"]*")*(.*?)\);', re.DOTALL)
+_PTX = re.compile(r'asm(?: volatile)?\("(?:\{ \.reg [^;]*; )?([\w.:]*)[^"]*"(?:\s*"[^"]*")*(.*?)\);', re.DOTALL)
 _PTX_OPERAND = re.compile(r'"[=+]?\w"(\((?:[^()]|\([^()]*\))*\))')
 _DYNAMIC_SHARED = "extern __shared__ __align__(128) char dynamic_bytes[];"
-KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)", re.MULTILINE)
+KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(?:IN_CLUSTERS )?(\w+)", re.MULTILINE)
 
 
 class KernelFaultError(AssertionError):
@@ -106,6 +106,7 @@ class Emulator:
                 "#define __CUDA_ARCH__ {}{}0".format(*self.capability),
                 Path(__file__).with_name("cuda.h").read_text(),
                 Path(__file__).with_name("mma.h").read_text(),
+                Path(__file__).with_name("cluster.h").read_text(),
                 _PTX.sub(_as_call, source),
                 Path(__file__).with_name("main.h").read_text(),
                 f"static void (*const launchers[])(size_t) = {{{launchers}}};",

@@ -1,5 +1,5 @@
-// Enough of CUDA to run a kernel's own source on the CPU. Blocks run one after another, and a block's threads are
-// coroutines. A warp runs as far ahead as the barriers let it, so a missing __syncthreads gives a wrong result.
+// Enough of CUDA to run a kernel's own source on the CPU. Blocks, or clusters of them, run one after another, and their
+// threads are coroutines. A warp runs as far ahead as the barriers let it, so a missing one gives a wrong result.
 
 #include <math.h>
 #include <sanitizer/asan_interface.h>
@@ -12,36 +12,39 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 15;
-enum State { NEW, AT_SHUFFLE, AT_BARRIER, DONE };
+constexpr int WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 3072, STACK_BYTES = 1 << 15;  // those of a cluster
+enum State { READY, POLLING, AT_SHUFFLE, AT_BARRIER, DONE };
 struct Thread { void* resume_at[5]; State state; };
 
 static Thread threads[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];
 static void* scheduler[5];
-static int current;
+static int current, current_block, cluster_size = 1;  // threads and blocks are counted within their cluster
+static bool has_ended[MOST_BLOCKS];
+static long long events;  // anything that happens, other than polling
 static bool backwards;  // the order of blocks, warps and lanes, on which no result may depend
 static void (*body)();
-alignas(1024) static char shared[1 << 18];
+alignas(1024) static char shared[MOST_BLOCKS][1 << 18];
 static size_t shared_bytes;
 
 inline void require(bool condition, const char* fault) {
   if (!condition) fprintf(stderr, "%s\n", fault), exit(1);
 }
 
-inline char* shared_memory() { return shared; }
+inline char* shared_memory() { return shared[current_block]; }
 
 // A block finds NaNs in its dynamic shared memory, and may touch only what the launch asked for.
 inline void clear_shared_memory() {
-  ASAN_POISON_MEMORY_REGION(shared, sizeof shared);
-  ASAN_UNPOISON_MEMORY_REGION(shared, shared_bytes);
-  memset(shared, 0xff, shared_bytes);
+  ASAN_POISON_MEMORY_REGION(shared_memory(), sizeof shared[0]);
+  ASAN_UNPOISON_MEMORY_REGION(shared_memory(), shared_bytes);
+  memset(shared_memory(), 0xff, shared_bytes);
 }
 
 inline int in_order(int index, int count) { return backwards ? count - 1 - index : index; }
@@ -50,7 +53,7 @@ inline int in_order(int index, int count) { return backwards ? count - 1 - index
 [[gnu::noinline, gnu::no_sanitize("address")]] static void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noinline]] static void wait(State state) {
-  threads[current].state = state;
+  threads[current].state = state, events += state != POLLING;
   if (!__builtin_setjmp(threads[current].resume_at)) jump(scheduler);
 }
 
@@ -63,41 +66,72 @@ inline int in_order(int index, int count) { return backwards ? count - 1 - index
 }
 
 [[gnu::noinline]] static void resume(int index) {
-  current = index, threadIdx = {index % blockDim.x, index / blockDim.x};
+  current = index, threadIdx = {index % blockDim.x, index / blockDim.x % blockDim.y};
   if (__builtin_setjmp(scheduler)) return;
   if (threads[index].resume_at[0]) jump(threads[index].resume_at);
   start(index);
 }
 
-// Until its lanes are done or at a barrier. Returns whether any is at one.
-inline bool run_warp(int first, int lanes) {
-  for (;;) {
-    int count[DONE + 1] = {};
+inline int count_of(State state, int first, int threads_from_there) {
+  int count = 0;
+  for (int index = first; index < first + threads_from_there; ++index) count += threads[index].state == state;
+  return count;
+}
+
+inline void release(State state, int first, int count) {
+  for (int index = first; index < first + count; ++index)
+    if (threads[index].state == state) threads[index].state = READY;
+}
+
+// Until its lanes are done, at a barrier, or polling.
+inline void run_warp(int first, int lanes) {
+  for (;; release(AT_SHUFFLE, first, lanes)) {
     for (int i = 0; i < lanes; ++i) {
       const int index = first + in_order(i, lanes);
-      if (threads[index].state != DONE) resume(index);
-      ++count[threads[index].state];
+      if (threads[index].state == READY || threads[index].state == POLLING) resume(index);
     }
-    if (!count[AT_SHUFFLE]) return count[AT_BARRIER];
-    require(count[AT_SHUFFLE] == WARP, "only part of a warp reached a shuffle");
+    const int shuffling = count_of(AT_SHUFFLE, first, lanes);
+    if (!shuffling || count_of(POLLING, first, lanes)) return;
+    require(shuffling == WARP, "only part of a warp reached a shuffle");
+  }
+}
+
+// Until it has ended, or waits for another block.
+inline void run_block(int first, int size) {
+  const int warps = (size + WARP - 1) / WARP;
+  for (;; release(AT_BARRIER, first, size)) {
+    for (int warp = 0; warp < warps; ++warp) {
+      const int start = in_order(warp, warps) * WARP;
+      run_warp(first + start, size - start < WARP ? size - start : WARP);
+    }
+    has_ended[current_block] = count_of(DONE, first, size) == size;
+    if (has_ended[current_block] || count_of(POLLING, first, size)) return;
+  }
+}
+
+inline void run_cluster(int first_block, int size) {
+  for (current_block = 0; current_block < cluster_size; ++current_block) {
+    has_ended[current_block] = false;
+    if (shared_bytes) clear_shared_memory();
+  }
+  for (int index = 0; index < cluster_size * size; ++index) threads[index].state = READY;
+  while (count_of(DONE, 0, cluster_size * size) < cluster_size * size) {
+    const long long before = events;
+    for (int i = 0; i < cluster_size; ++i) {
+      current_block = in_order(i, cluster_size);
+      blockIdx = {(first_block + current_block) % gridDim.x, (first_block + current_block) / gridDim.x};
+      run_block(current_block * size, size);
+    }
+    require(events > before, "the threads wait for each other forever");
   }
 }
 
 inline void run_grid() {
-  const int size = blockDim.x * blockDim.y, warps = (size + WARP - 1) / WARP, blocks = gridDim.x * gridDim.y;
-  require(0 < size && size <= MOST_THREADS && blocks > 0 && gridDim.y < 65536, "CUDA would refuse this grid");
-  for (int i = 0; i < blocks; ++i) {
-    blockIdx = {in_order(i, blocks) % gridDim.x, in_order(i, blocks) / gridDim.x};
-    if (shared_bytes) clear_shared_memory();
-    for (int index = 0; index < size; ++index) threads[index].state = NEW;
-    for (bool waiting = true; waiting;) {
-      waiting = false;
-      for (int warp = 0; warp < warps; ++warp) {
-        const int first = in_order(warp, warps) * WARP;
-        waiting |= run_warp(first, size - first < WARP ? size - first : WARP);
-      }
-    }
-  }
+  const int size = blockDim.x * blockDim.y, clusters = gridDim.x * gridDim.y / cluster_size;
+  require(0 < size && size <= 1024 && clusters > 0 && gridDim.y < 65536, "CUDA would refuse this grid");
+  require(gridDim.x % cluster_size == 0 && cluster_size <= MOST_BLOCKS, "CUDA would refuse these clusters");
+  require(cluster_size * size <= MOST_THREADS, "a cluster has too many threads to emulate");
+  for (int i = 0; i < clusters; ++i) run_cluster(in_order(i, clusters) * cluster_size, size);
 }
 
 template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(To, x); }

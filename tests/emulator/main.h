@@ -37,6 +37,9 @@ inline void run(const char* file, void (*const launchers[])(size_t)) {
     char* const start = (char*)next();
     ASAN_UNPOISON_MEMORY_REGION(start, next());
   }
+#ifdef CLUSTER
+  cluster_size = CLUSTER;
+#endif
   scratch = (char*)next(), backwards = next();
   for (int launches = next(); launches--;) {
     const auto launcher = launchers[next()];
