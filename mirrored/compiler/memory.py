@@ -80,10 +80,16 @@ def _lives(
     for position, instruction in enumerate(instructions):
         if instruction.stream.role == MAIN_STREAM and instruction.primitive.is_library_call:
             products[instruction.stream.replica].append(position)
+    ends = {instruction: position for position, instruction in enumerate(instructions) if instruction.bodies}
+    loop = (0, 0)  # where the last outermost one starts and ends
     for position, instruction in enumerate(instructions):
         birth = death = position
+        if instruction.bodies and position >= loop[1]:
+            loop = position, ends[instruction]
         travels = instruction.stream.role not in (MAIN_STREAM, SIDE_STREAM)
-        if instruction.stream.role != MAIN_STREAM:
+        if instruction.stream.role == SIDE_STREAM and position < loop[1]:  # it keeps no pace with the body's others
+            birth, death = loop
+        elif instruction.stream.role != MAIN_STREAM:
             # It may run at any time between the products around it. Sharing memory with them would prevent that.
             own = products[instruction.stream.replica]
             at = bisect.bisect(own, position)

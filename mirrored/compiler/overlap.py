@@ -6,8 +6,11 @@ passes over memory that follow them.
 
 from dataclasses import replace
 
+from mirrored.compiler.control.bodies import map_bodies
+from mirrored.compiler.control.pairing import on_two_streams
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import ALL_REDUCE
+from mirrored.graph.control.scan import SCAN
 from mirrored.graph.primitive import Kind
 from mirrored.graph.tensor import Node, Tensor
 
@@ -16,6 +19,8 @@ _SMALL_ELEMENTS = 1 << 14
 
 
 def overlap(graph: Graph) -> Graph:
+    nodes = [map_bodies([node], on_two_streams)[0] if node.op is SCAN else node for node in graph.nodes]
+    graph = replace(graph, nodes=nodes)
     feeding = _feeding_products(graph)
     early = _from_weights_alone(graph)
     last = _after_the_exchange(graph, feeding)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from mirrored.compiler.control.bodies import as_graph, as_subgraph, bodies_as_graphs, map_bodies
 from mirrored.compiler.control.chunking import in_chunks
 from mirrored.compiler.control.code_motion import move_out_of_loop
+from mirrored.compiler.control.pairing import pair_scans
 from mirrored.compiler.control.pruning import pruned
 from mirrored.compiler.decomposition import traced_nodes
 from mirrored.compiler.graph import Graph
@@ -22,10 +23,12 @@ def optimize_control_flow(graph: Graph) -> Graph:
     """Afterwards bodies are graphs, not subgraphs."""
     if not any(node.op.is_control_flow for node in graph.nodes):
         return graph
-    for rule in (_select_if_cheap, move_out_of_loop, in_chunks):
-        graph = _tidied(graph)
-        graph = replace(graph, nodes=_rewritten(graph.nodes, rule))
-    return bodies_as_graphs(_tidied(graph))
+    graph = _applied(move_out_of_loop, _applied(_select_if_cheap, _tidied(graph)))
+    return bodies_as_graphs(_applied(in_chunks, pair_scans(graph)))
+
+
+def _applied(rule: _Rule, graph: Graph) -> Graph:
+    return _tidied(replace(graph, nodes=_rewritten(graph.nodes, rule)))
 
 
 def _tidied(graph: Graph) -> Graph:
