@@ -1,12 +1,15 @@
-"""The loop of Keras's recurrent layers."""
+"""The loop of Keras's recurrent layers, and the fused form of its LSTM and GRU."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from keras.src import tree
+from keras.src.backend.common import global_state
 
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored import ops
+from mirrored.graph.cells import ACTIVATIONS, Cell, Gru, Lstm
+from mirrored.graph.recurrence import recurrence
 from mirrored.graph.tensor import Tensor
 
 
@@ -53,6 +56,76 @@ def _if(mask: Tensor, new: Tensor, old: Any) -> Tensor:
     return ops.where(ops.reshape(counted, (len(mask), *[1] * (new.ndim - 1))), new, old)
 
 
+def lstm(
+    inputs: Any, initial_state_h: Any, initial_state_c: Any, mask: Any, *, bias: Any, **options: Any
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The results of `rnn` for an LSTM's cell."""
+    return _fused(Lstm, inputs, [initial_state_h, initial_state_c], mask, bias, None, **options)
+
+
+def gru(
+    inputs: Any, initial_state: Any, mask: Any, *, bias: Any, reset_after: bool = True, **options: Any
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The results of `rnn` for a GRU's cell."""
+    if not reset_after:
+        _unfused()
+    biases = [None, None] if bias is None else ops.unstack(convert_to_tensor(bias))
+    return _fused(Gru, inputs, [initial_state], mask, *biases, **options)
+
+
+def _fused(
+    formula: type[Cell],
+    inputs: Any,
+    states: list[Any],
+    mask: Any,
+    bias: Any,
+    recurrent_bias: Any,
+    *,
+    kernel: Any,
+    recurrent_kernel: Any,
+    activation: Any,
+    recurrent_activation: Any,
+    return_sequences: bool = False,
+    go_backwards: bool = False,
+    unroll: bool = False,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    from keras.src import activations  # which imports the back end
+
+    name = next((name for name in ACTIVATIONS if activation is getattr(activations, name)), None)
+    if name is None or recurrent_activation is not activations.sigmoid:
+        _unfused()
+    zeroes_masked = mask is not None and _layer_of(recurrent_kernel).zero_output_for_mask
+    weights = convert_to_tensor(recurrent_kernel)
+
+    def time_major(x: Tensor) -> Tensor:
+        return ops.swapaxes(ops.flip(x, 1) if go_backwards else x, 0, 1)
+
+    def rounded(x: Any) -> Tensor:
+        return convert_to_tensor(x, weights.dtype)
+
+    x = ops.matmul(time_major(rounded(inputs)), rounded(kernel))
+    if mask is not None:
+        mask = convert_to_tensor(mask, "bool")
+        mask = time_major(ops.any(mask, tuple(range(2, mask.ndim))) if mask.ndim > 2 else mask)
+    x, recurrent_bias = (
+        x if bias is None else x + rounded(bias),
+        None if recurrent_bias is None else rounded(recurrent_bias),
+    )
+    ys, last = recurrence(formula(name), x, list(map(convert_to_tensor, states)), weights, recurrent_bias, mask)
+    last = list(map(rounded, last))
+    output = _if(mask[-1], last[0], 0) if zeroes_masked else last[0]
+    return output, ops.swapaxes(ops.where(mask[..., None], ys, 0) if zeroes_masked else ys, 0, 1), last
+
+
+def _layer_of(recurrent_kernel: Any) -> Any:
+    """The layer that is being called. Keras does not pass on what it wants for masked steps."""
+    scopes = global_state.get_global_attribute("name_scope_stack")
+    layer = scopes[-1].caller if scopes else None
+    if getattr(getattr(layer, "cell", None), "recurrent_kernel", None) is not recurrent_kernel:
+        _unfused()
+    return layer
+
+
 def cudnn_ok(*args: Any, **kwargs: Any) -> bool:
     return False
 
@@ -62,4 +135,5 @@ def _unfused(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError
 
 
-lstm = gru = bidirectional_lstm = bidirectional_gru = _unfused
+# Keras then calls each direction, and the compiler runs the two together.
+bidirectional_lstm = bidirectional_gru = _unfused

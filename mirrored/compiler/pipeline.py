@@ -32,6 +32,7 @@ from mirrored.compiler.partition import partition
 from mirrored.compiler.policy import FASTEST, MemoryPolicy
 from mirrored.compiler.program import Program
 from mirrored.compiler.recompute import recompute_activations
+from mirrored.compiler.recurrences import prepare_recurrences
 from mirrored.compiler.schedule import add_waits, in_order_of_time
 from mirrored.compiler.sharded_tables import look_up_in_shards
 from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sharded_state
@@ -72,7 +73,7 @@ def compile_graph(
     is_split = len(shards) > 1 and batch > 1
     if topology._spans_processes and not (is_split or topology._speeds.alike):
         has_kernel = _never  # the workers pass on each library call's result, so they must all have the same calls
-    graph = _run(optimize_control_flow, graph)
+    graph = _run(optimize_control_flow, prepare_recurrences(graph, has_kernel, len(shards)))
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
     for rewrite in (simplify, sink_transposes):
         graph = _run_in_bodies_too(rewrite, graph)

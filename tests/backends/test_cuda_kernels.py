@@ -12,6 +12,7 @@ from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
+from tests.backends import recurrence_cases
 from tests.backends.kernel_cases import CASES, ELEMENTWISE, operands
 from tests.emulator import KERNEL
 from tests.helpers import compiled, program_of
@@ -98,6 +99,7 @@ def test_the_cases_reach_every_handwritten_kernel():
     files = (resources.files("mirrored.backends.cuda") / "kernels").iterdir()
     written = {name for file in files for name in re.findall(KERNEL, file.read_text())}
     reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
+    reached |= {launch.name for launch in recurrence_cases.launches_of(recurrence_cases.SMALL[0])}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
     others = {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
     assert written - reached == others | set(KERNEL.findall(spot_check_launches.source()))

@@ -76,13 +76,13 @@ def test_a_longer_sequence_makes_no_more_instructions_to_plan(cell):
     assert 9 < sum(times for _, times in long) / sum(times for _, times in short) * 1.1 < 12
 
 
-@pytest.mark.parametrize("cell", [None, MinimalCell])
-def test_only_the_recurrent_product_stays_in_the_loop(cell):
+@pytest.mark.parametrize(("cell", "loops"), [(None, 1), (MinimalCell, 2)])  # an LSTM's two directions share one
+def test_only_the_recurrent_product_stays_in_the_loop(cell, loops):
     def products(length):
         program = rolled_step(tagger(length, cell and cell()), length)
         return sum(times for i, times in with_repeats(program.instructions) if i.op == "matmul")
 
-    assert products(128) - products(64) == 64 * 2 * 2  # for each direction, forward and backward
+    assert products(128) - products(64) == 64 * loops * 2  # forward and backward
 
 
 def test_plan_counts_every_step():

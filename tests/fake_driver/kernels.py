@@ -122,8 +122,8 @@ class Kernels:
 
 
 def with_numpy_rule(instruction):
-    """Attention has only its decomposition, which runs in NumPy when nothing is being traced."""
-    if not instruction.op.startswith("attention"):
+    """A fused primitive may have only its decomposition, which runs in NumPy when nothing is being traced."""
+    if instruction.op in ("fused", "copy") or instruction.primitive.evaluate or not instruction.primitive.decomposition:
         return instruction
 
     def run(arrays, dtypes, attrs):

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Iterator
 
+from mirrored.backends.cuda import recurrence
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import Instruction
 from mirrored.graph.tensor import Node
 
-LAUNCHERS: dict[str, Callable[[Instruction, Address, Target], Iterator[KernelLaunch]]] = {}
+LAUNCHERS: dict[str, Callable[[Instruction, Address, Target], Iterator[KernelLaunch]]] = {
+    **dict.fromkeys(("recurrence", "recurrence_grad"), recurrence.recurrence),
+}
 # For each of those: whether it can run a node on a card of some compute capability.
-_FITS: dict[str, Callable[[Node, tuple[int, int]], bool]] = {}
+_FITS: dict[str, Callable[[Node, tuple[int, int]], bool]] = {
+    **dict.fromkeys(("recurrence", "recurrence_grad"), recurrence.has_kernel),
+}
 
 
 def has_kernel(node: Node, capability: tuple[int, int]) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from mirrored.graph.control.body import Body
-from mirrored.graph.control.scan import ScanStep, Tensors, record_scan, trace_step
+from mirrored.graph.control.scan import ScanStep, Tensors, record_scan, scan, trace_step
 from mirrored.graph.custom import split
 from mirrored.graph.printer import format_graph
 from mirrored.graph.shapes import concatenate, reshape, stack
 from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import IS_DISCARDED, Trace, current_trace
+from mirrored.graph.trace import IS_DISCARDED, Trace, compiling, current_trace
 
 Result = TypeVar("Result")
 AnyTrace = TypeVar("AnyTrace", bound=Trace)
@@ -92,6 +92,13 @@ def _computation(body: Body) -> Hashable:
     used = [*(x for node in all_nodes(subgraph.nodes) for x in node.inputs), *results]
     constants = tuple(x.data.tobytes() for x in used if x.data is not None)
     return format_graph(subgraph), constants, tuple(map(id, [*body.captures(body.arguments, results), *body.written]))
+
+
+def scan_once(
+    step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False
+) -> tuple[Tensors, Tensors]:
+    """A scan for our own steps, which are sure to need only one call."""
+    return (scan if compiling() and length > 1 else unrolled_scan)(step, init, xs, length, reverse)
 
 
 def unrolled_scan(

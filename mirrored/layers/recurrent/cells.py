@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mirrored import activations, ops
+from mirrored.graph.cells import Cell, Gru, Lstm, Simple
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.layers.layer import catalog
 from mirrored.layers.recurrent.gated import Feedback, GatedCell, GatedStep, passed_on
@@ -14,7 +15,7 @@ from mirrored.variables import Variable
 class SimpleRNNCell(GatedCell):
     """`h = activation(x + u)`."""
 
-    gates = 1
+    gates, _formula = 1, Simple
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class LSTMCell(GatedCell):
     The states are `[h, c]`. With `unit_forget_bias`, the bias of `f` starts at 1.
     """
 
-    gates = 4
+    gates, _formula = 4, Lstm
 
     def __init__(
         self,
@@ -114,7 +115,7 @@ class GRUCell(GatedCell):
     Without, it scales `h` on its way into that block.
     """
 
-    gates = 3
+    gates, _formula = 3, Gru
 
     def __init__(
         self,
@@ -144,6 +145,9 @@ class GRUCell(GatedCell):
 
     def _add_bias(self, width: int) -> Variable:
         return self._add_configured("bias", (2, width) if self.reset_after else (width,))
+
+    def _fused(self, training: bool | None) -> Cell | None:
+        return super()._fused(training) if self.reset_after else None
 
     def _biases(self) -> tuple[Tensor | None, Tensor | None]:
         if self.bias is None or not self.reset_after:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from mirrored import activations, constraints, initializers, ops, random, regularizers, tree
+from mirrored.graph.cells import ACTIVATIONS, Cell
 from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import current_trace, tracing
@@ -35,6 +36,7 @@ class GatedCell(Layer):
     """
 
     gates: ClassVar[int]
+    _formula: ClassVar[type[Cell]]
     state_size: int | list[int]
 
     def __init__(self, **options: Any) -> None:
@@ -79,8 +81,8 @@ class GatedCell(Layer):
         return [ops.zeros((batch_size, size), self.compute_dtype) for size in tree.flatten(self.state_size)]
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
-        projected, step = self._recurrence(ops.expand_dims(inputs, 0), training)
-        output, new = step(ops.squeeze(projected, 0), tree.flatten(states))
+        x = ops.squeeze(self._projected(ops.expand_dims(inputs, 0), training), 0)
+        output, new = self._rest_of_step(len(x), training)(x, tree.flatten(states))
         return self._rounded(output), tree.pack_like(states, map(self._rounded, new))
 
     @property
@@ -89,12 +91,26 @@ class GatedCell(Layer):
         own = (self.activation, getattr(self, "recurrent_activation", self.activation))
         return not all(f is getattr(activations, getattr(f, "__name__", ""), None) for f in own)
 
-    def _recurrence(self, xs: Tensor, training: bool | None) -> tuple[Tensor, CellStep]:
-        """What (time, batch, features) inputs add to the gates, all at once, and the step that is left to do."""
+    def _fused(self, training: bool | None) -> Cell | None:
+        """The same formula as a fused recurrence's, if there is one."""
+        name = next((name for name in ACTIVATIONS if self.activation is getattr(activations, name)), None)
+        has_sigmoids = getattr(self, "recurrent_activation", activations.sigmoid) is activations.sigmoid
+        is_plain = has_sigmoids and not (training and self.recurrent_dropout)
+        return self._formula(name) if name and is_plain else None
+
+    def _recurrent_weights(self) -> tuple[Tensor, Tensor | None]:
+        """The kernel and the bias of the state's product."""
+        return self._rounded(self.recurrent_kernel.value), self._blocks(self._biases()[1], 1)[0]
+
+    def _projected(self, xs: Tensor, training: bool | None) -> Tensor:
+        """What (time, batch, features) inputs add to the gates, all at once."""
         _, batch, features = xs.shape
         inputs = [widen(xs) * mask for mask in self._masks("dropout", (batch, features), training)] or [xs]
         kernels, biases = (self._blocks(weight, len(inputs)) for weight in (self.kernel.value, self._biases()[0]))
-        projected = ops.concatenate(list(map(_affine, inputs, kernels, biases)), -1)
+        return ops.concatenate(list(map(_affine, inputs, kernels, biases)), -1)
+
+    def _rest_of_step(self, batch: int, training: bool | None) -> CellStep:
+        """The step that is left to do, on a projected input."""
         masks = self._masks("recurrent_dropout", (batch, self.units), training)
         advance = self._step(lambda gates: self._feedback(gates, masks))
 
@@ -102,7 +118,7 @@ class GatedCell(Layer):
             new = advance(_gates(x, self.gates), [widen(state) for state in states])
             return new[0], new
 
-        return projected, step
+        return step
 
     def _feedback(self, gates: range, masks: list[Tensor]) -> Feedback:
         """One product for all of these gates or, if each has a dropout mask, one for each."""

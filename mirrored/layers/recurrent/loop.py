@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mirrored import ops, tree
-from mirrored.graph.control.scan import ScanStep, scan
-from mirrored.graph.control.unrolling import unrolled_scan
+from mirrored.graph.control.scan import ScanStep
+from mirrored.graph.control.unrolling import scan_once
 from mirrored.graph.tensor import Tensor
-from mirrored.graph.trace import Trace, compiling
+from mirrored.graph.trace import Trace
 from mirrored.layers.arguments import parameters
 from mirrored.layers.layer import Layer
 from mirrored.layers.masks import aligned
@@ -93,11 +93,6 @@ def run(scan: Scan, step: CellStep, xs: Tensor, states: list[Tensor], mask: Tens
         return Outcome(outputs, ops.cast(last[output_state], dtype), last)
     outputs = outputs if mask is None else _repeated_where_masked(outputs, mask)
     return Outcome(outputs, outputs[-1], last)
-
-
-def scan_once(step: ScanStep, init: list[Tensor], xs: list[Tensor], length: int) -> tuple[list[Tensor], list[Tensor]]:
-    """A scan for our own steps, which are sure to need only one call."""
-    return (scan if compiling() and length > 1 else unrolled_scan)(step, init, xs, length)
 
 
 def _unless_masked(counted: Tensor, new: Tensor, old: Tensor) -> Tensor:

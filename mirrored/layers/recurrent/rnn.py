@@ -3,8 +3,9 @@
 from typing import Any, ClassVar
 
 from mirrored import ops, tree
-from mirrored.graph.control.unrolling import unrolled_scan, users_scan
+from mirrored.graph.control.unrolling import scan_once, unrolled_scan, users_scan
 from mirrored.graph.normalization import widen
+from mirrored.graph.recurrence import recurrence
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.context import setting
@@ -152,10 +153,13 @@ class RNN(Recurrent):
         scan = unrolled_scan if self.unroll else users_scan
         if method is GatedCell.call:  # which keeps its states in float32 all along the sequence
             cell.input_spec.check(Tensor(xs.shape[1:], xs.dtype))
-            xs, step = cell._recurrence(xs, training)
-            return loop.run(
-                scan if cell._runs_users_code else loop.scan_once, step, xs, list(map(widen, states)), mask, dtype
-            )
+            xs, states = cell._projected(xs, training), list(map(widen, states))
+            if formula := cell._fused(training):
+                weights, bias = cell._recurrent_weights()
+                ys, last = recurrence(formula, xs, states, weights, bias, mask)
+                return loop.Outcome(ops.cast(ys, dtype), ops.cast(last[0], dtype), last)
+            step = cell._rest_of_step(xs.shape[1], training)
+            return loop.run(scan if cell._runs_users_code else scan_once, step, xs, states, mask, dtype)
         if method is StackedRNNCells.call:  # each cell can do the whole sequence before the next one starts
             last_states = []
             for inner, own in cell._with_states(states):
