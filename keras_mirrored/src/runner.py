@@ -57,14 +57,14 @@ class Runner(Trainer):
         self._model.reset_metrics()
 
     def train_step(self, data: Any) -> Any:
-        optimizer = self._model.optimizer
-        if not isinstance(optimizer, LossScaleOptimizer):
-            return self._model.train_step(data)
-        optimizer.check_finite = partial(self._check_for_overflow, optimizer)
+        scalers = [each for each in vars(self._model).values() if isinstance(each, LossScaleOptimizer)]  # a GAN has two
+        for optimizer in scalers:
+            optimizer.check_finite = partial(self._check_for_overflow, optimizer)
         try:
             return self._model.train_step(data)
         finally:
-            del optimizer.check_finite
+            for optimizer in scalers:
+                vars(optimizer).pop("check_finite", None)
 
     def test_step(self, data: Any) -> Any:
         return self._model.test_step(data)

@@ -177,6 +177,24 @@ def test_an_overflow_lowers_the_loss_scale_and_changes_nothing_else(backend, dat
     assert losses[-1] < losses[0]
 
 
+def test_so_does_an_overflow_under_an_optimizer_that_a_model_keeps_for_itself(backend, model, data):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with mirrored.GradientTape() as tape:
+                loss = keras.ops.mean((self(data[0], training=True) - data[1]) ** 2)
+                scaled = self.second.scale_loss(loss)
+            self.second.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    own, before = Own([keras.Input((4,)), model]), model.get_weights()
+    own.second = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=64.0)
+    own.compile()
+    with replicas(backend, 2):
+        own.fit(data[0], data[1] * 1e38, verbose=0)
+    assert float(own.second.dynamic_scale) == 32
+    assert_same(model.get_weights(), before)
+
+
 def test_a_pool_trains_and_returns_keras_models(backend):
     def job(model):
         mirrored.config.set_tf32(False)
