@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from mirrored.backends import spans
-from mirrored.backends.base import Backend, Blocks, Workspace
+from mirrored.backends.base import Backend, Block, Blocks, Workspace
 from mirrored.compiler.program import SELECTOR, Buffer, Instruction, Program
 from mirrored.graph.tensor import Array
 
@@ -33,6 +33,11 @@ class BranchingProgram:
                 self._runs[number] = partial(_run_on_host, part.instructions[0], self._backend, self._blocks)
             elif part.instructions:
                 self._runs[number] = load(part, {**blocks, **self._blocks})
+
+    @property
+    def selector(self) -> Block:
+        """The memory in which a block leaves its choice of the next."""
+        return self._blocks[SELECTOR.replica, SELECTOR.slot]
 
     def run(self) -> None:
         """This waits for the devices at each choice."""

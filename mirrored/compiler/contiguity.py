@@ -5,10 +5,11 @@ from mirrored.compiler.primitives import ALL_REDUCE, RETURN
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE, splits_of
 from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.updating import UPDATE_SLICE
 
 # From this size a transposition of the last axis gets a kernel of its own, which goes through tiles.
 _TILED_SIZE = 1 << 14
-_COPYING = (PAD, CONCATENATE, RETURN)
+_COPYING = (PAD, CONCATENATE, RETURN, UPDATE_SLICE)
 
 
 def make_contiguous(graph: Graph) -> Graph:

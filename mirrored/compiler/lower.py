@@ -30,6 +30,7 @@ from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.reductions import ALL_FINITE
 from mirrored.graph.shapes import CONCATENATE, PAD, SLICE, TRANSPOSE, splits_of
 from mirrored.graph.tensor import Array, Node, Shape, Tensor
+from mirrored.graph.updating import UPDATE_SLICE
 
 
 def lower(graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> Program:
@@ -187,6 +188,10 @@ class _Lowering:
             yield from (fused_kernels.fill(margin, node.attrs["value"]) for margin in _margins(outputs[0], ranges))
             if not inputs[0].is_at(inside := _sliced(outputs[0], ranges)):
                 yield fused_kernels.assign(inside, inputs[0])
+        elif node.op is UPDATE_SLICE:
+            if not inputs[0].is_at(outputs[0]):
+                yield fused_kernels.assign(outputs[0], inputs[0])
+            yield Instruction(node.op.name, StreamId(replica), (*outputs, *inputs[1:]), outputs, node.attrs)
         elif node.op is PER_REPLICA:
             yield fused_kernels.fill(outputs[0], node.attrs["values"][self.first + replica])
         elif node.op is ALL_FINITE:

@@ -69,6 +69,19 @@ def compile_graph(
 
     The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
     """
+    return lay_out(optimize(graph, batch, topology, placement, has_kernel, policy), batch, topology, placement, policy)
+
+
+@without_collecting()
+def optimize(
+    graph: Graph,
+    batch: int,
+    topology: Topology,
+    placement: Placement,
+    has_kernel: Callable[[Node], bool],
+    policy: MemoryPolicy = FASTEST,
+) -> Graph:
+    """The passes up to fusion, after which each node is one kernel or one exchange."""
     shards = shard_rows(batch, len(topology.names), topology._shares)
     is_split = len(shards) > 1 and batch > 1
     if topology._spans_processes and not (is_split or topology._speeds.alike):
@@ -96,12 +109,20 @@ def compile_graph(
         graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
     for rewrite in (unify_shapes, stage_sums, make_contiguous):
         graph = _run_in_bodies_too(rewrite, graph)
-    graph = _run_in_bodies_too(fuse, graph, is_for_gpus)
+    return _run_in_bodies_too(fuse, graph, is_for_gpus)
+
+
+@without_collecting()
+def lay_out(
+    graph: Graph, batch: int, topology: Topology, placement: Placement, policy: MemoryPolicy = FASTEST
+) -> Program:
+    """The passes that give those nodes their streams and their memory."""
+    shards = shard_rows(batch, len(topology.names), topology._shares)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._spans_processes:
         graph = _run(give_way, graph)
     program = replace(lower(graph, shards, topology, placement.all_reduce), policy=policy)
-    return plan_memory(keep_rows_sparse(program) if is_for_gpus else program)
+    return plan_memory(keep_rows_sparse(program) if topology.names[0] != CPU.name else program)
 
 
 @without_collecting()

@@ -9,6 +9,7 @@ from mirrored.compiler.primitives import ALL_REDUCE, FUSED
 from mirrored.compiler.program import Slot, aligned
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.updating import UPDATE_SLICE
 
 
 class Part(NamedTuple):
@@ -38,23 +39,26 @@ def direct_results(body: Graph, carries: int, aligned: Sequence[bool]) -> dict[T
     numbers = {_unreshaped(body, y): n for n, y in enumerate(body.nodes[-1].inputs) if aligned[n]}
     in_buckets = {body.base(x) for node in body.nodes if node.op is ALL_REDUCE for x in (*node.inputs, *node.outputs)}
     slots = list(body.sources.values())
-    return {
-        y: numbers[y]
-        for node, read_later in _with_later_reads(body)
-        for y in node.outputs
-        if y in numbers and y not in in_buckets and (numbers[y] >= carries or slots[numbers[y]] not in read_later)
-    }
+    direct = {}
+    for node, read_later in _with_later_reads(body):
+        for y in node.outputs:
+            if y in numbers and y not in in_buckets and (numbers[y] >= carries or slots[numbers[y]] not in read_later):
+                direct[y] = numbers[y]
+        if node.op is UPDATE_SLICE and node.output in direct and node.inputs[0] not in read_later:
+            numbers[node.inputs[0]] = direct[node.output]  # so a chain of updates stays in one place
+    return direct
 
 
-def _with_later_reads(graph: Graph) -> Iterator[tuple[Node, set[Slot | None]]]:
-    """Each node, from the last, with the sources that are still read once it has begun to write."""
-    read_later: set[Slot | None] = set()
+def _with_later_reads(graph: Graph) -> Iterator[tuple[Node, set[Slot | Tensor]]]:
+    """Each node, from the last, with what is still read once it has begun to write. A source is named by its slot."""
+    read_later: set[Slot | Tensor] = set()
     for node in reversed(graph.nodes):
-        slots = {x: graph.sources.get(graph.base(x)) for x in node.inputs}
+        read = [graph.sources.get(base, base) for base in map(graph.base, node.inputs)]
         # A pointwise kernel reads each element before it overwrites it, unless it reads through a view.
-        read_later.update(slot for x, slot in slots.items() if x in graph.views or not _is_pointwise(node))
+        safe = len(read) if _is_pointwise(node) else int(node.op is UPDATE_SLICE)
+        read_later.update(read[safe:], (each for each, x in zip(read, node.inputs, strict=True) if x in graph.views))
         yield node, read_later
-        read_later.update(slots.values())
+        read_later.update(read)
 
 
 def _unreshaped(graph: Graph, x: Tensor) -> Tensor:

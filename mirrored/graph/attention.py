@@ -16,6 +16,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.attention_weights import Weighting, by_groups, summed_over_queries
 from mirrored.graph.autodiff import Gradients, gradients_of
 from mirrored.graph.control.scan import Tensors, scan
+from mirrored.graph.decoding import decoding_attention, is_decoding
 from mirrored.graph.elementwise import apply, cast, full
 from mirrored.graph.normalization import widen
 from mirrored.graph.primitive import Kind, Labels, Primitive, Spec
@@ -38,6 +39,8 @@ _Block = Callable[..., tuple[Tensors, Tensors]]
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, **options: Any) -> Tensor:
     """softmax(scale q k') v. The three have one dtype, and the options are those of `Weighting`."""
     weighting = _checked(Weighting(scale, causal, **options), q, k)
+    if is_decoding(q, k, v, weighting):
+        return decoding_attention(q, k, v, weighting)
     may_have_kernel = _is_compiled() and q.dtype != "float64"
     if may_have_kernel or _needs_blocks(q, k):
         return emit(ATTENTION, [q, k, v, *weighting.tensors], **weighting.attrs)

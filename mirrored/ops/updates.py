@@ -7,9 +7,9 @@ from mirrored.graph import indexing
 from mirrored.graph.elementwise import promote, where
 from mirrored.graph.shapes import reshape
 from mirrored.graph.tensor import Tensor
+from mirrored.graph.updating import update_slice
 from mirrored.ops.arithmetic import clip
 from mirrored.ops.core import cast, to_tensor
-from mirrored.ops.creation import arange
 from mirrored.ops.dispatch import operation
 from mirrored.ops.integers import widen_integers
 
@@ -31,15 +31,20 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, so
 
 @operation
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
-    """`inputs` with `updates` in place of the block that starts there, or as near there as it fits."""
+    """`inputs` with `updates` in place of the block that starts there, or as near there as it fits.
+
+    In a loop, a carry whose old value is not needed afterwards is updated in place, so only the block is written.
+    """
     x, block = promote(to_tensor(inputs), to_tensor(updates))
     if not x.ndim == block.ndim == len(start_indices) or any(a > b for a, b in zip(block.shape, x.shape, strict=True)):
         raise ValueError(f"slice_update needs a start for each axis, and {block.shape} must fit in {x.shape}.")
-    inside = to_tensor(True)
-    for axis, (start, size, length) in enumerate(zip(map(to_tensor, start_indices), block.shape, x.shape, strict=True)):
-        if size < length:
-            places = arange(length) - clip(where(start < 0, start + length, start), 0, length - size)
-            if size != 1:  # one slice just broadcasts, so a cache is updated by one kernel, in place
-                block = indexing.take(block, clip(places, 0, size - 1), axis, checked=True)
-            inside = inside & reshape((places >= 0) & (places < size), (length, *[1] * (x.ndim - 1 - axis)))
-    return where(inside, block, x)
+    axes = tuple(axis for axis in range(x.ndim) if block.shape[axis] < x.shape[axis])
+    starts = [_fitted_start(to_tensor(start_indices[axis]), block.shape[axis], x.shape[axis]) for axis in axes]
+    return update_slice(x, block, starts, axes)
+
+
+def _fitted_start(start: Tensor, size: int, length: int) -> Tensor:
+    if start.size != 1:
+        raise ValueError(f"slice_update needs one number for each start, but got a tensor of shape {start.shape}.")
+    start = reshape(cast(start, "int64"), ())
+    return cast(clip(where(start < 0, start + length, start), 0, length - size), "int32")

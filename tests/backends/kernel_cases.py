@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from mirrored import ops
 from mirrored.graph import (
     attention,
     convolution,
@@ -300,3 +301,28 @@ for length in (40, 520):  # the longer goes in blocks
     for dtype in FLOATS[:2]:
         specs = [((2, length, count, 8), dtype) for count in (2, 1, 1)] + [((2, 2, 1, length), dtype)]
         case(f"attention-options-{length}-{dtype}", with_gradients(_with_every_option), *specs)
+
+
+def _decode(packed, k, v, chances):
+    """The query is some heads of a larger tensor. The first row sees no key."""
+    mask = (chances > 0) & (constant(np.arange(len(k))) > 0)[:, None, None, None]
+    return attention.attention(packed[:, :, 1:5], k, v, 0.3, masks=(mask,))
+
+
+for rows, keys, shared, size in (3, 300, 4, 64), (34, 40, 2, 24), (2, 33, 1, 128):
+    for dtype in FLOATS:
+        specs = [((rows, 1, 6, size), dtype), *[((rows, keys, shared, size), dtype)] * 2]
+        case(f"decoding-{size}-{dtype}", _decode, *specs, ((1, 1 if rows == 3 else 4, 1, keys), "float32"))
+unmasked = with_gradients(partial(attention.attention, scale=0.2))
+case("decoding-unmasked", unmasked, *[((2, length, 3, 4), "float32") for length in (1, 50, 50)])
+
+
+def _write_slices(x, block):
+    def step(carry, at):
+        return ops.slice_update(carry, (at, 0, 3 - 2 * at), ops.flip(block, 1)), None
+
+    return ops.scan(step, x, ops.arange(4))[0]
+
+
+for dtype in ("float16", "int64", "bool"):
+    case(f"update-{dtype}", _write_slices, ((5, 70, 9), dtype), ((2, 70, 3), dtype))

@@ -101,7 +101,7 @@ def test_the_cases_reach_every_handwritten_kernel():
     reached = {launch.name for name in CASES if "float16" in name for launch in launches_of(name)}
     reached |= {launch.name for launch in recurrence_cases.launches_of(recurrence_cases.SMALL[0])}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
-    others = {"gather_batch", "pause_stream", "copy_words", "zero_bytes"}
+    others = {"gather_batch", "pause_stream", "copy_words", "zero_bytes", "set_condition"}
     assert written - reached == others | set(KERNEL.findall(spot_check_launches.source()))
 
 

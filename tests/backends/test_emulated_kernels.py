@@ -53,6 +53,8 @@ def slow_unless(quick, *values):
 HANDWRITTEN = (
     "depthwise",
     "sort",
+    "decoding",
+    "update",
     "pcg",
     "pool",
     "lookup",

@@ -13,6 +13,7 @@ import numpy as np
 
 from mirrored.backends.cuda.launches import most_shared_bytes
 from mirrored.devices import cards
+from tests.fake_driver.conditionals import ConditionalNodes
 from tests.fake_driver.kernels import Kernels, Work
 from tests.fake_driver.locking import CallLock
 from tests.fake_driver.machine import ContextId
@@ -67,7 +68,7 @@ class Capture:
         self.contexts, self.accesses, self.computations = set(), [], []
 
 
-class Driver:
+class Driver(ConditionalNodes):
     def __init__(self, real, machine):
         self.real, self.machine = real, machine
         self.owners = {}  # handle: ContextId
@@ -76,6 +77,7 @@ class Driver:
         self.stuck = set()  # streams
         self.kernels, self.order = Kernels(machine), Order(machine.races)
         self.captures = {}  # by graph
+        self.conditions = {}  # by the handle of a conditional node
         self.lock = CallLock()
         self.clocks = Counter()  # when each stream or event will have been reached
         self.times = {}  # those of the events whose time can be asked for

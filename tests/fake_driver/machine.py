@@ -66,6 +66,7 @@ class Machine:
         self.speeds = {}  # bytes a second, for the (source, target) pairs that take time to move them
         self.hanging = set()  # pairs whose copies never end
         self.is_frozen = False  # whether events never pass
+        self.refuses_conditionals = False  # as nodes of a graph
         self.islands = [range(count)]  # groups of cards that can be peers
         self.levels = {}  # pair of cards, lower first: NVML's common ancestor, if it is not a host bridge
         self.most_peers = count

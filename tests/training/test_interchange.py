@@ -3,7 +3,13 @@
 import ctypes
 import gc
 import importlib
+import os
+import subprocess
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +34,18 @@ def dense_on(scope):
 def expected_of(model, x):
     kernel, bias = model.get_weights()
     return x @ kernel + bias
+
+
+def call_without_the_host(model, array):
+    """Fails if values go up to the card or down from it. The first call uploads the weights."""
+    from mirrored.backends.cuda.backend import CudaBackend
+
+    model(array)
+    moves = dict.fromkeys(("write", "upload", "download"), mock.Mock(side_effect=AssertionError))
+    with mock.patch.multiple(CudaBackend, **moves):
+        y = model(array)
+    moves["write"].assert_not_called()
+    return y
 
 
 def use(fake, stream, address, nbytes, writes):
@@ -68,7 +86,7 @@ def test_a_result_is_ready_for_any_stream_and_its_memory_is_not_reused(machine, 
 def test_an_array_is_read_where_it_lies_and_is_free_after_the_call(machine, x):
     fake = machine(2, computes=True)
     model, array = dense_on(mirrored.device(1)), Foreign(fake, x, card=1, offset=4)
-    y = model(array)
+    y = call_without_the_host(model, array)
     use(fake, array.stream, *array.span, writes=True)
     np.testing.assert_allclose(y, expected_of(model, x), atol=1e-5)
     tensor, address = mirrored.from_dlpack(array), array.span[0]
@@ -127,7 +145,7 @@ def test_with_cupy_on_a_stream_of_its_own(x):
     with gpu, cupy.cuda.Stream(non_blocking=True):
         array = cupy.asarray(x) * 2
         assert mirrored.from_dlpack(array).__cuda_array_interface__["data"][0] == array.data.ptr
-        y = model(array[1:])
+        y = call_without_the_host(model, array[1:])
         array[...] = 0
         by_dlpack, by_interface = cupy.from_dlpack(y), cupy.asarray(y)
         assert by_dlpack.data.ptr == by_interface.data.ptr
@@ -142,7 +160,33 @@ def test_with_pytorch(x):
     torch, model = pytest.importorskip("torch"), dense_on(gpu := mirrored.list_devices("gpu")[0])
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    y = model(torch.as_tensor(x, device=f"cuda:{gpu.index}"))
+    array = torch.as_tensor(x, device=f"cuda:{gpu.index}")
+    assert mirrored.from_dlpack(array).__cuda_array_interface__["data"][0] == array.data_ptr()
+    y = call_without_the_host(model, array)
     shared = torch.from_dlpack(y)
     assert shared.data_ptr() == y.__cuda_array_interface__["data"][0]
+    assert shared.data_ptr() == torch.as_tensor(y, device=array.device).data_ptr()
     np.testing.assert_allclose(shared.cpu(), expected_of(model, x), atol=1e-5)
+
+
+def exchange_with_jax():
+    import jax
+
+    x, gpu = np.random.default_rng(0).normal(size=(8, 4)).astype("float32"), mirrored.list_devices("gpu")[0]
+    mirrored.config.set_tf32(False)
+    model, array = dense_on(gpu), 2 * jax.device_put(x, jax.devices()[gpu.index])
+    assert mirrored.from_dlpack(array).__cuda_array_interface__["data"][0] == array.unsafe_buffer_pointer()
+    y = call_without_the_host(model, array)
+    shared = jax.dlpack.from_dlpack(y)
+    assert shared.unsafe_buffer_pointer() == y.__cuda_array_interface__["data"][0]
+    np.testing.assert_allclose(shared, expected_of(model, 2 * x), atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_with_jax():
+    """In a process of its own, since this one keeps JAX on the CPU."""
+    if not any(plugin.name.startswith("xla_cuda") for plugin in entry_points(group="jax_plugins")):
+        pytest.skip("there is no JAX with CUDA")
+    code = "from tests.training.test_interchange import exchange_with_jax; exchange_with_jax()"
+    settings = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=os.environ | settings, check=True)

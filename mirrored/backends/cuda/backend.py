@@ -14,6 +14,7 @@ import numpy as np
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support, targeted
+from mirrored.backends.cuda.conditionals import ConditionalProgram, can_hold
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
@@ -92,7 +93,10 @@ class CudaBackend(Backend):
 
         if not program.basic_blocks:
             return load_part(program, blocks)
-        return partial(_connect_and_run, executables, BranchingProgram(program, blocks, workspace, load_part))
+        by_host = BranchingProgram(program, blocks, workspace, load_part)
+        if self.group.size == 1 and can_hold(program, self._queues):
+            return ConditionalProgram(program, executables, by_host, self._queues).run
+        return partial(_connect_and_run, executables, by_host)
 
     def _run_now(self, program: Program, blocks: Blocks) -> None:
         launch_plainly(program, blocks, self._queues)

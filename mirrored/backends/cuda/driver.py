@@ -73,6 +73,10 @@ class Context:
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._sm_partitions: dict[int, list[Any]] = {}
 
+    @property
+    def handle(self) -> Any:
+        return self._handle
+
     def __enter__(self) -> Self:
         _checked(api.cuCtxPushCurrent(self._handle), self.device)
         return self
@@ -331,9 +335,14 @@ class Stream:
         self.context.call(api.cuLaunchKernel, kernel.handle, *shape, self.handle, ctypes.addressof(pointers), 0)
 
     def capture(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "GraphExec":
+        """As `graph_of`, ready to run."""
+        with exclusive:
+            return GraphExec(self.graph_of(enqueue, revise))
+
+    def graph_of(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "Graph":
         """What `enqueue` puts on this stream, and on those that fork from it and join it again.
 
-        `revise` may change the driver's graph before it is made ready to run.
+        `revise` may change the driver's graph.
         """
         with exclusive:
             collecting = gc.isenabled()
@@ -348,23 +357,29 @@ class Stream:
                 if collecting:
                     gc.enable()
             del events
-            return GraphExec(self.context, _checked(ended, self.context.device), revise)
+            graph = Graph(self.context, _checked(ended, self.context.device))
+            if revise:
+                revise(graph.handle)
+            return graph
 
     def replay(self, graph: "GraphExec") -> None:
         _check_context(self.context, graph.context, "a graph")
         self.context.call(api.cuGraphLaunch, graph.handle, self.handle)
 
 
+class Graph:
+    """A description of work, which can be changed or made a part of another."""
+
+    def __init__(self, context: Context, handle: Any) -> None:
+        self.context, self.handle = context, handle
+        context.release_with(self, api.cuGraphDestroy, handle)
+
+
 class GraphExec:
-    def __init__(self, context: Context, captured: Any, revise: Callable[[Any], None] | None) -> None:
-        self.context = context
-        try:
-            if revise:
-                revise(captured)
-            self.handle = context.call(api.cuGraphInstantiate, captured, 0)
-        finally:
-            context.call(api.cuGraphDestroy, captured)
-        context.release_with(self, api.cuGraphExecDestroy, self.handle)
+    def __init__(self, graph: Graph) -> None:
+        self.context = graph.context
+        self.handle = self.context.call(api.cuGraphInstantiate, graph.handle, 0)
+        self.context.release_with(self, api.cuGraphExecDestroy, self.handle)
 
 
 def _check_context(user: Context, owner: Context, what: str) -> None:

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 
 from mirrored.backends import spans
@@ -40,6 +41,19 @@ def launch_plainly(program: Program, blocks: Blocks, queues: Sequence[Stream]) -
             queue = queues[stream_id.replica]
             load_sources(queue.context, [call.source])
             queue.launch(queue.context.kernel(call.source, call.name), call.grid, call.block, call.args, 0)
+
+
+@contextmanager
+def joined(queues: Sequence[Stream]) -> Iterator[Stream]:
+    """The first queue. What is put on it inside comes after all the queues' earlier work, and before their later."""
+    first, *others = queues
+    for queue in others:
+        first.wait(queue.record())
+    yield first
+    if others:
+        finished = first.record()
+        for queue in others:
+            queue.wait(finished)
 
 
 class Executable:
@@ -82,18 +96,12 @@ class Executable:
         return self._graph and self._capture(lambda origin: self._enqueue_timed(origin, captured=True))
 
     def _start(self, graph: driver.GraphExec | None, enqueue: Callable[[Stream], object]) -> None:
-        first, *others = self._queues
-        for queue in others:
-            first.wait(queue.record())
-        if graph:
-            first.replay(graph)
-        else:
-            with driver.exclusive:
-                enqueue(first)
-        if others:
-            finished = first.record()
-            for queue in others:
-                queue.wait(finished)
+        with joined(self._queues) as first:
+            if graph:
+                first.replay(graph)
+            else:
+                with driver.exclusive:
+                    enqueue(first)
 
     def _address(self, buffer: Buffer) -> int:
         home, offset = self._program.locate(buffer)
@@ -137,12 +145,18 @@ class Executable:
             load_sources(context, own, binaries[context.device.capability])
         return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
-    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
+    def as_graph(self) -> driver.Graph:
+        """Its work, to become a part of a larger graph."""
+        return self._graph_of(self._enqueue)
+
+    def _graph_of(self, enqueue: Callable[[Stream], object]) -> driver.Graph:
         origin = Stream(self._queues[0].context)  # not the queue, which other threads may be using
+        return origin.graph_of(lambda: enqueue(origin), partial(replace_memsets, scratches=[*self._scratch.values()]))
+
+    def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
         try:
-            return origin.capture(
-                lambda: enqueue(origin), partial(replace_memsets, scratches=[*self._scratch.values()])
-            )
+            with driver.exclusive:
+                return driver.GraphExec(self._graph_of(enqueue))
         except driver.CudaError as error:
             warnings.warn(
                 f"The driver would not capture the step ({error}), so it runs as slower, plain launches.", stacklevel=2

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import depthwise, lookups, magnitude, pcg, sorting, windows
+from mirrored.backends.cuda import decoding, depthwise, lookups, magnitude, pcg, sorting, windows
 from mirrored.backends.cuda.geometry import geometry_of
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
 from mirrored.compiler.program import SMALL_COPY_BYTES, Instruction
@@ -82,6 +82,8 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "argsort": sorting.argsort,
+    "decoding_attention": decoding.decoding_attention,
+    "update_slice": decoding.update_slice,
     "matmul": plain_matmul,
     "patches": windows.patches,
     "pcg_uniform": pcg.pcg_uniform,

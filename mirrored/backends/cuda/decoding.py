@@ -1,0 +1,44 @@
+"""Launches of the kernels that write and read a key-value cache: kernels/update.cu and kernels/decoding.cu."""
+
+import struct
+from collections.abc import Iterator
+
+from mirrored.backends.cuda.launches import (
+    BUSY_BLOCKS,
+    THREADS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    pack,
+    power_of_two,
+    source_of,
+)
+from mirrored.compiler.program import Buffer, Instruction
+from mirrored.graph.decoding import VECTOR_BYTES
+
+
+def update_slice(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    """The result already holds the old values."""
+    (_, block, *starts), (y,) = instruction.inputs, instruction.outputs
+    start_addresses = dict(zip(instruction.attrs["axes"], map(address, starts), strict=True))
+    fields = [address(y), address(block), block.size]
+    for axis, size in enumerate(block.shape):
+        fields += [size, y.shape[axis] - size, block.strides[axis], y.strides[axis], start_addresses.get(axis, 0)]
+    source = source_of("update.cu", T=y.dtype, RANK=len(y.shape))
+    yield KernelLaunch(source, "update_slice", (blocks_for(block.size), 1), (THREADS, 1), pack(*fields))
+
+
+def decoding_attention(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    (q, k, v, mask), (y,) = instruction.inputs, instruction.outputs
+    rows, _, heads, size = q.shape
+    fields = [field for x in (q, k, v) for field in (address(x), *_strides(x, 0, 1, 2))]
+    fields += [address(mask), *_strides(mask, 0, 3, 1), address(y), heads, heads // k.shape[2], k.shape[1], size]
+    threads = THREADS if rows * heads >= BUSY_BLOCKS // 2 else 2 * THREADS  # few blocks have processors to themselves
+    source = source_of("decoding.cu", T=y.dtype, BLOCK=threads, LANES=power_of_two(size * y.itemsize // VECTOR_BYTES))
+    args = pack(*fields) + struct.pack("<d", instruction.attrs["scale"])
+    yield KernelLaunch(source, "decoding_attention", (rows * heads, 1), (threads, 1), args)
+
+
+def _strides(x: Buffer, *axes: int) -> list[int]:
+    """Zero where it broadcasts."""
+    return [x.strides[axis] * (x.shape[axis] > 1) for axis in axes]
