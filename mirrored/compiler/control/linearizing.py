@@ -1,8 +1,8 @@
 """From nested instructions to plain ones, which is all that a back end runs.
 
 A scan's body is repeated for each step, with its cursors resolved, so a GPU replays the whole loop as one graph.
-A `while` or a `switch` cuts the program into basic blocks, between which the host chooses. So does a primitive
-that the host runs.
+A `while` or a `switch` cuts the program into basic blocks, between which a graph's conditional nodes or the host
+choose. So does a primitive that the host runs.
 """
 
 from collections.abc import Callable, Iterable, Iterator
