@@ -102,6 +102,7 @@ def test_the_cases_reach_every_handwritten_kernel():
     reached |= {launch.name for launch in recurrence_cases.launches_of(recurrence_cases.SMALL[0])}
     # Those of `fit`, `Timeline`, the exchange through the host, and graphs.
     others = {"gather_batch", "pause_stream", "copy_words", "zero_bytes", "set_condition"}
+    others.add("scatter_to_rows")  # which only programs for GPUs have: see test_sparse_rows.py
     assert written - reached == others | set(KERNEL.findall(spot_check_launches.source()))
 
 
