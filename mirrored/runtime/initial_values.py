@@ -50,7 +50,7 @@ class Filled(DeviceRecipe):
 
 
 @dataclass(frozen=True)
-class Uniform(Recipe):
+class Uniform(DeviceRecipe):
     seed: int
     low: float
     high: float

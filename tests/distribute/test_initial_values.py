@@ -31,6 +31,7 @@ def weights_as_a_step_sees_them(strategy):
 def test_devices_make_the_values_that_the_host_would(backend, count, shards, policy, monkeypatch):
     mirrored.mixed_precision.set_global_policy(policy)
     wanted = weights_as_a_step_sees_them(None)
+    monkeypatch.setattr(initial_values.Uniform, "array", None)
     got = weights_as_a_step_sees_them(MirroredStrategy(replicas(backend, count).devices, shard_weights=shards))
     np.testing.assert_equal(got, wanted)
 
