@@ -31,6 +31,7 @@ class Graph:
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
     aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
     whole_inputs: frozenset[int] = frozenset()  # the input slots that are not batches, and that every replica gets
+    has_chunks: bool = False  # whether its logits are computed a chunk of rows at a time
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
         """This graph with other nodes, less those that nothing stored depends on."""

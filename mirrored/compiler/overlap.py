@@ -16,6 +16,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 _LIGHT = (Kind.LIGHT, Kind.COLLECTIVE)
 _SMALL_ELEMENTS = 1 << 14
+_HUGE_ELEMENTS = 1 << 24  # so many keep a card busy by themselves
 
 
 def overlap(graph: Graph) -> Graph:
@@ -28,6 +29,8 @@ def overlap(graph: Graph) -> Graph:
     # Once the chain has ended there is nothing left to run beside, except for the exchange.
     end = max((position for position, node in enumerate(rest) if node in feeding), default=0)
     late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op is ALL_REDUCE)}
+    if graph.has_chunks:  # what runs aside keeps its memory longer, and would still have it when the next chunk is made
+        late = {node for node in late if node.op.is_collective or node.output.size < _HUGE_ELEMENTS}
     late.update(node for node in last if node.op is ALL_REDUCE and node not in feeding)
     return replace(graph, nodes=[*early, *rest, *last], aside={*early, *late} if feeding else late)
 

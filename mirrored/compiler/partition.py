@@ -109,7 +109,7 @@ class Partitioner:
         if self.stays_partial(node, given):
             return [*given, given[0]]
         if node.op is UNIFORM and node.output.shape[:1] == (self.batch,) and not any(given):
-            return _split_label(node, -node.output.ndim, Split(0))  # so that what the noise feeds is split too
+            return split_along(node, -node.output.ndim, Split(0))  # so that what the noise feeds is split too
         for index, layout in enumerate(given):
             if isinstance(layout, Split) and (layouts := self.follow(node, index, layout)):
                 return layouts
@@ -137,7 +137,7 @@ class Partitioner:
                 return None
             return [Split(split.axis, x.shape[split.axis] // unit, split.inner) for x in tensors]
         label = axes.labels(node)[index][split.axis]
-        return None if label is None else _split_label(node, label, split)
+        return None if label is None else split_along(node, label, split)
 
     def convert(self, x: Tensor, wanted: Layout, depth: int = 0) -> Tensor:
         layout = self.layouts.get(x)
@@ -183,7 +183,7 @@ class Partitioner:
         node = self.producers.get(x)
         if node and node.op.is_elementwise and depth < _RECOMPUTE_DEPTH:  # compute only the rows that are wanted
             local = Node(node.op, node.inputs, (Tensor(x.shape, x.dtype),), node.attrs)
-            self.place(local, _split_label(local, split.axis - x.ndim, split), depth + 1)
+            self.place(local, split_along(local, split.axis - x.ndim, split), depth + 1)
             return local.output
         if split.outer == 1:
             return self.add(SHARD, [x], split)
@@ -205,7 +205,8 @@ def _scales_partial_sum(node: Node, given: list[Layout]) -> bool:
     return factor.data is not None and factor.size == 1 and 0 < abs(float(factor)) < math.inf
 
 
-def _split_label(node: Node, label: object, like: Split) -> list[Layout]:
+def split_along(node: Node, label: object, like: Split) -> list[Layout]:
+    """The layouts of the node's operands and results, if the axes with this label are split."""
     partial = Partial(node.op.name if node.op.is_reduction else "sum")
     return [
         Split(list(row).index(label), like.outer, like.inner)

@@ -8,6 +8,7 @@ from typing import Any
 from mirrored.compiler.accumulation import accumulate_early
 from mirrored.compiler.buckets import bucket
 from mirrored.compiler.checked_updates import reduce_checked_updates
+from mirrored.compiler.chunked_logits import chunk_logits
 from mirrored.compiler.common_shapes import unify_shapes
 from mirrored.compiler.compression import compress_gradients
 from mirrored.compiler.contiguity import make_contiguous
@@ -99,6 +100,8 @@ def optimize(
         graph = _run(look_up_in_shards, graph, shards, graph.sharded_state)
     if policy.recomputation:
         graph = _run(recompute_activations, graph, policy.recomputation)
+    if policy.chunks_logits:
+        graph = _run(chunk_logits, graph, len(shards))
     if policy.shards_state:
         graph = _run(gather_weights, _run(shard_all_updates, graph))
     elif is_split and not topology._spans_processes:
@@ -121,6 +124,7 @@ def lay_out(
     graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
     if topology._spans_processes:
         graph = _run(give_way, graph)
+    policy = policy._replace(chunks_logits=graph.has_chunks)
     program = replace(lower(graph, shards, topology, placement.all_reduce), policy=policy)
     return plan_memory(keep_rows_sparse(program) if topology.names[0] != CPU.name else program)
 

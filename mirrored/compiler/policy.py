@@ -23,6 +23,7 @@ class MemoryPolicy(NamedTuple):
     """None of these choices changes a result, except for rounding."""
 
     shards_state: bool = False  # whether each replica keeps only its own part of the large variables
+    chunks_logits: bool = False  # whether a large vocabulary's logits are made a few rows at a time
     recomputation: Recomputation | None = None
 
 

@@ -101,14 +101,18 @@ def _cuts(lives: _Lives) -> list[int]:
     for y in lives.saved:
         made[lives.born[y] + 1] += y.nbytes
     saved_before = list(accumulate(made))
-    widths = sorted(crossing[lives.born[y] + 1] for y in lives.saved)
-    segment = math.sqrt(saved_before[-1] * max(widths[len(widths) // 4], 1))
-    cuts, start = list[int](), 0
-    while not cuts or (saved_before[-1] - start > 1.5 * segment and cuts[-1] < lives.last_cut):
-        first, last = (min(bisect_right(saved_before, start + n * segment), lives.last_cut) for n in (0.5, 1.5))
-        cuts.append(min(range(last, first - 1, -1), key=lambda at: crossing[at] or math.inf))
-        start = saved_before[cuts[-1]]
-    return cuts
+
+    def segmented(widths: Iterable[int]) -> list[int]:
+        ordered = sorted(widths)
+        segment, cuts, start = math.sqrt(saved_before[-1] * max(ordered[len(ordered) // 4], 1)), list[int](), 0
+        while not cuts or (saved_before[-1] - start > 1.5 * segment and cuts[-1] < lives.last_cut):
+            first, last = (min(bisect_right(saved_before, start + n * segment), lives.last_cut) for n in (0.5, 1.5))
+            cuts.append(min(range(last, first - 1, -1), key=lambda at: crossing[at] or math.inf))
+            start = saved_before[cuts[-1]]
+        return cuts
+
+    # Cuts are narrower than most places, and only a first try shows by how much.
+    return segmented(crossing[at] for at in segmented(crossing[lives.born[y] + 1] for y in lives.saved))
 
 
 class _Repeater:

@@ -81,14 +81,18 @@ def shortage(
     tightest = max(needed, key=lambda card: needed[card] - room.free[card])
     assert isinstance(tightest, Device)
     size = next(filter(fits_with, (1 << power for power in reversed(range(max(batch - 1, 0).bit_length())))), None)
-    advice = f"A batch size of {size} would fit." if size else _without_a_smaller_batch(len(room.free), fits_on)
+    advice = f"A batch size of {size} would fit." if size else _without_a_smaller_batch(backend, program, fits_on)
     error = budget_of(tightest).shortage(needed[tightest], f"a step on {batch} row{'s' * (batch != 1)}", advice)
     error.batch_size = size
     return error
 
 
-def _without_a_smaller_batch(cards: int, fits_on: Callable[[int], bool]) -> str:
-    count = next((count for count in _CARD_COUNTS if count > cards and fits_on(count)), None)
+def _without_a_smaller_batch(backend: Backend, program: Program, fits_on: Callable[[int], bool]) -> str:
+    # Cards that cannot even hold one replica's variables between them are not worth a compilation.
+    too_few = max(
+        len({d.whole for d in backend.devices}), program.state_bytes(0) // Room.on_cards_like(backend, 1).free[0]
+    )
+    count = next((count for count in _CARD_COUNTS if count > too_few and fits_on(count)), None)
     remedy = f"It would fit on {count} such cards, under `MirroredStrategy`" if count else "Use a smaller model"
     return (
         f"No smaller batch would fit either. {remedy}, or {'perhaps with ' * bool(count)}an optimizer with less state."

@@ -113,8 +113,8 @@ class Function:
                 known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
             reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})
         self.workspace.clear()  # as another batch size would, if it needed the memory
-        trials = partial(self._fits_with, specs), partial(self._fits_on, specs)
-        raise capacity.shortage(self.backend, program, traced.batch, reached, *trials)
+        fits_with = partial(self._fits_with, specs) if planner.room.holds_variables(program) else lambda _: False
+        raise capacity.shortage(self.backend, program, traced.batch, reached, fits_with, partial(self._fits_on, specs))
 
     def _load_with_evicting(self, loadable: Loadable, may_evict: bool) -> Step:
         """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole.
@@ -166,8 +166,7 @@ class Function:
         return left.headroom(step.program) <= left.free
 
     def _fits_on(self, specs: Any, cards: int) -> bool:
-        planner = self._planner(self._traced(specs, links.usable(self.placement, f"{cards}xpcie4")))
-        return planner.room.holds(planner.best(), with_headroom=True)
+        return self._planner(self._traced(specs, links.usable(self.placement, f"{cards}xpcie4"))).can_fit()
 
     def _planner(self, traced: Traced) -> Planner:
         names = traced.topology.names

@@ -12,15 +12,16 @@ from mirrored.runtime.capacity import Room
 
 
 def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool) -> list[list[MemoryPolicy]]:
-    """Without sharding and with it, each from the least recomputation to the most.
+    """Without sharding and with it, each from the most activations in memory to the fewest.
 
     Once a variable `is_sharded` it stays so, since whole copies would take memory beside the shards.
     """
     can_shard = len(topology.names) > 1
     wanted = can_shard and (is_sharded or placement.shard_weights)
     levels = {"auto": [None, *RECOMPUTATIONS], True: RECOMPUTATIONS[-1:], False: [None]}[placement.recompute]
+    savings = [(False, None)] * (None in levels) + [(True, level) for level in levels]
     return [
-        [MemoryPolicy(shards, level) for level in levels]
+        [MemoryPolicy(shards, *saving) for saving in savings]
         for shards in ([False, True] if wanted == "auto" else [bool(wanted)])
     ]
 
@@ -40,6 +41,10 @@ class Planner:
     def best(self) -> Program:
         """The fastest that fits or, if none does, the smallest."""
         return next(self.programs())
+
+    def can_fit(self) -> bool:
+        """Whether the policy that saves most would leave room for a whole run. That takes only one compilation."""
+        return self.room.holds(self._build(self._policies[-1][-1]), with_headroom=True)
 
     def programs(self) -> Iterator[Program]:
         """Each is for the case that those before it fail to load, as the libraries' scratch memory may make them."""

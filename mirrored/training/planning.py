@@ -42,6 +42,11 @@ class Plan:
         return self._policy.recomputation is not None
 
     @property
+    def chunks_logits(self) -> bool:
+        """Whether the logits, their loss and its gradient are computed a chunk of rows at a time."""
+        return self._policy.chunks_logits
+
+    @property
     def variable_bytes(self) -> int:
         """The part of `bytes_per_device` that lasts between steps: weights, their 16-bit copies, optimizer state."""
         return max(row.variables for row in self._rows)
@@ -72,6 +77,7 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
         lines += ["Weights, gradients and optimizer state are sharded."] * self.shards_weights
+        lines += ["The logits are computed in chunks."] * self.chunks_logits
         lines += [f"The backward pass recomputes {self._policy.recomputation}."] * self.recomputes
         return "\n".join(lines)
 

@@ -4,7 +4,10 @@ import keras
 import numpy as np
 import pytest
 
+from mirrored import MirroredStrategy
+from mirrored.compiler import chunked_logits, pipeline
 from tests.helpers import replicas
+from tests.test_promises import assert_close
 
 
 @pytest.mark.parametrize("kind", [keras.initializers.GlorotUniform, keras.initializers.Zeros])
@@ -20,3 +23,23 @@ def test_a_large_variable_is_made_when_a_step_needs_it(backend, kind):
 def test_a_variable_whose_seed_is_a_generator_is_made_at_once():
     initializer = keras.initializers.RandomUniform(seed=keras.random.SeedGenerator(1))
     assert not keras.Variable(initializer, (512, 512)).storage.deferred
+
+
+def test_logits_go_in_chunks(backend, rng, monkeypatch):
+    monkeypatch.setattr(chunked_logits, "_LEAST_CHUNK_BYTES", 1)
+    (x, y), graphs = rng.integers(0, 101, (2, 8, 30)), {}
+
+    def trained(strategy):
+        keras.utils.set_random_seed(0)
+        ids, table = keras.Input((30,), dtype="int32"), keras.layers.ReversibleEmbedding(101, 4, mask_zero=True)
+        model = keras.Model(ids, table(keras.layers.Dense(4, "tanh")(table(ids)), reverse=True))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(0.5), loss, weighted_metrics=["accuracy"])
+        with strategy:
+            history = model.fit(x, y, 4, sample_weight=x / 100, verbose=0).history
+            return [*history.values(), *model.get_weights()]
+
+    monkeypatch.setattr(pipeline, "observers", [lambda graph, stage: graphs.update({stage: graph})])
+    got = trained(MirroredStrategy(replicas(backend, 2).devices, recompute=True))
+    assert max(node.output.size for node in graphs["chunk_logits"].nodes) < 4 * 30 * 101 / 2
+    assert_close(got, trained(replicas("cpu")))
