@@ -20,6 +20,7 @@ _EAGER_SECONDS = 0.05  # after which a wait sleeps between its polls
 _NAP_SECONDS = 0.001
 _ROLL_CALL_SECONDS = 0.5
 _PIECE_BYTES = 1 << 30  # before MPI 4, counts have 32 bits
+_HALVES = ("float16", "bfloat16")
 _NOTE, _PRESENT, _QUESTION, _ANSWER = range(4)  # tags
 
 
@@ -92,10 +93,12 @@ class Transport:
         return self._world.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.MAX).Test
 
     def start_sum(self, values: Array) -> Callable[[], bool]:
-        operation, pieces = self._mpi.SUM, _pieces(values)
-        if values.dtype.name in ("float16", "bfloat16"):
-            operation, pieces = self._half_sum(values.dtype), _pieces(values.view(np.uint16))
+        pieces, operation = _pieces(_as_mpi_knows(values)), self._sum(values.dtype)
         return self._all([self._world.Iallreduce(self._mpi.IN_PLACE, piece, operation) for piece in pieces])
+
+    def start_scattered_sum(self, rows: Array, own: Array) -> Callable[[], bool]:
+        """Fill `own` with the sum of every worker's row for this one. This call is not in place."""
+        return self._world.Ireduce_scatter_block(_as_mpi_knows(rows), _as_mpi_knows(own), self._sum(own.dtype)).Test
 
     def start_gather(self, rows: Array) -> Callable[[], bool]:
         """`rows` are bytes, and each worker brings the row of its rank."""
@@ -121,7 +124,7 @@ class Transport:
         question, receive = np.array(key, np.int64), self._world.Irecv
         requests = [receive(piece, rank, _ANSWER) for rank in self._others for piece in _byte_pieces(answers[rank])]
         requests += [self._world.Isend(question, rank, _QUESTION) for rank in self._others]
-        self.wait(self._all(requests), "to send its shard of a variable")
+        self.wait(self._all(requests), "to send its part of a variable")
 
     def _answer_questions(self) -> None:
         if self.answer is None:
@@ -149,8 +152,10 @@ class Transport:
     def _all(self, requests: list[Any]) -> Callable[[], bool]:
         return partial(self._mpi.Request.Testall, requests)
 
-    def _half_sum(self, dtype: np.dtype[Any]) -> Any:
+    def _sum(self, dtype: np.dtype[Any]) -> Any:
         """MPI knows no halves. These are added in float32, and rounded to travel on."""
+        if dtype.name not in _HALVES:
+            return self._mpi.SUM
 
         @np.errstate(all="ignore")
         def add(source: Any, target: Any, _: object) -> None:
@@ -169,6 +174,10 @@ def nap() -> None:
 def named(ranks: list[int]) -> str:
     listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"worker{'s' * (len(ranks) > 1)} {listed}"
+
+
+def _as_mpi_knows(values: Array) -> Array:
+    return values.view(np.uint16) if values.dtype.name in _HALVES else values
 
 
 def _byte_pieces(dense: Array) -> list[Array]:

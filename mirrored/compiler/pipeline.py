@@ -145,9 +145,9 @@ def _schedule(program: Program, topology: Topology) -> Program:
 
 
 def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
-    # Short of sharding, a worker holds whole variables, so that it can read or save them by itself.
+    # Short of sharding, a worker holds whole weights, so that reading or saving them waits for no other.
     may_spread_state = not topology._spans_processes
-    whole = _run(accumulate_early, whole) if may_spread_state else replace(whole, accumulators=frozenset())
+    whole = _run(accumulate_early, whole)
     spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)
     if gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype)):

@@ -1,6 +1,6 @@
-"""Letting any worker of a cluster read a sharded variable by itself, as the chief does to save.
+"""Letting any worker of a cluster read a sharded variable or a sum of gradients by itself, as the chief does to save.
 
-It asks the others for their shards. They answer while they wait for it, which they soon do, between the same two steps.
+It asks the others for their parts. They answer while they wait for it, which they soon do, between the same two steps.
 """
 
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class _Published:
 
     def shard(self, key: Note) -> Array:
         _, mirror, dtype = self.shards[key]
-        return mirror.shard(0, dtype)
+        return mirror.held_by(0, dtype)
 
 
 @per_process
@@ -34,7 +34,7 @@ def publish(step: Step) -> None:
     """All workers call this together, before a step's first run."""
     group, published = step.backend.group, _published()
     published.steps += 1
-    for number, mirror in step.sharded_mirrors().items():
+    for number, mirror in step.divided_mirrors().items():
         mirror.key = published.steps, number
         published.shards[mirror.key] = ref(step.state[number]), mirror, step.state[number].dtype
         group.transport.answer = published.shard

@@ -8,6 +8,7 @@ import numpy as np
 from mirrored import seeds
 from mirrored.cluster.process_group import ProcessGroup
 from mirrored.graph import dtypes
+from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 
 
@@ -24,12 +25,32 @@ def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int
         del owners[number]
     with group.transport.committed():
         for number, owner in sorted(owners.items()):
-            storage = storages[number]
-            if owner == group.rank:
-                group.transport.broadcast(np.require(storage.get(), requirements=["C", "W"]), owner)
-            else:
-                group.transport.broadcast(value := np.empty(storage.shape, dtypes.to_numpy(storage.dtype)), owner)
-                storage.set(value)
+            _broadcast(group, storages[number], owner)
+
+
+def _broadcast(group: ProcessGroup, storage: Storage, owner: int) -> None:
+    """With the replicas' own parts, if it is a sum of those, so that all workers go on from the same ones."""
+    is_owner, transport = owner == group.rank, group.transport
+    arrays = [storage.get(), *storage.parts()] if is_owner else []
+    transport.broadcast(count := np.array([len(arrays)]), owner)
+    arrays = arrays or [np.empty(storage.shape, dtypes.to_numpy(storage.dtype)) for _ in range(count[0])]
+    for array in arrays:
+        transport.broadcast(np.require(array, requirements=["C", "W"]), owner)
+    if not is_owner or storage.is_partial:
+        storage.set(arrays[0], arrays[1:])
+    storage.mark_shared()
+
+
+def collect_sums(step: Step) -> None:
+    """Give every worker the sums that they hold in parts, if the step keeps those in another way.
+
+    They must do it together and beforehand, since a worker that has started a step answers no question.
+    """
+    for number, storage in enumerate(step.state):
+        if storage.is_partial and not (storage.backend is step.backend and number in step.program.spread):
+            total = storage.get()
+            step.backend.group.barrier("adding up gradients")
+            storage.set(total)
             storage.mark_shared()
 
 

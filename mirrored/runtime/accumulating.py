@@ -49,11 +49,25 @@ class AccumulatingStep(Step):
         super().unload()
         self._light.unload()
 
+    def reload(self) -> None:
+        super().reload()
+        self._light.load(self._workspace or Workspace(self.backend))
+
+    @property
+    def must_look_ahead(self) -> bool:
+        return not self._light.is_undisturbed
+
+    def look_ahead(self) -> None:
+        """This waits for the devices, once in a cycle."""
+        self._left = self._accumulate_only.length()
+
     def run(self) -> None:
-        if not self._light.is_undisturbed:  # so this waits for the devices once in a cycle
-            self._left = self._accumulate_only.length()
+        if not self.is_loaded:
+            self.reload()
+        if self.must_look_ahead and self.backend.group.size == 1:
+            self.look_ahead()
         if self._left:
             self._light.run()
-            self._left -= 1
+            self._left, self.has_run = self._left - 1, True
         else:
             super().run()

@@ -113,9 +113,18 @@ class Step:
                 self.blocks[replica, slot] = self.backend.allocate_for_program(replica, value.nbytes)
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
-    def sharded_mirrors(self) -> dict[int, Mirror]:
-        """By number, the memory of the variables that it keeps in shards."""
-        return {n: self.state[n].mirror(self.backend, (), shards) for n, shards in self.program.sharded_state.items()}
+    def divided_mirrors(self) -> dict[int, Mirror]:
+        """By number, the memory of the variables of which it leaves each replica only a shard, or a part of a sum."""
+        shards = self.program.sharded_state
+        return {n: self.state[n].mirror(self.backend, (), shards.get(n)) for n in (*shards, *self.program.spread)}
+
+    @property
+    def must_look_ahead(self) -> bool:
+        """Whether it has several programs, and no longer knows which is next."""
+        return False
+
+    def look_ahead(self) -> None:
+        """Find that out. The workers of a cluster call this together, so that they run the same one."""
 
     def writes(self, storage: Storage) -> bool:
         return any(lent is storage and access.writes for lent, _, access in self._loans)

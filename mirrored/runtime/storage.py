@@ -49,7 +49,7 @@ class Mirror:
 
     backend: Backend
     shards: Sharded | None = None
-    key: tuple[int, int] = (0, 0)  # by which the other workers of a cluster know its shards
+    key: tuple[int, int] = (0, 0)  # by which the other workers of a cluster know what it holds
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
     spread: dict[str, StateAccess] = field(default_factory=dict)  # those that no replica has whole, and why
@@ -83,10 +83,21 @@ class Mirror:
         flat = value.reshape(-1)
         return [flat[part.start : part.stop] for part in self.shards.parts]
 
-    def shard(self, replica: int, dtype: str) -> Array:
-        assert self.shards
-        size = len(self.shards.parts[self.backend.group.rank + replica])
-        return self.backend.read(replica, self.blocks[dtype][replica], (size,), dtype)
+    def held_by(self, replica: int, dtype: str) -> Array:
+        """What one replica has, flat: its shard, or its own part of a sum."""
+        block = self.blocks[dtype][replica]
+        return self.backend.read(replica, block, _flat(replica, block, dtype).shape, dtype)
+
+    def addends(self, shape: Shape, dtype: str) -> list[Array]:
+        """Each replica's own part of a sum, whether it is in this process or in another."""
+        found, group = (
+            [self.held_by(r, dtype).reshape(shape) for r in range(len(self.backend.devices))],
+            self.backend.group,
+        )
+        if group.size > 1:
+            found = [found[0] if rank == group.rank else np.empty_like(found[0]) for rank in range(group.size)]
+            group.transport.fetch(self.key, found)
+        return found
 
     def assembled(self, shape: Shape, dtype: str) -> Array:
         """The whole value on the host, from the shards of all the replicas, in this process or in others."""
@@ -161,14 +172,18 @@ class Storage:
         """The value, which the caller must not change."""
         return self.on_replica(0)
 
+    def peek(self) -> Array:
+        """As `get`, but an initial value that is made for this is not kept."""
+        return deferred.make() if (deferred := self.deferred) else self.get()
+
     def on_replica(self, replica: int) -> Array:
         with self._lock:
             if isinstance(self._value, Deferred):
                 self._value = self._value.make()
             if not isinstance(value := self._value, Mirror):
                 return value
+            assert self._lease
             if value.shards:
-                assert self._lease
                 with self._lease.lock:
                     return value.assembled(self.shape, self.dtype)
             if parts := self.parts():
@@ -176,20 +191,22 @@ class Storage:
             if self.dtype in value.spread:
                 self._revoke_lease()  # so that the next step notes that it shards the value again
                 value.gather(self.dtype)
-            return self._read(value, [replica])[0]
+            with self._lease.lock:
+                return value.backend.read(replica, value.blocks[self.dtype][replica], self.shape, self.dtype)
 
     def parts(self) -> Sequence[Array]:
         """What each replica has accumulated, if the value is the sum of that. Their rounding shapes later steps."""
         with self._lock:
             if not isinstance(value := self._value, Mirror):
                 return self._parts
-            is_partial = isinstance(value.layout(self.dtype), Partial)
-            return self._read(value, range(len(value.backend.devices))) if is_partial else []
+            assert self._lease
+            with self._lease.lock:
+                return value.addends(self.shape, self.dtype) if self.is_partial else []
 
-    def _read(self, mirror: Mirror, replicas: Iterable[int]) -> list[Array]:
-        assert self._lease
-        with self._lease.lock:
-            return [mirror.backend.read(r, mirror.blocks[self.dtype][r], self.shape, self.dtype) for r in replicas]
+    @property
+    def is_partial(self) -> bool:
+        """Whether the value is the sum of what the replicas hold."""
+        return isinstance(value := self._value, Mirror) and isinstance(value.layout(self.dtype), Partial)
 
     def set(self, value: Array, parts: Sequence[Array] = ()) -> None:
         with self._lock:
@@ -254,7 +271,7 @@ class Storage:
 
     def _lend_whole(self, mirror: Mirror, access: StateAccess) -> None:
         """The all-gather is skipped if the program shards the value in the same way as the last one."""
-        if self.dtype not in mirror.current or isinstance(mirror.layout(self.dtype), Partial):
+        if self.dtype not in mirror.current or self.is_partial:
             if (deferred := self.deferred) and deferred.on_devices:
                 mirror.make(self.dtype, deferred.on_devices)
             else:
@@ -269,11 +286,11 @@ class Storage:
     def _lend_parts(self, mirror: Mirror, access: StateAccess) -> None:
         if mirror.layout(self.dtype) == access.layout:
             return
-        count, parts = len(mirror.backend.devices), self.parts()
-        if len(parts) != count:
+        own, group, parts = len(mirror.backend.devices), mirror.backend.group, self.parts()
+        if len(parts) != (count := own * group.size):
             value = self.get()
             parts = [value, *[np.zeros_like(value)] * (count - 1)]
-        mirror.fill(self.dtype, parts)
+        mirror.fill(self.dtype, parts[group.rank : group.rank + own])
         mirror.current, mirror.spread = {self.dtype}, {self.dtype: access}
 
     def __reduce__(self) -> tuple[Any, ...]:

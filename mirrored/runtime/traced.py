@@ -52,9 +52,8 @@ class Traced:
     def loadable(self, program: Program) -> Loadable:
         """With one of the programs that `compile` gave."""
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, self.returned)
-        between_workers = self.topology._spans_processes
-        light = None if between_workers else self._accumulate_only(program.policy)  # workers exchange in every step
-        mark = fingerprint(self.graph, program) if between_workers else ""
+        light = self._accumulate_only(program.policy)
+        mark = fingerprint(self.graph, program) if self.topology._spans_processes else ""
         return Loadable(finish(program, self.topology), self.state, bare, self.topology, light, mark)
 
     def _accumulate_only(self, policy: MemoryPolicy) -> AccumulateOnly | None:

@@ -18,7 +18,7 @@ class Writer:
         self._written: dict[Variable, str] = {}
 
     def array(self, group: Any, name: str, item: Any) -> None:
-        value = item.storage.get() if isinstance(item, Variable) else np.asarray(item)
+        value = item.storage.peek() if isinstance(item, Variable) else np.asarray(item)
         if value.dtype.name == "bfloat16":  # HDF5 has no name for it
             value = value.astype("float32")
         if value.dtype.kind not in "biuf":

@@ -57,7 +57,9 @@ def without_choices(program: Program) -> Program:
 def own_work(program: Program, replicas: int) -> Program:
     """What the first replicas do apart from transfers. Its results mean nothing, but it takes as long."""
     kept = [i for i in program.instructions if i.op not in ("copy", "all_reduce") and i.stream.replica < replicas]
-    kept = [replace(fused_kernels.fill(i.outputs[0], 0), stream=i.stream) if i.op == "all_gather" else i for i in kept]
+    kept = [
+        replace(fused_kernels.fill(i.outputs[0], 0), stream=i.stream) if i.primitive.is_collective else i for i in kept
+    ]
     inboxes = _inboxes(program, kept)
     smaller = replace(
         program,

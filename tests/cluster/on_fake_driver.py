@@ -41,6 +41,9 @@ class Nccl:
         assert source == target + self.rank * count
         self.enqueue(("all_gather", count, dtype), communicator, stream, target, count * self.size)
 
+    def reduce_scatter(self, source, target, count, dtype, op, communicator, stream):
+        self.enqueue(("reduce_scatter", count, dtype), communicator, stream, target, count * _ITEMSIZES[dtype])
+
     def enqueue(self, call, communicator, stream, address, nbytes):
         self.driver.check_own(communicator)
         self.driver.launch(stream, Work(call[0], [(address, nbytes, True)]))

@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import os
+import random
 import sys
 import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -15,8 +17,12 @@ import pytest
 
 import mirrored
 from mirrored import callbacks, layers, ops, optimizers, utils
+from mirrored.backends.numpy import backend as numpy_backend
+from mirrored.backends.numpy import worker_calls
 from mirrored.distribute import sharing
+from mirrored.runtime.step import Step
 from tests.cluster.jobs import rank
+from tests.compiler.orders import run_straight
 
 ALIKE = {}
 
@@ -375,6 +381,52 @@ def sharded(make, folder="."):
     return is_sharded, [seen, loaded, model.get_weights(), [each.numpy() for each in model.optimizer.variables]]
 
 
+def accumulating(make, folder="."):
+    """A reader and an assignment on one worker alone, a batch of one row, and a crash in mid-cycle."""
+    strategy, sent, seen, run = make(), [], [], Step.run
+    x, y = np.random.default_rng(0).normal(size=(2, 43, 32)).astype("float32")
+
+    def counting(step):
+        sent.append(sum(i.attrs.get("bytes_sent", 0) for i in step.program.instructions))
+        run(step)
+
+    def crash(epoch, logs):
+        if epoch == 1:
+            raise ZeroDivisionError
+
+    def meddle(batch, logs):
+        seen.append(model.optimizer.variables[-1].numpy())
+        if batch == 3:
+            model.layers[0].bias.assign(model.layers[0].bias * 2)
+
+    def new_model():
+        utils.set_random_seed(0)
+        model = mirrored.Sequential([mirrored.Input((32,)), layers.Dense(32, "tanh"), layers.Dense(32)])
+        model.compile(optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=3), "mse")
+        return model
+
+    with strategy:
+        model, resumed, backup = new_model(), new_model(), callbacks.BackupAndRestore(f"{folder}/sums")
+        with mock.patch.object(Step, "run", counting):
+            model.fit(x[:40], y[:40], 10, 2, shuffle=False, verbose=0)
+        hooks = [backup, callbacks.LambdaCallback(on_epoch_begin=crash)]
+        with pytest.raises(ZeroDivisionError):
+            new_model().fit(x[:40], y[:40], 10, 2, shuffle=False, verbose=0, callbacks=hooks)
+        resumed.fit(x[:40], y[:40], 10, 2, shuffle=False, verbose=0, callbacks=[backup])
+        np.testing.assert_equal(resumed.get_weights(), model.get_weights())
+        hooks = [callbacks.LambdaCallback(on_train_batch_end=meddle)] * is_last(strategy)
+        model.fit(x, y, 6, 2, shuffle=False, verbose=0, callbacks=hooks)
+    return [nbytes > 4000 for nbytes in sent], [
+        seen,
+        model.get_weights(),
+        [v.numpy() for v in model.optimizer.variables],
+    ]
+
+
+def accumulating_workers():
+    return accumulating(partial(mirrored.MultiWorkerMirroredStrategy, timeout=30))
+
+
 def new_weights():
     """One is alike on all workers and one is not. Returns whether each is still to be made once shared, and its sum."""
     strategy = mirrored.MultiWorkerMirroredStrategy(timeout=100)
@@ -384,8 +436,32 @@ def new_weights():
     return [bool(storage.deferred) for storage in storages], [storage.get().sum() for storage in storages]
 
 
+def in_any_order():
+    """The weights after sharded and recomputed steps, as usual and with each worker's streams in a random order."""
+
+    def shuffled(program, blocks, transport, bind):
+        def blocking(instruction, *memory):
+            if not instruction.primitive.is_collective:
+                return bind(instruction, *memory)
+            return lambda: transport.wait(worker_calls._starter(instruction, *memory, transport)(), "in a step")
+
+        return [partial(run_straight, program, blocks, random.Random(rank()).choice, blocking)]
+
+    def weights():
+        utils.set_random_seed(0)
+        with mirrored.MultiWorkerMirroredStrategy(["cpu"], shard_weights=True, recompute=True, timeout=100):
+            model = mirrored.Sequential([mirrored.Input((70,)), *(layers.Dense(70, "gelu") for _ in range(5))])
+            model.compile("sgd", "mse")
+            model.fit(*np.random.default_rng(0).normal(size=(2, 400, 70)), 200, verbose=0)
+            return model.get_weights()
+
+    usual = weights()
+    with mock.patch.object(numpy_backend, "worker_calls", shuffled):
+        return usual, weights()
+
+
 def sharded_workers():
-    return *sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100)), new_weights()
+    return *sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100)), new_weights(), in_any_order()
 
 
 def everything():

@@ -28,8 +28,12 @@ def deep_model():
     return model
 
 
-def program_of(model, batch, topology):
-    return ModelPrograms(model, Placement((CPU,))).function("train").program_for(batch_specs(model, batch), topology)
+def program_of(model, batch, topology, **options):
+    return (
+        ModelPrograms(model, Placement((CPU,), **options))
+        .function("train")
+        .program_for(batch_specs(model, batch), topology)
+    )
 
 
 def exchanged(program):
@@ -48,6 +52,14 @@ def test_workers_exchange_the_same_things_one_at_a_time(batch):
         sequences.append([(i.op, i.stream, i.outputs[0].nbytes) for _, i in exchanged(program)])
     assert sequences[0] == sequences[1]
     assert {stream_id.role for _, stream_id, _ in sequences[0]} == {MAIN_STREAM, EXCHANGE_STREAM}
+
+
+def test_a_sharded_and_recomputed_program_is_sound_and_scatters_its_gradients():
+    model, topology = deep_model(), links.of_workers([0, 0, 1], "PCIe", Speeds(), 1)
+    program = program_of(model, 4097, topology, shard_weights=True, recompute=True)
+    check.check(program, topology)
+    scattered = sum(i.attrs["bytes_sent"] for _, i in exchanged(program) if i.op == "reduce_scatter")
+    assert scattered == pytest.approx(2 / 3 * 4 * model.count_params(), rel=0.05)
 
 
 def test_gradients_travel_beside_the_backward_pass():

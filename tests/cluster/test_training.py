@@ -101,5 +101,15 @@ def test_workers_keep_shards_that_any_of_them_can_read(backend, tmp_path):
     job = launch(3, scripts.sharded_workers, folder=folder, backend=backend)
     assert job.status == 0
     assert [is_sharded for is_sharded, *_ in job.results] == [True] * 3
-    assert [new for *_, new in job.results] == [([True, False], job.results[0][2][1])] * 3
+    assert [new for *_, new, _ in job.results] == [([True, False], job.results[0][2][1])] * 3
+    for *_, (usual, shuffled) in job.results:
+        np.testing.assert_equal(shuffled, usual)
     assert_close(job.results[0][1], scripts.sharded(lambda **_: replicas(backend), tmp_path)[1])
+
+
+def test_workers_exchange_gradients_only_when_an_update_is_due(backend, tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    job = launch(3, scripts.accumulating_workers, folder=folder, backend=backend)
+    assert job.status == 0
+    assert [exchanged for exchanged, _ in job.results] == [[False, False, True] * 2 + [False, False]] * 3
+    assert_close(job.results[-1][1], scripts.accumulating(lambda: replicas(backend), tmp_path)[1])

@@ -19,7 +19,7 @@ def run_in_random_order(step, seed):
         successors = block.successors
 
 
-def run_straight(program, blocks, choose):
+def run_straight(program, blocks, choose, bind=bind):
     streams, done = {}, set()
     for position, instruction in enumerate(program.instructions):
         streams.setdefault(instruction.stream, []).append(position)

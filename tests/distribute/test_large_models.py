@@ -1,6 +1,10 @@
 """Sharded state and recomputation: they save memory, are chosen only when needed, and change no answer."""
 
 import gc
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -264,6 +268,28 @@ def test_a_sharded_model_saves_and_goes_on_with_another_number_of_replicas(tmp_p
     assert_close(model.get_weights(), whole.get_weights())
 
 
+KILLED_SAVER = """
+import itertools, os, signal, sys
+import numpy as np, mirrored
+from mirrored.runtime.storage import Mirror
+assembled, count = Mirror.assembled, itertools.count()
+with mirrored.MirroredStrategy(["cpu"] * 3, shard_weights=True):
+    model = mirrored.load_model(sys.argv[1])
+    model.train_on_batch(*np.ones((2, 6, 256)))
+    Mirror.assembled = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 2 else assembled(*args)
+    model.save(sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_a_kill_in_the_middle_of_a_sharded_save_loses_nothing(tmp_path):
+    model, path = stack(2), tmp_path / "model.keras"
+    model.save(path)
+    saver = subprocess.run([sys.executable, "-c", KILLED_SAVER, path], cwd=Path(__file__).parents[2])
+    assert saver.returncode == -signal.SIGKILL
+    np.testing.assert_equal(mirrored.load_model(path).get_weights(), model.get_weights())
+
+
 def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
     machine(2, computes=True)
     model, (x, y) = stack(24, 512), rows(2, 512)
@@ -274,6 +300,7 @@ def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
         return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
 
     with MirroredStrategy(shard_weights=True):
+        model.save(tmp_path / "new.keras")
         assert on_host(model) < state / 100
         model.train_on_batch(x, y)
         model.save(tmp_path / "model.keras")

@@ -76,6 +76,10 @@ class Communicator:
         own = address + self._group.rank * row_bytes
         self._nccl.all_gather(own, address, row_bytes, _TYPES["uint8"], self._handle, stream)
 
+    def reduce_scatter(self, source: int, target: int, count: int, dtype: str, stream: int) -> None:
+        """`count` is the target's."""
+        self._nccl.reduce_scatter(source, target, count, _TYPES[dtype], _SUM, self._handle, stream)
+
     def expect(self, event: Event) -> None:
         """End the job unless this passes in time. The host may by then be stuck in any call to CUDA."""
         self._latest = event

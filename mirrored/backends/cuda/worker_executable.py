@@ -56,8 +56,8 @@ class WorkerExecutable(Executable):
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
         if not instruction.primitive.is_collective:
             return super()._library_call(instruction)
-        address = self._address(instruction.outputs[0])
-        self._collectives.append(LibraryCall(partial(_enqueue, self._connection, instruction, address), 0))
+        addresses = map(self._address, (instruction.inputs[0], instruction.outputs[0]))
+        self._collectives.append(LibraryCall(partial(_enqueue, self._connection, instruction, *addresses), 0))
         return self._collectives[-1]
 
     def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
@@ -79,10 +79,12 @@ class WorkerExecutable(Executable):
 
 
 def _enqueue(
-    connection: list[nccl.Communicator], instruction: Instruction, address: int, stream: int, scratch: int
+    connection: list[nccl.Communicator], instruction: Instruction, source: int, target: int, stream: int, scratch: int
 ) -> None:
     buffer = instruction.outputs[0]
     if instruction.op == "all_reduce":
-        connection[0].all_reduce(address, buffer.size, buffer.dtype, stream)
+        connection[0].all_reduce(target, buffer.size, buffer.dtype, stream)
+    elif instruction.op == "reduce_scatter":
+        connection[0].reduce_scatter(source, target, buffer.size, buffer.dtype, stream)
     else:
-        connection[0].all_gather(address, buffer.shape[1], stream)
+        connection[0].all_gather(target, buffer.shape[1], stream)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mirrored.backends.base import Blocks
 from mirrored.cluster.transport import Transport
-from mirrored.compiler.program import Instruction, Program, StreamId
+from mirrored.compiler.program import Buffer, Instruction, Program, StreamId
 from mirrored.graph import dtypes
 
 _Call = Callable[[], Any]
@@ -46,7 +46,11 @@ def worker_calls(
 
 
 def _starter(instruction: Instruction, program: Program, blocks: Blocks, transport: Transport) -> _Call:
-    buffer = instruction.outputs[0]
-    home, offset = program.locate(buffer)
-    array: Any = np.ndarray(buffer.shape, dtypes.to_numpy(buffer.dtype), blocks[0, home], offset + buffer.offset)
-    return partial(transport.start_sum if instruction.op == "all_reduce" else transport.start_gather, array)
+    def view(buffer: Buffer) -> Any:
+        home, offset = program.locate(buffer)
+        return np.ndarray(buffer.shape, dtypes.to_numpy(buffer.dtype), blocks[0, home], offset + buffer.offset)
+
+    target = view(instruction.outputs[0])
+    if instruction.op == "reduce_scatter":
+        return partial(transport.start_scattered_sum, view(instruction.inputs[0]), target)
+    return partial(transport.start_sum if instruction.op == "all_reduce" else transport.start_gather, target)

@@ -39,11 +39,13 @@ class Channel(ABC):
     def gather_in_place(self, places: Places, parts: Parts, stream: int) -> list[Instruction]:
         raise NotImplementedError("Only replicas in one process shard an update while they keep whole variables.")
 
-    def converted(self, buckets: Places, dtype: str, stream: int) -> tuple[list[Instruction], Places]:
-        """The buckets in the dtype in which they are to travel."""
+    def converted(
+        self, buckets: Places, dtype: str, stream: int, kind: str = "exchange"
+    ) -> tuple[list[Instruction], Places]:
+        """The buckets in the dtype in which they are to travel, in a slot of that `kind`."""
         if buckets[0].dtype == dtype:
             return [], buckets
-        slot = self.new_slot("exchange")
+        slot = self.new_slot(kind)
         copies = [bucket._replace(slot=slot, dtype=dtype) for bucket in buckets]
         return [fused_kernels.assign(*pair, stream) for pair in zip(copies, buckets, strict=True)], copies
 

@@ -1,7 +1,7 @@
 """Collectives between processes, each of which has one replica and a program of its own. NCCL or MPI does them.
 
 "all_reduce" sums its first output in place. "all_gather" fills the rows of its first output, of which each worker
-brings the one of its rank.
+brings the one of its rank. "reduce_scatter" gives each worker the sum of that row of its input.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +13,12 @@ from mirrored.compiler.graph import Graph
 from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot, StreamId, aligned
 from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
-from mirrored.graph.primitive import PRIMITIVES
+from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, like_first
 from mirrored.graph.tensor import Node
 
 SUMMED = ("int32", "int64", "float32", "float64", *dtypes.HALF_PRECISION)
 _MOST_OPERANDS = 16
+REDUCE_SCATTER = Primitive("reduce_scatter", Kind.COLLECTIVE, like_first)  # only workers' programs have it
 
 # Every collective counts as writing this byte, so the scheduler puts them in one order, whatever their streams.
 # Two at once could each hold the processors that the other needs, on different workers.
@@ -74,15 +75,22 @@ class WorkerChannel(Channel):
     def reduce_scatter(
         self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
     ) -> tuple[list[Instruction], Slot]:
-        """As a whole sum, of which the worker keeps its part."""
-        wide, own = dtypes.widened(buckets[0].dtype), parts[self.rank]
-        instructions, (sent,) = self.converted(buckets, sent_as or wide, stream)
-        total = Buffer.dense(0, self.new_slot("temporary"), (len(own),), wide)
-        return [
-            *instructions,
-            self._sum(sent, stream),
-            fused_kernels.assign(total, sent.along(0, own), stream),
-        ], total.slot
+        """The parts travel as rows of one length. Past the end of a shorter one is whatever the memory held."""
+        (bucket,), longest, wide = buckets, max(map(len, parts)), dtypes.widened(buckets[0].dtype)
+        dtype = sent_as or wide
+        if all(len(part) == longest for part in parts):
+            instructions, (sent,) = self.converted(buckets, dtype, stream)
+        else:
+            sent = Buffer.dense(0, self.new_slot("temporary"), (self.workers * longest,), dtype)
+            rows = (sent.along(0, range(n * longest, n * longest + len(part))) for n, part in enumerate(parts))
+            instructions = [
+                fused_kernels.assign(row, bucket.along(0, p), stream) for row, p in zip(rows, parts, strict=True)
+            ]
+        own = Buffer.dense(0, self.new_slot("temporary"), (longest,), dtype)
+        attrs = {"bytes_sent": own.nbytes * (self.workers - 1)}
+        instructions.append(Instruction(REDUCE_SCATTER.name, StreamId(0, stream), (sent,), (own, _TURN), attrs))
+        widening, (total,) = self.converted([own], wide, stream, "temporary")
+        return [*instructions, *widening], total.slot
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:
         """As a sum to which the others add zeros."""

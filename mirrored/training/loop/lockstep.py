@@ -92,6 +92,7 @@ class _Status(NamedTuple):
 
     changed: list[int]  # the variables that it has assigned
     is_new: bool  # whether the step has yet to run
+    must_look_ahead: bool
     is_timed: bool
     ended: bool
 
@@ -103,12 +104,16 @@ def describe(tensors: Any) -> str:
 def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bool = False) -> list[_Status]:
     """Check that all workers are about to run the same step, and give it the same variables, unless one has `ended`."""
     group = step.backend.group
-    own = _Status(sharing.changed(step.state), not step.has_run, spans.recorder.get() is not None, ended)
+    is_timed = spans.recorder.get() is not None
+    own = _Status(sharing.changed(step.state), not step.has_run, step.must_look_ahead, is_timed, ended)
     statuses: dict[int, _Status] = group.barrier(
         doing, {**facts, "the model": step.fingerprint}, own if any(own) else None
     )
     if not any(each.ended for each in statuses.values()):
         sharing.share(group, step.state, {rank: each.changed for rank, each in statuses.items()})
+        sharing.collect_sums(step)
+        if any(each.must_look_ahead or each.changed for each in statuses.values()):
+            step.look_ahead()
         if step.has_run and any(each.is_new for each in statuses.values()):
             with group.transport.committed():
                 step.reload()  # NCCL's graphs must be captured together
