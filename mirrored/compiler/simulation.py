@@ -30,6 +30,10 @@ def network_of(topology: Topology) -> Network:
     cards = [name.partition("/")[0] for name in topology.names]
 
     def passage(instruction: Instruction) -> Passage | None:
+        if instruction.primitive.is_collective:  # NCCL's, whose bytes each replica sends to the next
+            own = instruction.stream.replica
+            wire = links.link_model(topology, own, (own + 1) % len(cards))
+            return Passage(wire, instruction.attrs["bytes_sent"], ((cards[own], "out"),))
         if instruction.op != "copy":
             return None
         (source,), (target,) = instruction.inputs, instruction.outputs

@@ -64,6 +64,11 @@ def verified(devices: Sequence[Device]) -> Topology:
     return _described(devices)
 
 
+def has_faulty_link(devices: Sequence[Device]) -> bool:
+    """Whether some pair of these cards offers peer access, and has been seen to fail at it."""
+    return not all(_works().get(frozenset((a.whole, b.whole)), True) for a, b in combinations(devices, 2))
+
+
 def usable(placement: Placement, machine: str | None = None) -> Topology:
     """The links that programs may copy over, there or on a named machine. "host" has none, so it tries none."""
     described = placement.topology if machine is None else _named(machine, placement.devices[0])

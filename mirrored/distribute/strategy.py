@@ -8,7 +8,7 @@ from mirrored.devices.device import CPU, Device, Placement, Scope
 from mirrored.distribute import collectives
 from mirrored.graph import dtypes
 
-_ALGORITHMS = ("auto", "direct", "ring", "tree", "host")
+_ALGORITHMS = ("auto", "direct", "ring", "tree", "host", "nccl")
 
 
 class MirroredStrategy(Scope):
@@ -18,9 +18,10 @@ class MirroredStrategy(Scope):
     replicas. The default is every visible GPU, or the CPU if there is none.
 
     `all_reduce` is "direct" (all to all), "ring", "tree", "host" (no peer copies), or "auto" to choose for each
-    bucket from its size and the links. A `gradient_dtype` of "float16" or "bfloat16" halves the bytes that
-    gradients take on the way; they are still added in float32. With `sync_batch_norm=False`, each replica's
-    BatchNormalization goes by its own rows: that waits less, but the result depends on the number of replicas.
+    bucket from its size and the links. "nccl" leaves it to NVIDIA's library, which needs a whole card for each replica.
+    A `gradient_dtype` of "float16" or "bfloat16" halves the bytes that gradients take on the way; they are still added
+    in float32, except by NCCL. With `sync_batch_norm=False`, each replica's BatchNormalization goes by its own rows:
+    that waits less, but the result depends on the number of replicas.
 
     Two options trade time for memory, and change no result. With `shard_weights`, each replica keeps only its own part
     of the weights, gradients and optimizer state. With `recompute`, the backward pass makes activations again in place
@@ -65,6 +66,8 @@ class MirroredStrategy(Scope):
         return len(offered)
 
     def _take(self, offered: tuple[Device, ...], were_named: bool) -> tuple[Device, ...]:
+        if self._all_reduce == "nccl" and offered[0].kind == "gpu":
+            _check_whole_cards(offered)
         claims.warn_if_taken(offered, claims.claimant if were_named else claims.occupant, stacklevel=4)
         return offered
 
@@ -100,3 +103,11 @@ class MirroredStrategy(Scope):
         chosen = self._placement._asdict()
         options = (f", {k}={chosen[k]!r}" for k, usual in Placement._field_defaults.items() if chosen[k] != usual)
         return f"MirroredStrategy({[device.name for device in self._devices]}{''.join(options)})"
+
+
+def _check_whole_cards(devices: Sequence[Device]) -> None:
+    if any(device.part for device in devices) or len({device.whole for device in devices}) < len(devices):
+        raise ValueError(
+            f"all_reduce='nccl' needs a whole card for each replica, but the devices are {[d.name for d in devices]}. "
+            "For slices, or replicas that share a card, use all_reduce='auto'."
+        )

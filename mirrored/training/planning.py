@@ -85,7 +85,7 @@ class Plan:
 def summarize(program: Program, topology: Topology) -> Plan:
     counted = list(with_repeats(program.instructions))
     copies = [(i.inputs[0], times) for i, times in counted if i.op == "copy" and i.inputs[0].slot != HOST]
-    networked = sum(times * instruction.attrs.get("bytes_sent", 0) for instruction, times in counted)
+    networked = sum(times * i.attrs.get("bytes_sent", 0) for i, times in counted if i.stream.replica == 0)
     rows = (
         _Row(
             name,

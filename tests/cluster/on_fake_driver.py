@@ -1,4 +1,4 @@
-"""Workers whose real CUDA back end drives fake cards, and an NCCL that only takes notes."""
+"""Workers whose real CUDA back end drives fake cards, and an NCCL that does little but take notes."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import mirrored
 from mirrored.backends.cuda import driver, libraries, nccl
+from mirrored.cluster import joining
 from mirrored.graph.dtypes import ITEMSIZE
 from tests import fake_driver
 from tests.cluster.jobs import rank
@@ -18,7 +19,7 @@ _ITEMSIZES = {number: ITEMSIZE[dtype] for dtype, number in nccl._TYPES.items()}
 
 class Nccl:
     def __init__(self, machine):
-        self.driver, self.calls, self.status = machine.driver, [], 0
+        self.driver, self.calls, self.status, self.corrupts = machine.driver, [], 0, False
 
     def get_version(self):
         return 22809
@@ -36,6 +37,11 @@ class Nccl:
 
     def all_reduce(self, source, target, count, dtype, op, communicator, stream):
         self.enqueue(("all_reduce", count, dtype), communicator, stream, target, count * _ITEMSIZES[dtype])
+        if dtype == nccl._TYPES["int32"] and self.driver.captured is None:  # as in the trial of the links
+            own = self.driver.machine.bytes_at(target)[: 4 * count].view("int32")
+            transport = joining.joined().transport
+            transport.wait(transport.start_sum(own), "for a sum")
+            own[-1] += self.corrupts
 
     def all_gather(self, source, target, count, dtype, communicator, stream):
         assert source == target + self.rank * count
@@ -114,6 +120,13 @@ def loop():
     with mirrored.MultiWorkerMirroredStrategy():
         Pondering().predict_on_batch(data(4)[0])
     return list(library.calls), seen[0]
+
+
+def corrupt_link():
+    _, library = install(2)
+    library.corrupts = rank() == 1
+    with mirrored.MultiWorkerMirroredStrategy():
+        classifier().train_on_batch(*data())
 
 
 def hang(cause):

@@ -35,6 +35,12 @@ def test_every_block_of_a_loop_connects_before_the_step_starts(tmp_path):
     assert (before_the_step, calls) == (len(calls), other[0])
 
 
+def test_a_link_that_corrupts_sums_ends_the_job(tmp_path):
+    job = launch(2, on_fake_driver.corrupt_link, folder=tmp_path)
+    assert job.status != 0
+    assert re.search("wrong sum of random numbers on worker 1.*all_reduce='host'", job.output)
+
+
 @pytest.mark.parametrize(
     ("cause", "words"), [("silence", "Timed out after 2 s.*NCCL_P2P_DISABLE"), ("network", "a network error")]
 )

@@ -125,7 +125,7 @@ def test_a_large_sum_that_is_no_gradient_keeps_its_precision(rng):
 def test_bad_arguments_are_refused():
     strategy = replicas("cpu", 2)
     for call, complaint in [
-        (lambda: MirroredStrategy(["cpu"], all_reduce="nccl"), "'ring'"),
+        (lambda: MirroredStrategy(["cpu"], all_reduce="gloo"), "'ring'"),
         (lambda: MirroredStrategy(["cpu"], gradient_dtype="int8"), "'bfloat16'"),
         (lambda: strategy.all_reduce([np.ones(2)]), "list of 2 arrays"),
         (lambda: strategy.all_reduce([np.ones(2), np.ones(3)]), "one shape"),

@@ -17,6 +17,7 @@ from mirrored.backends.cuda import device_api, driver, handwritten, libraries, s
 from mirrored.backends.cuda.conditionals import ConditionalProgram, can_hold
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
+from mirrored.backends.cuda.nccl_executable import NcclExecutable
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
@@ -88,6 +89,8 @@ class CudaBackend(Backend):
 
         def load_part(part: Program, blocks: Blocks) -> Callable[[], None]:
             common = part, blocks, workspace, settings, self._queues
+            if self.group.size == 1 and any(each.primitive.is_collective for each in part.instructions):
+                return NcclExecutable(*common).run
             executables.append(WorkerExecutable(*common, self.group) if self.group.size > 1 else Executable(*common))
             return executables[-1].run
 

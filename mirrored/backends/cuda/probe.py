@@ -12,6 +12,7 @@ from mirrored.devices.state import per_process
 _BYTES = 2 << 20
 _PATIENCE_SECONDS = 20.0
 _TIMINGS = 3
+_SHORT_SUM = 256
 
 
 @per_process
@@ -74,16 +75,44 @@ class TrialCopy:
         self._receiver.copy(self._there.address, (self._between or self._here).address, self._nbytes)
 
     def _finish(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self._receiver.is_idle():
-            if time.monotonic() > deadline:
-                _stuck().append(self)
-                raise TimeoutError(
-                    f"A copy {self._name} has not ended after {_PATIENCE_SECONDS:g} s. The usual cause is the IOMMU "
-                    "or PCIe ACS. Turn that off in the machine's firmware, or start again with "
-                    "MirroredStrategy(all_reduce='host'), which makes no peer copies."
-                )
-            time.sleep(0.0005)
+        finish(self._receiver, f"A copy {self._name}", self)
+
+
+class TrialSum:
+    """One rank's part in an all-reduce of random integers, whose result it can tell by itself."""
+
+    def __init__(self, stream: Stream, rank: int, ranks: int) -> None:
+        self._stream, self._memory = stream, driver.DeviceMemory(stream.context, _BYTES)
+        self._host, self.address = driver.PinnedMemory(stream.context, _BYTES), self._memory.address
+        common = np.frombuffer(np.random.default_rng(0).bytes(_BYTES), np.uint32)
+        self._wanted = common * np.uint32(ranks * (ranks + 1) // 2)  # these wrap round, as NCCL's sums do
+        self._host.bytes.view(np.uint32)[:] = common * np.uint32(rank + 1)
+        stream.copy(self.address, self._host.address, _BYTES)
+
+    @property
+    def pieces(self) -> list[tuple[int, int]]:
+        """The address and length of each array of int32 to sum. NCCL sends a short one another way than a long one."""
+        return [(self.address, _SHORT_SUM), (self.address + 4 * _SHORT_SUM, _BYTES // 4 - _SHORT_SUM)]
+
+    def is_right(self) -> bool:
+        """Once the sums are on the stream. This waits for them."""
+        self._stream.copy(self._host.address, self.address, _BYTES)
+        self._stream.synchronize()
+        return np.array_equal(self._host.bytes.view(np.uint32), self._wanted)
+
+
+def finish(stream: Stream, what: str, in_use: object) -> None:
+    """Wait for a trial of a link, but not for ever."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not stream.is_idle():
+        if time.monotonic() > deadline:
+            _stuck().append(in_use)
+            raise TimeoutError(
+                f"{what} has not ended after {_PATIENCE_SECONDS:g} s. The usual cause is the IOMMU or PCIe ACS. Turn "
+                "that off in the machine's firmware, or start again with MirroredStrategy(all_reduce='host'), which "
+                "makes no peer copies."
+            )
+        time.sleep(0.0005)
 
 
 def _reach_each_other(first: Device, second: Device) -> None:

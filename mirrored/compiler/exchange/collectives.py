@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange.channel import Channel, Parts, Places, concatenate
 from mirrored.compiler.exchange.copies import CopyChannel
+from mirrored.compiler.exchange.nccl import NcclChannel
 from mirrored.compiler.exchange.workers import WorkerChannel
 from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Slot
+from mirrored.devices.device import CPU
 from mirrored.devices.interconnect import Topology
 
 
@@ -24,11 +26,12 @@ class Collectives:
         saves_memory: bool = False,
     ) -> None:
         self.new_slot = new_slot
-        self._channel: Channel = (
-            WorkerChannel(topology, new_slot)
-            if topology._spans_processes
-            else CopyChannel(topology, new_slot, algorithm, saves_memory)
-        )
+        if topology._spans_processes:
+            self._channel: Channel = WorkerChannel(topology, new_slot)
+        elif algorithm == "nccl" and topology.names[0] != CPU.name:
+            self._channel = NcclChannel(topology, new_slot)
+        else:
+            self._channel = CopyChannel(topology, new_slot, algorithm, saves_memory)
 
     @property
     def host_bytes(self) -> list[int]:

@@ -54,7 +54,7 @@ class CopyChannel(Channel):
             sums = [(buckets, own._replace(slot=slot)) for own in buckets]
             return self._sum(sums, op, stream, inbox), slot
         chunks = _chunks(buckets[0], 1 if algorithm == "tree" else len(buckets))
-        journeys = self._journeys(_cut(buckets, chunks), algorithm)
+        journeys = self._journeys(cut(buckets, chunks), algorithm)
         return [*self._collect(journeys, op, stream, inbox), *self._spread(journeys, stream)], buckets[0].slot
 
     def reduce_scatter(
@@ -64,7 +64,7 @@ class CopyChannel(Channel):
         own, wide, inbox = buckets[0].dtype, dtypes.widened(buckets[0].dtype), self._inbox(stream)
         algorithm = self._algorithm_for(buckets[0]._replace(dtype=wide).nbytes)
         instructions, sent = self.converted(buckets, sent_as or (own if algorithm == "direct" else wide), stream)
-        pieces, slot = _cut(sent, parts), self.new_slot("temporary")
+        pieces, slot = cut(sent, parts), self.new_slot("temporary")
         totals = [Buffer.dense(replica, slot, (len(part),), wide) for replica, part in enumerate(parts)]
         if algorithm == "direct":
             return instructions + self._sum(list(zip(pieces, totals, strict=True)), "sum", stream, inbox), slot
@@ -86,19 +86,21 @@ class CopyChannel(Channel):
                 places = list(places_in(result, 1, pieces))
                 local = [x if x.replica == result.replica else place for x, place in zip(pieces, places, strict=True)]
             landed.append(local)
-        journeys = self._journeys(list(zip(*landed, strict=True)), self._algorithm_for(results[0].nbytes))
-        return list(self._spread(journeys, stream)), landed
+        return list(self._share(list(zip(*landed, strict=True)), results[0].nbytes, stream)), landed
 
     def gather_in_place(self, places: Places, parts: Parts, stream: int) -> list[Instruction]:
-        journeys = self._journeys(_cut(places, parts), self._algorithm_for(places[0].nbytes))
-        return list(self._spread(journeys, stream))
+        return list(self._share(cut(places, parts), places[0].nbytes, stream))
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:
         route = routes.route(self._algorithm_for(places[0].nbytes), self.topology, owner)
         return list(self._spread([(places, route)], MAIN_STREAM))
 
+    def _share(self, pieces: Sequence[Places], nbytes: int, stream: int) -> Iterator[Instruction]:
+        """Give every replica the first one's piece, the second one's, and so on. They make `nbytes` in all."""
+        return self._spread(self._journeys(pieces, self._algorithm_for(nbytes)), stream)
+
     def _algorithm_for(self, nbytes: int) -> str:
-        return routes.choose(self.topology, nbytes) if self.algorithm in ("auto", "host") else self.algorithm
+        return routes.choose(self.topology, nbytes) if self.algorithm in ("auto", "host", "nccl") else self.algorithm
 
     def _journeys(self, pieces: Sequence[Places], algorithm: str) -> list[_Journey]:
         """The first piece starts from the first replica, and so on."""
@@ -173,7 +175,7 @@ class CopyChannel(Channel):
         return source._replace(slot=HOST, offset=offset)
 
 
-def _cut(places: Places, parts: Parts) -> list[Places]:
+def cut(places: Places, parts: Parts) -> list[Places]:
     return [[place.along(0, part) for place in places] for part in parts]
 
 
