@@ -16,16 +16,18 @@ from mirrored.graph.tensor import Node, Tensor, constant
 _BYTES_A_KERNEL = 4 << 20  # what could be read in the time that one more kernel takes to start
 
 
-def cheapen_checks(graph: Graph) -> Graph:
-    checks = _Checks(graph)
+def cheapen_checks(graph: Graph, is_memory_short: bool) -> Graph:
+    """If memory is short, no check reads a product's operands, which would then last until the end of the step."""
+    checks = _Checks(graph, is_memory_short)
     rewrites = {ALL_FINITE: checks.all_finite, MAX_ABS: checks.max_abs}
     nodes = [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]
     return graph.with_nodes(nodes)
 
 
 class _Checks:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.makers = graph, graph.producers()
+    def __init__(self, graph: Graph, is_memory_short: bool) -> None:
+        self.graph = graph
+        self.makers = {y: node for y, node in graph.producers().items() if not (is_memory_short and node.op is MATMUL)}
         self.measures = {node: self.measure(node) for node in graph.nodes if node.op is MAX_ABS}
 
     def origin(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ That hides the launches of small kernels, and pairs weight gradients, which are 
 passes over memory that follow them.
 """
 
+import math
 from dataclasses import replace
 
 from mirrored.compiler.control.bodies import map_bodies
@@ -19,17 +20,18 @@ _SMALL_ELEMENTS = 1 << 14
 _HUGE_ELEMENTS = 1 << 24  # so many keep a card busy by themselves
 
 
-def overlap(graph: Graph) -> Graph:
+def overlap(graph: Graph, is_memory_short: bool) -> Graph:
+    """What runs early or aside keeps its memory longer, so if that is short, large results stay in line."""
     nodes = [map_bodies([node], on_two_streams)[0] if node.op is SCAN else node for node in graph.nodes]
     graph = replace(graph, nodes=nodes)
     feeding = _feeding_products(graph)
-    early = _from_weights_alone(graph)
+    early = _from_weights_alone(graph, _SMALL_ELEMENTS if is_memory_short else math.inf)
     last = _after_the_exchange(graph, feeding)
     rest = _in_clusters([node for node in graph.nodes if node not in early and node not in last], feeding)
     # Once the chain has ended there is nothing left to run beside, except for the exchange.
     end = max((position for position, node in enumerate(rest) if node in feeding), default=0)
     late = {n for position, n in enumerate(rest) if n not in feeding and (position < end or n.op is ALL_REDUCE)}
-    if graph.has_chunks:  # what runs aside keeps its memory longer, and would still have it when the next chunk is made
+    if is_memory_short:
         late = {node for node in late if node.op.is_collective or node.output.size < _HUGE_ELEMENTS}
     late.update(node for node in last if node.op is ALL_REDUCE and node not in feeding)
     return replace(graph, nodes=[*early, *rest, *last], aside={*early, *late} if feeding else late)
@@ -76,7 +78,7 @@ def _in_clusters(nodes: list[Node], feeding: set[Node]) -> list[Node]:
     return ordered + held
 
 
-def _from_weights_alone(graph: Graph) -> dict[Node, None]:
+def _from_weights_alone(graph: Graph, most_elements: float) -> dict[Node, None]:
     """The nodes that need none of the batch, in order. They can start with the step, if they take little memory."""
     known = {x for x, slot in graph.sources.items() if slot.kind == "state"}
     early: dict[Node, None] = {}
@@ -84,7 +86,7 @@ def _from_weights_alone(graph: Graph) -> dict[Node, None]:
         if node.op.kind is not Kind.LIGHT or node.attrs.get("slots") or any(graph.layouts.get(y) for y in node.outputs):
             continue
         ready = all(x.data is not None or x in known for x in map(graph.base, node.inputs))
-        if ready and max(y.size for y in node.outputs) <= 2 * sum(x.size for x in node.inputs):
+        if ready and max(y.size for y in node.outputs) <= min(2 * sum(x.size for x in node.inputs), most_elements):
             early[node] = None
             known.update(node.outputs)
     return early

@@ -106,7 +106,8 @@ def optimize(
         graph = _run(gather_weights, _run(shard_all_updates, graph))
     elif is_split and not topology._spans_processes:
         graph = _run(shard_updates, graph, shards, Costs(topology))
-    graph = _run(reduce_checked_updates, _run_in_bodies_too(cheapen_checks, graph), policy != FASTEST)
+    graph = _run_in_bodies_too(cheapen_checks, graph, policy != FASTEST)
+    graph = _run(reduce_checked_updates, graph, policy != FASTEST)
     graph = _run_in_bodies_too(fuse_epilogues, graph)
     if is_for_gpus := topology.names[0] != CPU.name:
         graph = _run_in_bodies_too(pad_products, graph, Costs(topology).processor, len(shards))
@@ -121,7 +122,7 @@ def lay_out(
 ) -> Program:
     """The passes that give those nodes their streams and their memory."""
     shards = shard_rows(batch, len(topology.names), topology._shares)
-    graph = _run_in_bodies_too(bucket, _run(overlap, graph), Costs(topology).bucket_bytes)
+    graph = _run_in_bodies_too(bucket, _run(overlap, graph, policy != FASTEST), Costs(topology).bucket_bytes)
     if topology._spans_processes:
         graph = _run(give_way, graph)
     policy = policy._replace(chunks_logits=graph.has_chunks)

@@ -189,6 +189,13 @@ def test_recomputation_keeps_a_fraction_of_the_activations():
     assert lean.temporary_bytes < plain.temporary_bytes / 2
 
 
+def test_recomputed_activations_are_not_kept_for_the_check_of_the_gradients():
+    with strategy("cpu", 1, recompute=True):
+        model = stack(24, 1024)
+        gradients, activations = 4 * model.count_params(), 4 * 24 * 128 * 1024
+        assert model.plan(128).temporary_bytes < gradients + activations
+
+
 def under(**options):
     with strategy("cpu", 1, **options):
         return stack(48, 32)
