@@ -1,5 +1,6 @@
 """Sending loaded values straight to their shards, so that the host never holds the whole of a large model."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -27,9 +28,10 @@ def assigner(storages: Sequence[Storage], placement: Placement | None) -> Callab
 
 
 def _will_be_sharded(storages: Sequence[Storage], placement: Placement) -> bool:
-    """Under "auto", only where that is certain: they are sharded already, or a whole copy would not fit."""
+    """Under "auto", only where that is certain: they are sharded already, or whole copies would not fit."""
     if placement.shard_weights != "auto":
         return bool(placement.shard_weights)
     nbytes = sum(Tensor(storage.shape, storage.dtype).nbytes for storage in storages)
-    budgets = (budget_of(device) for device in placement.devices)
-    return any(storage.is_sharded for storage in storages) or any(nbytes > b.room() + b.used for b in budgets)
+    replicas = Counter(budget_of(device) for device in placement.devices)  # slices of a card share its memory
+    is_too_large = any(count * nbytes > budget.room() + budget.used for budget, count in replicas.items())
+    return is_too_large or any(storage.is_sharded for storage in storages)

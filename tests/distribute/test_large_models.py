@@ -275,6 +275,13 @@ def test_a_sharded_model_saves_and_goes_on_with_another_number_of_replicas(tmp_p
     assert_close(model.get_weights(), whole.get_weights())
 
 
+def test_a_file_that_is_too_large_for_a_copy_on_each_replica_goes_straight_to_shards(cpu, tmp_path):
+    (model := stack(4)).save(tmp_path / "model.keras")
+    set_memory_limit(budget_of(cpu).used + 3 * 4 * model.count_params(), [cpu])
+    with strategy("cpu", 4):
+        assert mirrored.load_model(tmp_path / "model.keras").weights[0].storage.is_sharded
+
+
 KILLED_SAVER = """
 import itertools, os, signal, sys
 import numpy as np, mirrored
