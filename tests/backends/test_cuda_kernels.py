@@ -8,7 +8,7 @@ import pytest
 
 from mirrored import config, device, tree
 from mirrored.backends.cuda import handwritten, operators, spot_check_launches
-from mirrored.backends.cuda.launches import KernelLaunch
+from mirrored.backends.cuda.launches import KernelLaunch, Target
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
@@ -79,9 +79,10 @@ def test_a_memset_still_zeroes_as_a_kernel(sliced, rng, monkeypatch):
     assert len(replaced) == len(devices)
 
 
-def launches_of(name):
+def launches_of(name, capability=(9, 0)):
     program = program_of(CASES[name][0], *operands(name))
-    return [call for _, call in plan_calls(program, lambda buffer: 0, lambda _: None) if isinstance(call, KernelLaunch)]
+    calls = plan_calls(program, lambda buffer: 0, lambda _: None, [Target(capability)])
+    return [call for _, call in calls if isinstance(call, KernelLaunch)]
 
 
 def test_every_elementwise_primitive_has_an_expression():
@@ -141,7 +142,7 @@ def test_kernels_compile(names, capability, tmp_path, monkeypatch):
     from mirrored.backends.cuda import nvrtc
 
     monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
-    launches = [launch for name in names for launch in launches_of(name)] + [handwritten.pause(1)]
+    launches = [launch for name in names for launch in launches_of(name, capability)] + [handwritten.pause(1)]
     binaries = nvrtc.compile_all([handwritten.batch_source(), *(launch.source for launch in launches)], capability)
     assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
 
@@ -154,7 +155,7 @@ def test_every_kernel_compiles(capability, tmp_path, monkeypatch):
     if capability < nvrtc.oldest_capability():
         pytest.skip("it needs the NVRTC of CUDA 12")
     monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
-    launches = [launch for name in CASES for launch in launches_of(name)] + [handwritten.pause(1)]
+    launches = [launch for name in CASES for launch in launches_of(name, capability)] + [handwritten.pause(1)]
     sources = [handwritten.batch_source(), handwritten.bytes_source(), *(launch.source for launch in launches)]
     binaries = nvrtc.compile_all([*sources, spot_check_launches.source()], capability)
     assert all(binary.startswith(b"\x7fELF") for binary in binaries.values())  # machine code, and not just PTX

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mirrored import ops
-from mirrored.backends.cuda import handwritten, strips
+from mirrored.backends.cuda import filter_tiles, handwritten, strips
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.graph import convolution, pooling
 from mirrored.graph.tensor import constant
@@ -79,10 +79,19 @@ def test_thin_convolutions(by_kernels, seed):
 
 @pytest.mark.parametrize(("ins", "outs", "groups"), [(8, 8, 1), (40, 24, 1), (16, 48, 2), (48, 48, 12), (72, 48, 3)])
 @pytest.mark.parametrize("rank", [2, 3])
-def test_convolutions_in_tiles(by_kernels, ins, outs, groups, rank):
+def test_convolutions_in_tiles(by_kernels, ins, outs, groups, rank, monkeypatch):
+    monkeypatch.setattr(filter_tiles, "_FEW_PIXELS", 0)
     rng = np.random.default_rng(ins + rank)
     window = random_window(rng, (7, 7), (10, 20)) if rank == 2 else random_window(rng, 3, (3, 5, 10))
     check_directions(by_kernels, rng, window, ins, outs, groups, "float16")
+
+
+@pytest.mark.parametrize(("channels", "dtype", "calls"), [(16, "float16", 0), (16, "float32", 1), (64, "float16", 1)])
+def test_narrow_filters_do_not_get_their_gradient_from_cudnn(machine, channels, dtype, calls):
+    record, x = machine(1, capability=(9, 0)), np.ones((4, 32, 32, channels), dtype)
+    window = Window.over((32, 32), (3, 3), (1, 1), "same")
+    compiled(lambda x: convolution.conv_filter_grad(x, x, window), x, backend="gpu")
+    assert bool(record.library_calls["conv_filter_grad"]) == calls
 
 
 @pytest.mark.parametrize("seed", SEEDS)

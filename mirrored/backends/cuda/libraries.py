@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from mirrored.backends.base import NoKernelError
-from mirrored.backends.cuda import driver, spot_check, support, tuning
+from mirrored.backends.cuda import driver, filter_tiles, spot_check, support, tuning
 from mirrored.backends.cuda.launches import Address
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.compiler.program import Instruction
@@ -82,7 +82,7 @@ def library_call(
 
     `must_match` says that other replicas compute the same, and must get the same bits.
     """
-    if instruction.op not in _LIBRARIES:
+    if instruction.op not in _LIBRARIES or filter_tiles.beats_library(instruction, stream.context.device.capability):
         return None
     device, addresses = stream.context.device, list(map(address, (*instruction.inputs, *instruction.outputs)))
     with driver.exclusive, stream.context:
