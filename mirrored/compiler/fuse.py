@@ -44,6 +44,19 @@ class _Group:
     ops: int = 0
     open: bool = True
 
+    def add_reduction(self, node: Node) -> None:
+        if self.reduction and _crosses(self.reduction, node):
+            if node.attrs["axes"] < self.reduction.attrs["axes"]:
+                self.column_sums.add(node.output)
+                return
+            self.column_sums.update(self.totals)  # they came first
+        self.reduction = node
+
+    @property
+    def totals(self) -> list[Tensor]:
+        """The members that are smaller than the domain."""
+        return [y for y in self.members if self.domain is not None and y.shape != self.domain.shape]
+
     @property
     def reads_nothing_large(self) -> bool:
         size = self.domain.size if self.domain is not None else 0
@@ -102,10 +115,8 @@ class _Grouper:
             group.position = position
             if self.in_body or domain.size > 1:
                 self.absorb_makers(group, tree)
-        if _crosses(group.reduction, node):
-            group.column_sums.add(node.output)
-        elif node.op.is_reduction:
-            group.reduction = node
+        if node.op.is_reduction:
+            group.add_reduction(node)
         group.members[node.output] = tree
         group.leaves.update(tree.leaves)
         group.ops += tree.ops
@@ -175,13 +186,22 @@ class _Grouper:
         if reduction is None:
             return self.alike(domain, group.domain)
         if _crosses(reduction, node):
-            has_room = self.sums_columns and len(group.column_sums) < _MOST_COLUMN_SUMS
-            has_room &= not isinstance(self.graph.layouts.get(node.output), Split | Sharded)  # the rows are whole
-            return has_room and self.alike(domain, group.domain) and _sums_columns_of(reduction, node)
+            return self.sums_columns and self.alike(domain, group.domain) and self.can_cross(group, reduction, tree)
         if not self.alike(domain, group.domain):
             return self.alike(domain, reduction.output)
         needs_totals = any(x in group.members and x.shape != domain.shape for x in tree.leaves)
         return not needs_totals or _reduces_short_rows(reduction)
+
+    def can_cross(self, group: _Group, reduction: Node, tree: ExpressionTree) -> bool:
+        """Whether one kernel can do both a reduction along the rows and sums down the columns, in either order."""
+        if tree.node.attrs["axes"] < reduction.attrs["axes"]:
+            rows, sums, count = reduction, [tree.node], len(group.column_sums) + 1
+        elif group.open and not group.column_sums and tree.leaves.keys().isdisjoint(group.totals):
+            rows, sums, count = tree.node, [group.members[y].node for y in group.totals], len(group.totals)
+        else:
+            return False
+        has_whole_rows = not isinstance(self.graph.layouts.get(sums[0].output), Split | Sharded)
+        return has_whole_rows and count <= _MOST_COLUMN_SUMS and all(_sums_columns_of(rows, node) for node in sums)
 
     def alike(self, a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
@@ -209,16 +229,16 @@ def _reduces_short_rows(reduction: Node) -> bool:
     return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
 
 
-def _crosses(reduction: Node | None, node: Node) -> bool:
+def _crosses(reduction: Node, node: Node) -> bool:
     """Whether both are reductions, over different axes."""
-    return reduction is not None and node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]
+    return node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]
 
 
 def _sums_columns_of(rows: Node, node: Node) -> bool:
     """Whether `rows` reduces short rows of a large matrix, and `node` sums over all the rows."""
     x, axes = rows.inputs[0], rows.attrs["axes"]
     leading = tuple(axis for axis in range(axes[0]) if x.shape[axis] != 1)
-    is_matrix = node.attrs["axes"] == leading and rows.output.size * node.output.size == x.size
+    is_matrix = node.attrs.get("axes") == leading and rows.output.size * node.output.size == x.size
     is_sized = node.output.size <= _LONGEST_SUMMED_ROW and x.size >= _LEAST_SUMMED_ELEMENTS
     return node.op is SUM and x.dtype == "float32" == node.output.dtype and is_matrix and is_sized
 

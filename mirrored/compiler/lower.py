@@ -243,10 +243,10 @@ class _Lowering:
         return found
 
     def place(self, x: Tensor, replica: int) -> Buffer:
-        if x in self.graph.views:
-            return self.view(self.graph.views[x], replica)
         if x in self.parts and (place := self.in_concatenation(x, replica)):
             return place
+        if x in self.graph.views:
+            return self.view(self.graph.views[x], replica)
         if pad := self.pads.get(x):
             return _sliced(self.buffer(pad.output, replica), [place and place[0] for place in pad.attrs["places"]])
         if x not in self.homes:
@@ -256,7 +256,7 @@ class _Lowering:
         return self.in_slot(x, replica, *self.homes[x])
 
     def in_concatenation(self, x: Tensor, replica: int) -> Buffer | None:
-        whole, axis, span, may_be_strided = self.parts[x]
+        whole, axis, span, shape, may_be_strided = self.parts[x]
         buffer = self.buffer(whole, replica)
         start, stop = (end * buffer.shape[axis] // whole.shape[axis] for end in (span.start, span.stop))
         place = buffer.along(axis, range(start, stop))
@@ -264,7 +264,12 @@ class _Lowering:
             Buffer.dense(replica, place.slot, place.shape, x.dtype, place.offset)
         ):
             return Buffer.dense(replica, place.slot, self.shape(x, replica), x.dtype, place.offset)
-        return place if may_be_strided else None
+        local = self.shape(x, replica)
+        return (
+            place._replace(shape=local, strides=_split_strides(place, shape, x.shape, local))
+            if may_be_strided
+            else None
+        )
 
     def view(self, node: Node, replica: int) -> Buffer:
         x, y = node.inputs[0], node.output

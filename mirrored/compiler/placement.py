@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import ALL_REDUCE, FUSED
 from mirrored.compiler.program import Slot, aligned
-from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, splits_of
+from mirrored.graph.tensor import Node, Shape, Tensor
 from mirrored.graph.updating import UPDATE_SLICE
 
 
@@ -18,6 +18,7 @@ class Part(NamedTuple):
     whole: Tensor
     axis: int
     span: range
+    shape: Shape  # of that place, which the tensor may have in another form
     may_be_strided: bool
 
 
@@ -75,22 +76,34 @@ def bucket_offsets(bucket: Node) -> list[int]:
 def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Part]:
     """The results that can be written into the concatenation that they feed. Those in `placed` have a home."""
     made = {y for node in graph.nodes if not node.op.is_collective for y in node.outputs}
-    dense: set[Tensor] = set()
-    for node in graph.nodes:
-        takes_strides = node.op is CONCATENATE or _is_pointwise(node)
-        dense.update(graph.base(x) for x in node.inputs if x in graph.views or not takes_strides)
-        dense.update(node.outputs if not takes_strides and not node.op.writes_strided else ())
+    dense = _read_or_written_densely(graph)
     parts = {}
     for node in graph.nodes:
         if node.op is not CONCATENATE or node.output in placed:
             continue
         axis = node.attrs["axis"]
-        for x, stop in zip(node.inputs, accumulate(x.shape[axis] for x in node.inputs), strict=True):
-            span = range(stop - x.shape[axis], stop)
-            x = _unreshaped(graph, x)
+        for operand, stop in zip(node.inputs, accumulate(x.shape[axis] for x in node.inputs), strict=True):
+            span, x = range(stop - operand.shape[axis], stop), _unreshaped(graph, operand)
             if span and x in made and x not in placed:
-                parts[x] = Part(node.output, axis, span, x not in dense)
+                may_be_strided = x not in dense and splits_of(operand.shape, x.shape) is not None
+                parts[x] = Part(node.output, axis, span, operand.shape, may_be_strided)
+                if may_be_strided:  # a reshape that merges axes cannot be worked out from strides
+                    parts[operand] = parts[x]
     return parts
+
+
+def _read_or_written_densely(graph: Graph) -> set[Tensor]:
+    """Generated kernels take any strides. So does one concatenation, even through a reshape."""
+    dense, joined = set[Tensor](), set[Tensor]()
+    for node in graph.nodes:
+        for x in node.inputs:
+            base = graph.base(x)
+            if node.op is CONCATENATE and base not in joined and _unreshaped(graph, x) is base:
+                joined.add(base)
+            elif node.op is not FUSED or x is not base:
+                dense.add(base)
+        dense.update(() if node.op in (CONCATENATE, FUSED) or node.op.writes_strided else node.outputs)
+    return dense
 
 
 def padded_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Node]:

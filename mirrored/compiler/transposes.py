@@ -24,7 +24,12 @@ def sink_transposes(graph: Graph) -> Graph:
     sinker = _Sinker(graph)
     for node in graph.nodes:
         sinker.visit(node)
-    return simplify(graph.with_nodes(sinker.nodes))
+    # With no convolution at the other end, as between an MLP-Mixer's layers, nothing cancels.
+    return min(simplify(graph.with_nodes(sinker.nodes)), graph, key=_transposed_bytes)
+
+
+def _transposed_bytes(graph: Graph) -> int:
+    return sum(node.output.nbytes for node in graph.nodes if node.op is TRANSPOSE)
 
 
 def _first(rank: int) -> tuple[int, ...]:

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from mirrored import ops, tree
-from mirrored.compiler import staged_sums
+from mirrored.compiler import fuse, pipeline, staged_sums
 from mirrored.graph.elementwise import uniform
 from mirrored.graph.normalization import normalize
 from mirrored.graph.reductions import all_finite, max_abs
+from mirrored.graph.shapes import TRANSPOSE
 from mirrored.graph.tensor import constant
 from mirrored.tape import GradientTape
 from tests.helpers import compiled, program_of
@@ -108,6 +109,44 @@ def test_a_kernel_writes_between_the_margins_of_a_padding(backend, rng):
     x = rng.normal(size=(4, 5, 5, 6)).astype("float32")
     assert len(passes(function, x)) == 2
     assert_same_as_op_by_op(function, x, backend=backend)
+
+
+def test_kernels_write_into_a_concatenation_even_through_a_reshape(backend, rng):
+    def function(x):
+        first = ops.concatenate([ops.reshape(f(x), (-1, 12)) for f in (ops.tanh, ops.softmax)], 1)
+        return ops.concatenate([first, first - ops.mean(first, 0)], 1) @ ops.reshape(ops.arange(96.0), (48, 2))
+
+    x = rng.normal(size=(4, 5, 12)).astype("float32")
+    assert all(len(i.attrs["kernel"].expressions) > 1 for i in passes(function, x) if i.op == "fused")  # no mere copy
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
+@pytest.mark.parametrize("normalization", [ops.layer_normalization, ops.rms_normalization])
+def test_a_gpu_sums_the_gradient_of_a_scale_while_it_goes_along_the_rows(backend, rng, monkeypatch, normalization):
+    def function(x, dy):
+        scale = CHANNELS * 2
+        with GradientTape() as tape:
+            tape.watch([x, scale])
+            y = normalization(x, scale)
+        dx, d_scale = tape.gradient(y, [x, scale], dy)
+        return ops.reshape(dx, (len(x), -1)) @ ops.ones((60, 1)) + dx[:, 0, :1], d_scale
+
+    monkeypatch.setattr(fuse, "_LEAST_SUMMED_ELEMENTS", 1)
+    monkeypatch.setattr(pipeline, "fuse", lambda graph, _: fuse.fuse(graph, sums_columns=True))
+    x, dy = rng.normal(size=(2, 4, 5, 12)).astype("float32")
+    assert [len(i.attrs["kernel"].column_sums) for i in passes(function, x, dy) if i.op == "fused"][-1] == 1
+    assert_same_as_op_by_op(function, x, dy, backend=backend)
+
+
+def test_transposes_stay_where_moving_them_cancels_none(rng, monkeypatch):
+    def function(x):
+        y = ops.transpose(x, (0, 2, 1))
+        return ops.tanh(ops.cast(y, "float32")) @ ops.ones((6, 2)), ops.exp(y) @ ops.ones((6, 2), "float16")
+
+    graphs = []
+    monkeypatch.setattr(pipeline, "observers", [lambda graph, stage: graphs.append(graph)])
+    program_of(function, rng.normal(size=(4, 6, 8)).astype("float16"))
+    assert max(sum(node.op is TRANSPOSE for node in graph.nodes) for graph in graphs) == 1
 
 
 @pytest.mark.parametrize("spoiler", [1.0, np.inf, np.nan])

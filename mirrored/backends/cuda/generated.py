@@ -34,9 +34,6 @@ _SMALL_BLOCK = 128  # for kernels whose blocks have little to share
 _MOST_VECTORS = 4  # of a short row, in one lane
 _ROW_BYTES = 128  # of that lane's registers
 _LEAST_ROW_BYTES = 16
-_SUMMING_VECTORS = 1
-_SUMMING_THREADS = 512
-_SUMMING_BLOCKS = BUSY_BLOCKS
 _JOINING_BLOCK = (4, 64)
 
 
@@ -122,10 +119,10 @@ def _short_rows(geometry: Geometry, signature: Signature, args: bytes) -> list[K
     fitting = max(1, min(_MOST_VECTORS, _ROW_BYTES // vector_bytes))
     if not sums and (not geometry.along_rows or geometry.tail or length > fitting * MOST_THREADS):
         return []
-    lanes = blocks_for(length, _SUMMING_VECTORS if sums else blocks_for(_LEAST_ROW_BYTES, vector_bytes))
+    lanes = blocks_for(length, 1 if sums else blocks_for(_LEAST_ROW_BYTES, vector_bytes))
     lanes = min(MOST_THREADS, power_of_two(lanes) if lanes <= 32 else blocks_for(lanes, 32) * 32)
-    block = lanes, max(1, (_SUMMING_THREADS if sums else _SMALL_BLOCK) // lanes)
-    blocks = min(blocks_for(rows, block[1]), _SUMMING_BLOCKS) if sums else blocks_for(rows, block[1])
+    block = lanes, max(1, (MOST_THREADS if sums else _SMALL_BLOCK) // lanes)
+    blocks = min(blocks_for(rows, block[1]), BUSY_BLOCKS) if sums else blocks_for(rows, block[1])
     source = short_rows.short_rows_source(signature, blocks_for(length, lanes))
     name, scratch_bytes = codegen.kernel_name(signature, has_lanes=True), 4 * sums * blocks * length * geometry.vector
     launch = KernelLaunch(source, name, (blocks, 1), block, pack(0, blocks) + args, scratch_bytes)
