@@ -60,7 +60,7 @@ def test_a_link_that_loses_only_large_gradients_is_found(machine):
     ("op", "build"), [("conv_filter_grad", training.convolutional), ("attention_grad", training.attentive)]
 )
 def test_a_library_kernel_that_computes_nothing_is_found(machine, op, build):
-    record = machine(1, computes=True)
+    record = machine(1, capability=(10, 0), computes=True)  # where cuDNN has attention's gradient
     launch_kernel = record.cudnn._launch
     record.cudnn._launch = lambda instruction, *rest: instruction.op == op or launch_kernel(instruction, *rest)
     with pytest.raises((RuntimeError, ValueError), match=r"differ by|NaN"):

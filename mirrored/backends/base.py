@@ -24,10 +24,6 @@ CHUNKS_IN_FLIGHT = 3
 _LONGEST_ROW = 1 << 31  # in bytes, that `gather` takes
 
 
-class NoKernelError(RuntimeError):
-    """Only loading a program has shown that a fused primitive has no kernel. From now on `has_kernel` says so."""
-
-
 class Transfer(NamedTuple):
     """One array's part in a `gather`."""
 

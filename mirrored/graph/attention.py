@@ -57,12 +57,6 @@ def attention_and_weights(
     return _swap(by_groups(weighting.dropped(weights), _swap(v))), weights
 
 
-def is_plain(node: Node) -> bool:
-    """Whether this attention, or its gradient, is in half precision with no option but the causal mask."""
-    q, k = node.inputs[:2]
-    return q.dtype in dtypes.HALF_PRECISION and q.shape[2] == k.shape[2] and node.attrs.keys() == {"scale", "causal"}
-
-
 def _checked(weighting: Weighting, q: Tensor, k: Tensor) -> Weighting:
     return weighting.fitted((len(q), q.shape[2], q.shape[1], k.shape[1]))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mirrored import config, tree
 from mirrored.backends import backend_for
-from mirrored.backends.base import NoKernelError, Workspace
+from mirrored.backends.base import Workspace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import finish
 from mirrored.compiler.program import Program
@@ -107,8 +107,6 @@ class Function:
         for program in planner.programs():
             try:
                 return self._load_with_evicting(traced.loadable(program), may_evict=planner.room.holds(program))
-            except NoKernelError:  # this time the primitive is decomposed
-                return self._compile(specs)
             except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
                 known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
             reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})

@@ -2,14 +2,16 @@
 
 import re
 from importlib import resources
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from mirrored import config, device, tree
-from mirrored.backends.cuda import handwritten, operators, spot_check_launches
+from mirrored.backends.cuda import handwritten, operators, spot_check_launches, targeted
 from mirrored.backends.cuda.launches import KernelLaunch, Target
 from mirrored.backends.cuda.planning import plan_calls
+from mirrored.backends.numpy.backend import NumpyBackend
 from mirrored.graph.indexing import scatter_add
 from mirrored.runtime.function import Function
 from tests.backends import recurrence_cases
@@ -80,7 +82,11 @@ def test_a_memset_still_zeroes_as_a_kernel(sliced, rng, monkeypatch):
 
 
 def launches_of(name, capability=(9, 0)):
-    program = program_of(CASES[name][0], *operands(name))
+    def has_kernel(_, node):
+        return node.op.evaluate is not None or targeted.has_kernel(node, capability)
+
+    with mock.patch.object(NumpyBackend, "has_kernel", has_kernel):
+        program = program_of(CASES[name][0], *operands(name))
     calls = plan_calls(program, lambda buffer: 0, lambda _: None, [Target(capability)])
     return [call for _, call in calls if isinstance(call, KernelLaunch)]
 
@@ -111,6 +117,8 @@ def test_the_cases_reach_every_handwritten_kernel():
     ("capability", "names"),
     [
         ((7, 5), ("unary-float16", "unary-int32", "binary-bfloat16", "binary-int64", "casts-float64", "uniform")),
+        ((7, 5), ("attention-causal-float16",)),
+        ((9, 0), ("attention-options-40-float16",)),
         ((9, 0), ("views", "many-tasks", "reduce-(20000, 64)-0-float32", "normalize-(8, 20, 256)-float16")),
         (
             (7, 5),

@@ -66,12 +66,12 @@ def test_an_error_that_is_fatal_to_the_context_is_not_skipped(machine):
     [
         ("dense-64-float32", "matmul", r"cuBLAS 13\.6\.1 cannot run a matrix product on gpu:0"),
         ("conv-plain-float16", "conv", r"cuDNN 9\.19\.0 cannot run a convolution"),
-        ("attention-causal-float16", "attention", "fused attention .* separate products"),
-        ("attention-cross-bfloat16", "attention_grad", "fused attention .* separate products"),
+        ("attention-causal-float16", "attention", "attention .* somewhat slower"),
+        ("attention-cross-bfloat16", "attention_grad", "attention .* somewhat slower"),
     ],
 )
 def test_what_a_library_cannot_run_falls_back_with_one_warning(machine, name, op, words):
-    record = machine(1, computes=True)
+    record = machine(1, capability=(10, 0) if "attention" in op else (9, 0), computes=True)
     record.cublas.offers = record.cudnn.offers = lambda _, each: [FAILING if each.op.startswith(op) else Candidate()]
     with pytest.warns(UserWarning, match=f"{words}.*The reason: EXECUTION_FAILED") as warned:
         assert_matches_numpy(name), assert_matches_numpy(name)
@@ -89,29 +89,30 @@ def test_what_never_goes_to_cudnn_runs_on_two_cards_with_no_warning(machine, nam
     assert set(record.library_calls) <= {"matmul"}
 
 
-def test_attention_that_one_replicas_rows_are_refused_falls_back_on_all(machine):
+def test_attention_that_one_replicas_rows_are_refused_falls_back_there(machine):
     record = machine(2, computes=True)
     record.cudnn.offers = lambda context, _: [] if context.device.index else [Candidate()]
     with MirroredStrategy():
-        x = mirrored.Input((4, 16))
-        model = mirrored.Model(x, layers.MultiHeadAttention(2, 8, dtype="mixed_float16")(x, x))
-    with pytest.warns(UserWarning, match="fused attention on gpu:1.*no deterministic kernel"):
-        assert np.isfinite(model.predict(np.ones((5, 4, 16)), verbose=0)).all()
+        x = mirrored.Input((128, 16))
+        model = mirrored.Model(x, layers.MultiHeadAttention(2, 64, dtype="mixed_float16")(x, x))
+    with pytest.warns(UserWarning, match="attention on gpu:1.*no deterministic kernel"):
+        assert np.isfinite(model.predict(np.ones((5, 128, 16)), verbose=0)).all()
 
 
 @pytest.mark.parametrize(
-    ("capability", "release", "name", "fused"),
+    ("capability", "release", "name", "of_cudnn"),
     [
-        ((9, 0), 91500, "attention-causal-float16", {"attention"}),
+        ((9, 0), 91900, "attention-plain-float16", {"attention"}),
+        ((9, 0), 91900, "attention-causal-float16", set()),
         ((12, 0), 91700, "attention-plain-float16", set()),
+        ((12, 0), 91800, "attention-causal-float16", {"attention", "attention_grad"}),
     ],
 )
-def test_attention_is_not_fused_by_a_release_that_gets_it_wrong(machine, capability, release, name, fused):
+def test_attention_goes_to_cudnn_only_where_it_is_quicker_and_repeats(machine, capability, release, name, of_cudnn):
     record = machine(1, capability=capability)
     record.cudnn.release = release
-    with pytest.warns(UserWarning, match=rf"cuDNN 9\.{release // 100 % 100}\.0 cannot run fused attention"):
-        compiled(CASES[name][0], *operands(name), backend="gpu")
-    assert set(record.library_calls) - {"matmul"} == fused
+    compiled(CASES[name][0], *operands(name), backend="gpu")
+    assert set(record.library_calls) == of_cudnn
 
 
 def test_a_bad_release_gets_one_warning_on_the_cards_that_it_harms(machine):

@@ -29,6 +29,7 @@ def record(request):
         (TURING, "conv-plain-float16", {"conv", "conv_input_grad", "conv_filter_grad"}),
         (TURING, "conv-plain-bfloat16", set()),
         (TURING, "dense-64-bfloat16", set()),
+        (TURING, "attention-options-40-float16", set()),
         (TURING, "attention-cross-bfloat16", set()),
         (BLACKWELL, "attention-plain-float16", {"attention", "attention_grad"}),
     ],
@@ -86,8 +87,8 @@ def test_a_disguised_card_gets_ptx_that_it_can_run(machine, monkeypatch):
 
     Disguise().wear(monkeypatch)
     assert [nvrtc._target(each) for each in ((3, 0), TURING, (9, 0), BLACKWELL)] == [
-        "sm_90",
+        "sm_90a",
         "compute_75",
-        "sm_90",
-        "sm_90",
+        "sm_90a",
+        "sm_90a",
     ]

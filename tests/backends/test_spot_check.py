@@ -97,6 +97,14 @@ def is_found_wrong(emulator, instruction, contents):
     return flag.any()
 
 
+@pytest.fixture
+def with_cudnns_attention(monkeypatch):
+    from mirrored.backends.cuda import libraries
+
+    monkeypatch.setattr(libraries, "_cudnn_wins", lambda *_: True)
+
+
+@pytest.mark.usefixtures("with_cudnns_attention")
 @pytest.mark.skipif(not COMPILER, reason="it needs g++")
 @pytest.mark.parametrize(
     "name",
@@ -120,6 +128,7 @@ def test_the_kernels_pass_numpys_results_and_no_others(machine, emulator, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("with_cudnns_attention")
 @pytest.mark.parametrize("name", LIBRARY_CASES)
 def test_on_a_card_real_kernels_pass_and_one_that_does_nothing_fails(name, monkeypatch):
     from mirrored.backends.cuda import libraries, spot_check

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import subprocess
+from importlib import resources
 from itertools import groupby
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _GAP = 1 << 16  # between buffers
 _UNSET = 0xFF  # as a float of any size, NaN
 _PTX = re.compile(r'asm(?: volatile)?\("(?:\{ \.reg [^;]*; )?([\w.:]*)[^"]*"(?:\s*"[^"]*")*(.*?)\);', re.DOTALL)
 _PTX_OPERAND = re.compile(r'"[=+]?\w"(\((?:[^()]|\([^()]*\))*\))')
+_WGMMA = (resources.files("mirrored.backends.cuda") / "kernels" / "wgmma.cuh").read_text()
 _DYNAMIC_SHARED = "extern __shared__ __align__(128) char dynamic_bytes[];"
 KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(?:IN_CLUSTERS )?(\w+)", re.MULTILINE)
 
@@ -100,6 +102,7 @@ class Emulator:
 
     def _compiled(self, source):
         source = source.replace(_DYNAMIC_SHARED, "char* const dynamic_bytes = emulator::shared_memory();")
+        source = source.replace(_WGMMA, Path(__file__).with_name("wgmma.h").read_text())
         launchers = ", ".join(f"emulator::launch<{name}>" for name in KERNEL.findall(source))
         text = "\n".join(
             [

@@ -139,6 +139,17 @@ template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(T
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::wait(emulator::AT_BARRIER); }
+
+inline bool __syncthreads_or(bool vote) {
+  static bool votes[emulator::MOST_THREADS];
+  votes[emulator::current] = vote;
+  __syncthreads();
+  const int first = emulator::current - (threadIdx.y * blockDim.x + threadIdx.x);
+  const bool any = memchr(votes + first, true, blockDim.x * blockDim.y);
+  __syncthreads();
+  return any;
+}
+
 inline void __threadfence() {}
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int gap) {

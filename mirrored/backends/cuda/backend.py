@@ -63,10 +63,8 @@ class CudaBackend(Backend):
         self._lock = threading.RLock()  # for the staging ring
 
     def has_kernel(self, node: Node) -> bool:
-        return node.op.name in handwritten.LAUNCHERS or all(
-            targeted.has_kernel(node, device.capability) or libraries.has_kernel(device, node)
-            for device in self.devices
-        )
+        runs_anywhere = node.op.name in handwritten.LAUNCHERS or libraries.has_kernel(node)
+        return runs_anywhere or all(targeted.has_kernel(node, device.capability) for device in self.devices)
 
     def room_for_data(self) -> int:
         copies = Counter(device.whole for device in set(self.devices))  # each slice of a card keeps its own

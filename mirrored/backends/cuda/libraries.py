@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mirrored.backends.base import NoKernelError
 from mirrored.backends.cuda import driver, filter_tiles, spot_check, support, tuning
 from mirrored.backends.cuda.launches import Address
 from mirrored.backends.cuda.planning import LibraryCall
@@ -16,7 +15,6 @@ from mirrored.compiler.program import Instruction
 from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.devices.state import per_process
-from mirrored.graph.attention import is_plain
 from mirrored.graph.tensor import Node
 from mirrored.version import __version__
 
@@ -42,37 +40,39 @@ _LIBRARIES = {"matmul": cublas, **dict.fromkeys(("conv", "conv_input_grad", "con
 class _Findings:
     # By context, settings and problem, least recently used first. None where the library has no kernel.
     kernels: OrderedDict[Hashable, tuning.LibraryKernel | None] = field(default_factory=OrderedDict)
-    refused_attention: set[Hashable] = field(default_factory=set)
     warned_of: set[Hashable] = field(default_factory=set)
 
 
 findings = per_process(_Findings)
 
 
-def has_kernel(device: Device, node: Node) -> bool:
-    """Whether a library can run this node on this card, as far as is known before it is asked."""
-    if node.op.name in _ATTENTION:
-        return device.capability >= (8, 0) and _fits_fused_attention(node) and _may_fuse_attention(device, node)
-    return node.op.name in _LIBRARIES
+def has_kernel(node: Node) -> bool:
+    """Whether a library runs this node, or else a plain kernel of ours. For attention, our own kernels decide."""
+    return node.op.name in _LIBRARIES and node.op.name not in _ATTENTION
 
 
-def _fits_fused_attention(node: Node) -> bool:
-    q, k, v = node.inputs[:3]
+def _goes_to_library(instruction: Instruction, device: Device) -> bool:
+    if instruction.op in _ATTENTION:
+        return _fits_cudnn(instruction, device) and _cudnn_wins(instruction, device)
+    return instruction.op in _LIBRARIES and not filter_tiles.beats_library(instruction, device.capability)
+
+
+def _fits_cudnn(attention: Instruction, device: Device) -> bool:
+    q, k, v = attention.inputs[:3]
+    is_plain = attention.attrs.keys() == {"scale", "causal"} and q.itemsize == 2 and q.shape[2] == k.shape[2]
     sizes_fit = all(x.shape[3] % 8 == 0 and x.shape[3] <= 128 for x in (q, v))
-    lengths_fit = min(q.shape[1], k.shape[1]) > 1 and (q.shape[1] == k.shape[1] or not node.attrs["causal"])
-    return is_plain(node) and sizes_fit and lengths_fit
+    lengths_fit = k.shape[1] > 1 and (q.shape[1] == k.shape[1] or not attention.attrs["causal"])
+    return is_plain and sizes_fit and lengths_fit and device.capability >= (8, 0)
 
 
-def _may_fuse_attention(device: Device, node: Node) -> bool:
-    op, keys = node.op.name, node.inputs[1].shape[1]
-    if reason := support.attention_obstacle(device, cudnn().version(), op == "attention_grad", keys):
-        _warn_of_fallback(device, op, reason)
-    return not reason and _attention_problem(device, op, node) not in findings().refused_attention
-
-
-def _attention_problem(device: Device, op: str, use: Node | Instruction) -> Hashable:
-    """The same for a node and for each replica's instruction, which has only some of its rows."""
-    return device.model, op, use.attrs["causal"], *((x.shape[1:], x.dtype) for x in use.inputs[:3])
+def _cudnn_wins(attention: Instruction, device: Device) -> bool:
+    """Against our own kernels. This goes by the shapes alone, so that a rerun makes the same choice."""
+    if device.capability >= (10, 0):  # ours lack these cards' newest instructions
+        return cudnn().version() >= support.CUDNN_WITH_REPEATABLE_BLACKWELL_ATTENTION
+    # Its deterministic gradient is slower, and so is its forward pass on small heads. Each length also needs a plan.
+    q, k = attention.inputs[:2]
+    has_large_heads = q.shape[3] > (64 if attention.attrs["causal"] else 32)
+    return attention.op == "attention" and has_large_heads and q.shape[1] % 128 == k.shape[1] % 128 == 0
 
 
 def library_call(
@@ -82,13 +82,11 @@ def library_call(
 
     `must_match` says that other replicas compute the same, and must get the same bits.
     """
-    if instruction.op not in _LIBRARIES or filter_tiles.beats_library(instruction, stream.context.device.capability):
+    if not _goes_to_library(instruction, stream.context.device):
         return None
-    device, addresses = stream.context.device, list(map(address, (*instruction.inputs, *instruction.outputs)))
+    addresses = list(map(address, (*instruction.inputs, *instruction.outputs)))
     with driver.exclusive, stream.context:
         kernel = _kept_or_chosen(instruction, addresses, stream, settings, must_match)
-    if kernel is None and instruction.op in _ATTENTION:
-        raise _refuse_attention(device, instruction)
     return None if kernel is None else LibraryCall(partial(kernel.run, addresses), kernel.scratch_bytes)
 
 
@@ -132,20 +130,12 @@ def _candidates(library: Any, context: driver.Context, instruction: Instruction,
     return library.candidates(context, instruction, tf32)
 
 
-def _refuse_attention(device: Device, instruction: Instruction) -> RuntimeError:
-    """The first time, compiling the step again will help."""
-    problem, refused = _attention_problem(device, instruction.op, instruction), findings().refused_attention
-    kind = RuntimeError if problem in refused else NoKernelError
-    refused.add(problem)
-    return kind(f"cuDNN has no kernel for this {instruction.op} on {device.model}.")
-
-
 def _warn_of_fallback(device: Device, op: str, reason: str) -> None:
     library, family = _LIBRARIES[op](), op.partition("_")[0]
     what, instead = {
         "matmul": ("a matrix product", "a much slower kernel of mirrored's"),
         "conv": ("a convolution", "a much slower kernel of mirrored's"),
-        "attention": ("fused attention", "separate products, which take more time and memory"),
+        "attention": ("attention", "a somewhat slower kernel of mirrored's"),
     }[family]
     release = support.release_name(library.NAME, library.version())
     _warn_once(

@@ -38,6 +38,8 @@ def _target(capability: tuple[int, int]) -> str:
             f"This CUDA version cannot compile for compute capability {capability[0]}.{capability[1]}. "
             "The cuda12 extra supports older cards than cuda13 does."
         )
+    if wanted == 90:
+        return "sm_90a"  # with the instructions that only Hopper has
     return f"sm_{wanted}" if wanted in known else f"compute_{max(arch for arch in known if arch < wanted)}"
 
 

@@ -6,6 +6,7 @@ from mirrored.devices.device import Device
 
 _OLDEST = (6, 0)
 _CUDNN_WITHOUT_PASCAL_AND_VOLTA = 91100
+CUDNN_WITH_REPEATABLE_BLACKWELL_ATTENTION = 91800
 
 
 class _BadRelease(NamedTuple):
@@ -55,13 +56,4 @@ def obstacle(device: Device, library: str, version: int, dtype: str) -> str | No
         return f"{_described(device)}, and bfloat16 needs 8.0. Use the 'mixed_float16' or 'float32' policy"
     if library == "cuDNN" and device.capability < (7, 5) and version >= _CUDNN_WITHOUT_PASCAL_AND_VOLTA:
         return f"{_described(device)}, which cuDNN 9.11 dropped. Run: pip install 'nvidia-cudnn-cu12<9.11'"
-    return None
-
-
-def attention_obstacle(device: Device, version: int, is_gradient: bool, keys: int) -> str | None:
-    """Why cuDNN's fused attention over so many keys must not be used."""
-    if device.capability >= (10, 0) and version < 91800:
-        return "on this card its gradient repeats only from cuDNN 9.18 on"
-    if is_gradient and keys % 128 and version <= 91500:
-        return "up to 9.15.0 it can reach outside its memory, unless the number of keys is a multiple of 128"
     return None

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 
-from mirrored.backends.cuda import filter_tiles, recurrence
+from mirrored.backends.cuda import attention, filter_tiles, recurrence
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import Instruction
 from mirrored.graph.tensor import Node
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address, Target], Iterator[KernelLaunch]]] = {
+    **dict.fromkeys(("attention", "attention_grad"), attention.attention),
     "conv_filter_grad": filter_tiles.conv_filter_grad,
     **dict.fromkeys(("recurrence", "recurrence_grad"), recurrence.recurrence),
 }
 # For each of those: whether it can run a node on a card of some compute capability.
 _FITS: dict[str, Callable[[Node, tuple[int, int]], bool]] = {
+    **dict.fromkeys(("attention", "attention_grad"), attention.fits_in_half_precision),
     **dict.fromkeys(("recurrence", "recurrence_grad"), recurrence.has_kernel),
 }
 
