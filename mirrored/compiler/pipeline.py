@@ -87,7 +87,9 @@ def optimize(
     is_split = len(shards) > 1 and batch > 1
     if topology._spans_processes and not (is_split or topology._speeds.alike):
         has_kernel = _never  # the workers pass on each library call's result, so they must all have the same calls
-    graph = _run(optimize_control_flow, prepare_recurrences(graph, has_kernel, len(shards)))
+    # A recurrence that is a scan on only some workers could change the order in which those exchange their gradients.
+    keeps_recurrence = _never if topology._spans_processes and not topology._speeds.alike else has_kernel
+    graph = _run(optimize_control_flow, prepare_recurrences(graph, keeps_recurrence, len(shards)))
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
     for rewrite in (simplify, sink_transposes):
         graph = _run_in_bodies_too(rewrite, graph)

@@ -15,7 +15,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 _RECURRENCES = (RECURRENCE, RECURRENCE_GRAD)
 # In a replica's step. The kernel takes a few rows at a time, so with more than this a library's products are quicker.
-_MOST_MULTIPLY_ADDS = 1 << 29
+_MOST_MULTIPLY_ADDS = 400_000_000
 
 
 def prepare_recurrences(graph: Graph, has_kernel: Callable[[Node], bool], replicas: int) -> Graph:

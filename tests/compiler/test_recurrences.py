@@ -1,6 +1,7 @@
 """Fused recurrences: their gradients, and which of them the compiler pairs."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,11 @@ import pytest
 import mirrored
 from mirrored import GradientTape, layers, ops
 from mirrored.compiler.program import MAIN_STREAM, SIDE_STREAM
+from mirrored.devices import links
+from mirrored.devices.device import Placement
+from mirrored.devices.interconnect import Speeds
 from mirrored.graph.cells import Gru, Lstm, Simple
+from mirrored.graph.tensor import Tensor
 from mirrored.runtime.function import Function
 from tests.backends.recurrence_cases import OPS, Recurrences, plan_as_on
 from tests.helpers import compiled, program_of, replicas
@@ -85,6 +90,18 @@ def test_a_recomputation_is_not_paired_with_the_first_pass(monkeypatch):
 def test_unlike_recurrences_stay_apart(monkeypatch):
     layer = layers.Bidirectional(layers.GRU(2), backward_layer=layers.GRU(3, go_backwards=True))
     assert recurrences_in(layer, monkeypatch) == [(1, False), (1, False)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "alike", "has_kernel"), [(8, True, True), (8, False, False), (2048, True, True), (8192, True, False)]
+)
+def test_unlike_workers_and_huge_batches_take_scans(rows, alike, has_kernel, monkeypatch):
+    plan_as_on((9, 0), monkeypatch)
+    layer, devices = layers.LSTM(256, recurrent_initializer="zeros"), replicas("cpu", 2).devices
+    topology = replace(links.usable(Placement(devices)), _nodes=(0, 1), _speeds=Speeds(alike=alike))
+    function = Function(lambda data: layer(*data), devices[:1])
+    program = function.program_for((Tensor((rows, 3, 2), "float32"),), topology)
+    assert any(i.op in OPS for i in program.instructions) == has_kernel
 
 
 @pytest.mark.parametrize("count", [1, 3])
