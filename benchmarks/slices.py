@@ -31,7 +31,6 @@ from mirrored.speedup.dry_run import DryRun, seconds_a_step
 from mirrored.speedup.projection import own_work, project, with_only
 
 LARGE = ("mlp", "resnet18", "transformer")
-FIT_BATCHES, FIT_EPOCHS = 8, 3
 
 
 class Bench:
@@ -96,12 +95,12 @@ def throughput(bench: Bench, name: str) -> None:
 
 
 def through_fit(bench: Bench, name: str) -> None:
-    """The replicas are charged for a whole `fit`, with its upload. The independent jobs only replay their steps."""
-    jobs, rows = independent(bench, name), 4 * bench.batch_size(name)
-    model, (x, y) = bench._model(name), bench.data(name, FIT_BATCHES * rows)
+    """The replicas are charged for a whole `fit` of one epoch, with its upload. The independent jobs only replay their steps."""
+    jobs, rows, steps = independent(bench, name), 4 * bench.batch_size(name), WORKLOADS[name].steps
+    model, (x, y) = bench._model(name), bench.data(name, steps * rows)
     with mirrored.MirroredStrategy(bench.quarters):
         model.fit(x[:rows], y[:rows], rows, verbose=0)
-        together = seconds_of(lambda: model.fit(x, y, rows, FIT_EPOCHS, verbose=0)) / (FIT_BATCHES * FIT_EPOCHS)
+        together = seconds_of(lambda: model.fit(x, y, rows, verbose=0)) / steps
     say_throughput(name, *jobs, together, 0.95)
 
 
