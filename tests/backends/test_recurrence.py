@@ -67,7 +67,7 @@ def test_more_clusters_than_a_slice_can_hold_take_turns_and_repeat(rng):
 def test_two_recurrences_share_each_launch_and_the_batch_compiles_nothing():
     few, many = (launches_of(SMALL[0]._replace(batch=batch, length=batch)) for batch in (3, 20))
     assert [(launch.name, launch.grid) for launch in many] == [("recurrence", (12, 2)), ("recurrence_grad", (12, 2))]
-    assert len({launch.source for launch in few + many}) == 1
+    assert len({launch.source for launch in few + many}) == 2
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,9 @@ def test_the_kernels_compile(case, capability, tmp_path, monkeypatch):
     from mirrored.backends.cuda import nvrtc
 
     monkeypatch.setenv("MIRRORED_CACHE", str(tmp_path))
-    (binary,) = nvrtc.compile_all([launch.source for launch in launches_of(case, capability)], capability).values()
-    assert b"recurrence_grad" in binary
+    launches = launches_of(case, capability)
+    binaries = nvrtc.compile_all([launch.source for launch in launches], capability)
+    assert {launch.name for launch in launches if launch.name.encode() in binaries[launch.source]} == OPS
 
 
 def test_fake_cards_give_the_cpus_answer_with_no_race(machine, rng):

@@ -1,4 +1,4 @@
-"""Launches of `kernels/recurrence.cu`, and which recurrences fit on a card's chip."""
+"""Launches of `kernels/recurrence.cu` and `recurrence_grad.cu`, and which recurrences fit on a card's chip."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,6 +25,7 @@ _LEAST_UNITS = 32  # to a block, which then has a warp for each of a processor's
 _MOST_UNITS_ALONE = 64  # up to which a block is done sooner than it could hear from others
 _WORKING_REGISTERS = 76  # what a thread needs besides the weights
 _OLDEST = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
+_OPTIONAL = ("bias", "mask", "sums", "cs", "dy", "du")
 # The kernels' operands, and then their results.
 _FIELDS = {
     "recurrence": ("x weights bias h c mask", "ys h c sums cs"),
@@ -73,14 +74,16 @@ def recurrence(instruction: Instruction, address: Address, target: Target) -> It
     (length, batch, _), units, dtype = sequence.shape, weights.shape[0], weights.dtype
     form = _form(cell, units, dtype, target.capability)
     assert form
+    operands = by_role(instruction.inputs, instruction.attrs["roles"])
+    results = by_role(instruction.outputs, result_roles(**instruction.attrs))
     source = source_of(
-        *("elementwise.cuh", "mma.cuh", "cluster.cuh", "resident.cuh", "cells.cuh", "recurrence.cu"),
+        *("elementwise.cuh", "mma.cuh", "cluster.cuh", "resident.cuh", "cells.cuh", "recurrence.cuh"),
+        f"{instruction.op}.cu",
         **{"T": dtype, "TF32": int(target.tf32 and dtype == "float32"), "UNITS": units, "BLOCK": 4 * form.own},
         **{"CELL": type(cell).__name__, "ACTIVATION": cell.activation.title()},
         **{name.upper(): value for name, value in form._asdict().items()},
+        **{f"HAS_{role.upper()}": int(role in operands[0] | results[0]) for role in _OPTIONAL},
     )
-    operands = by_role(instruction.inputs, instruction.attrs["roles"])
-    results = by_role(instruction.outputs, result_roles(**instruction.attrs))
     fields = [
         address(buffers[n][role]) if role in buffers[n] else 0
         for n in (0, -1)
