@@ -98,8 +98,9 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
         _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector, *shape)
     )
     blocks, splits = blocks_for(kept, others), 1
-    if not totals:
-        splits = max(1, min(_WALKING_BLOCKS // blocks, reduced // (8 * lanes)))
+    if not totals:  # a thread walks several rows, but not if that would leave processors idle
+        filling = min(BUSY_BLOCKS // blocks, reduced // lanes)
+        splits = max(1, filling, min(_WALKING_BLOCKS // blocks, reduced // (8 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
         splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), _PARTS_A_LANE * lanes))
     return KernelLaunch(
