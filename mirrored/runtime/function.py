@@ -12,6 +12,7 @@ import numpy as np
 from mirrored import config, tree
 from mirrored.backends import backend_for
 from mirrored.backends.base import Workspace
+from mirrored.compiler.garbage import without_collecting
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.pipeline import finish
 from mirrored.compiler.program import Program
@@ -22,9 +23,10 @@ from mirrored.devices.interconnect import Topology
 from mirrored.devices.memory import OutOfMemoryError, budget_of
 from mirrored.graph import dtypes
 from mirrored.graph.control.unrolling import with_unrolling_fallback
+from mirrored.graph.handover import in_tail
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Tensor, as_tensor
-from mirrored.graph.trace import Trace, tracing
+from mirrored.graph.trace import Trace, active_trace, tracing
 from mirrored.runtime import capacity
 from mirrored.runtime.accumulating import AccumulatingStep
 from mirrored.runtime.all_gather import AllGather
@@ -34,7 +36,9 @@ from mirrored.runtime.planner import Planner, allowed_policies
 from mirrored.runtime.step import Step
 from mirrored.runtime.step_cache import StepCache
 from mirrored.runtime.storage import Mirror, Storage
-from mirrored.runtime.traced import Loadable, Traced, as_graph
+from mirrored.runtime.tails import Tails, graph_of, has_tail
+from mirrored.runtime.traced import Loadable, Traced
+from mirrored.runtime.varying import SizeClasses, reserve_ahead
 
 
 class Function:
@@ -58,7 +62,7 @@ class Function:
         self.workspace.users.add(self)
         self.faults = Faults()
         self.latest_specs: Any = None
-        self._steps = StepCache()
+        self._steps, self._sizes, self._tails = StepCache(), SizeClasses(), Tails()
 
     def __call__(self, data: Any) -> Any:
         """Run once, and wait for the results."""
@@ -81,7 +85,9 @@ class Function:
     def step_for(self, specs: Any) -> Step:
         """The step for a nest of tensors that give the data's shapes and dtypes."""
         key = config.current(), tree.form(specs), tuple((x.shape, x.dtype) for x in tree.flatten(specs))
-        step = self._steps.get(key, self.workspace) or self._steps.add(key, self._compile(specs))
+        if (step := self._steps.get(key, self.workspace)) is None:
+            self._sizes.add(sum(x.size for x in tree.flatten(specs)))
+            step = self._steps.add(key, self._compile(specs))
         self.latest_specs = specs
         return step
 
@@ -101,8 +107,14 @@ class Function:
         traced = self._traced(specs, topology)
         return traced.loadable(self._planner(traced).best())
 
+    @without_collecting()
     def _compile(self, specs: Any) -> Step:
-        traced, reached = self._traced(specs), Counter[Hashable]()
+        may_splice = self._sizes.are_varied and self._tails.suit(self.placement)
+        traced, reached = self._traced(specs, as_head=may_splice), Counter[Hashable]()
+        if has_tail(traced.trace):
+            if step := self._load_spliced(traced):
+                return step
+            traced = self._traced(specs)
         planner = self._planner(traced)
         for program in planner.programs():
             try:
@@ -113,6 +125,13 @@ class Function:
         self.workspace.clear()  # as another batch size would, if it needed the memory
         fits_with = partial(self._fits_with, specs) if planner.room.holds_variables(program) else lambda _: False
         raise capacity.shortage(self.backend, program, traced.batch, reached, fits_with, partial(self._fits_on, specs))
+
+    def _load_spliced(self, head: Traced) -> Step | None:
+        """None at any obstacle, since a step in one piece has the means to deal with those."""
+        if (program := self._tails.program(head)) and self._planner(head).room.holds(program):
+            with suppress(MemoryError):
+                return self._load(head.loadable(program), self.workspace)
+        return None
 
     def _load_with_evicting(self, loadable: Loadable, may_evict: bool) -> Step:
         """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole.
@@ -144,7 +163,10 @@ class Function:
     def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
         grown, (program, state, returned, topology, accumulate_only, mark) = workspace.copy(), loadable
-        rest = state, returned, grown, config.current(), AllGather(self.backend, topology, self.placement.all_reduce)
+        if self._sizes.are_varied:
+            reserve_ahead(grown, program)
+        settings = replace(config.current(), is_thorough=self._sizes.is_thorough)
+        rest = state, returned, grown, settings, AllGather(self.backend, topology, self.placement.all_reduce)
         step = AccumulatingStep(program, accumulate_only, *rest) if accumulate_only else Step(program, *rest)
         step.fingerprint = mark
         workspace.adopt(grown)
@@ -183,11 +205,12 @@ class Function:
     def _batches(self, specs: Any) -> list[Tensor]:
         return [x for number, x in enumerate(tree.flatten(specs)) if x.shape and number not in self.whole_inputs]
 
-    def _traced(self, specs: Any, topology: Topology | None = None) -> Traced:
+    def _traced(self, specs: Any, topology: Topology | None = None, as_head: bool = False) -> Traced:
         topology, batch = topology or links.usable(self.placement), next(map(len, self._batches(specs)), 1)
         keeps_apart = not self.placement.sync_batch_norm and len(topology.names) > 1 and batch > 1
         trace, returned, graph = with_unrolling_fallback(
-            lambda: RecognizingTrace(keeps_apart=keeps_apart), partial(self._trace, specs)
+            self._tails.new_trace if as_head else lambda: RecognizingTrace(keeps_apart=keeps_apart),
+            partial(self._trace, specs),
         )
         return Traced(trace, graph, returned, batch, topology, self.placement, self.backend.has_kernel)
 
@@ -196,7 +219,7 @@ class Function:
         with tracing(trace):
             returned = self._body(tree.pack_like(specs, inputs))
             returned = tree.map_structure(lambda x: as_tensor(x) if isinstance(x, Operators) else x, returned)
-            self.faults.guard(trace)
+            in_tail("faults", [], lambda: self.faults.guard(active_trace()))
             outputs = [leaf for leaf in tree.flatten(returned) if isinstance(leaf, Tensor)]
-            graph = trace.finished(as_graph(trace, inputs, outputs))
+            graph = trace.finished(graph_of(trace, inputs, outputs))
         return trace, returned, replace(graph, whole_inputs=self.whole_inputs)
