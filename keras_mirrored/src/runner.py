@@ -60,11 +60,13 @@ class Runner(Trainer):
         scalers = [each for each in vars(self._model).values() if isinstance(each, LossScaleOptimizer)]  # a GAN has two
         for optimizer in scalers:
             optimizer.check_finite = partial(self._check_for_overflow, optimizer)
+            optimizer._unscale_grads = partial(_unscaled, optimizer)
         try:
             return self._model.train_step(data)
         finally:
             for optimizer in scalers:
-                vars(optimizer).pop("check_finite", None)
+                for name in ("check_finite", "_unscale_grads"):
+                    vars(optimizer).pop(name, None)
 
     def test_step(self, data: Any) -> Any:
         return self._model.test_step(data)
@@ -82,3 +84,9 @@ class Runner(Trainer):
         for storage in moved:
             trace.undo_unless(finite, storage, trace.versions[storage][0])
         return finite
+
+
+def _unscaled(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
+    """Keras divides each element by the scale, which slows the update of a large table."""
+    reciprocal, is_kept = 1 / optimizer.dynamic_scale.value, optimizer._overwrite_variable_with_gradient
+    return [g if g is None or is_kept(v) else reciprocal * g for g, v in zip(gradients, variables, strict=False)]
