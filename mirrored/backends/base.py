@@ -107,6 +107,10 @@ class Backend(ABC):
     def load(self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings) -> Callable[[], None]:
         """A function that runs the program once on these blocks, and times it if there is a `spans.recorder`."""
 
+    def solver(self, instruction: Instruction, blocks: Blocks) -> Callable[[], bool] | None:
+        """A function that makes this call of the host's on the device, if there is one. It says whether it could."""
+        return None
+
     def run_now(self, instruction: Instruction, blocks: Mapping[Slot, Block]) -> None:
         """Run one kernel that needs no scratch memory, on blocks of its replica. That is quicker than loading it."""
         if instruction.has_effect:

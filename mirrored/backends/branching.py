@@ -30,7 +30,9 @@ class BranchingProgram:
         for number, block in enumerate(program.basic_blocks):
             part = program.part(block)
             if part.instructions and part.instructions[0].primitive.runs_on_host:
-                self._runs[number] = partial(_run_on_host, part.instructions[0], self._backend, self._blocks)
+                call = part.instructions[0]
+                solver = self._backend.solver(call, self._blocks)
+                self._runs[number] = partial(_run_on_host, call, solver, self._backend, self._blocks)
             elif part.instructions:
                 self._runs[number] = load(part, {**blocks, **self._blocks})
 
@@ -71,7 +73,9 @@ class BranchingProgram:
             now += max((span.end for span in timed), default=0.0)
 
 
-def _run_on_host(instruction: Instruction, backend: Backend, blocks: Blocks) -> None:
+def _run_on_host(instruction: Instruction, solver: Callable[[], bool] | None, backend: Backend, blocks: Blocks) -> None:
+    if solver and solver():
+        return
     operands = [_read(buffer, backend, blocks) for buffer in instruction.inputs]
     slots = {buffer.slot: buffer.dtype for buffer in instruction.outputs}
     results = dict(

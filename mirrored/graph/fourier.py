@@ -1,16 +1,16 @@
 """The discrete Fourier transform, on complex numbers that are kept as a real and an imaginary tensor."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from mirrored.graph.elementwise import cast, full
+from mirrored.graph.custom import split
+from mirrored.graph.elementwise import cast
 from mirrored.graph.matmul import matmul
-from mirrored.graph.primitive import Kind, Labels, Primitive
-from mirrored.graph.shapes import reshape, transpose
-from mirrored.graph.tensor import Array, Node, Tensor, constant
-from mirrored.graph.trace import emit_many
+from mirrored.graph.primitive import Kind, Primitive, like_first
+from mirrored.graph.shapes import concatenate, reshape, transpose
+from mirrored.graph.tensor import Array, Tensor, constant
+from mirrored.graph.trace import emit
 
 Complex = tuple[Tensor, Tensor]
 
@@ -19,25 +19,30 @@ _LARGEST_MATRIX = 256  # a longer transform is split into two shorter ones, if i
 
 def dft(real: Tensor, imag: Tensor, sign: int) -> Complex:
     """y[k] = sum(x[j] * exp(sign * 2πi * jk / n)) along the last axis, with no scaling either way."""
-    a, b = emit_many(DFT, [real, imag], sign=sign)
-    return a, b
+    if real.shape[-1] == 1:
+        return real, imag
+    return _parts(emit(DFT, [_paired(real, imag)], sign=sign))
 
 
-def _evaluate(real: Array, imag: Array, sign: int) -> tuple[Array, Array]:
-    x = real + 1j * imag.astype(np.float64)
-    y = np.fft.fft(x) if sign < 0 else np.fft.ifft(x, norm="forward")
-    return y.real, y.imag
+def _paired(real: Tensor, imag: Tensor) -> Tensor:
+    """The primitive takes the two parts of each number side by side, as libraries do."""
+    return concatenate([reshape(part, (*part.shape, 1)) for part in (real, imag)], -1)
 
 
-def _vjp(node: Node, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> Complex:
-    real, imag = (full(node.output.shape, 0, node.output.dtype) if g is None else g for g in given)
-    return dft(real, imag, -node.attrs["sign"])
+def _parts(x: Tensor) -> Complex:
+    real, imag = (reshape(part, x.shape[:-1]) for part in split(x, [1, 1], -1))
+    return real, imag
 
 
-def _by_products(real: Tensor, imag: Tensor, sign: int) -> Complex:
-    """In float64, since a GPU may round the operands of a float32 product to 10 bits."""
-    a, b = _transform(cast(real, "float64"), cast(imag, "float64"), sign)
-    return cast(a, real.dtype), cast(b, real.dtype)
+def _evaluate(x: Array, sign: int) -> Array:
+    numbers = x[..., 0] + 1j * x[..., 1].astype(np.float64)
+    y = np.fft.fft(numbers) if sign < 0 else np.fft.ifft(numbers, norm="forward")
+    return np.stack([y.real, y.imag], -1)
+
+
+def _by_products(x: Tensor, sign: int) -> list[Tensor]:
+    """For ONNX, or a GPU with no cuFFT. In float64, since a GPU may round a float32 product's operands to 10 bits."""
+    return [cast(_paired(*_transform(*_parts(cast(x, "float64")), sign)), x.dtype)]
 
 
 def _transform(a: Tensor, b: Tensor, sign: int) -> Complex:
@@ -60,16 +65,12 @@ def _roots(rows: int, columns: int, length: int, sign: int) -> Complex:
     return constant(np.cos(angles), "float64"), constant(np.sin(angles), "float64")
 
 
-def _axes(*tensors: Tensor, sign: int) -> list[Labels]:
-    return [[*range(x.ndim - 1), None] for x in tensors]
-
-
-DFT = Primitive(
+DFT: Primitive = Primitive(
     "dft",
-    Kind.KERNEL,
-    infer=lambda real, imag, sign: [(real.shape, real.dtype)] * 2,
+    Kind.LIBRARY,
+    infer=like_first,
     evaluate=_evaluate,
-    vjp=_vjp,
-    axes=_axes,
+    gradient=lambda g, y, x, sign: [emit(DFT, [g], sign=-sign)],
+    axes=lambda x, y, sign: [[*range(x.ndim - 2), None, None]] * 2,
     decomposition=_by_products,
 )

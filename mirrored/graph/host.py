@@ -11,7 +11,7 @@ from mirrored.graph.trace import emit_many
 
 
 def on_host(op: Primitive, *operands: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
-    """A primitive's results by its NumPy rule, for a device that has no kernel for it."""
+    """A primitive's results by its NumPy rule, or by a library that the host must call between two graphs."""
     return emit_many(HOST_CALL, operands, call=op, options=tuple(attrs.items()))
 
 

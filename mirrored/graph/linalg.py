@@ -1,7 +1,7 @@
 """Primitives of linear algebra, on stacks of matrices in float32 or float64.
 
-NumPy computes them on the CPU. A GPU has no kernel for any: small systems fall back on `elimination`, and the rest go
-to the host.
+NumPy computes them on the CPU. A GPU's graph can hold none: small systems fall back on `elimination`, and for the rest
+the host calls cuSOLVER or NumPy.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,6 @@
 """Fourier transforms along the last axis. A complex tensor is a pair: its real and its imaginary part.
 
-On the CPU they are NumPy's. On a GPU they are matrix products in float64.
+On the CPU they are NumPy's, and in a step on a GPU cuFFT's.
 """
 
 from typing import Any

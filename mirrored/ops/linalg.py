@@ -1,7 +1,9 @@
 """Linear algebra, on matrices or stacks of them. Each op is also in `mirrored.ops`.
 
-In a step on a GPU, `solve`, `inv`, `det`, `cholesky` and their relatives stay on the card for matrices of up to 64
-rows. For larger ones, and for the other factorizations, the step waits for NumPy. Halves and integers give float32.
+On a GPU, `solve`, `inv`, `det`, `cholesky` and their relatives are part of the step's graph for matrices of up to 64
+rows. For larger ones, and for the other factorizations, the step stops while the first card runs cuSOLVER, whose
+vectors may have other signs than NumPy's. Small `qr`, `lu_factor` and some `svd` go to NumPy, which is quicker at them.
+Halves and integers give float32.
 """
 
 import math

@@ -33,6 +33,7 @@ def install(count=2, patch=setattr, **traits):
         nvml.bindings: Nvml(machine),
         libraries.cublas: machine.cublas,
         libraries.cudnn: machine.cudnn,
+        libraries.cufft: None,
         device_api.cupy_module: None,
     }
     patch(state, "current", state.ProcessState(fakes))

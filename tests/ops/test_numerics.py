@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import mirrored
 from mirrored import ops, random, tree
 from mirrored.backends.numpy.backend import NumpyBackend
 from mirrored.graph import fourier
+from tests.cluster import jobs
 from tests.graph.test_gradients import assert_gradient
 from tests.helpers import compiled, program_of
 
@@ -163,8 +165,34 @@ def test_transforms_and_algebra_by_either_way(backend, has_libraries, x, request
 @pytest.mark.parametrize("length", [257, 600, 1024])
 def test_long_transforms_as_products(length, rng):
     a, b = rng.normal(size=(2, 3, length))
-    found = fourier.DFT.decomposition(ops.cast(a, "float64"), ops.cast(b, "float64"), sign=-1)
-    assert_close(found, parts(np.fft.fft(a + 1j * b)), 1e-9)
+    found = fourier.DFT.decomposition(ops.cast(np.stack([a, b], -1), "float64"), sign=-1)
+    assert_close(found, np.stack(parts(np.fft.fft(a + 1j * b)), -1), 1e-9)
+
+
+@pytest.mark.parametrize(("length", "dtype", "tolerance"), [(65_537, "float32", 1e-5), (6_000, "float64", 1e-12)])
+def test_a_long_transform_of_any_length(backend, length, dtype, tolerance, rng):
+    """As products, the prime length would take a matrix of 34 GB."""
+    a, b = (rng.normal(size=(2, 3, length)) / length**0.5).astype(dtype)
+    found = compiled(lambda a, b: ops.fft((a, b)), a, b, backend=backend, count=2)
+    assert_close(found, parts(np.fft.fft(a + 1j * b.astype("float64"))), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(70, 70), (3, 70, 66), (3, 66, 70)])
+def test_cusolver_factorizes_on_the_card(shape, rng, monkeypatch):
+    pytest.importorskip("cupy")
+    monkeypatch.setattr("mirrored.backends.branching._read", None)  # through which NumPy would get the matrices
+
+    def function(x):
+        square = definite(x)
+        (u, s, vh), (q, r), (w, v) = ops.svd(x, False), ops.qr(x, "complete"), ops.eigh(square)
+        rebuilt = u * s[..., None, :] @ vh, q @ r, v * w[..., None, :] @ ops.swapaxes(v, -1, -2)
+        return rebuilt, s, w, ops.solve(square, x), ops.slogdet(square), ops.cholesky(square), ops.lu_factor(x)
+
+    x = rng.normal(size=shape)
+    with mirrored.device("cpu"):
+        expected = function(ops.cast(x, "float64"))
+    assert_close(compiled(function, x, backend="gpu", count=2), expected, 1e-8)
 
 
 @pytest.mark.parametrize(("function", "size"), [(ops.pinv, 3), (ops.inv, 65)])
@@ -172,6 +200,19 @@ def test_what_a_gpu_has_no_kernel_for_goes_to_the_host(function, size, machine, 
     a = (rng.normal(size=(3, size, size)) + size * np.eye(size)).astype("float32")
     machine(2, computes=True)
     assert_close([compiled(lambda a: function(2 * a) * 2, a, backend="gpu", count=2)], [np.linalg.inv(a)])
+
+
+def factorize_in_a_cluster():
+    NumpyBackend.has_kernel = lambda self, node: node.op.name != "svd"  # as on a GPU
+    x = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("float32")
+    with mirrored.MultiWorkerMirroredStrategy():
+        return np.array(mirrored.function(lambda x: ops.sum(ops.pinv(x), 0))(x)), np.linalg.pinv(x).sum(0)
+
+
+def test_workers_all_take_the_first_ones_factorization(tmp_path):
+    (first, expected), (second, _) = jobs.launch(2, factorize_in_a_cluster, folder=tmp_path).results
+    np.testing.assert_array_equal(first, second)
+    assert_close(first, expected)
 
 
 def test_factorizations(x):
@@ -189,6 +230,17 @@ def test_factorizations(x):
     assert int(ops.matrix_rank(np.outer(a[0], a[1]))) == 1
     for order in ("nuc", 1, -1, 2, -2, np.inf):
         assert_close(ops.norm(x, order, (2, 0), True), np.linalg.norm(x, order, (2, 0), True))
+
+
+def test_a_bad_matrix_in_a_step_spoils_only_its_own_result(backend, rng):
+    a = rng.normal(size=(3, 65, 65)).astype("float32")
+    for value in (0, np.nan):
+        a[1] = value
+        inverse, sizes = compiled(lambda a: (ops.inv(a), ops.svd(a, compute_uv=False)), a, backend=backend, count=2)
+        assert np.isfinite(inverse).all((1, 2)).tolist() == [True, False, True]
+        assert np.isfinite(sizes).all(1).tolist() == [True, value == 0, True]
+    with pytest.raises(ValueError, match="positive definite"):
+        compiled(ops.cholesky, -np.eye(65, dtype="float32"), backend=backend)
 
 
 def test_a_bad_matrix_spoils_only_its_own_result(x):

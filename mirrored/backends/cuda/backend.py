@@ -13,7 +13,7 @@ import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
-from mirrored.backends.cuda import device_api, driver, handwritten, libraries, support, targeted
+from mirrored.backends.cuda import cusolver, device_api, driver, handwritten, libraries, support, targeted
 from mirrored.backends.cuda.conditionals import ConditionalProgram, can_hold
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
@@ -22,7 +22,7 @@ from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, Stag
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
 from mirrored.cluster.process_group import ALONE, ProcessGroup
-from mirrored.compiler.program import Program
+from mirrored.compiler.program import Instruction, Program
 from mirrored.config import Settings
 from mirrored.devices.device import Device
 from mirrored.devices.memory import budget_of
@@ -98,6 +98,9 @@ class CudaBackend(Backend):
         if self.group.size == 1 and can_hold(program, self._queues):
             return ConditionalProgram(program, executables, by_host, self._queues).run
         return partial(_connect_and_run, executables, by_host)
+
+    def solver(self, instruction: Instruction, blocks: Blocks) -> Callable[[], bool] | None:
+        return cusolver.Solver(instruction, blocks, self._queues[0]) if cusolver.can_solve(instruction) else None
 
     def _run_now(self, program: Program, blocks: Blocks) -> None:
         launch_plainly(program, blocks, self._queues)

@@ -1,4 +1,4 @@
-"""Which instructions go to cuBLASLt and cuDNN, the kernels kept for them, and what runs where they have none."""
+"""Which instructions go to cuBLASLt, cuDNN and cuFFT, the kernels kept for them, and what runs where they have none."""
 
 import importlib
 import warnings
@@ -32,6 +32,15 @@ def cudnn() -> Any:
     return importlib.import_module("mirrored.backends.cuda.cudnn")
 
 
+@per_process
+def cufft() -> Any:
+    """None if it is not installed."""
+    try:
+        return importlib.import_module("mirrored.backends.cuda.cufft")
+    except (ImportError, RuntimeError):
+        return None
+
+
 _ATTENTION = ("attention", "attention_grad")
 _LIBRARIES = {"matmul": cublas, **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad", *_ATTENTION), cudnn)}
 
@@ -48,6 +57,8 @@ findings = per_process(_Findings)
 
 def has_kernel(node: Node) -> bool:
     """Whether a library runs this node, or else a plain kernel of ours. For attention, our own kernels decide."""
+    if node.op.name == "dft":
+        return cufft() is not None
     return node.op.name in _LIBRARIES and node.op.name not in _ATTENTION
 
 
@@ -82,6 +93,8 @@ def library_call(
 
     `must_match` says that other replicas compute the same, and must get the same bits.
     """
+    if instruction.op == "dft":  # there is nothing to choose
+        return cufft().transform(instruction, address, stream.context)
     if not _goes_to_library(instruction, stream.context.device):
         return None
     addresses = list(map(address, (*instruction.inputs, *instruction.outputs)))

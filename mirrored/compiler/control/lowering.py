@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from mirrored.compiler import fused_kernels, placement
+from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Slot, StreamId
 from mirrored.graph.control.scan import SCAN, in_groups
@@ -20,7 +21,10 @@ Places = tuple[Buffer, ...]  # where a tensor is on each replica
 class Lowering(Protocol):
     """What this module needs of the lowering of the graph that the node is in."""
 
-    def buffers(self, x: Tensor) -> Places: ...
+    collectives: Collectives
+    all_shards: tuple[range, ...]
+
+    def buffers(self, x: Tensor, slot: Slot | None = None) -> Places: ...
     def new_slot(self, kind: str) -> Slot: ...
     def instructions(self, node: Node) -> Iterator[Instruction]: ...
     def nested(
@@ -51,17 +55,20 @@ def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
 
 
 def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
-    """The host reads and writes whole slots. It reads the first replica's operands, and gives all the same results."""
+    """The host reads and writes whole slots, of the first replica. That sends the others its results."""
 
-    def in_own_slot(places: Places) -> Places:
-        slot = outer.new_slot(HOST_CALL_SLOT)
-        return tuple(Buffer.dense(place.replica, slot, place.shape, place.dtype) for place in places)
+    def in_own_slot(x: Tensor) -> Buffer:
+        place = outer.buffers(x)[0]
+        return Buffer.dense(place.replica, outer.new_slot(HOST_CALL_SLOT), place.shape, place.dtype)
 
-    operands, results = [outer.buffers(x)[:1] for x in node.inputs], list(map(outer.buffers, node.outputs))
-    read, written = (sum(map(in_own_slot, group), ()) for group in (operands, results))
-    yield from map(fused_kernels.assign, read, sum(operands, ()))
+    read, written = (tuple(map(in_own_slot, tensors)) for tensors in (node.inputs, node.outputs))
+    yield from (fused_kernels.assign(own, outer.buffers(x)[0]) for own, x in zip(read, node.inputs, strict=True))
     yield Instruction(node.op.name, StreamId(0), read, written, node.attrs)
-    yield from map(fused_kernels.assign, sum(results, ()), written)
+    for own, y in zip(written, node.outputs, strict=True):
+        shared = outer.buffers(y, outer.new_slot("temporary"))
+        yield fused_kernels.assign(shared[0], own)
+        yield from outer.collectives.broadcast(shared, 0) if y.size and len(outer.all_shards) > 1 else ()
+        yield from map(fused_kernels.assign, outer.buffers(y), shared)
 
 
 def _scan(node: Node, operands: list[Places], results: list[Places], outer: Lowering) -> dict[str, object]:
