@@ -5,7 +5,8 @@ batch. They are the step's *tail*. The rest, its *head*, changes no variable. It
 the values that it would assign and the results of its checks.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +32,16 @@ def in_tail(key: Hashable, operands: Sequence[Tensor], action: Action) -> None:
         trace.hand_over(key, operands, action)
     else:
         action(*operands)
+
+
+@contextmanager
+def revising_effects() -> Iterator[None]:
+    """For code whose assignments and checks the caller goes on to change. It would miss those in a tail."""
+    trace = current_trace()
+    stages = trace._stages if isinstance(trace, HeadTrace) else 0
+    yield
+    if isinstance(trace, HeadTrace) and trace._stages > stages:
+        trace._is_separable = False
 
 
 class Stage(NamedTuple):

@@ -15,6 +15,7 @@ from mirrored.graph.control.switch import record_switch
 from mirrored.graph.control.unrolling import may_roll
 from mirrored.graph.control.while_loop import record_while
 from mirrored.graph.elementwise import apply, cast, promote, where
+from mirrored.graph.handover import revising_effects
 from mirrored.graph.shapes import reshape
 from mirrored.graph.tensor import Tensor, constant
 from mirrored.graph.trace import Trace, compiling, current_trace
@@ -96,7 +97,8 @@ def _selected(index: Tensor, values: Sequence[Any]) -> Tensor:
 def _run_in_line(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> Any:
     """Trace `function` so that it always runs, but its assignments and checks count only if it is `taken`."""
     before, checks = {storage: values[-1] for storage, values in trace.versions.items()}, len(trace.checks)
-    result = function()
+    with revising_effects():
+        result = function()
     for storage, values in trace.versions.items():
         old = before.get(storage, values[0])
         if values[-1] is not old:

@@ -144,3 +144,37 @@ def test_growing_lengths_load_once_and_few_are_timed(machine, monkeypatch):
     model.fit(data, epochs=2, verbose=0)
     assert len(loaded) == len(data)
     assert sorted(set(timed)) == [1, 7]  # 26 is over a quarter more than 20
+
+
+def own_loop(weight, update):
+    optimizer = optimizers.SGD(0.5)
+
+    @mirrored.function
+    def step(x):
+        with mirrored.GradientTape() as tape:
+            loss = ops.sum(x * weight)
+        update(x, lambda: optimizer.apply(tape.gradient(loss, [weight]), [weight]))
+        return loss
+
+    return step
+
+
+def test_a_compiled_function_still_refuses_an_update_that_is_not_finite():
+    step = own_loop(weight := mirrored.Variable(np.zeros(2, "float32")), lambda x, apply: apply())
+    for length in (2, 3, 4):
+        step(np.ones((2, length, 2), "float32"))
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        step(np.full((2, 5, 2), 3e38, "float32"))
+    np.testing.assert_array_equal(weight, [-9, -9])
+
+
+def test_an_update_in_an_unrolled_branch_stays_conditional():
+    def update(x, apply):
+        seen = []
+        ops.scan(lambda total, row: (seen.append(row) or total, None), 0.0, x)  # which has the step unrolled
+        ops.cond(ops.sum(seen[0]) > 0, lambda: apply() or 0, lambda: 0)
+
+    step = own_loop(weight := mirrored.Variable(np.zeros(2, "float32")), update)
+    for length, sign in (2, 1), (3, -1), (4, 1):
+        step(np.full((2, length, 2), sign, "float32"))
+    np.testing.assert_array_equal(weight, [-6, -6])

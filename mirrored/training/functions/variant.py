@@ -12,6 +12,7 @@ from mirrored import tree
 from mirrored.backends.base import Workspace
 from mirrored.devices.device import Placement, placement_in_force
 from mirrored.distribute import unscoped
+from mirrored.graph.handover import in_tail
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Tensor, as_tensor
 from mirrored.graph.trace import active_trace
@@ -80,7 +81,7 @@ class Variant:
         with self._assumptions.recording(lambda: self._roots(arguments)), recording_assignments() as assigned:
             results = tree.map_structure(_as_result, call(self._body, arguments.with_tensors(inputs)))
         check_sizes(active_trace(), [x for x, at in zip(inputs, arguments.inputs, strict=True) if not at.is_whole])
-        require_finite(active_trace(), assigned)
+        in_tail("checks", [], lambda: require_finite(active_trace(), assigned))
         return results, [y.mask for y in tree.flatten(results) if isinstance(y, Tensor)]
 
 
