@@ -1,16 +1,16 @@
 """Choosing among a library's deterministic kernels for one problem."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from mirrored import cache
-from mirrored.backends.cuda.driver import DeviceMemory, Stream
+from mirrored.backends.cuda.driver import DeviceMemory, Event, Stream
 
 # How many more candidates to try, if the library's first choice takes at least so many seconds.
-_RIVALS = ((30e-6, 13), (4e-6, 5), (0, 0))
+_RIVALS = ((30e-6, 13), (6e-6, 5), (0, 0))
 _CLEAR_GAIN = 0.97  # so that noise seldom overrules the library's own order
-_TIMED_RUNS = 4
+_TIMED_RUNS = 8
 
 
 class UnsupportedError(Exception):
@@ -132,22 +132,25 @@ def _fastest(trials: _Trials) -> _Trial | None:
 
 
 def _time(kernel: LibraryKernel, addresses: Sequence[int], stream: Stream, repeats: int) -> float:
-    """Seconds a run inside a graph, where the host's own time for a call does not count."""
+    """Seconds for the quickest of so many runs.
+
+    They and their clock are inside one graph, so a busy host adds nothing, and another process on the card can
+    interrupt only some of them.
+    """
     scratch = DeviceMemory(stream.context, kernel.scratch_bytes)
-
-    def run(on: Stream, times: int) -> None:
-        for _ in range(times):
-            kernel.run(addresses, int(on.handle), scratch.address)
-
-    run(stream, 1)
+    kernel.run(addresses, int(stream.handle), scratch.address)
     stream.synchronize()
     if not repeats:
         return 0
-    side = Stream(stream.context)
-    graph = side.capture(lambda: run(side, repeats))
-    times = []
-    for _ in range(3):
-        start = stream.record(timed=True)
-        stream.replay(graph)
-        times.append((start, stream.record(timed=True)))
-    return min(stop.seconds_since(start) for start, stop in times) / repeats
+    side, marks = Stream(stream.context), list[Event]()
+
+    def timed_runs() -> None:
+        marks.append(side.record(timed=True, as_node=True))
+        for _ in range(repeats):
+            kernel.run(addresses, int(side.handle), scratch.address)
+            marks.append(side.record(timed=True, as_node=True))
+
+    graph = side.capture(timed_runs)
+    stream.replay(graph)
+    stream.synchronize()
+    return min(stop.seconds_since(start) for start, stop in pairwise(marks))
