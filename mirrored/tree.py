@@ -1,6 +1,7 @@
 """Nests: lists, tuples and dicts, to any depth, with anything else as a leaf."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mirrored.omitted import explain_omitted
@@ -9,6 +10,7 @@ T = TypeVar("T")
 
 _CONTAINERS = (list, tuple, dict)
 _LARGE = 256  # items in a container
+_MOST_TYPES = 512
 
 
 def flatten(nest: Any) -> list[Any]:
@@ -77,20 +79,21 @@ class Finder:
 
     def find(self, attributes: dict[str, Any], cls: type[T], stamp: Hashable = None) -> list[tuple[str, T]]:
         """The instances of `cls` at any depth, each with the name of its attribute. Dicts keep their own order."""
-        known, self._known, kinds = self._known, {}, (cls, *_CONTAINERS)
+        known, self._known, matters = self._known, {}, _types_that_matter(cls)
         return [
             (name, item)
             for name, value in attributes.items()
-            if isinstance(value, kinds)
+            if matters[type(value)]
             for item in self._search(value, cls, known, stamp)
         ]
 
-    def _search(self, value: Any, cls: type[T], known: dict[int, Any], stamp: Hashable) -> Iterator[T]:
-        if isinstance(value, cls):
-            yield value
-        elif isinstance(value, _CONTAINERS) and (len(value) <= _LARGE or self._holds(value, cls, known, stamp)):
-            for item in _items(value):
-                yield from self._search(item, cls, known, stamp)
+    def _search(self, value: Any, cls: type[T], known: dict[int, Any], stamp: Hashable) -> list[T]:
+        if issubclass(type(value), cls):
+            return [value]
+        if len(value) > _LARGE and not self._holds(value, cls, known, stamp):
+            return []
+        matters = _types_that_matter(cls)
+        return [x for item in _items(value) if matters[type(item)] for x in self._search(item, cls, known, stamp)]
 
     def _holds(self, container: Any, cls: type, known: dict[int, Any], stamp: Hashable) -> bool:
         entry, version = known.get(id(container)), (len(container), stamp)
@@ -98,6 +101,22 @@ class Finder:
             entry = container, version, _leaf_types(container)
         self._known[id(container)] = entry
         return any(issubclass(found, cls) for found in entry[2])
+
+
+class _TypesThatMatter(dict[type, bool]):
+    """Whether a type is that class or a container. Every epoch searches a whole model, and `isinstance` is slower."""
+
+    def __init__(self, cls: type) -> None:
+        self._wanted = cls, *_CONTAINERS
+
+    def __missing__(self, kind: type) -> bool:
+        if len(self) > _MOST_TYPES:  # which it would keep alive
+            self.clear()
+        matters = self[kind] = issubclass(kind, self._wanted)
+        return matters
+
+
+_types_that_matter = functools.cache(_TypesThatMatter)
 
 
 def _items(container: Any) -> Iterable[Any]:

@@ -40,6 +40,9 @@ class Relay(callbacks.Callback):
         self._between_batches("on_epoch_end", epoch, logs)
         self.last_logs = logs
 
+    def _only_reports(self) -> bool:
+        return all(type(callback) is keras_callbacks.History for callback in self.hooks.callbacks)
+
     def _has(self, cls: type) -> bool:
         return any(isinstance(callback, cls) for callback in self.hooks.callbacks)
 

@@ -40,6 +40,10 @@ class Callback:
         if self._is_chief:
             print(text)
 
+    def _only_reports(self) -> bool:
+        """Whether it is known to change nothing that a step depends on."""
+        return False
+
     def _release(self, model: Any) -> None:
         if self._model is model:
             self._model = weakref.ref(model)
@@ -117,6 +121,9 @@ class History(Callback):
         self.history: dict[str, list[Any]] = {}
         self.epoch: list[int] = []
         self._epochs_of: dict[str, list[int]] = {}  # validation may skip some
+
+    def _only_reports(self) -> bool:
+        return type(self) is History
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.epoch = []

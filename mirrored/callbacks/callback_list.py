@@ -69,6 +69,9 @@ class CallbackList(Callback):
         """With those of the lists in it."""
         return [each for c in self.callbacks for each in (c._members() if isinstance(c, CallbackList) else [c])]
 
+    def _only_reports(self) -> bool:
+        return all(callback._only_reports() for callback in self.callbacks)
+
     def _release(self, model: Any) -> None:
         super()._release(model)
         for callback in self.callbacks:

@@ -34,6 +34,9 @@ class ProgressBar(Callback):
         self._due = math.inf  # when to report next
         self._drawn = 0  # the length of the unfinished line on the screen
 
+    def _only_reports(self) -> bool:
+        return type(self) is ProgressBar
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._fitting = True
 

@@ -43,10 +43,15 @@ class Tracker(Observed, Configurable):
 
     def _attributes(self, cls: type[T]) -> list[T]:
         """What its attributes hold, in the order of arrival: a layer appended to a list arrives when made."""
-        attributes = {name: value for name, value in vars(self).copy().items() if name not in _BOOKKEEPING}
+        attributes = vars(self).copy()
+        for name in _BOOKKEEPING:
+            attributes.pop(name, None)
+        if len(found := attributes["_finder"].find(attributes, cls, _newest)) < 2:
+            return [item for _, item in found]
+        assigned_at = self._assigned_at
         arrivals = [
-            (max(self._assigned_at.get(name, 0), item._created_at if isinstance(item, Tracker) else 0), item)
-            for name, item in self._finder.find(attributes, cls, _newest)
+            (max(assigned_at.get(name, 0), item._created_at if isinstance(item, Tracker) else 0), item)
+            for name, item in found
         ]
         return list({id(item): item for _, item in sorted(arrivals, key=lambda pair: pair[0])}.values())
 

@@ -123,8 +123,8 @@ def _worth_watching(reads: Reads) -> list[str]:
 def _attributes(owner: Any, names: list[str], seen: set[int]) -> list[Any]:
     """As they are stored. A property is not run: the trace has recorded what it reads."""
     own, cls = getattr(owner, "__dict__", {}), type(owner)
-    values = (own[name] if name in own else getattr(cls, name, _MISSING) for name in names)
-    return [_summary(value, seen, _MOST_DEPTH) for value in values]
+    values = [own[name] if name in own else getattr(cls, name, _MISSING) for name in names]
+    return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, _MOST_DEPTH) for x in values]
 
 
 class _Same:
@@ -184,7 +184,7 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         return _Same(value), len(value)
     if is_container:
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return [_summary(item, seen, depth - 1) for item in items]
+        return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, depth - 1) for x in items]
     if isinstance(value, types.MethodType) and not depth:
         return _Same(value.__func__), _Same(value.__self__)
     if isinstance(value, types.MethodType):  # each lookup makes a new one

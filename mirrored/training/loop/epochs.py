@@ -11,6 +11,7 @@ from mirrored.callbacks.callback_list import CallbackList
 from mirrored.callbacks.progress import ProgressBar
 from mirrored.cluster.joining import joined
 from mirrored.runtime.step import Step
+from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.feed import Batch, Feed
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.batches import Collect, read_logs, run_batches
@@ -102,6 +103,7 @@ def train(
 ) -> None:
     model, feed, start = poller.programs.model, poller.feed, recovery.start
     after_step = SlowdownCheck(poller).after(recovery.after_step)
+    is_undisturbed = hooks._only_reports() and isinstance(feed, ArrayFeed) and not validation  # between epochs
     lockstep.settle(feed.backend.group, model)
     with closing(
         feed.epochs_within_passes(start.seed, steps_per_epoch or 0, start.epoch)
@@ -118,7 +120,8 @@ def train(
                 if steps_per_epoch
                 else closing(feed.batches(start.seed, epoch, first))
             ) as batches:
-                logs = run_epoch(poller, recovery.rejoin(batches) if first else batches, hooks, first, after_step)
+                rest = recovery.rejoin(batches) if first else batches
+                logs = run_epoch(poller, rest, hooks, first, after_step, is_undisturbed and epoch + 1 < epochs)
             if logs is None and first:  # it was backed up after its last step
                 logs = recovery.logs
             if logs is None and epoch == start.epoch and not recovery.is_resumed:
@@ -149,11 +152,14 @@ def run_epoch(
     hooks: CallbackList,
     first: int = 0,
     after_step: Collect | None = None,
+    looks_ahead: bool = False,
 ) -> dict[str, Any] | None:
     """The logs, or None if there was no batch. An epoch that is taken up halfway keeps its metrics."""
     if not first:
         poller.programs.model.reset_metrics()
     last = run_batches(poller, batches, hooks, first, after_step)
+    if looks_ahead:
+        poller.look_ahead()
     return None if last is None else read_logs(poller, last)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mirrored.training.checks.finite_state import NOT_FINITE
 from mirrored.training.checks.nan_check import losses_in
-from mirrored.training.compiled import ModelPrograms
+from mirrored.training.compiled import ModelPrograms, StepFunction
 from mirrored.training.data.array_feed import ArrayFeed
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.diagnosis import bad_rows
@@ -32,11 +32,16 @@ class ErrorPoller:
         self.ended = False
         self._lenient, self._has_warned = lenient, False
         self._recent: list[Batch] = []  # since the last poll
+        self._next_function: StepFunction | None = None
+
+    def look_ahead(self) -> None:
+        """Search the model for changes now, while the devices are still busy, and not when the next epoch starts."""
+        self._next_function = self.programs.function(self.mode)
 
     def start(self, first: int = 0) -> None:
         """Begin an epoch at its step `first`, or whatever else resets the metrics."""
         self._first = first
-        self.function = self.programs.function(self.mode)
+        self.function, self._next_function = self._next_function or self.programs.function(self.mode), None
         self.function.nan_check.reset()
         self._recent.clear()
         self._seen, self._left, self._polled = 0, 1.0, time.monotonic()
