@@ -131,6 +131,7 @@ def test_attention_becomes_the_primitive(function, is_causal, traced, rng, backe
         lambda q, k, v, present: combined(ops.softmax(ops.cast(ops.cast(products(q, k), "int32"), "float32")), v),
         lambda q, k, v, present: combined(random.dropout(ops.softmax(products(q, k)), 0.5, (1, STEPS), seed=1), v),
         lambda q, k, v, present: combined(w := ops.softmax(products(q, k)), v) * ops.max(w),
+        lambda q, k, v, present: like_a_tutorial(*(ops.swapaxes(x, 0, 2) for x in (q, k, v)), present[:1]),
     ],
 )
 def test_what_only_looks_like_attention_keeps_its_meaning(function, traced, rng):
@@ -184,6 +185,17 @@ def test_the_weights_of_attention_still_have_a_gradient(traced, rng):
         return [y, tape.gradient(y, q), *tape.gradient(y, [weights, q])]
 
     assert_as_written(run, *draw(rng, 3, BATCH, STEPS, HEADS, SIZE))
+
+
+def test_attention_over_a_single_sample(traced, rng):
+    run = with_gradients(lambda q, k, v: combined(ops.softmax(products(q, k)), v))
+    assert_as_written(run, *draw(rng, 3, 1, STEPS, HEADS, SIZE))
+    assert named(traced, "attention_grad")
+
+
+def test_a_second_derivative_through_attention(rng):
+    run = with_gradients(lambda *xs: with_gradients(like_keras)(*xs)[1])
+    assert_as_written(run, *draw(rng, 3, BATCH, STEPS, HEADS, SIZE), PRESENT, tolerance=1e-4)
 
 
 def test_recomputed_attention_is_the_primitive_both_times(traced, rng):

@@ -21,14 +21,14 @@ _HIDING = -1e4  # a score this low has no weight
 def fuse_attention(forward: Forward) -> Replacements:
     found: Replacements = {}
     for softmax in forward.labels("softmax"):
-        logits = softmax.inputs[1]
-        if logits.ndim < 3 or softmax.attrs["axes"] != (logits.ndim - 1,) or min(logits.shape[-2:]) < 2:
+        logits, shape = softmax.inputs[1], softmax.output.shape
+        if logits.ndim < 3 or softmax.attrs["axes"] != (logits.ndim - 1,) or min(shape[-2:]) < 2:
             continue
         scores = _scores_of(forward, logits)
         weights = scores and _weights_of(forward, softmax.output, scores.mask)
-        if scores and weights and _belong_together(scores, weights, logits.shape):
+        if scores and weights and _belong_together(scores, weights, shape) and _has_batch_first(forward, scores, shape):
             with scoped(softmax.output.scope):
-                found |= _fused(forward, scores, weights, logits.shape)
+                found |= _fused(forward, scores, weights, shape)
     return found
 
 
@@ -154,6 +154,13 @@ def _belong_together(scores: _Scores, weights: _Weights, shape: Shape) -> bool:
         and {x.dtype for x in (*weights.product.inputs, weights.product.output)} == {dtype}
         and scores.dtypes | weights.dtypes <= {dtype, dtypes.widened(dtype)}
     )
+
+
+def _has_batch_first(forward: Forward, scores: _Scores, shape: Shape) -> bool:
+    """Replicas split the primitive along its first axis alone, where the pieces may be split along any."""
+    views = _past_views(_Trail(forward, scores.product.inputs[0]))
+    is_one_sample = shape[0] == 1  # whose axis einsum drops
+    return is_one_sample or all(view.attrs["order"][0] == 0 for view in views if view.op is TRANSPOSE)
 
 
 def _keeps_matrices(view: Node, stack: int, keys: int) -> bool:
