@@ -33,6 +33,7 @@ class Weighting:
 
     scale: float
     causal: bool = False
+    window: int | None = None  # a query sees only keys that are fewer than this many steps away
     masks: tuple[Tensor, ...] = ()  # true where a query may look
     bias: Tensor | None = None
     soft_cap: float | None = None  # scores are squeezed into this range, before the bias
@@ -46,7 +47,7 @@ class Weighting:
 
     @property
     def is_plain(self) -> bool:
-        return not self.tensors and self.soft_cap is None
+        return not self.tensors and self.soft_cap is None and self.window is None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -57,6 +58,7 @@ class Weighting:
     def attrs(self) -> dict[str, Any]:
         """The rest, as a primitive's attributes. A plain one has only two."""
         names = ("scale", "causal") + ("soft_cap", "blind_looks_everywhere", "dropout") * (not self.is_plain)
+        names += ("window",) * (self.window is not None)
         return {name: getattr(self, name) for name in names} | ({} if self.bias is None else {"has_bias": True})
 
     @staticmethod
@@ -97,12 +99,13 @@ class Weighting:
         """Their softmax, with zeros where a key is hidden. The logarithm of its denominator saves two passes."""
         # A bias such as -1e9 on a whole row leaves too few digits in that logarithm.
         shares = softmax(scores) if log_total is None or self.bias is not None else apply("exp", scores - log_total)
-        visible = self._visible(scores.shape) if self.masks or self.bias is not None else None
+        visible = self._visible(scores.shape) if self._may_blind or self.bias is not None else None
         return shares if visible is None else where(visible, shares, 0)
 
     def weights(self, probabilities: Tensor, dtype: str) -> Tensor:
         """Before dropout."""
-        if self.blind_looks_everywhere and self.masks and (visible := self._visible(probabilities.shape)) is not None:
+        visible = self._visible(probabilities.shape) if self.blind_looks_everywhere and self._may_blind else None
+        if visible is not None:
             sees = reduce("sum", visible, -1, keepdims=True) > 0
             probabilities = where(sees, probabilities, 1 / probabilities.shape[3])
         return cast(probabilities, dtype)
@@ -119,9 +122,18 @@ class Weighting:
     def _rows(self, count: int) -> Tensor:
         return self.block[0] if self.block else _positions((count, 1), "int32")
 
+    @property
+    def _may_blind(self) -> bool:
+        """Whether a query may see no key at all."""
+        return bool(self.masks) or self.window is not None
+
     def _visible(self, shape: Shape) -> Tensor | None:
-        past = [self._rows(shape[2]) >= _positions(shape[3:], "int32")] if self.causal else []
-        return fold(and_, [*self.masks, *past]) if self.masks or past else None
+        masks = list(self.masks)
+        if self.causal:
+            masks.append(self._rows(shape[2]) >= _positions(shape[3:], "int32"))
+        if self.window is not None:
+            masks.append(abs(self._rows(shape[2]) - _positions(shape[3:], "int32")) < self.window)
+        return fold(and_, masks) if masks else None
 
 
 def _positions(shape: Shape, dtype: str) -> Tensor:

@@ -22,7 +22,8 @@ _FEWEST_KEYS = 32
 def is_decoding(q: Tensor, k: Tensor, v: Tensor, weighting: Weighting) -> bool:
     """Whether `decoding_attention` can and should compute this."""
     has_options = weighting.causal or weighting.bias is not None or weighting.soft_cap is not None or weighting.dropout
-    if has_options or (weighting.masks and weighting.blind_looks_everywhere) or not compiling() or is_general():
+    may_look_everywhere = weighting.masks and weighting.blind_looks_everywhere
+    if has_options or weighting.window or may_look_everywhere or not compiling() or is_general():
         return False
     vectors, rest = divmod(q.shape[3] * dtypes.ITEMSIZE[q.dtype], VECTOR_BYTES)
     heads_fit = q.dtype != "float64" and q.shape[3] == v.shape[3] and 0 < vectors <= 32 and not rest

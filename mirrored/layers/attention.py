@@ -62,14 +62,16 @@ class MultiHeadAttention(Affine):
     """For each head, `softmax(q k' / sqrt(key_dim)) v` of projected inputs; then a projection of all heads.
 
     Inputs are `(batch, *positions, features)`. `attention_mask` is `(batch, queries, keys)`, and true where
-    a query may look. It is combined with the inputs' own masks and the causal one. Attention runs over all
-    positions, or over `attention_axes` and apart for each place on the others.
+    a query may look. It is combined with the inputs' own masks and the causal one. With `sliding_window`, a query sees
+    only keys that are fewer than so many steps away. Attention runs over all positions, or over `attention_axes` and
+    apart for each place on the others.
 
     As in Keras, the inputs lose their masks here, so that a later `Add()([x, attention(x, x)])` has none.
     """
 
-    _unsupported: ClassVar = {"sliding_window": (None,), "use_gate": (False,)}
+    _unsupported: ClassVar = {"use_gate": (False,)}
     _ends_masks = True
+    sliding_window: int | None = None  # for pickles from before it existed
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class MultiHeadAttention(Affine):
         use_bias: bool = True,
         output_shape: int | Sequence[int] | None = None,
         attention_axes: int | Sequence[int] | None = None,
+        sliding_window: int | None = None,
         *,
         seed: int | None = None,
         **kwargs: Any,
@@ -92,6 +95,7 @@ class MultiHeadAttention(Affine):
         self.dropout, self.seed = fraction("dropout", dropout), seed
         self.output_shape = (output_shape,) if isinstance(output_shape, int) else output_shape
         self.attention_axes = (attention_axes,) if isinstance(attention_axes, int) else attention_axes
+        self.sliding_window = None if sliding_window is None else positive("sliding_window", sliding_window)
         self._dropout = Dropout(dropout, seed=seed, dtype=self.dtype_policy, name="attention_dropout")
 
     def build(
@@ -144,6 +148,7 @@ class MultiHeadAttention(Affine):
         q, k, v = self._heads(rows, columns, query, key, value)
         drops = bool(training and self.dropout)
         options: dict[str, Any] = {
+            "window": self.sliding_window,
             "masks": _masks(rows, columns, query_mask, [value_mask, key_mask], attention_mask),
             # Keras then calls a kernel in which a query that may look nowhere looks everywhere alike.
             "blind_looks_everywhere": not (self.dropout or return_attention_scores or query.ndim > 3),
@@ -204,7 +209,7 @@ class GroupedQueryAttention(MultiHeadAttention):
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
-        """The other arguments are `seed`, and the kernels' and biases' initializers, regularizers and constraints."""
+        """The other arguments are `sliding_window`, `seed`, and those for the kernels and biases."""
         heads, size = positive("num_query_heads", num_query_heads), positive("head_dim", head_dim)
         super().__init__(heads, size, size, dropout, use_bias, None, None, **kwargs)
         self.head_dim, self.num_query_heads = size, heads

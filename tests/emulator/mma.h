@@ -13,8 +13,10 @@ enum Format { F16, BF16, TF32 };
 
 // The numbers in a word of an operand. TF32 leaves the second zero.
 UNCHECKED inline void unpack(Format format, unsigned word, float* to) {
-  to[0] = format == F16 ? (float)bits_as<_Float16>((unsigned short)word) : bits_as<float>(format == BF16 ? word << 16 : word & ~0x1fffu);
-  to[1] = format == F16 ? (float)bits_as<_Float16>((unsigned short)(word >> 16)) : bits_as<float>(format == BF16 ? word & ~0xffffu : 0);
+  to[0] = format == F16 ? (float)bits_as<_Float16>((unsigned short)word)
+                        : bits_as<float>(format == BF16 ? word << 16 : word & ~0x1fffu);
+  to[1] = format == F16 ? (float)bits_as<_Float16>((unsigned short)(word >> 16))
+                        : bits_as<float>(format == BF16 ? word & ~0xffffu : 0);
 }
 
 // A warp's two operands, the second transposed. Successive products take turns between two of these, so that no lane
@@ -32,8 +34,8 @@ UNCHECKED inline Operands& shared_by_warp(Format format, const unsigned (&a)[4],
   return own;
 }
 
-template <Format format>
-UNCHECKED void mma(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+template <Format format> UNCHECKED void mma(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1,
+                                            unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
   const Operands& own = shared_by_warp(format, {a0, a1, a2, a3}, {b0, b1});
   const int g = current % WARP / 4, t = current % 4;
   float* const c[] = {&c0, &c1, &c2, &c3};
@@ -73,7 +75,8 @@ constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32 = emulator::mm
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_shared_b16 = emulator::ldmatrix<false>;
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 = emulator::ldmatrix<true>;
 
-inline void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned b) {
+inline void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(float& c0, float& c1, float& c2, float& c3, unsigned a0,
+                                                             unsigned a1, unsigned b) {
   emulator::mma<emulator::F16>(c0, c1, c2, c3, a0, a1, 0, 0, b, 0);
 }
 

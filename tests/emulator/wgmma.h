@@ -12,7 +12,8 @@ static struct { Product pending[64]; unsigned started, finished, groups; } produ
 UNCHECKED inline void read_pair(uint64 descriptor, int row, int byte, float* to) {
   const unsigned address = 16 * ((descriptor & 0x3fff) + row / 8 * (descriptor >> 32 & 0x3fff)) + row % 8 * 128 + byte;
   if (descriptor >> 62 != 1 || address >= shared_bytes) require(false, "a descriptor is out of bounds");
-  unpack(__is_same(T, float16) ? F16 : BF16, *(const unsigned*)(shared_memory() + (address ^ (address >> 3 & 0x70))), to);
+  unpack(__is_same(T, float16) ? F16 : BF16, *(const unsigned*)(shared_memory() + (address ^ (address >> 3 & 0x70))),
+         to);
 }
 
 UNCHECKED inline void compute(const Product& p) {

@@ -145,6 +145,8 @@ def transformers(K, L, x):
         pool()(block(L.LayerNormalization()(block(embedded(), L.add)), L.add)),
         pool()(block(embedded(), lambda pair: pair[0] + pair[1])),
         pool()(block(embedded(), L.add, dropout=1e-12)),
+        pool()(block(embedded(), L.add, sliding_window=2)),
+        pool()(L.MultiHeadAttention(2, 3, sliding_window=2)(L.Dense(4)(x), L.Dense(4)(x[:, :2]))),
         pool()(L.MultiHeadAttention(2, 3)(L.MultiHeadAttention(1, 2)(embedded(), memory), memory)),
     ]
 
@@ -156,6 +158,7 @@ def language_models(K, L, x):
     return [
         pool()(L.add([y, L.GroupQueryAttention(3, 4, 2)(y, y, use_causal_mask=True)])),
         *L.GroupQueryAttention(2, 2, 1, use_bias=False)(x, L.Cropping1D((1, 0))(x), return_attention_scores=True),
+        pool()(L.GroupQueryAttention(3, 4, 2, sliding_window=2)(y, y)),
         tied(pool()(tied(tokens)), reverse=True),
         untied(untied(tokens), reverse=True),
     ]

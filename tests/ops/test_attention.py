@@ -1,5 +1,6 @@
 """Attention in blocks of queries gives what attention in one piece does, in memory that is linear in the length."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -115,7 +116,11 @@ def padded_model(make_layer, length):
 
 
 @pytest.mark.parametrize(
-    "make_layer", [partial(layers.MultiHeadAttention, 2, 4), partial(layers.GroupQueryAttention, 4, 4, 2, dropout=0.2)]
+    "make_layer",
+    [
+        partial(layers.MultiHeadAttention, 2, 4),
+        partial(layers.GroupQueryAttention, 4, 4, 2, dropout=0.2, sliding_window=5),
+    ],
 )
 def test_layers_train_alike_in_blocks(backend, blocks, rng, make_layer):
     x, y = rng.integers(0, 3, (5, QUERIES)), rng.normal(size=(5, 1))
@@ -143,3 +148,10 @@ def test_a_mask_or_a_bias_of_another_shape_is_refused(rng):
     for name in ("mask", "bias"):
         with pytest.raises(ValueError, match=rf"{name} must broadcast to .* \(3, 4, 19, 11\), .* \(1, 1, 11, 19\)"):
             ops.dot_product_attention(*heads(rng), **{name: np.ones((KEYS, QUERIES))})
+
+
+def test_a_layer_that_was_pickled_with_no_window_still_runs(rng):
+    layer, x = layers.MultiHeadAttention(2, 4), rng.normal(size=(2, 3, 4))
+    wanted = layer(x, x).numpy()
+    del layer.sliding_window
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(layer))(x, x).numpy(), wanted)

@@ -53,6 +53,11 @@ class Tiling(NamedTuple):
         return 16 * self.warps
 
     @property
+    def fills_words(self) -> bool:
+        """Whether a tile's draws are whole words of dropout's reserve."""
+        return min(self.rows, self.step) >= 32
+
+    @property
     def uses_wgmma(self) -> bool:
         return self.problem.capability == (9, 0) and self._itemsize == 2 and self.warps == 4 and self.step >= 32
 
@@ -112,9 +117,11 @@ def tilings(problem: Problem, is_gradient: bool) -> list[Tiling] | None:
 
 
 def _tiling(problem: Problem, role: Role) -> Tiling | None:
-    """The largest tiles that fit. Unless sequences are short, the result's step is whole words of dropout's reserve."""
+    """The largest tiles that fit. Unless sequences are short, the result's must fill words."""
     sizes = [(2, 32), (2, 16), (1, 16)]
     if problem.length > _SHORT:
         sizes = [(4, 64), (4, 32), (2, 32)] + [(4, 16), (2, 16), (1, 16)] * (role is not Role.RESULT)
-    candidates = (Tiling(problem, role, warps, step) for warps, step in sizes)
-    return next((tiling for tiling in candidates if tiling.resident_blocks), None)
+    fitting = [tiling for warps, step in sizes if (tiling := Tiling(problem, role, warps, step)).resident_blocks]
+    # Without wgmma, a processor needs eight warps to stay busy while some wait.
+    busy = [each for each in fitting if each.uses_wgmma or (each.step >= 32 and each.warps * each.resident_blocks >= 8)]
+    return next(iter(busy + fitting), None)

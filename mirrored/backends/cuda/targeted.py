@@ -14,7 +14,7 @@ LAUNCHERS: dict[str, Callable[[Instruction, Address, Target], Iterator[KernelLau
 }
 # For each of those: whether it can run a node on a card of some compute capability.
 _FITS: dict[str, Callable[[Node, tuple[int, int]], bool]] = {
-    **dict.fromkeys(("attention", "attention_grad"), attention.fits_in_half_precision),
+    **dict.fromkeys(("attention", "attention_grad"), attention.fits),
     **dict.fromkeys(("recurrence", "recurrence_grad"), recurrence.has_kernel),
 }
 

@@ -1,12 +1,5 @@
 // softmax(q k') v, a tile of keys at a time. Each row's sums are rescaled whenever its largest score rises.
 
-INLINE uint32 draw_and_record(const Draws& draws, Share own, Place at) {
-  const uint32 kept = HAS_DROPOUT ? draws.bits(at) : 0;
-  if (USES_RESERVE) UNROLL for (int group = 0; group < STEP / 32; ++group)
-    reserved(draws.a, own.batch, at.head, own.top, at.left + 32 * group)[threadIdx.x] = kept >> 16 * group;
-  return kept;
-}
-
 // The softmax of a thread's two rows, so far.
 struct RunningSoftmax {
   float top[2] = {-infinity(), -infinity()}, total[2] = {};
@@ -38,10 +31,12 @@ struct RunningSoftmax {
 };
 
 // Adds every value to the sums of the rows that have seen none.
-INLINE void look_everywhere(const Args& a, Share own, float (&sums)[WIDTH / 2], const bool (&is_blind)[2], char* memory) {
+INLINE void look_everywhere(const Dropout& dropout, float (&sums)[WIDTH / 2], const bool (&is_blind)[2], char* memory) {
+  const Args& a = dropout.a;
+  const Share own = dropout.own;
   const auto load = [&](int left) {
     const Tile<STEP> values{memory + left / STEP % 2 * Tile<STEP>::BYTES};
-    values.load<VALUE_SIZE>(a.v.at(own.batch, own.head / a.group, left), a.v.time, a.keys - left);
+    values.load<VALUE_SIZE>(a.v.from(own.batch, own.head / a.group, left));
     return values;
   };
   Tile<STEP> next = load(0);
@@ -49,7 +44,7 @@ INLINE void look_everywhere(const Args& a, Share own, float (&sums)[WIDTH / 2], 
     wait_for_tiles();
     const Tile<STEP> values = next;
     if (left + STEP < a.keys) next = load(left + STEP);
-    const uint32 kept = draw_and_record(Draws(a, own), own, {own.head, left});
+    const uint32 kept = dropout.kept({own.head, left});
     float weights[ITEMS];
     UNROLL for (int i = 0; i < ITEMS; ++i) weights[i] = if_kept(is_blind[half_of(i)], kept, i);
     start_adding(sums, Rounded(weights), values), finish(sums);
@@ -64,13 +59,13 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention(const Args a, char* s
   const auto keys = [&](int stage) { return Tile<STEP>{stages + 2 * stage * Tile<STEP>::BYTES}; };
   const auto values = [&](int stage) { return Tile<STEP>{stages + (2 * stage + 1) * Tile<STEP>::BYTES}; };
   const auto load = [&](Place at, int stage) {
-    keys(stage).load<KEY_SIZE>(a.k.at(own.batch, key_head, at.left), a.k.time, a.keys - at.left);
-    values(stage).load<VALUE_SIZE>(a.v.at(own.batch, key_head, at.left), a.v.time, a.keys - at.left);
+    keys(stage).load<KEY_SIZE>(a.k.from(own.batch, key_head, at.left));
+    values(stage).load<VALUE_SIZE>(a.v.from(own.batch, key_head, at.left));
   };
-  queries.load<KEY_SIZE>(a.q.at(own.batch, own.head, own.top), a.q.time, a.queries - own.top);
+  queries.load<KEY_SIZE>(a.q.from(own.batch, own.head, own.top));
   Walk walk(a, own, scratch);
   walk.load_first(load);
-  const Draws draws(a, own);
+  const Dropout dropout(a, own, scratch);
   walk.wait(), queries.keep();
 
   RunningSoftmax softmax;
@@ -79,7 +74,7 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention(const Args a, char* s
     float x[ITEMS], slopes[ITEMS];
     start_product(x, queries, keys(walk.stage));
     walk.load_ahead(load);
-    const uint32 visible = walk.visible(), kept = draw_and_record(draws, own, walk.now());
+    const uint32 visible = walk.visible(), kept = dropout.kept(walk.now());
     finish(x);
     make_scores(x, slopes, walk, visible);
     softmax.add(x, sums, unit_of_scores(a));
@@ -96,6 +91,7 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention(const Args a, char* s
     float* to = a.log_totals + ((own.batch * a.heads + own.head) * a.queries + query) * (1 + HAS_BIAS);
     if (query < a.queries && lane() % 4 == 0) softmax.write_logarithm(to, half, unit_of_scores(a));
   }
-  if (BLIND_LOOKS_EVERYWHERE && __syncthreads_or(is_blind[0] || is_blind[1])) look_everywhere(a, own, sums, is_blind, stages);
-  queries.store<VALUE_SIZE>(a.y.at(own.batch, own.head, own.top), a.y.time, a.queries - own.top, sums, factors);
+  if (BLIND_LOOKS_EVERYWHERE && __syncthreads_or(is_blind[0] || is_blind[1]))
+    look_everywhere(dropout, sums, is_blind, stages);
+  queries.store<VALUE_SIZE>(a.y.from(own.batch, own.head, own.top), sums, factors);
 }

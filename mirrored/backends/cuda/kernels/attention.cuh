@@ -3,11 +3,12 @@
 // A block owns some queries of one head and walks over the keys, or with OWNS_KEYS the other way round. Either way, the
 // rows of a tile of scores are its own. A word of "bits" has bit i for item i of a thread's part of that tile.
 
-// (batch, time, heads, size), by its strides.
+// (batch, time, heads, size), by its length in time and its strides.
 struct Heads {
   T* data;
-  alignas(8) int batch, time, head;
+  alignas(8) int length, batch, time, head, element;
   INLINE T* at(int b, int h, int t) const { return data + (b * batch + h * head + t * time); }
+  INLINE Rows from(int b, int h, int t) const { return {at(b, h, t), length - t, time, element}; }
 };
 
 // (batch, heads, queries, keys). A stride is 0 where it is broadcast.
@@ -25,24 +26,32 @@ struct Args {
   uint16* reserve;
   const int64 *random_key, *matrices;  // the latter numbers the heads of the whole batch, on all replicas
   alignas(8) int first_batch, batches, heads, group, queries, keys, mask_batches, mask_heads, cached_heads;
+  alignas(8) int reach;  // with WINDOWED, the greatest distance from a query to a key
   alignas(8) float scale, soft_cap, gain;
   alignas(8) uint32 last_dropped;  // of the values of a draw's upper word
-  int64 survey_at, statistics_at, bias_sums_at;  // in the scratch memory
+  int64 survey_at, statistics_at, bias_sums_at, reserve_at;  // in the scratch memory
   Pairs<float> bias_gradient;
   Pairs<const Bias> bias;
   Pairs<const bool> masks[MASKS + !MASKS];
 
   INLINE int rows() const { return OWNS_KEYS ? keys : queries; }
   INLINE int columns() const { return OWNS_KEYS ? queries : keys; }
+
+  // How far a visible column may lie behind its row, and ahead of it, where there is such a limit.
+  INLINE int behind() const { return CAUSAL && OWNS_KEYS ? 0 : reach; }
+  INLINE int ahead() const { return CAUSAL && !OWNS_KEYS ? 0 : reach; }
 };
 
+constexpr bool LIMITS_BEHIND = WINDOWED || (CAUSAL && OWNS_KEYS), LIMITS_AHEAD = WINDOWED || (CAUSAL && !OWNS_KEYS);
 constexpr int ITEMS = STEP / 2;
 constexpr uint32 ALL_BITS = ~0u >> (32 - ITEMS), FIRST_ROW_BITS = 0x33333333;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float BLIND = -1e30f;  // the log-total of a query that sees no key
 
 INLINE int tiles_of(uint32 length, uint32 size) { return (length + size - 1) / size; }
-template <class Element> INLINE Element* in_scratch(char* scratch, int64 at) { return (Element*)(scratch + COUNTER_BYTES + at); }
+template <class Element> INLINE Element* in_scratch(char* scratch, int64 at) {
+  return (Element*)(scratch + COUNTER_BYTES + at);
+}
 
 INLINE float exp2_fast(float x) {
   float y;
@@ -56,13 +65,14 @@ struct Share {
   INLINE int row(int half) const { return top + row_of(half); }
 };
 
-// Blocks of one head start together, to meet in the cache. Under a causal mask some have far more to do, so the long ones
-// of as many heads as the cache holds start first, and the launch ends with short ones.
+// Blocks of one head start together, to meet in the cache. Under a causal mask some have far more to do, so the long
+// ones of as many heads as the cache holds start first, and the launch ends with short ones.
 INLINE Share share_of_block(const Args& a) {
-  const uint32 tiles = tiles_of(a.rows(), ROWS), heads = OWNS_KEYS ? a.heads / a.group : a.heads, together = CAUSAL ? a.cached_heads : 1;
-  const uint32 first = blockIdx.x / (together * tiles) * together, rest = blockIdx.x - first * tiles;
-  const uint32 count = CAUSAL ? min(together, a.batches * heads - first) : 1, matrix = first + rest % count, tile = rest / count;
-  return {int(a.first_batch + matrix / heads), int(matrix % heads), int(CAUSAL && !OWNS_KEYS ? tiles - 1 - tile : tile) * ROWS};
+  const uint32 tiles = tiles_of(a.rows(), ROWS), heads = OWNS_KEYS ? a.heads / a.group : a.heads;
+  const uint32 together = CAUSAL ? a.cached_heads : 1, first = blockIdx.x / (together * tiles) * together;
+  const uint32 count = CAUSAL ? min(together, a.batches * heads - first) : 1, rest = blockIdx.x - first * tiles;
+  const uint32 matrix = first + rest % count, tile = CAUSAL && !OWNS_KEYS ? tiles - 1 - rest / count : rest / count;
+  return {int(a.first_batch + matrix / heads), int(matrix % heads), int(tile * ROWS)};
 }
 
 // Where a tile of scores lies: its query head and first column.
@@ -78,7 +88,8 @@ INLINE uint32 bits_of_columns_before(int limit) {
 
 INLINE uint32 bits_of_mask(const Args& a, const Pairs<const bool>& mask, Share own, Place at) {
   const bool* rows[2];
-  UNROLL for (int half = 0; half < 2; ++half) rows[half] = mask.row(own.batch, at.head, min(own.row(half), a.rows() - 1));
+  UNROLL for (int half = 0; half < 2; ++half)
+    rows[half] = mask.row(own.batch, at.head, min(own.row(half), a.rows() - 1));
   if (!mask.column_stride()) return *rows[0] * FIRST_ROW_BITS | *rows[1] * ~FIRST_ROW_BITS;
   const auto bits_of_row = [&](const bool* row) {
     uint32 bits = 0;
@@ -92,9 +103,11 @@ INLINE uint32 bits_of_mask(const Args& a, const Pairs<const bool>& mask, Share o
 
 INLINE uint32 visible_bits(const Args& a, Share own, Place at) {
   uint32 bits = bits_of_columns_before(a.columns() - at.left) & ALL_BITS;
-  if (CAUSAL) UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL for (int half = 0; half < 2; ++half) {
     const int diagonal = own.row(half) - at.left;
-    bits &= (OWNS_KEYS ? ~bits_of_columns_before(diagonal) : bits_of_columns_before(diagonal + 1)) | ~(FIRST_ROW_BITS << 2 * half);
+    const uint32 other_row = ~(FIRST_ROW_BITS << 2 * half);
+    if (LIMITS_BEHIND) bits &= ~bits_of_columns_before(diagonal - a.behind()) | other_row;
+    if (LIMITS_AHEAD) bits &= bits_of_columns_before(diagonal + a.ahead() + 1) | other_row;
   }
   UNROLL for (int m = 0; m < MASKS; ++m) bits &= bits_of_mask(a, a.masks[m], own, at);
   return bits;
@@ -112,7 +125,9 @@ KERNEL attention_survey(const Args a, char* scratch) {
   if (OWNS_KEYS && BLIND_LOOKS_EVERYWHERE)
     for (int q = query; q < min(left + STEP, a.queries); q += BLOCK)
       is_needed |= a.log_totals[((batch * a.heads + head) * a.queries + q) * (1 + HAS_BIAS)] == BLIND;
-  const Sight sight = !__syncthreads_or(bits != ALL_BITS) ? VISIBLE : __syncthreads_or(is_needed) ? PARTLY_VISIBLE : HIDDEN;
+  const Sight sight = !__syncthreads_or(bits != ALL_BITS) ? VISIBLE
+                      : __syncthreads_or(is_needed)       ? PARTLY_VISIBLE
+                                                          : HIDDEN;
   if (!threadIdx.x) in_scratch<Sight>(scratch, a.survey_at)[blockIdx.x] = sight;
 }
 
@@ -124,10 +139,12 @@ struct Walk {
   int first_left, end_left, end_head, stage = 0;
   Place places[STAGES];
 
-  INLINE Walk(const Args& a, Share own, char* scratch) : a(a), own(own), survey(in_scratch<Sight>(scratch, a.survey_at)) {
+  INLINE Walk(const Args& a, Share own, char* scratch)
+      : a(a), own(own), survey(in_scratch<Sight>(scratch, a.survey_at)) {
     const int heads = OWNS_KEYS ? a.group : 1;
-    first_left = CAUSAL && OWNS_KEYS && !BLIND_LOOKS_EVERYWHERE ? own.top / STEP * STEP : 0;
-    end_left = CAUSAL && !OWNS_KEYS ? min(a.keys, own.top + ROWS) : a.columns();
+    const bool skips = !(OWNS_KEYS && BLIND_LOOKS_EVERYWHERE);
+    first_left = LIMITS_BEHIND && skips ? max(own.top - a.behind(), 0) / STEP * STEP : 0;
+    end_left = LIMITS_AHEAD && skips ? min(own.top + ROWS + a.ahead(), a.columns()) : a.columns();
     end_head = (own.head + 1) * heads;
     places[0] = after({first_left < end_left ? own.head * heads : end_head, first_left - STEP});
     UNROLL for (int i = 1; i < STAGES; ++i) places[i] = after(places[i - 1]);
@@ -168,8 +185,9 @@ struct Walk {
 
   INLINE bool hides_some() const {
     if (MASKS) return surveyed(now()) != VISIBLE;
-    const bool meets_diagonal = OWNS_KEYS ? now().left < own.top + ROWS - 1 : now().left + STEP - 1 > own.top;
-    return now().left + STEP > a.columns() || (CAUSAL && meets_diagonal);
+    const int left = now().left;
+    const bool lags = own.top + ROWS - 1 - left > a.behind(), leads = left + STEP - 1 - own.top > a.ahead();
+    return left + STEP > a.columns() || (LIMITS_BEHIND && lags) || (LIMITS_AHEAD && leads);
   }
 
   INLINE uint32 visible() const { return hides_some() ? visible_bits(a, own, now()) : ALL_BITS; }
@@ -193,77 +211,3 @@ INLINE void make_scores(float (&x)[ITEMS], float (&slopes)[ITEMS], const Walk& w
   }
   if (walk.hides_some()) UNROLL for (int i = 0; i < ITEMS; ++i) x[i] = visible >> i & 1 ? x[i] : -infinity();
 }
-
-// Dropout
-
-// Which weights are kept: those where `uniform(key, index)` reaches the rate.
-struct Draws {
-  static constexpr uint64 GAMMA = 0x9E3779B97F4A7C15ull;
-  const Args& a;
-  int first_head;
-  uint64 origin;  // the generator's state for the last item of the block's first tile
-
-  INLINE uint64 down() const { return OWNS_KEYS ? GAMMA : GAMMA * a.keys; }
-  INLINE uint64 across() const { return OWNS_KEYS ? GAMMA * a.keys : GAMMA; }
-  INLINE uint64 head_step() const { return GAMMA * a.queries * a.keys; }
-
-  INLINE Draws(const Args& a, Share own) : a(a), first_head(OWNS_KEYS ? own.head * a.group : own.head) {
-    if (!HAS_DROPOUT) return;
-    origin = mix(*a.random_key) + a.matrices[own.batch * a.heads + first_head] * head_step();
-    origin += own.row(1) * down() + column_of(ITEMS - 1) * across();
-  }
-
-  // The last step of `mix` is left out, since it changes none of the bits that count. The comparison is an addition,
-  // whose carry enters the bits as they are doubled.
-  INLINE uint32 with_draw(uint32 bits, uint64 z) const {
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-    const uint64 upper = (uint64)bits << 32;
-    return ((upper | z >> 32) + (upper | ~a.last_dropped)) >> 32;
-  }
-
-  INLINE uint32 bits(Place at) const {
-    uint64 state = origin + at.left * across() + (OWNS_KEYS ? (at.head - first_head) * head_step() : 0);
-    uint32 bits = 0;
-    UNROLL for (int group = 0; group < ITEMS / 4; ++group, state -= 8 * across())
-      UNROLL for (int i = 0; i < 4; ++i) bits = with_draw(bits, state - (i % 2 * across() + half_of(i) * 8 * down()));
-    return bits;
-  }
-};
-
-// Drawing takes longer than all the rest, so with USES_RESERVE the forward kernel leaves its bits for the others.
-// A head's reserve is (keys / 32, queries / 16, lanes), with both lengths padded.
-INLINE uint16* reserved(const Args& a, int batch, int head, uint32 query, uint32 key) {
-  const int64 key_groups = tiles_of(a.keys, RESERVE_PADDING) * (RESERVE_PADDING / 32);
-  const int query_groups = tiles_of(a.queries, RESERVE_PADDING) * (RESERVE_PADDING / 16);
-  return a.reserve + (((batch * a.heads + head) * key_groups + key / 32) * query_groups + query / 16) * 32;
-}
-
-// A tile's part of the reserve, in shared memory.
-struct ReservedBits {
-  static constexpr int QUERIES = OWNS_KEYS ? STEP : ROWS, KEYS = OWNS_KEYS ? ROWS : STEP;
-  static constexpr int BYTES = USES_RESERVE ? QUERIES * KEYS / 8 : 0;
-  uint16* words;
-
-  INLINE void load(const Args& a, Share own, Place at) const {
-    if (!USES_RESERVE || threadIdx.x >= BYTES / 16) return;
-    const int query = OWNS_KEYS ? at.left : own.top, key = (OWNS_KEYS ? own.top : at.left) + threadIdx.x / (QUERIES / 4) * 32;
-    copy_async(words + 8 * threadIdx.x, reserved(a, own.batch, at.head, query, key) + threadIdx.x % (QUERIES / 4) * 8, true);
-  }
-
-  INLINE uint32 read() const {
-    uint32 bits = 0;
-    if (!OWNS_KEYS) {
-      UNROLL for (int group = 0; group < KEYS / 32; ++group) bits |= (uint32)words[group * 2 * QUERIES + threadIdx.x] << 16 * group;
-      return bits;
-    }
-    // Transposed, each of eight lanes' words has four of this thread's bits, of which the middle two change places.
-    const uint32 key = row_of(0);
-    const uint16* own = words + key / 32 * 2 * QUERIES + lane() % 4 * 8 + key % 8 / 2;
-    UNROLL for (int i = 0; i < QUERIES / 8; ++i)
-      bits |= (own[i / 2 * 32 + i % 2 * 4] >> (key % 32 / 8 * 4 + key % 2) & 0x55u) << (i / 2 * 8 + i % 2);
-    return bits & 0xC3C3C3C3 | (bits & 0x0C0C0C0C) << 2 | (bits & 0x30303030) >> 2;
-  }
-};
-
-INLINE float if_kept(float x, uint32 kept, int i) { return !HAS_DROPOUT || kept >> i & 1 ? x : 0; }

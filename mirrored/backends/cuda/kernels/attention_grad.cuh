@@ -1,7 +1,7 @@
 // What the two kernels for attention's gradients share. The first owns queries and the second keys. Each computes the
 // weights again, so that every sum has one owner and one order.
 
-// What a query's weights and their gradient need. The first kernel leaves these for the second, each in a row of its own.
+// What a query's weights and their gradient need. The first kernel leaves a row of each for the second.
 enum Statistic { EXPONENT, EXPECTED, TOP, STATISTICS = 2 + HAS_BIAS };
 
 INLINE int padded_queries(const Args& a) { return tiles_of(a.queries, 16) * 16; }
@@ -31,16 +31,13 @@ INLINE float score_gradient(const Args& a, float probability, float gradient, fl
 struct Stage {
   Tile<STEP> first, second;
   float* statistics;
-  ReservedBits reserved;
+  uint16* kept;
 
-  INLINE Stage(int number) {
+  INLINE explicit Stage(int number) {
     constexpr int TILE = Tile<STEP>::BYTES, STATISTICS_BYTES = OWNS_KEYS * STATISTICS * STEP * 4;
-    char *tiles = tile_memory() + 2 * OwnTile::BYTES, *rest = tiles + 2 * STAGES * TILE + number * (STATISTICS_BYTES + ReservedBits::BYTES);
+    char* tiles = tile_memory() + 2 * OwnTile::BYTES;
+    char* rest = tiles + 2 * STAGES * TILE + number * (STATISTICS_BYTES + Dropout::STAGE_BYTES);
     first = {tiles + 2 * number * TILE}, second = {first.bytes + TILE};
-    statistics = (float*)rest, reserved = {(uint16*)(rest + STATISTICS_BYTES)};
-  }
-
-  INLINE uint32 kept(const Draws& draws, Place at) const {
-    return USES_RESERVE ? reserved.read() : HAS_DROPOUT ? draws.bits(at) : 0;
+    statistics = (float*)rest, kept = (uint16*)(rest + STATISTICS_BYTES);
   }
 };

@@ -34,17 +34,18 @@ INLINE void add_bias_gradient(const float (&dx)[ITEMS], const Walk& walk, char* 
 KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention_key_grad(const Args a, char* scratch) {
   const Share own = share_of_block(a);
   OwnTile keys(tile_memory()), values(tile_memory() + OwnTile::BYTES);
-  const auto load = [&](Place at, Stage stage) {
-    stage.first.load<KEY_SIZE>(a.q.at(own.batch, at.head, at.left), a.q.time, a.queries - at.left);
-    stage.second.load<VALUE_SIZE>(a.dy.at(own.batch, at.head, at.left), a.dy.time, a.queries - at.left);
+  const Dropout dropout(a, own, scratch);
+  const auto load = [&](Place at, int number) {
+    const Stage stage(number);
+    stage.first.load<KEY_SIZE>(a.q.from(own.batch, at.head, at.left));
+    stage.second.load<VALUE_SIZE>(a.dy.from(own.batch, at.head, at.left));
     load_statistics(stage.statistics, a, scratch, own.batch, at);
-    stage.reserved.load(a, own, at);
+    dropout.load(stage.kept, at);
   };
-  keys.load<KEY_SIZE>(a.k.at(own.batch, own.head, own.top), a.k.time, a.keys - own.top);
-  if (MAKES_DK) values.load<VALUE_SIZE>(a.v.at(own.batch, own.head, own.top), a.v.time, a.keys - own.top);
+  keys.load<KEY_SIZE>(a.k.from(own.batch, own.head, own.top));
+  if (MAKES_DK) values.load<VALUE_SIZE>(a.v.from(own.batch, own.head, own.top));
   Walk walk(a, own, scratch);
   walk.load_first(load);
-  const Draws draws(a, own);
   walk.wait(), keys.keep();
   if (MAKES_DK) values.keep();
 
@@ -55,7 +56,7 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention_key_grad(const Args a
     start_product(x, keys, stage.first);
     if (MAKES_DK) start_product(dx, values, stage.second);
     walk.load_ahead(load);
-    const uint32 visible = walk.visible(), kept = stage.kept(draws, walk.now());
+    const uint32 visible = walk.visible(), kept = dropout.kept(walk.now(), stage.kept);
     finish(x);
     if (MAKES_DK) finish(dx);
     make_scores(x, slopes, walk, visible);
@@ -78,16 +79,16 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention_key_grad(const Args a
     if (MAKES_DK) start_adding(dk, rounded_gradients, stage.first), finish(dk);
     if (MAKES_DV) finish(dv);
   }
-  const int count = a.keys - own.top;
-  if (MAKES_DK) keys.store<KEY_SIZE>(a.dk.at(own.batch, own.head, own.top), a.dk.time, count, dk, {a.scale, a.scale});
-  if (MAKES_DV) values.store<VALUE_SIZE>(a.dv.at(own.batch, own.head, own.top), a.dv.time, count, dv, {a.gain, a.gain});
+  if (MAKES_DK) keys.store<KEY_SIZE>(a.dk.from(own.batch, own.head, own.top), dk, {a.scale, a.scale});
+  if (MAKES_DV) values.store<VALUE_SIZE>(a.dv.from(own.batch, own.head, own.top), dv, {a.gain, a.gain});
 }
 
 // Adds up those sums over the rows and heads that share the bias.
 KERNEL attention_bias_grad(const Args a, char* scratch) {
   const int batches = a.bias.batch ? a.batches : 1, heads = a.bias.head ? a.heads : 1;
   int64 index = thread_index();
-  const int key = peel(index, a.keys), query = peel(index, a.bias.query ? a.queries : 1), head = peel(index, heads), batch = index;
+  const int key = peel(index, a.keys), query = peel(index, a.bias.query ? a.queries : 1);
+  const int head = peel(index, heads), batch = index;
   if (batch >= batches) return;
   float total = 0;
   for (int b = batch; b < a.batches; b += batches)

@@ -20,7 +20,7 @@ INLINE void find_statistics(float (&found)[3], const Args& a, char* scratch, Sha
 INLINE void add_bias_gradient(const float (&dx)[ITEMS], const Walk& walk, char* scratch) {
   const Args& a = walk.a;
   if (walk.own.row(0) >= a.queries) return;
-  const int matrix = (walk.own.batch - a.first_batch) * a.heads + walk.own.head;
+  const int matrix = (walk.own.batch - (a.bias.batch ? 0 : a.first_batch)) * a.heads + walk.own.head;
   float *sums = bias_sum(a, scratch, matrix, walk.own.row(0), walk.now().left + column_of(0)), totals[ITEMS / 4][4];
   UNROLL for (int i = 0; i < ITEMS; i += 4) load(totals[i / 4], sums + 32 * i);
   UNROLL for (int i = 0; i < ITEMS; ++i) totals[i / 4][i % 4] += dx[i];
@@ -31,16 +31,17 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention_query_grad(const Args
   const Share own = share_of_block(a);
   const int key_head = own.head / a.group;
   OwnTile queries(tile_memory()), dy(tile_memory() + OwnTile::BYTES);
-  const auto load = [&](Place at, Stage stage) {
-    stage.first.load<KEY_SIZE>(a.k.at(own.batch, key_head, at.left), a.k.time, a.keys - at.left);
-    stage.second.load<VALUE_SIZE>(a.v.at(own.batch, key_head, at.left), a.v.time, a.keys - at.left);
-    stage.reserved.load(a, own, at);
+  const Dropout dropout(a, own, scratch);
+  const auto load = [&](Place at, int number) {
+    const Stage stage(number);
+    stage.first.load<KEY_SIZE>(a.k.from(own.batch, key_head, at.left));
+    stage.second.load<VALUE_SIZE>(a.v.from(own.batch, key_head, at.left));
+    dropout.load(stage.kept, at);
   };
-  queries.load<KEY_SIZE>(a.q.at(own.batch, own.head, own.top), a.q.time, a.queries - own.top);
-  dy.load<VALUE_SIZE>(a.dy.at(own.batch, own.head, own.top), a.dy.time, a.queries - own.top);
+  queries.load<KEY_SIZE>(a.q.from(own.batch, own.head, own.top));
+  dy.load<VALUE_SIZE>(a.dy.from(own.batch, own.head, own.top));
   Walk walk(a, own, scratch);
   walk.load_first(load);
-  const Draws draws(a, own);
   float statistics[2][3];
   UNROLL for (int half = 0; half < 2; ++half) find_statistics(statistics[half], a, scratch, own, half);
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -56,15 +57,17 @@ KERNEL __launch_bounds__(BLOCK, RESIDENT_BLOCKS) attention_query_grad(const Args
     float x[ITEMS], dx[ITEMS], slopes[ITEMS];
     start_product(x, queries, stage.first), start_product(dx, dy, stage.second);
     walk.load_ahead(load);
-    const uint32 visible = walk.visible(), kept = stage.kept(draws, walk.now());
+    const uint32 visible = walk.visible(), kept = dropout.kept(walk.now(), stage.kept);
     finish<1>(x);
     make_scores(x, slopes, walk, visible);
-    UNROLL for (int i = 0; i < ITEMS; ++i) x[i] = probability(a, x[i], statistics[half_of(i)][EXPONENT], statistics[half_of(i)][TOP]);
+    UNROLL for (int i = 0; i < ITEMS; ++i)
+      x[i] = probability(a, x[i], statistics[half_of(i)][EXPONENT], statistics[half_of(i)][TOP]);
     finish(dx);
-    UNROLL for (int i = 0; i < ITEMS; ++i) x[i] = score_gradient(a, x[i], if_kept(dx[i], kept, i), statistics[half_of(i)][EXPECTED]);
+    UNROLL for (int i = 0; i < ITEMS; ++i)
+      x[i] = score_gradient(a, x[i], if_kept(dx[i], kept, i), statistics[half_of(i)][EXPECTED]);
     if (SUMS_BIAS_GRADIENT) add_bias_gradient(x, walk, scratch);
     if (HAS_SOFT_CAP) UNROLL for (int i = 0; i < ITEMS; ++i) x[i] *= slopes[i];
     start_adding(dq, Rounded(x), stage.first), finish(dq);
   }
-  queries.store<KEY_SIZE>(a.dq.at(own.batch, own.head, own.top), a.dq.time, a.queries - own.top, dq, {a.scale, a.scale});
+  queries.store<KEY_SIZE>(a.dq.from(own.batch, own.head, own.top), dq, {a.scale, a.scale});
 }

@@ -28,52 +28,64 @@ INLINE float row_max(float x) {
 // The swizzle repeats every 1,024 bytes, and wgmma takes it from the address.
 INLINE char* tile_memory() { return dynamic_shared() + (USES_WGMMA ? -shared_address(dynamic_shared()) % 1024 : 0); }
 
+// The rows that remain of a matrix in global memory, and its strides. Only a result's elements may lie apart.
+struct Rows {
+  T* data;
+  int count, stride, element_stride;
+};
+
 // It is stored as panels that are 128 bytes wide. A row's chunks are swizzled, so that a column spans all the banks.
 template <int HEIGHT> struct Tile {
   static constexpr int BYTES = HEIGHT * PANELS * 128;
   char* bytes;
 
-  static INLINE constexpr int offset(int row, int chunk) { return (chunk / 8 * HEIGHT + row) * 128 + (chunk % 8 ^ row % 8) * 16; }
+  static INLINE constexpr int offset(int row, int chunk) {
+    return (chunk / 8 * HEIGHT + row) * 128 + (chunk % 8 ^ row % 8) * 16;
+  }
   INLINE T* at(uint32 row, uint32 column) const { return (T*)(bytes + offset(row, column / CHUNK)) + column % CHUNK; }
   INLINE uint32 address(uint32 row, uint32 chunk) const { return shared_address(bytes) + offset(row, chunk); }
 
-  // For wgmma: the address, 1,024 bytes from each eight rows to the next, and the kind of swizzle.
+  // For wgmma: the kind of swizzle, 1,024 bytes from each eight rows to the next, and the address, in units of 16.
   INLINE uint64 descriptor(int row, int chunk) const {
-    return 1ull << 62 | 64ull << 32 | (1u << 16) + (shared_address(bytes) >> 4 & 0x3fff) + (chunk / 8 * HEIGHT + row) * 8 + chunk % 8;
+    const uint32 start = (shared_address(bytes) >> 4 & 0x3fff) + (chunk / 8 * HEIGHT + row) * 8 + chunk % 8;
+    return 1ull << 62 | 64ull << 32 | (1u << 16) + start;
   }
 
   template <class Visit> INLINE void for_own_chunks(Visit visit) const {
     UNROLL for (uint32 top = 0; top < HEIGHT; top += BLOCK / 8)
       UNROLL for (uint32 left = 0; left < CHUNKS; left += 8) {
         const uint32 row = top + threadIdx.x / 8, chunk = left + threadIdx.x % 8;
-        if ((top + BLOCK / 8 <= HEIGHT || row < HEIGHT) && (left + 8 <= CHUNKS || chunk < CHUNKS)) visit(row, chunk * CHUNK);
+        if ((top + BLOCK / 8 <= HEIGHT || row < HEIGHT) && (left + 8 <= CHUNKS || chunk < CHUNKS))
+          visit(row, chunk * CHUNK);
       }
   }
 
-  // Starts to fill it with up to `count` rows of SIZE elements, and with zeros around them.
-  template <int SIZE> INLINE void load(const T* from, int stride, int count) const {
+  // Starts to fill it with rows of SIZE elements, and with zeros around them.
+  template <int SIZE> INLINE void load(Rows from) const {
     for_own_chunks([&](int row, int column) {
-      const T* source = from + (row * stride + column);
+      const T* source = from.data + (row * from.stride + column);
 #if IS_ALIGNED
-      copy_async(at(row, column), source, row < count && (SIZE == WIDTH || column < SIZE));
+      copy_async(at(row, column), source, row < from.count && (SIZE == WIDTH || column < SIZE));
 #else
       Pack<T, CHUNK> pack;
-      UNROLL for (int v = 0; v < CHUNK; ++v) pack.items[v] = row < count && column + v < SIZE ? source[v] : T{};
+      UNROLL for (int v = 0; v < CHUNK; ++v) pack.items[v] = row < from.count && column + v < SIZE ? source[v] : T{};
       put(at(row, column), pack);
 #endif
     });
   }
 
   // Writes the block's sums, times a factor for each row. They pass through the tile, to leave in whole lines.
-  template <int SIZE> INLINE void store(T* to, int stride, int count, const float (&sums)[WIDTH / 2], const float (&factors)[2]) const {
+  template <int SIZE> INLINE void store(Rows to, const float (&sums)[WIDTH / 2], const float (&factors)[2]) const {
     UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
       const float pair[] = {sums[i] * factors[half_of(i)], sums[i + 1] * factors[half_of(i)]};
       ::store(at(row_of(half_of(i)), column_of(i)), pair);
     }
     __syncthreads();
     for_own_chunks([&](int row, int column) {
-      UNROLL for (int v = 0; v < CHUNK; v += VECTOR)
-        if (row < count && column + v < SIZE) put(to + (row * stride + column + v), fetch<VECTOR>(at(row, column) + v));
+      UNROLL for (int v = 0; v < CHUNK; v += VECTOR) {
+        T* target = to.data + (row * to.stride + (column + v) * (IS_ALIGNED ? 1 : to.element_stride));
+        if (row < to.count && column + v < SIZE) put(target, fetch<VECTOR>(at(row, column) + v));
+      }
     });
   }
 };
@@ -92,7 +104,9 @@ struct OwnTile : Tile<ROWS> {
   uint32 kept[WIDTH / DEPTH][4];
 
   INLINE explicit OwnTile(char* bytes) : Tile<ROWS>{bytes} {}
-  INLINE void read(uint32 (&to)[4], int k) const { load_matrices(to, address(threadIdx.x / 32 * 16 + lane() % 16, 2 * k + lane() / 16)); }
+  INLINE void read(uint32 (&to)[4], int k) const {
+    load_matrices(to, address(threadIdx.x / 32 * 16 + lane() % 16, 2 * k + lane() / 16));
+  }
 
   // Call it once the tile has arrived.
   INLINE void keep() {
@@ -159,7 +173,8 @@ INLINE void add_product(float* sums, const uint32 (&a)[4], uint32 b0, uint32 b1)
   if (!IS_STRICT) return mma<T>(c, a_high, high(b0), high(b1));
   const uint32 a_low[] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
   float term[4] = {};
-  mma<T>(term, a_low, high(b0), high(b1)), mma<T>(term, a_high, low(b0), low(b1)), mma<T>(term, a_high, high(b0), high(b1));
+  mma<T>(term, a_low, high(b0), high(b1)), mma<T>(term, a_high, low(b0), low(b1));
+  mma<T>(term, a_high, high(b0), high(b1));
   UNROLL for (int i = 0; i < 4; ++i) c[i] += term[i];
 #endif
 }
@@ -186,9 +201,11 @@ INLINE void start_adding(float (&c)[WIDTH / 2], const Rounded& a, Tile<STEP> b) 
 #if IS_HALF
       load_transposed_matrices(right, b.address(k * DEPTH + lane() % 16, left / CHUNK + lane() / 16));
 #else
-      UNROLL for (int i = 0; i < 4; ++i) right[i] = __float_as_uint(*b.at(k * DEPTH + column_of(i % 2), left + i / 2 * 8 + lane() / 4));
+      UNROLL for (int i = 0; i < 4; ++i)
+        right[i] = __float_as_uint(*b.at(k * DEPTH + column_of(i % 2), left + i / 2 * 8 + lane() / 4));
 #endif
-      add_product(c + left / 2, a.words[k], right[0], right[1]), add_product(c + left / 2 + 4, a.words[k], right[2], right[3]);
+      add_product(c + left / 2, a.words[k], right[0], right[1]);
+      add_product(c + left / 2 + 4, a.words[k], right[2], right[3]);
     }
 }
 

@@ -46,6 +46,6 @@ template <int PENDING> INLINE void wait_for_wgmmas() {
 // Lets products see what this thread has written to shared memory.
 INLINE void publish_to_wgmmas() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
-// The compiler does not know that a product runs on. This keeps it from moving a register's uses across the calls above.
+// The compiler does not know that a product runs on. This keeps a register's uses on their side of the calls above.
 INLINE void pin(float& x) { asm volatile("" : "+f"(x) : : "memory"); }
 INLINE void pin(uint32& x) { asm volatile("" : "+r"(x) : : "memory"); }
