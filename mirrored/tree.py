@@ -116,7 +116,7 @@ class _TypesThatMatter(dict[type, bool]):
         return matters
 
 
-_types_that_matter = functools.cache(_TypesThatMatter)
+_types_that_matter: Callable[[type], _TypesThatMatter] = functools.cache(_TypesThatMatter)
 
 
 def _items(container: Any) -> Iterable[Any]:
