@@ -15,7 +15,7 @@ from mirrored.graph.attention import RESERVE_PADDING
 from mirrored.graph.tensor import Node, Tensor
 
 _CACHE_BYTES = 24 << 20  # it decides only the order of blocks
-_MOST_SCRATCH_RESERVE_BYTES = 0
+_MOST_SCRATCH_RESERVE_BYTES = 128 << 20
 _HEADS_FIELDS = 8 * 6  # with which `Args` begins
 _DRAW_BITS = 24  # of `uniform`
 
