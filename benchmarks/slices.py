@@ -2,7 +2,7 @@
 
     python benchmarks/slices.py [--parts oversized throughput ...] [--traces FOLDER] [--tiny]
 
-Except in the part `fit`, steps are replayed on one batch that is already on the devices.
+Except in the `fit` parts, steps are replayed on one batch that is already on the devices.
 Slices share one memory system, so only all_reduce="host", which crosses the PCIe bus, says anything of a real link.
 `--tiny` only shows that this runs.
 """
@@ -95,7 +95,7 @@ def throughput(bench: Bench, name: str) -> None:
 
 
 def through_fit(bench: Bench, name: str) -> None:
-    """The replicas are charged for a whole `fit` of one epoch, with its upload. The independent jobs only replay their steps."""
+    """The replicas are charged for a `fit` of one epoch, with its upload. The independent jobs only replay steps."""
     jobs, rows, steps = independent(bench, name), 4 * bench.batch_size(name), WORKLOADS[name].steps
     model, (x, y) = bench._model(name), bench.data(name, steps * rows)
     with mirrored.MirroredStrategy(bench.quarters):
@@ -196,7 +196,7 @@ SETUPS = [
 PARTS = {
     "oversized": [(oversized, "auto", 1.4), (oversized, "host", 1.0)],
     "throughput": [(throughput, name) for name in LARGE],
-    "fit": [(through_fit, "resnet50"), (through_fit, "gpt2")],
+    **{f"fit-{name}": [(through_fit, name)] for name in ("resnet50", "gpt2")},
     "hidden": [(hidden, "resnet18")],
     "sent": [(sent, "oversized")],
     "projection": [(projection, *setup) for setup in SETUPS],
