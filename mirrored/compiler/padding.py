@@ -16,7 +16,7 @@ from mirrored.graph.shapes import PAD, RESHAPE, SLICE, reshaping
 from mirrored.graph.tensor import Node, Tensor
 
 _MULTIPLE = 8
-_SLOWDOWN = 3  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
+_SLOWDOWN = 5  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
 _COPY_LAUNCH_SECONDS = 4e-6
 _Places = tuple[tuple[range, int] | None, ...]  # as a padding has them
 

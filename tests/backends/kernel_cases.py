@@ -74,6 +74,13 @@ for dtype, part in (("float32", range(600_001)), ("float16", range(2**33 + 1, 2*
     drawn = {"seed": 2**63 + 5, "part": part, "scale": 0.3, "offset": -0.1, "dtype": dtype}
     case(f"pcg-{dtype}", lambda x, drawn=drawn: emit(pcg.PCG_UNIFORM, [], **drawn), ((), "int32"))
 case("large-pointwise", lambda x: x * 2 + 1, ((1201, 1003), "float32"))
+for shape in (1201, 1001), (230, 5002):
+    case(
+        f"odd-rows-{shape[1]}",
+        lambda x, b: x[:, 2:] * 2 + b,
+        ((shape[0], shape[1] + 2), "float16"),
+        (shape[1:], "float16"),
+    )
 case("many-tasks", lambda *xs: [x * 3 for x in xs], *[((3 + 40 * n, 8), "float32") for n in range(30)])
 case("views", lambda x: x[2:, ::-2, 3:11] * 2 + shapes.transpose(x, (1, 0, 2))[:3, :5, :8], ((5, 9, 16), "float16"))
 case("pad", lambda x: shapes.pad(x, (9, 12), [range(1, 7, 2), range(2, 10)], -2), ((3, 8), "float32"))

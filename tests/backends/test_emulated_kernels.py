@@ -79,6 +79,8 @@ def test_a_handwritten_kernel_matches_numpy(emulated, name):
     [
         "views",
         "counting",
+        "odd-rows-1001",
+        "odd-rows-5002",
         "unary-float32",
         "row-tails-float16",
         "softmax-(33, 10)-float32",

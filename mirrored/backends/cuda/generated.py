@@ -33,8 +33,10 @@ _WALKING_BLOCKS = 32 * BUSY_BLOCKS
 _SMALL_BLOCK = 128  # for kernels whose blocks have little to share
 _MOST_VECTORS = 4  # of a short row, in one lane
 _ROW_BYTES = 128  # of that lane's registers
-_LEAST_ROW_BYTES = 16
-_JOINING_BLOCK = (4, 64)
+_LEAST_ROW_BYTES = 16  # that it should have in flight
+# For kernels that go down columns: about how many columns a block has, and how many threads.
+_SUMMING_BLOCK, _WALKING_BLOCK = (16, MOST_THREADS), (64, _SMALL_BLOCK)
+_JOINING_BLOCK = (4, 64)  # vectors of columns, and the threads that share each one's parts
 
 
 class Task(NamedTuple):
@@ -93,7 +95,7 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
 def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:
     kept, reduced = geometry.counts()
     totals = sum(expression.is_reduction for expression in signature.fused.expressions) * kept * geometry.vector
-    shape = (16, MOST_THREADS) if totals else (64, _SMALL_BLOCK)
+    shape = _SUMMING_BLOCK if totals else _WALKING_BLOCK
     lanes, others = (
         _row_block(reduced) if geometry.along_rows else _column_block(kept, reduced, geometry.vector, *shape)
     )

@@ -12,6 +12,8 @@ _WIDEST = 8
 _WIDEST_COLUMN = 4  # every element of a column has totals and operands in registers
 _LEAST_WALK = 8
 _LONG_ROW = 1024
+_LEAST_ROW = 64
+_LARGE = 1 << 20
 _SMALL = 1 << 16
 
 
@@ -66,7 +68,15 @@ def geometry_of(instruction: Instruction) -> Geometry:
     if not axes and (walk := _walk(kept)):
         kept, reduced = tuple(dim for dim in kept if dim is not walk), (walk,)
     geometry = Geometry(kept, reduced, bool(long_axes) and long_axes[-1] in axes, 1)
-    return geometry._replace(vector=_vector(instruction, geometry))
+    geometry = geometry._replace(vector=_vector(instruction, geometry))
+    return Geometry(kept[:-1], kept[-1:], True, geometry.vector) if _is_starved(instruction, geometry) else geometry
+
+
+def _is_starved(instruction: Instruction, geometry: Geometry) -> bool:
+    """Whether odd rows leave a pointwise thread so few bytes that it should loop along the row, several at a time."""
+    row, is_large = geometry.fastest, math.prod(instruction.attrs["shape"]) >= _LARGE
+    has_rows = len(geometry.kept) > 1 and row.size >= _LEAST_ROW and set(row.strides) <= {0, 1}
+    return is_large and has_rows and geometry.vector <= 2 and not geometry.has_lanes(instruction)
 
 
 def _vector(instruction: Instruction, geometry: Geometry) -> int:
