@@ -225,7 +225,8 @@ class Storage:
     def mirror(self, backend: Backend, wanted: Collection[str], shards: Sharded | None = None) -> Mirror:
         """The mirror on `backend`, whole or in `shards`, with memory for the `wanted` dtypes."""
         with self._lock:
-            mirror = self._mirrors.setdefault((backend, shards), Mirror(backend, shards))
+            if (mirror := self._mirrors.get((backend, shards))) is None:
+                mirror = self._mirrors[backend, shards] = Mirror(backend, shards)
             ranks = range(backend.group.rank, backend.group.rank + len(backend.devices))
             sizes = [len(shards.parts[rank]) if shards else math.prod(self.shape) for rank in ranks]
             for dtype in {self.dtype, *wanted} - mirror.blocks.keys():

@@ -1,6 +1,7 @@
 """The sizes of the attention kernels' tiles, which follow from the heads' size and from the card."""
 
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from mirrored.backends.cuda.launches import blocks_for, most_shared_bytes
@@ -116,6 +117,7 @@ def tilings(problem: Problem, is_gradient: bool) -> list[Tiling] | None:
     return [tiling for tiling in found if tiling] if all(found) else None
 
 
+@lru_cache(64)
 def _tiling(problem: Problem, role: Role) -> Tiling | None:
     """The largest tiles that fit. Unless sequences are short, the result's must fill words."""
     sizes = [(2, 32), (2, 16), (1, 16)]

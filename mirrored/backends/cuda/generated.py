@@ -56,15 +56,17 @@ def generate(instruction: Instruction, address: Address) -> list[KernelLaunch] |
     return _short_rows(geometry, signature, args) or [_reduction(geometry, signature, args)]
 
 
-def _anywhere(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-    return tuple(Buffer(0, Slot(b.slot.kind), b.offset % ALIGNMENT, b.shape, b.strides, b.dtype) for b in buffers)
+_Views = tuple[tuple[str, int, Shape, Shape, str], ...]
+
+
+def _anywhere(buffers: tuple[Buffer, ...]) -> _Views:
+    return tuple([(b.slot.kind, b.offset % ALIGNMENT, b.shape, b.strides, b.dtype) for b in buffers])
 
 
 @lru_cache(1024)
-def _form(
-    fused: FusedKernel, shape: Shape, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...]
-) -> tuple[Geometry, Signature]:
+def _form(fused: FusedKernel, shape: Shape, *groups: _Views) -> tuple[Geometry, Signature]:
     """Replicas, and layers of one shape, have this in common."""
+    inputs, outputs = (tuple(Buffer(0, Slot(view[0]), *view[1:]) for view in views) for views in groups)
     instruction = Instruction("fused", StreamId(0), inputs, outputs, {"kernel": fused, "shape": shape})
     geometry = geometry_of(instruction)
     return geometry, _signature(instruction, geometry)

@@ -47,7 +47,7 @@ def plan_calls(
 ) -> Iterator[tuple[StreamId, StreamCall]]:
     """Every RecordEvent comes before the WaitEvents for it. `targets` has the card of each replica."""
     awaited = {position for instruction in program.instructions for position in instruction.waits}
-    groups: dict[StreamId, _PointwiseGroup] = defaultdict(lambda: _PointwiseGroup(program))
+    groups: dict[StreamId, _PointwiseGroup] = defaultdict(_PointwiseGroup)
 
     def finish_group(stream_id: StreamId) -> list[tuple[StreamId, StreamCall]]:
         return [(stream_id, call) for call in groups.pop(stream_id).calls()] if stream_id in groups else []
@@ -55,13 +55,14 @@ def plan_calls(
     for position, instruction in enumerate(program.instructions):
         stream_id = instruction.stream
         work = _work(instruction, address, library, targets[stream_id.replica] if targets else Target())
-        if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(instruction):
+        spans = [] if isinstance(work, list) else list(_spans(program, instruction))
+        if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(spans):
             yield from finish_group(stream_id)
         yield from ((stream_id, WaitEvent(other)) for other in instruction.waits)
         if isinstance(work, list):
             yield from ((stream_id, call) for call in (*work, Finished((position,))))
         else:
-            groups[stream_id].add(position, work)
+            groups[stream_id].add(position, work, spans)
         if position in awaited:
             yield from (*finish_group(stream_id), (stream_id, RecordEvent(position)))
     for stream_id in list(groups):
@@ -85,35 +86,36 @@ def _work(
     return work if isinstance(work, generated.Task) else [work] if isinstance(work, KernelLaunch) else list(work)
 
 
+_Span = tuple[Slot, int, int, bool]  # bytes of a block of memory, and whether they are written
 _Spans = dict[Slot, list[tuple[int, int]]]
+
+
+def _spans(program: Program, instruction: Instruction) -> Iterator[_Span]:
+    for buffer, writes in instruction.accesses():
+        (home, offset), (start, stop) = program.locate(buffer), buffer.span()
+        yield home, offset + start, offset + stop, writes
 
 
 @dataclass
 class _PointwiseGroup:
     """Consecutive pointwise instructions that do not depend on each other, such as every weight's update."""
 
-    program: Program
     positions: list[int] = field(default_factory=list)
     tasks: dict[Signature, list[generated.Task]] = field(default_factory=lambda: defaultdict(list))
     read: _Spans = field(default_factory=lambda: defaultdict(list))
     written: _Spans = field(default_factory=lambda: defaultdict(list))
 
-    def spans(self, instruction: Instruction) -> Iterator[tuple[Slot, int, int, bool]]:
-        for buffer, writes in instruction.accesses():
-            (home, offset), (start, stop) = self.program.locate(buffer), buffer.span()
-            yield home, offset + start, offset + stop, writes
-
-    def conflicts_with(self, instruction: Instruction) -> bool:
+    def conflicts_with(self, spans: list[_Span]) -> bool:
         return any(
             start < other_stop and other_start < stop
-            for home, start, stop, writes in self.spans(instruction)
+            for home, start, stop, writes in spans
             for other_start, other_stop in (self.written[home] + self.read[home] if writes else self.written[home])
         )
 
-    def add(self, position: int, task: generated.Task) -> None:
+    def add(self, position: int, task: generated.Task, spans: list[_Span]) -> None:
         self.positions.append(position)
         self.tasks[task.signature].append(task)
-        for home, start, stop, writes in self.spans(self.program.instructions[position]):
+        for home, start, stop, writes in spans:
             (self.written if writes else self.read)[home].append((start, stop))
 
     def calls(self) -> list[StreamCall]:

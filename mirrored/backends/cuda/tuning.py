@@ -112,12 +112,12 @@ def _fastest_known(key: str, trials: _Trials, is_thorough: bool) -> list[int]:
 
     With no cache there is none, since only the library's own choice would repeat.
     """
-    if cache.load("choices", key) is None:
-        if not is_thorough:  # this is kept too, since a resumed run meets its shapes in another order
-            cache.store("choices", key, b"0")
-        elif best := _fastest(trials):
-            cache.store("choices", key, b"%d" % best.number)
     known = cache.load("choices", key)
+    if known is None and not is_thorough:  # this is kept too, since a resumed run meets its shapes in another order
+        known = cache.store("choices", key, b"0")
+    elif known is None and (best := _fastest(trials)):
+        cache.store("choices", key, b"%d" % best.number)
+        known = cache.load("choices", key)
     return [int(known)] if known and int(known) < trials.candidates.total else []
 
 
