@@ -16,6 +16,9 @@ from mirrored.backends.cuda.launches import (
 from mirrored.compiler.program import Buffer, Instruction
 from mirrored.graph.decoding import VECTOR_BYTES
 
+_KEYS_AHEAD = 4  # whose loads a thread has in flight
+_MOST_SPLITS = 32  # blocks that share a head
+
 
 def update_slice(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     """The result already holds the old values."""
@@ -33,10 +36,13 @@ def decoding_attention(instruction: Instruction, address: Address) -> Iterator[K
     rows, _, heads, size = q.shape
     fields = [field for x in (q, k, v) for field in (address(x), *_strides(x, 0, 1, 2))]
     fields += [address(mask), *_strides(mask, 0, 3, 1), address(y), heads, heads // k.shape[2], k.shape[1], size]
-    threads = THREADS if rows * heads >= BUSY_BLOCKS // 2 else 2 * THREADS  # few blocks have processors to themselves
-    source = source_of("decoding.cu", T=y.dtype, BLOCK=threads, LANES=power_of_two(size * y.itemsize // VECTOR_BYTES))
+    lanes = power_of_two(size * y.itemsize // VECTOR_BYTES)
+    rounds = blocks_for(k.shape[1], _KEYS_AHEAD * THREADS // lanes)
+    splits = max(1, min(rounds, BUSY_BLOCKS // (rows * heads), _MOST_SPLITS))
+    source = source_of("elementwise.cuh", "reduce.cuh", "decoding.cu", T=y.dtype, LANES=lanes, AHEAD=_KEYS_AHEAD)
     args = pack(*fields) + struct.pack("<d", instruction.attrs["scale"])
-    yield KernelLaunch(source, "decoding_attention", (rows * heads, 1), (threads, 1), args)
+    scratch_bytes = 16 * y.size * splits if splits > 1 else 0
+    yield KernelLaunch(source, "decoding_attention", (rows * heads, splits), (THREADS, 1), args, scratch_bytes)
 
 
 def _strides(x: Buffer, *axes: int) -> list[int]:

@@ -1,17 +1,18 @@
 // Attention of one query. A block takes one head of one row, and each group of LANES threads takes some of its keys.
 // Groups keep a running softmax, and are joined in a fixed order. A masked key and its value are never read.
+// If heads are few, the blocks along gridDim.y share one, and the last of them to finish joins their results.
 
 #define V (16 / (int)sizeof(T))
-#define GROUPS (BLOCK / LANES)
-#define AHEAD (BLOCK / 64)  // keys whose loads a group has in flight. Large blocks are few, so each must have more.
+#define GROUPS (THREADS / LANES)
 
 template <class Element> struct Operand { const Element* start; int64 row, key, head; };  // strides
 struct Args { Operand<T> q, k, v; Operand<bool> mask; T* y; int64 heads, heads_a_key, keys, size; float64 scale; };
+struct alignas(16) Partial { float top, total, sum; };  // a block's result for one column
 
 // What exp(score - from) must be multiplied by to become exp(score - to).
 INLINE float rescaling(float from, float to) { return from == -infinity() ? 0 : expf(from - to); }
 
-KERNEL __launch_bounds__(BLOCK) decoding_attention(const Args a, char*) {
+KERNEL __launch_bounds__(THREADS) decoding_attention(const Args a, char* scratch) {
   const int64 row = blockIdx.x / (int)a.heads, head = blockIdx.x % (int)a.heads;
   const int shared_head = (int)head / (int)a.heads_a_key, group = threadIdx.x / LANES, at = threadIdx.x % LANES * V;
   const bool has_part = at < a.size;
@@ -21,7 +22,7 @@ KERNEL __launch_bounds__(BLOCK) decoding_attention(const Args a, char*) {
   float query[V] = {}, sums[V] = {}, top = -infinity(), total = 0;
   if (has_part) load(query, a.q.start + row * a.q.row + head * a.q.head + at);
 
-  for (int64 first = 0; first < a.keys; first += AHEAD * GROUPS) {
+  for (int64 first = blockIdx.y * AHEAD * GROUPS; first < a.keys; first += gridDim.y * AHEAD * GROUPS) {
     bool visible[AHEAD];
     Pack<T, V> keys[AHEAD] = {}, values[AHEAD] = {};
     UNROLL for (int n = 0; n < AHEAD; ++n) {
@@ -57,19 +58,31 @@ KERNEL __launch_bounds__(BLOCK) decoding_attention(const Args a, char*) {
     total += __shfl_xor_sync(~0u, total, lane);
     UNROLL for (int i = 0; i < V; ++i) sums[i] *= shrink, sums[i] += __shfl_xor_sync(~0u, sums[i], lane);
   }
-  constexpr int WARPS = BLOCK / 32;
+  constexpr int WARPS = THREADS / 32;
   __shared__ float tops[WARPS], totals[WARPS], parts[WARPS][LANES * V];
   if (const int warp = threadIdx.x / 32; threadIdx.x % 32 < LANES) {
     if (!at) tops[warp] = top, totals[warp] = total;
     UNROLL for (int i = 0; i < V; ++i) parts[warp][at + i] = sums[i];
   }
   __syncthreads();
-  if (threadIdx.x >= a.size) return;
+  const int column = threadIdx.x % (LANES * V);
   float sum = total = 0;
   UNROLL for (int warp = 0; warp < WARPS; ++warp) top = fmaxf(top, tops[warp]);
   UNROLL for (int warp = 0; warp < WARPS; ++warp) {
     const float shrink = rescaling(tops[warp], top);
-    total += totals[warp] * shrink, sum += parts[warp][threadIdx.x] * shrink;
+    total += totals[warp] * shrink, sum += parts[warp][column] * shrink;
   }
-  a.y[blockIdx.x * a.size + threadIdx.x] = narrow<T>(total == 0 ? 0 : sum / total);
+
+  if (gridDim.y > 1) {
+    Partial* partials = (Partial*)(scratch + COUNTER_BYTES) + (int64)blockIdx.x * gridDim.y * a.size + column;
+    if (threadIdx.x < a.size) partials[blockIdx.y * a.size] = {top, total, sum};
+    if (!arrives_last(scratch) || threadIdx.x >= a.size) return;
+    top = -infinity(), total = sum = 0;
+    _Pragma("unroll 8") for (int block = 0; block < gridDim.y; ++block) {
+      const Partial other = partials[block * a.size];
+      const float new_top = fmaxf(top, other.top), own = rescaling(top, new_top), theirs = rescaling(other.top, new_top);
+      top = new_top, total = total * own + other.total * theirs, sum = sum * own + other.sum * theirs;
+    }
+  }
+  if (threadIdx.x < a.size) a.y[blockIdx.x * a.size + threadIdx.x] = narrow<T>(total == 0 ? 0 : sum / total);
 }
