@@ -1,9 +1,11 @@
 """Convolutions of images and volumes, and their two gradients. Channels come last, and filters are (out, *window, in).
 
-Three kinds are rewritten before they reach a library:
+Four kinds are rewritten before they reach a library:
 
 - Those with one channel a group become the primitives of `depthwise.py`.
-- Those with a window of one cell, or with few channels, become the matrix products of `unfolding.py`.
+- Those with a window of one cell, or with few channels, become the matrix products of `unfolding.py`. If such a
+  window is large and strided, `folding.py` widens the pixels instead.
+- Others in half precision get their channels padded to whole loads. cuDNN would do that anew in each direction.
 - cuDNN accepts uneven padding, but some of its kernels then return a wrong filter gradient, with no error. So the
   excess becomes a `pad`.
 """
@@ -14,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.graph import depthwise, unfolding, volumes
+from mirrored.graph import depthwise, dtypes, folding, unfolding, volumes
 from mirrored.graph.primitive import Kind, Labels, Primitive
 from mirrored.graph.shapes import pad, slice_
 from mirrored.graph.tensor import Array, Tensor
@@ -23,6 +25,7 @@ from mirrored.graph.window import Window
 from mirrored.graph.window_views import interior, pad_image, patch_view, taps
 
 _PATCH_ELEMENTS = 1 << 17  # that NumPy unfolds at a time: enough for BLAS, little enough to stay in cache
+_HALVES_A_LOAD = 8
 _DEPTHWISE = {2: depthwise, 3: volumes}  # by the window's rank
 
 
@@ -116,11 +119,32 @@ def _with_excess_padding(x: Tensor, window: Window) -> Tensor:
     return pad(x, (len(x), *_even(window).image, x.shape[-1]), _unpadded_part(x, window))
 
 
+def _has_odd_channels(like: Tensor, groups: int, *channels: int) -> bool:
+    return groups == 1 and like.dtype in dtypes.HALF_PRECISION and any(count % _HALVES_A_LOAD for count in channels)
+
+
+def _widened(x: Tensor, axes: tuple[int, ...] = (-1,)) -> Tensor:
+    shape = list(x.shape)
+    for axis in axes:
+        shape[axis] += -shape[axis] % _HALVES_A_LOAD
+    return pad(x, tuple(shape), list(map(range, x.shape)))
+
+
+def _narrowed(x: Tensor, first: int, last: int) -> Tensor:
+    """With those sizes at its ends."""
+    return slice_(x, list(map(range, (first, *x.shape[1:-1], last))))
+
+
 def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> list[Tensor] | None:
     if x.shape[-1] == groups > 1:
         return [_DEPTHWISE[window.rank].depthwise_conv(x, filters, window)]
+    if groups == 1 and folding.is_worth_folding(x, window):
+        image, over = folding.folded(x, window)
+        return [conv(image, folding.folded_filters(filters, window, image.shape[-1]), over)]
     if groups == 1 and unfolding.is_worth_unfolding(x, window):
         return [unfolding.conv(x, filters, window)]
+    if _has_odd_channels(x, groups, x.shape[-1], len(filters)):
+        return [_narrowed(conv(_widened(x), _widened(filters, (0, -1)), window), len(x), len(filters))]
     if window.before != window.after:
         return [conv(_with_excess_padding(x, window), filters, _even(window), groups)]
     return None
@@ -131,6 +155,9 @@ def _rewrite_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int
         return [_DEPTHWISE[window.rank].depthwise_input_grad(dy, filters, window, groups)]
     if groups == 1 and unfolding.is_pointwise(window):
         return [unfolding.pointwise_input_grad(dy, filters)]
+    if _has_odd_channels(dy, groups, filters.shape[-1], len(filters)):
+        dx = conv_input_grad(_widened(dy), _widened(filters, (0, -1)), window)
+        return [_narrowed(dx, len(dy), filters.shape[-1])]
     if window.before == window.after:
         return None
     dx = conv_input_grad(dy, filters, _even(window), groups)
@@ -140,8 +167,13 @@ def _rewrite_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int
 def _rewrite_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int) -> list[Tensor] | None:
     if x.shape[-1] == groups > 1:
         return [_DEPTHWISE[window.rank].depthwise_filter_grad(x, dy, window)]
+    if groups == 1 and folding.is_worth_folding(x, window):
+        image, over = folding.folded(x, window)
+        return [folding.unfolded_filters(conv_filter_grad(image, dy, over), window, x.shape[-1])]
     if groups == 1 and unfolding.is_worth_unfolding(x, window):
         return [unfolding.filter_grad(x, dy, window)]
+    if _has_odd_channels(x, groups, x.shape[-1], dy.shape[-1]):
+        return [_narrowed(conv_filter_grad(_widened(x), _widened(dy), window), dy.shape[-1], x.shape[-1])]
     if window.before != window.after:
         return [conv_filter_grad(_with_excess_padding(x, window), dy, _even(window), groups)]
     return None

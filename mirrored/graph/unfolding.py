@@ -65,11 +65,13 @@ def _matrix(filters: Tensor) -> Tensor:
 
 
 def _rows(x: Tensor, window: Window) -> Tensor:
-    """Where a copy is needed, each patch is followed by zeros up to a whole number of loads."""
-    if is_pointwise(window):
-        return _pixels(x)
+    return _pixels(x if is_pointwise(window) else patches(x, window))
+
+
+def patches(x: Tensor, window: Window) -> Tensor:
+    """An image with a pixel for each position of the window: its patch, then zeros up to a whole number of loads."""
     unit = _LOAD_BYTES // dtypes.ITEMSIZE[x.dtype]
-    return _pixels(emit(PATCHES, [x], window=window, width=-(-_patch_size(x, window) // unit) * unit))
+    return emit(PATCHES, [x], window=window, width=-(-_patch_size(x, window) // unit) * unit)
 
 
 def _patches(x: Array, window: Window, width: int) -> Array:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mirrored import ops
-from mirrored.backends.cuda import filter_tiles, handwritten, strips
+from mirrored.backends.cuda import handwritten, image_tiles, strips
 from mirrored.backends.numpy import backend as numpy_backend
-from mirrored.graph import convolution, pooling
+from mirrored.graph import convolution, folding, pooling
 from mirrored.graph.tensor import constant
 from mirrored.graph.window import Window
 from tests.backends.kernel_cases import with_gradients
@@ -80,18 +80,46 @@ def test_thin_convolutions(by_kernels, seed):
 @pytest.mark.parametrize(("ins", "outs", "groups"), [(8, 8, 1), (40, 24, 1), (16, 48, 2), (48, 48, 12), (72, 48, 3)])
 @pytest.mark.parametrize("rank", [2, 3])
 def test_convolutions_in_tiles(by_kernels, ins, outs, groups, rank, monkeypatch):
-    monkeypatch.setattr(filter_tiles, "_FEW_PIXELS", 0)
+    monkeypatch.setattr(image_tiles, "_FEW_PIXELS", 0)
     rng = np.random.default_rng(ins + rank)
     window = random_window(rng, (7, 7), (10, 20)) if rank == 2 else random_window(rng, 3, (3, 5, 10))
     check_directions(by_kernels, rng, window, ins, outs, groups, "float16")
 
 
-@pytest.mark.parametrize(("channels", "dtype", "calls"), [(16, "float16", 0), (16, "float32", 1), (64, "float16", 1)])
-def test_narrow_filters_do_not_get_their_gradient_from_cudnn(machine, channels, dtype, calls):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("ins", "outs", "groups"),
+    [(8, 24, 1), (16, 96, 1), (48, 8, 1), (32, 32, 1), (80, 80, 20), (48, 24, 3), (72, 72, 3)],
+)
+def test_small_windows_over_narrow_groups(by_kernels, ins, outs, groups, seed, monkeypatch):
+    rng = np.random.default_rng([ins, seed])
+    monkeypatch.setattr(image_tiles, "_FEW_PIXELS", 0)
+    monkeypatch.setattr(image_tiles, "PROCESSORS", 1)  # so that a block has several tiles
+    check_directions(by_kernels, rng, random_window(rng, 3, (20, 24)), ins, outs, groups, "float16")
+
+
+def test_a_first_layer_with_a_large_window(by_kernels, rng, monkeypatch):
+    monkeypatch.setattr(image_tiles, "_FEW_PIXELS", 0)
+    check_directions(by_kernels, rng, Window.over((30, 37), (7, 7), (2, 2), "same"), 3, 64, 1, "float16")
+
+
+@pytest.mark.parametrize("padding", ["valid", "same", "causal"])
+@pytest.mark.parametrize(
+    ("size", "strides", "channels"), [((7, 6), (2, 2), 3), ((8, 9), (3, 3), 1), ((1, 40), (1, 4), 4)]
+)
+def test_folding_keeps_the_results(size, strides, channels, padding, rng):
+    for extra in range(4):
+        window = Window.over((size[0] + 5 + extra, size[1] + 8 - extra), size, strides, padding)
+        assert folding.is_worth_folding(constant(np.ones(channels), "float16"), window)
+        check_directions(compiled, rng, window, channels, 8, 1, "float16")
+
+
+@pytest.mark.parametrize(("channels", "dtype", "calls"), [(16, "float16", 0), (16, "float32", 2), (64, "float16", 2)])
+def test_narrow_convolutions_do_not_go_to_cudnn(machine, channels, dtype, calls):
     record, x = machine(1, capability=(9, 0)), np.ones((4, 32, 32, channels), dtype)
     window = Window.over((32, 32), (3, 3), (1, 1), "same")
-    compiled(lambda x: convolution.conv_filter_grad(x, x, window), x, backend="gpu")
-    assert bool(record.library_calls["conv_filter_grad"]) == calls
+    compiled(lambda x: convolution.conv(x, convolution.conv_filter_grad(x, x, window), window), x, backend="gpu")
+    assert len(record.library_calls) == calls
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -119,6 +147,7 @@ def test_the_rewrites_keep_the_results(seed):
     window, point = random_window(rng, 3, (4, 4, 4)), Window.over((3, 4), (1, 1), (1, 1), "same")
     for how in (window, 4, 8, 4), (window, 3, 5, 1), (window, 8, 4, 2), (point, 5, 3, 1):
         check_directions(compiled, rng, *how, "float64")
+    check_directions(compiled, rng, Window.over((6, 5), (3, 3), (1 + seed % 2, 1), "same"), 45, 5, 1, "float16")
 
 
 @pytest.mark.parametrize(("size", "channels", "calls"), [(1, 16, ["matmul"]), (16, 3, ["patches", "matmul"])])

@@ -10,9 +10,8 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from mirrored.backends.cuda import windows
+from mirrored.backends.cuda import image_tiles, windows
 from mirrored.backends.cuda.launches import (
-    BUSY_BLOCKS,
     Address,
     KernelLaunch,
     Target,
@@ -26,15 +25,9 @@ from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.window import Sizes, Window
 
-_PROCESSORS = BUSY_BLOCKS // 2
-_BLOCK_SHARED_BYTES, _PROCESSOR_SHARED_BYTES = 96 << 10, 224 << 10  # every card from Ampere on has the first
 _MOST_WARPS = 12  # on a processor, with the registers that they need
 _NARROW, _LARGE_WINDOW = 32, 32  # channels of a group, and cells
-_FEW_PIXELS = 2048  # whose sum is quick without being split
 _MANY_WEIGHTS = 3 << 19  # enough for cuDNN to fill a card without splitting the sums
-_TILES = [
-    (rows, pixels // rows) for pixels in (64, 112, 128, 224, 256) for rows in (1, 2, 4, 8, 16) if pixels // rows >= 8
-]
 
 
 class _Tiling(NamedTuple):
@@ -63,14 +56,14 @@ class _Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         axes = zip(self.tile, self.window.strides, self.pane, self.window.dilation, strict=True)
         halo = math.prod((tile - 1) * stride + (pane - 1) * dilation + 1 for tile, stride, pane, dilation in axes)
-        return 2 * (math.prod(self.tile) * (self.outs + 8) + halo * (self.ins + 8))
+        return image_tiles.tile_bytes(math.prod(self.tile), self.outs) + image_tiles.tile_bytes(halo, self.ins)
 
     @property
     def resident_blocks(self) -> int:
-        return min(_MOST_WARPS // self.warps, _PROCESSOR_SHARED_BYTES // (2 * self.stage_bytes + 1024))
+        return min(_MOST_WARPS // self.warps, image_tiles.resident_blocks(self.stage_bytes))
 
     def fits(self) -> bool:
-        return self.warps <= _MOST_WARPS and 2 * self.stage_bytes <= _BLOCK_SHARED_BYTES
+        return self.resident_blocks > 0
 
     def cost(self) -> float:
         """About how many cycles one plane takes: for products, for loading their operands, and for the copies."""
@@ -83,13 +76,15 @@ class _Tiling(NamedTuple):
 @lru_cache(256)
 def _best_tiling(window: Window, outs: int, ins: int) -> _Tiling | None:
     sides = ({blocks_for(size, count) for count in range(1, size + 1)} for size in window.size)
-    tiles = [*_TILES, (1, 16)]
-    tilings = (_Tiling(window, outs, ins, *how) for how in product(product(*map(sorted, sides)), (1, 2, 3, 4), tiles))
+    panes = product(*map(sorted, sides))
+    tilings = (_Tiling(window, outs, ins, *how) for how in product(panes, (1, 2, 3, 4), image_tiles.SHAPES))
     return min(filter(_Tiling.fits, tilings), key=_Tiling.cost, default=None)
 
 
-def _tiling_of(instruction: Instruction) -> _Tiling | None:
+def _tiling_of(instruction: Instruction, capability: tuple[int, int]) -> _Tiling | None:
     (x, dy), (result,) = instruction.inputs, instruction.outputs
+    if capability < (8, 0):
+        return None
     if x.dtype not in dtypes.HALF_PRECISION or x.shape[-1] % 8 or dy.shape[-1] % 8 or result.shape[-1] % 2:
         return None
     outs, ins = (16 if tensor.shape[-1] <= 16 else 32 for tensor in (dy, x))
@@ -97,19 +92,17 @@ def _tiling_of(instruction: Instruction) -> _Tiling | None:
 
 
 def beats_library(instruction: Instruction, capability: tuple[int, int]) -> bool:
-    if instruction.op != "conv_filter_grad" or capability < (8, 0):
-        return False
-    if math.prod(instruction.inputs[1].shape[:-1]) <= _FEW_PIXELS:
+    if image_tiles.is_small(instruction.inputs[1]):
         return False
     count, *size, ins = instruction.outputs[0].shape
     is_narrow = min(ins, count // instruction.attrs["groups"]) <= _NARROW and math.prod(size) > 1
     is_large = math.prod(size) > _LARGE_WINDOW and instruction.outputs[0].size < _MANY_WEIGHTS
-    return (is_narrow or is_large) and _tiling_of(instruction) is not None
+    return (is_narrow or is_large) and _tiling_of(instruction, capability) is not None
 
 
 def conv_filter_grad(instruction: Instruction, address: Address, target: Target) -> Iterator[KernelLaunch]:
     """Whatever cuDNN does not get, or has refused."""
-    tiling = _tiling_of(instruction) if target.capability >= (8, 0) else None
+    tiling = _tiling_of(instruction, target.capability)
     if tiling is None:
         yield from windows.plain_conv(instruction, address)
         return
@@ -131,8 +124,8 @@ def _launch(instruction: Instruction, address: Address, tiling: _Tiling) -> Kern
     (x, dy), window, groups = instruction.inputs, instruction.attrs["window"].in_volume, instruction.attrs["groups"]
     batch, ins, outs = x.shape[0], x.shape[-1], dy.shape[-1]
     channel_blocks = _in_blocks(ins, outs, groups, tiling), blocks_for(outs, tiling.outs)
-    jobs, tiles = math.prod(channel_blocks) * window.size[0] * tiling.panes, batch * window.result[0] * tiling.tiles
-    parts = max(1, min(_PROCESSORS * tiling.resident_blocks // jobs, tiles // 2))
+    jobs, count = math.prod(channel_blocks) * window.size[0] * tiling.panes, batch * window.result[0] * tiling.tiles
+    parts = max(1, min(image_tiles.PROCESSORS * tiling.resident_blocks // jobs, count // 2))
     pairs = {
         ("PANE_HEIGHT", "PANE_WIDTH"): tiling.pane,
         ("TILE_HEIGHT", "TILE_WIDTH"): tiling.tile,
@@ -141,8 +134,9 @@ def _launch(instruction: Instruction, address: Address, tiling: _Tiling) -> Kern
     }
     form = {name: size for names, sizes in pairs.items() for name, size in zip(names, sizes, strict=True)}
     form |= {"OUTS": tiling.outs, "INS": tiling.ins, "TAPS": tiling.taps, "LEAST_BLOCKS": tiling.resident_blocks}
+    form["DIAGONAL"] = int(ins == outs and 16 % (ins // groups) == 0)
     return KernelLaunch(
-        source_of("mma.cuh", "window.cuh", "filter_tiles.cu", T=x.dtype, **form),
+        source_of("mma.cuh", "window.cuh", "image_tiles.cuh", "filter_tiles.cu", T=x.dtype, **form),
         "filter_tiles",
         (jobs * parts, 1),
         (32 * tiling.warps, 1),

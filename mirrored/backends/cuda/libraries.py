@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mirrored.backends.cuda import driver, filter_tiles, spot_check, support, tuning
+from mirrored.backends.cuda import driver, spot_check, support, targeted, tuning
 from mirrored.backends.cuda.launches import Address
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.compiler.program import Instruction
@@ -65,7 +65,7 @@ def has_kernel(node: Node) -> bool:
 def _goes_to_library(instruction: Instruction, device: Device) -> bool:
     if instruction.op in _ATTENTION:
         return _fits_cudnn(instruction, device) and _cudnn_wins(instruction, device)
-    return instruction.op in _LIBRARIES and not filter_tiles.beats_library(instruction, device.capability)
+    return instruction.op in _LIBRARIES and not targeted.beats_library(instruction, device.capability)
 
 
 def _fits_cudnn(attention: Instruction, device: Device) -> bool:

@@ -16,10 +16,10 @@ constexpr int WARPS = (PANE_HEIGHT * PANE_WIDTH + TAPS - 1) / TAPS, PIXELS = TIL
 constexpr int HALO_HEIGHT = (TILE_HEIGHT - 1) * STRIDE_DOWN + (PANE_HEIGHT - 1) * DILATION_DOWN + 1;
 constexpr int HALO_WIDTH = (TILE_WIDTH - 1) * STRIDE_ACROSS + (PANE_WIDTH - 1) * DILATION_ACROSS + 1;
 
-// The extra 16 bytes put eight neighbouring pixels in different banks.
-struct Stage { T dy[PIXELS][OUTS + 8], x[HALO_HEIGHT * HALO_WIDTH][INS + 8]; };
-
-INLINE int pieces(int64 size, int piece) { return ((int)size + piece - 1) / piece; }
+struct Stage {
+  Tile<TILE_HEIGHT, TILE_WIDTH, OUTS> dy;
+  Tile<HALO_HEIGHT, HALO_WIDTH, INS> x;
+};
 
 // Which filters a block sums, and which part of the sum.
 struct Job {
@@ -35,30 +35,15 @@ struct Job {
   }
 };
 
-// Starts to copy a rectangle of one plane, which is -1 in the padding. What lies outside the tensor becomes zeros.
-template <int WIDTH, int COUNT, int PITCH>
-INLINE void copy_pixels(T (&to)[COUNT][PITCH], const T* tensor, int plane, int height, int width, int channels,
-                        int top, int left, int first_channel) {
-  constexpr int CHUNKS = PITCH / 8 - 1;
-  const int channel = threadIdx.x % CHUNKS * 8;
-  const T* start = tensor + (int64)plane * height * width * channels + first_channel + channel;
-  const uint32 rows = plane >= 0 && first_channel + channel < channels ? height : 0;
-  _Pragma("unroll 4") for (uint32 pixel = threadIdx.x / CHUNKS; pixel < COUNT; pixel += 32 * WARPS / CHUNKS) {
-    const uint32 h = top + pixel / WIDTH, w = left + pixel % WIDTH;
-    const bool is_inside = h < rows && w < (uint32)width;
-    copy_async(&to[pixel][channel], is_inside ? start + (h * width + w) * channels : tensor, is_inside);
-  }
-}
-
 INLINE void copy_tile(Stage& stage, int64 tile, const Job& job, const Args& a) {
   const int left = peel(tile, pieces(a.across.result, TILE_WIDTH)) * TILE_WIDTH;
   const int top = peel(tile, pieces(a.down.result, TILE_HEIGHT)) * TILE_HEIGHT;
-  copy_pixels<TILE_WIDTH>(stage.dy, a.dy, tile, a.down.result, a.across.result, a.outs, top, left, job.out);
+  const int out = job.out + stage.dy.own_channel(), in = job.in + stage.x.own_channel();
+  stage.dy.copy<32 * WARPS>(a.dy, tile, a.down.result, a.across.result, a.outs, top, left, out < a.outs ? out : -1);
   const int plane = a.depth.under(peel(tile, a.depth.result), job.plane);
-  copy_pixels<HALO_WIDTH>(stage.x, a.x, plane < 0 ? -1 : tile * a.depth.image + plane, a.down.image, a.across.image, a.ins,
-                          top * STRIDE_DOWN + job.top * DILATION_DOWN - a.down.before,
-                          left * STRIDE_ACROSS + job.left * DILATION_ACROSS - a.across.before, job.in);
-  commit_copies();
+  stage.x.copy<32 * WARPS>(a.x, plane < 0 ? -1 : tile * a.depth.image + plane, a.down.image, a.across.image, a.ins,
+                           top * STRIDE_DOWN + job.top * DILATION_DOWN - a.down.before,
+                           left * STRIDE_ACROSS + job.left * DILATION_ACROSS - a.across.before, in < a.ins ? in : -1);
 }
 
 typedef float Sums[TAPS][OUTS / 16][INS / 8][4];
@@ -72,7 +57,7 @@ INLINE void accumulate(Sums& sums, const Stage& stage) {
   _Pragma("unroll 2") for (uint32 first = 0; first < PIXELS; first += 16) {
     uint32 dy[OUTS / 16][4];
     UNROLL for (int o = 0; o < OUTS / 16; ++o)
-      load_transposed_matrices(dy[o], shared_address(&stage.dy[first + row + late][16 * o + odd]));
+      load_transposed_matrices(dy[o], stage.dy.address(first + row + late, 16 * o + odd));
     const uint32 pixel = first + row + odd;
     const uint32 corner = pixel / TILE_WIDTH * STRIDE_DOWN * HALO_WIDTH + pixel % TILE_WIDTH * STRIDE_ACROSS;
     UNROLL for (int tap = 0; tap < TAPS; ++tap) {
@@ -80,8 +65,9 @@ INLINE void accumulate(Sums& sums, const Stage& stage) {
       const uint32 shift = cell / PANE_WIDTH * DILATION_DOWN * HALO_WIDTH + cell % PANE_WIDTH * DILATION_ACROSS;
       UNROLL for (int i = 0; i < INS / 16; ++i) {
         uint32 x[4];
-        load_transposed_matrices(x, shared_address(&stage.x[corner + shift][16 * i + late]));
+        load_transposed_matrices(x, stage.x.address(corner + shift, 16 * i + late));
         UNROLL for (int o = 0; o < OUTS / 16; ++o) {
+          if (DIAGONAL && o != i) continue;  // no group lies across 16 channels
           mma<T>(sums[tap][o][2 * i], dy[o], x[0], x[1]);
           mma<T>(sums[tap][o][2 * i + 1], dy[o], x[2], x[3]);
         }
@@ -109,16 +95,10 @@ INLINE void store_part(const Sums& sums, const Job& job, const Args& a, char* sc
 }
 
 KERNEL __launch_bounds__(32 * WARPS, LEAST_BLOCKS) filter_tiles(const Args a, char* scratch) {
-  Stage* stages = (Stage*)dynamic_shared();
   const Job job(a);
   const int tiles = a.batch * a.depth.result * pieces(a.down.result, TILE_HEIGHT) * pieces(a.across.result, TILE_WIDTH);
   Sums sums = {};
-  if (job.part < tiles) copy_tile(stages[0], job.part, job, a);
-  for (int tile = job.part, now = 0; tile < tiles; tile += a.parts, now ^= 1) {
-    wait_for_copies();
-    __syncthreads();
-    if (tile + a.parts < tiles) copy_tile(stages[now ^ 1], tile + a.parts, job, a);
-    accumulate(sums, stages[now]);
-  }
+  for_each_tile<Stage>(job.part, tiles, a.parts, [&](Stage& stage, int tile) { copy_tile(stage, tile, job, a); },
+                       [&](const Stage& stage, int) { accumulate(sums, stage); });
   store_part(sums, job, a, scratch);
 }
