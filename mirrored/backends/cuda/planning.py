@@ -10,6 +10,8 @@ from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.backends.cuda.source_writer import Signature
 from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
+_BYTES_A_LAUNCH = 1 << 20  # a kernel goes through so many in less time than it takes to start
+
 
 class LibraryCall(NamedTuple):
     """`enqueue(stream, scratch address)` is called with the stream's context current."""
@@ -56,7 +58,8 @@ def plan_calls(
         stream_id = instruction.stream
         work = _work(instruction, address, library, targets[stream_id.replica] if targets else Target())
         spans = [] if isinstance(work, list) else list(_spans(program, instruction))
-        if isinstance(work, list) or instruction.waits or groups[stream_id].conflicts_with(spans):
+        holds_up = instruction.waits and groups[stream_id].nbytes > _BYTES_A_LAUNCH  # a small group may as well wait
+        if isinstance(work, list) or holds_up or groups[stream_id].conflicts_with(spans):
             yield from finish_group(stream_id)
         yield from ((stream_id, WaitEvent(other)) for other in instruction.waits)
         if isinstance(work, list):
@@ -104,6 +107,7 @@ class _PointwiseGroup:
     tasks: dict[Signature, list[generated.Task]] = field(default_factory=lambda: defaultdict(list))
     read: _Spans = field(default_factory=lambda: defaultdict(list))
     written: _Spans = field(default_factory=lambda: defaultdict(list))
+    nbytes: int = 0
 
     def conflicts_with(self, spans: list[_Span]) -> bool:
         return any(
@@ -117,6 +121,7 @@ class _PointwiseGroup:
         self.tasks[task.signature].append(task)
         for home, start, stop, writes in spans:
             (self.written if writes else self.read)[home].append((start, stop))
+            self.nbytes += stop - start
 
     def calls(self) -> list[StreamCall]:
         launches = [launch for tasks in self.tasks.values() for launch in generated.pointwise(tasks)]
