@@ -18,7 +18,8 @@ _SPREAD = 2**31 - 1
 
 
 def seed_dtype() -> str:
-    return "uint32"
+    """That of our keys, so that a kernel reads a seed where it lies."""
+    return "int64"
 
 
 def first_key(seed: Any) -> Tensor:
