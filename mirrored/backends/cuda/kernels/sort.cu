@@ -1,6 +1,6 @@
 // The indices that sort each row of a matrix of type T, or the first `count` of them. Ties keep their order.
 //
-// Blocks sort runs of up to CHUNK items in shared memory. The runs of a longer row go to scratch memory, where each
+// Blocks sort runs of up to CHUNK items. The runs of a longer row go to scratch memory, where each
 // further launch merges them in pairs. No run keeps more than `count` items, so a top k soon has little left to merge.
 
 struct Args {
@@ -15,7 +15,10 @@ struct Args {
 struct alignas(2 * sizeof(Key)) Item {
   Key key;
   uint32 index;
-  INLINE bool operator<(const Item& other) const { return key != other.key ? key < other.key : index < other.index; }
+  INLINE bool operator<(const Item& other) const {
+    if constexpr (sizeof(Key) == 4) return ((uint64)key << 32 | index) < ((uint64)other.key << 32 | other.index);
+    else return key != other.key ? key < other.key : index < other.index;
+  }
 };
 
 constexpr Key GREATEST = ~Key(0), SIGN = GREATEST / 2 + 1;
@@ -35,9 +38,48 @@ INLINE void keep(const Args& a, char* scratch, Item item, int64 row, int run, in
   else items_in(scratch)[a.to + (row * runs + run) * min(length, a.count) + place] = item;
 }
 
-// A bitonic network. The length is a power of two, so a block has whole runs, perhaps those of several rows.
+constexpr int OWN = CHUNK / THREADS;  // consecutive items, which a thread keeps in its registers
+
+// One layer of the network: each item meets the one whose place differs by the bits of `mask`, and the less goes first.
+template <int mask> INLINE void order_own(Item (&items)[OWN]) {
+  UNROLL for (int i = 0; i < OWN; ++i)
+    if (const Item first = items[i], second = items[i ^ mask]; i < (i ^ mask) && second < first)
+      items[i] = second, items[i ^ mask] = first;
+}
+
+// The same with the thread whose number differs by `mask`. If `folds`, its items are met in reverse.
+template <bool folds> INLINE void order_with_other(Item (&items)[OWN], Item* shared, int mask) {
+  const int other = threadIdx.x ^ mask;
+  Item theirs[OWN];
+  if (mask < 32) {
+    UNROLL for (int i = 0; i < OWN; ++i)
+      theirs[i] = {__shfl_xor_sync(~0u, items[i].key, mask), __shfl_xor_sync(~0u, items[i].index, mask)};
+  } else {
+    __syncthreads();
+    UNROLL for (int i = 0; i < OWN; ++i) shared[i * THREADS + threadIdx.x] = items[i];
+    __syncthreads();
+    UNROLL for (int i = 0; i < OWN; ++i) theirs[i] = shared[i * THREADS + other];
+  }
+  UNROLL for (int i = 0; i < OWN; ++i)
+    if (const Item rival = theirs[folds ? OWN - 1 - i : i]; (rival < items[i]) == (threadIdx.x < other)) items[i] = rival;
+}
+
+// A bitonic network, whose merges each start by folding their halves. Most of its layers stay within a thread or a warp.
+INLINE void sort_in_block(Item (&items)[OWN], Item* shared, int length) {
+  static_assert(OWN == 8, "the layers within a thread are written out");
+  if (length >= 2) order_own<1>(items);
+  if (length >= 4) order_own<3>(items), order_own<1>(items);
+  if (length >= 8) order_own<7>(items), order_own<2>(items), order_own<1>(items);
+  for (int threads = 2; threads * OWN <= length; threads *= 2) {
+    order_with_other<true>(items, shared, threads - 1);
+    for (int gap = threads / 4; gap; gap /= 2) order_with_other<false>(items, shared, gap);
+    order_own<4>(items), order_own<2>(items), order_own<1>(items);
+  }
+}
+
+// The length is a power of two, so a block has whole runs, perhaps those of several rows.
 KERNEL __launch_bounds__(THREADS) sort_runs(const Args a, char* scratch) {
-  __shared__ Item items[CHUNK];
+  __shared__ Item shared[CHUNK];
   const int length = a.length;
   for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
     int64 row = (int64)blockIdx.x * CHUNK + i;
@@ -47,23 +89,20 @@ KERNEL __launch_bounds__(THREADS) sort_runs(const Args a, char* scratch) {
       const Key key = key_of(widen(a.values[row * a.size + index]));
       item = {a.descending ? ~key : key, (uint32)index};
     }
-    items[i] = item;
+    shared[i] = item;
   }
-  for (int merged = 2; merged <= length; merged *= 2)
-    for (int gap = merged / 2; gap; gap /= 2) {
-      __syncthreads();
-      UNROLL for (int u = 0; u < CHUNK / 2 / THREADS; ++u) {
-        const int pair = u * THREADS + threadIdx.x, low = 2 * pair - (pair & (gap - 1));
-        const int high = low ^ (2 * gap == merged ? merged - 1 : gap);  // a merge starts by folding its halves
-        const Item first = items[low], second = items[high];
-        if (second < first) items[low] = second, items[high] = first;
-      }
-    }
+  __syncthreads();
+  Item items[OWN];
+  UNROLL for (int i = 0; i < OWN; ++i) items[i] = shared[threadIdx.x * OWN + i];
+  sort_in_block(items, shared, length);
+  __syncthreads();
+  UNROLL for (int i = 0; i < OWN; ++i) shared[threadIdx.x * OWN + i] = items[i];
   __syncthreads();
   for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
+    if ((i & (length - 1)) >= a.count) continue;  // which spares a top k nearly all the divisions
     int64 row = (int64)blockIdx.x * CHUNK + i;
     const int place = peel(row, length), run = peel(row, a.runs);
-    keep(a, scratch, items[i], row, run, a.runs, place, length);
+    keep(a, scratch, shared[i], row, run, a.runs, place, length);
   }
 }
 
