@@ -5,7 +5,7 @@ import pytest
 
 import mirrored
 from mirrored import ops
-from mirrored.graph import attention, convolution, dtypes, indexing, matmul, normalization, pooling, primitive
+from mirrored.graph import attention, convolution, dtypes, fourier, indexing, matmul, normalization, pooling, primitive
 from mirrored.graph.tensor import constant
 from mirrored.graph.trace import Trace, emit, tracing
 from mirrored.graph.window import Window
@@ -58,6 +58,7 @@ PRIMITIVES = {
     "matmul with the left flipped": (flipped(True, False), [(4, 3), (4, 5)]),
     "matmul with the right flipped": (flipped(False, True), [(3, 4), (5, 4)]),
     "matmul with both flipped": (flipped(True, True), [(2, 4, 3), (2, 5, 4)]),
+    "dft": (lambda real, imag: ops.stack(fourier.dft(real, imag, -1)), [(2, 6), (2, 6)]),
     "conv": (lambda x, w: convolution.conv(x, w, STRIDED, 2), [(2, 5, 6, 4), (6, 3, 2, 2)]),
     "conv_input_grad": (
         lambda y, w: convolution.conv_input_grad(y, w, STRIDED, 2),
@@ -159,7 +160,7 @@ def test_the_cases_cover_every_rule(rng):
     for name, (function, shapes) in PRIMITIVES.items():
         _, used = interpret(lambda *xs, f=function: [f(*xs)], [rng.normal(size=shape) for shape in shapes])
         assert name.split()[0] in used
-    rounding = {"cast", "attention"}  # no match for finite differences, so each has a test below
+    rounding = {"cast"}  # no match for finite differences, so it has a test below
     of_replicas = {"own_total", "laid_like"}  # no meaning on one device, so test_own_statistics.py checks them
     with_rules = {name for name, op in primitive.PRIMITIVES.items() if op.gradient}
     assert {name.split()[0] for name in PRIMITIVES} | rounding | of_replicas == with_rules

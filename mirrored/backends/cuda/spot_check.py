@@ -5,17 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from mirrored.backends.cuda import nvrtc, spot_check_launches
-from mirrored.backends.cuda.driver import Context, DeviceMemory, PinnedMemory, Stream
+from mirrored.backends.cuda.driver import DeviceMemory, PinnedMemory, Stream
 from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.tuning import LibraryKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
 from mirrored.devices.memory import budget_of
-from mirrored.devices.state import per_process
-
-
-@per_process
-def _flags() -> dict[Context, PinnedMemory]:
-    return {}
 
 
 def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, kernel: LibraryKernel) -> bool | None:
@@ -27,7 +21,8 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     offsets, nbytes = _stand_ins(places, start=kernel.scratch_bytes)
     if nbytes > budget_of(context.device).room():
         return None
-    memory, flag = DeviceMemory(context, nbytes), _cleared_flag(context)
+    memory, flag = DeviceMemory(context, nbytes), PinnedMemory(context, 4)
+    flag.bytes[:] = 0
     places |= {buffer: memory.address + offset for buffer, offset in offsets.items()}
     for fill in spot_check_launches.fills(instruction, places.__getitem__):
         _launch(stream, fill)
@@ -47,13 +42,6 @@ def _stand_ins(places: dict[Buffer, int], start: int) -> tuple[dict[Buffer, int]
             offsets[buffer] = aligned(end) + address % ALIGNMENT
             end = offsets[buffer] + buffer.span()[1] - buffer.offset
     return offsets, end
-
-
-def _cleared_flag(context: Context) -> PinnedMemory:
-    if context not in _flags():
-        _flags()[context] = PinnedMemory(context, 4)
-    _flags()[context].bytes[:] = 0
-    return _flags()[context]
 
 
 def _launch(stream: Stream, launch: KernelLaunch) -> None:
