@@ -1,5 +1,7 @@
 """A library's kernel is tried on random operands before it is used."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,9 @@ def filled_and_computed(emulator, instruction):
     contents = {each: np.zeros(np.ptp(each.span()), "uint8") for each, _ in instruction.accesses()}
     emulator.run(lambda at: [few_blocks(f, 2) for f in spot_check_launches.fills(instruction, at)], contents, contents)
     arrays = [view(x, contents) for x in instruction.inputs]
+    if instruction.op == "attention_grad":  # whose decomposition works out the softmax's denominators for itself
+        forward = with_numpy_rule(replace(instruction, op="attention"))
+        arrays[4][...] = forward.primitive.run(arrays[:3], [], instruction.attrs)[1]
     results = with_numpy_rule(instruction).primitive.run(
         arrays, [y.dtype for y in instruction.outputs], instruction.attrs
     )
