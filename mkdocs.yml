@@ -15,28 +15,31 @@ theme:
 
 nav:
   - Home: index.md
-  - Getting started: getting-started.md
-  - Examples: examples.md
-  - Coming from Keras: keras.md
-  - Keras on mirrored: keras-backend.md
-  - Several GPUs: gpus.md
-  - Large models: large-models.md
-  - Scaling: scaling.md
-  - One model per GPU: experiments.md
-  - Devices: devices.md
-  - Mixed precision: mixed-precision.md
-  - Data: data.md
-  - Text and string columns: text.md
-  - Saving and resuming: saving.md
-  - Exporting to ONNX: export.md
-  - Clusters: clusters.md
-  - Writing your own layer: custom-layers.md
-  - Writing your own loop: custom-loops.md
-  - Performance: performance.md
-  - Debugging: debugging.md
-  - Troubleshooting: troubleshooting.md
-  - Architecture: architecture.md
-  - Contributing: contributing.md
+  - Tutorials:
+      - Getting started: getting-started.md
+      - Keras on mirrored: keras-backend.md
+      - Writing your own layer: custom-layers.md
+      - Writing your own loop: custom-loops.md
+      - Examples: examples.md
+  - How-to guides:
+      - Several GPUs: gpus.md
+      - Scaling: scaling.md
+      - Large models: large-models.md
+      - Clusters: clusters.md
+      - One model per GPU: experiments.md
+      - Mixed precision: mixed-precision.md
+      - Data: data.md
+      - Text and string columns: text.md
+      - Saving and resuming: saving.md
+      - Exporting to ONNX: export.md
+      - Debugging: debugging.md
+      - Troubleshooting: troubleshooting.md
+  - Reference:
+      - Coming from Keras: keras.md
+      - Devices: devices.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+      - Contributing: contributing.md
 
 exclude_docs: |
   hooks/
