@@ -114,6 +114,9 @@ class Callback:
         """After each batch of `predict`."""
 
 
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
 class History(Callback):
     """What `fit` returns: `history` maps each log's name to its value in each of the epochs in `epoch`."""
 
@@ -179,9 +182,8 @@ class LambdaCallback(Callback):
             on_train_batch_begin=on_train_batch_begin,
             on_train_batch_end=on_train_batch_end,
         )
-        hooks = [name for name in vars(Callback) if name.startswith("on_")]
         for name, value in kwargs.items():
-            if name.startswith("on_") and name not in hooks:
-                raise TypeError(f"A callback has no hook `{name}`. The hooks are: {', '.join(hooks)}.")
-            if value is not None or name not in hooks:
+            if name.startswith("on_") and name not in HOOKS:
+                raise TypeError(f"A callback has no hook `{name}`. The hooks are: {', '.join(HOOKS)}.")
+            if value is not None or name not in HOOKS:
                 setattr(self, name, value)

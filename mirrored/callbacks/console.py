@@ -6,8 +6,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from mirrored.presentation import NOTEBOOK_WIDTH, is_notebook
+
 LOG_FILE_INTERVAL = 30.0  # seconds between lines where none can be redrawn
-_NOTEBOOK_WIDTH = 120
 
 _is_interactive = True
 
@@ -33,8 +34,8 @@ def live_width(stream: TextIO) -> int:
     """How long a line can be redrawn in place: 0 in a log file or a pipe."""
     if not _is_interactive:
         return 0
-    if any(cls.__module__.startswith("ipykernel") for cls in type(stream).__mro__):
-        return _NOTEBOOK_WIDTH
+    if is_notebook(stream):
+        return NOTEBOOK_WIDTH
     try:
         return (os.get_terminal_size(stream.fileno()).columns or 80) - 1 if stream.isatty() else 0
     except (AttributeError, OSError, ValueError):

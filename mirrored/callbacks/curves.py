@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from mirrored.presentation import import_pyplot
+
 Logs = Mapping[str, list[Any]]
 
 _PANELS_IN_A_ROW = 3
 
 
 def plot(history: Logs, epochs: Logs, wanted: Sequence[str] | None, to_file: Any) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("`History.plot` needs matplotlib: pip install matplotlib") from error
+    pyplot = import_pyplot("`History.plot`")
 
     names = _panels(history, [wanted] if isinstance(wanted, str) else wanted)
     rows, columns = math.ceil(len(names) / _PANELS_IN_A_ROW), min(len(names), _PANELS_IN_A_ROW)

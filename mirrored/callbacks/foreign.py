@@ -3,10 +3,9 @@
 from functools import partial
 from typing import Any
 
-from mirrored.callbacks.callback import Callback
+from mirrored.callbacks.callback import HOOKS, Callback
 from mirrored.callbacks.stopping import TerminateOnNaN
 
-_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 # These reach into Keras's own training loop.
 _NEED_OURS = ("BackupAndRestore", "ProgbarLogger", "TensorBoard")
 
@@ -31,7 +30,7 @@ class KerasCallback(Callback):
 
     def __init__(self, inner: Any, base: type) -> None:
         self._inner = inner
-        for name in _HOOKS:
+        for name in HOOKS:
             hook = getattr(inner, name)
             if getattr(hook, "__func__", None) is not getattr(base, name):
                 setattr(self, name, partial(_with_plain_logs, hook))

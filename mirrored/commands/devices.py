@@ -4,11 +4,11 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
 from functools import partial
 
 from mirrored.devices import claims, discovery, links
 from mirrored.devices.device import Device
+from mirrored.presentation import format_table
 
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 
@@ -16,7 +16,7 @@ _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 def show() -> int:
     gpus = discovery.list_devices("gpu")
     header = ("device", "model", "capability", "free/total GiB", "uuid", "state")
-    _print_table([header, *map(_row, discovery.list_devices())])
+    print(format_table([header, *map(_row, discovery.list_devices())]))
     if not gpus:
         print("No GPU is visible.")
     elif len(gpus) > 1:
@@ -65,9 +65,3 @@ def _row(device: Device) -> tuple[str, ...]:
         return device.name, "", "", memory, "", ""
     state = (claims.occupant(device) or "free").removeprefix("is ")
     return device.name, device.model, "{}.{}".format(*device.capability), memory, str(device.uuid), state
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

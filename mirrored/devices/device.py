@@ -62,9 +62,9 @@ def placement_in_force() -> Placement | None:
     return scopes[-1][0] if scopes else None
 
 
-def check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"`{name}` must be a whole number, at least 1, but got {value!r}.")
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"`{name}` must be a whole number, at least {least}, but got {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mirrored.presentation import format_table
+
 
 class Processor(NamedTuple):
     """What large kernels reach in a second."""
@@ -74,5 +76,4 @@ class Topology:
         rows = [("peer links", *self.names)]
         for number, (name, links) in enumerate(zip(self.names, self.links, strict=True)):
             rows.append((name, *links[:number], "-", *links[number + 1 :]))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return format_table(rows)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import TextIO
 
 from mirrored.experiments.job import Record
+from mirrored.presentation import NOTEBOOK_WIDTH, is_notebook
 
 _REDRAW_SECONDS = 0.1
-_NOTEBOOK_WIDTH = 120
 _LABEL_WIDTH = 28  # what a job's own bar should leave for its name and place
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x1f\x7f]")
 
@@ -36,7 +36,7 @@ class Display:
 
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
-        self._in_notebook = any(cls.__module__.startswith("ipykernel") for cls in type(sys.stderr).__mro__)
+        self._in_notebook = is_notebook(sys.stderr)
         self._lock = threading.RLock()
         self._rows: dict[int, _Row] = {}  # by worker
         self._counts: Counter[str] = Counter()
@@ -108,7 +108,7 @@ class Display:
     def _size(self) -> tuple[int, int]:
         """The columns and rows that can be redrawn."""
         if self._verbose and self._in_notebook:
-            return _NOTEBOOK_WIDTH, 1
+            return NOTEBOOK_WIDTH, 1
         with contextlib.suppress(AttributeError, OSError, ValueError):
             if self._verbose and sys.stderr.isatty():
                 columns, rows = os.get_terminal_size(sys.stderr.fileno())

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from mirrored.experiments.job import Record
+from mirrored.presentation import format_table, import_pyplot
 
 _BAR_WIDTH = 40
 
@@ -43,17 +44,12 @@ class Timeline:
         for record, (start, end) in zip(self._records, self._spans, strict=True):
             bar = _bar(start / total, end / total)
             rows.append((record.name, record.place, f"{start:.2f}s", f"{end:.2f}s", record.outcome, bar))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         count = f"{len(self)} job{'s' * (len(self) > 1)}"
-        return "\n".join([*lines, f"{count} in {total:.2f}s, at most {self.most_at_once} at once"])
+        return f"{format_table(rows)}\n{count} in {total:.2f}s, at most {self.most_at_once} at once"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure with a lane for each worker, which is also saved if `path` is given."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("`Timeline.plot` needs Matplotlib: pip install matplotlib") from None
+        pyplot = import_pyplot("`Timeline.plot`")
         lanes = dict(sorted({record.worker: record.place for record in self._records}.items()))
         figure, axes = pyplot.subplots(figsize=(9, 1.2 + 0.45 * len(lanes)), layout="constrained")
         for record, (start, end) in zip(self._records, self._spans, strict=True):

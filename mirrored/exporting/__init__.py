@@ -14,7 +14,7 @@ from typing import Any
 from mirrored.exporting.signature import inputs_of
 from mirrored.layers.context import current_layer_name
 from mirrored.saving import atomic
-from mirrored.saving.persistence import _group_of
+from mirrored.saving.persistence import group_of
 
 __all__ = ["export_model"]
 
@@ -38,7 +38,7 @@ def export_model(
     from mirrored.exporting.conversion import to_onnx
 
     path = Path(filepath)
-    with (group := _group_of(model)).chief_first("write", path):
+    with (group := group_of(model)).chief_first("write", path):
         if not group.is_chief:
             return
         with atomic.replacing(path) as temporary:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mirrored.graph.tensor import Array, Shape
 from mirrored.optimizers import Adam, Nadam, Optimizer
-from mirrored.saving import conversions, optimizer_states
+from mirrored.saving import conversions, optimizer_states, structure
 from mirrored.saving.contents import Arrays, OptimizerState
 from mirrored.saving.keras2 import Origin
 from mirrored.variables import Variable
@@ -92,7 +92,7 @@ def _by_position(
     """Slots with no telling names come kind by kind, each for all the weights that were trainable."""
     if origin.version >= (2, 11) and all(array.name.isdigit() for array in arrays):
         return _as_we_make_them(optimizer, model.trainable_weights, arrays)
-    declared = {weight: made for layer in model._flatten_layers() for weight, made in layer._declared.items()}
+    declared = structure.declared_trainable(model)
     unfrozen = [weight for weight in model.weights if declared[weight]]
     for weights in filter(None, [model.trainable_weights, unfrozen]):  # layers may have been frozen since
         if origin.standalone_before(2, 0, 6):  # it sorted the weights by their names

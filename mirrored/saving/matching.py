@@ -123,8 +123,13 @@ def _in_order_of(layers: list[Layer], names: list[str]) -> list[str]:
 def _named(weights: list[Variable], arrays: Arrays) -> list[Variable]:
     """The weights in the order of the arrays, if both have the same names."""
     named = {weight.name: weight for weight in weights}
-    names = [array.name.rpartition("/")[2].removesuffix(":0") for array in arrays]
+    names = _base_names(arrays)
     return [named[name] for name in names] if sorted(names) == sorted(w.name for w in weights) == sorted(named) else []
+
+
+def _base_names(arrays: Arrays) -> list[str]:
+    """Each array's own name, such as "kernel" for "dense/kernel:0"."""
+    return [array.name.rpartition("/")[2].removesuffix(":0") for array in arrays]
 
 
 def _permuted(weights: list[Variable], positions: list[int] | None) -> list[Variable]:
@@ -164,9 +169,9 @@ def _entry_named(name: str, contents: Contents) -> Config | None:
 
 def _likely_order(layer: Layer, arrays: Arrays) -> list[Variable]:
     """Keras's order depends on what was frozen: what is frozen now, or else nothing, or everything."""
-    declared = {weight: made for part in layer._flatten_layers() for weight, made in part._declared.items()}
+    declared = structure.declared_trainable(layer)
     orders = [file_order(layer), sorted(layer.weights, key=lambda weight: not declared[weight]), layer.weights]
-    names = [array.name.rpartition("/")[2].removesuffix(":0") for array in arrays]
+    names = _base_names(arrays)
     shapes = conversions.stored_shapes(layer)
 
     def evidence(order: list[Variable]) -> tuple[bool, bool]:

@@ -49,7 +49,7 @@ def save_model(
         raise ValueError("`zipped=False` is not supported: a folder cannot be replaced atomically. Leave it out.")
     if path.name.endswith(".weights.h5"):
         raise ValueError(f"Cannot save {path}: that name is for weights alone. Call `save_weights`, or use `.keras`.")
-    with (group := _group_of(model) if stream is None else ALONE).chief_first("write", path):
+    with (group := group_of(model) if stream is None else ALONE).chief_first("write", path):
         if group.is_chief:
             contents = _contents(model, path, overwrite or stream is not None, include_optimizer)
             contents.model_config = describing.model_config(model)
@@ -67,7 +67,7 @@ def save_weights(model: Any, filepath: FilePath, overwrite: bool = True, max_sha
         raise ValueError("`max_shard_size` is not supported. Leave it out: arrays are written one at a time.")
     if path.suffix not in (".h5", ".hdf5"):
         raise ValueError(f"Cannot save {path}: the name must end in `.weights.h5`. For a whole model, call `save`.")
-    with (group := _group_of(model) if stream is None else ALONE).chief_first("write", path):
+    with (group := group_of(model) if stream is None else ALONE).chief_first("write", path):
         if group.is_chief:
             files.write(path, _contents(model, path, overwrite or stream is not None, files.is_keyed(path)), stream)
 
@@ -83,12 +83,12 @@ def _destination(filepath: Any, default_name: str) -> tuple[Path, Any]:
 def _reading(filepath: Any) -> Iterator[Contents]:
     """An open file is this worker's own, so only a path waits for the chief."""
     source = filepath if streams.is_open_file(filepath) else Path(filepath)
-    turn = _group_of().chief_first("read", source) if isinstance(source, Path) else nullcontext()
+    turn = group_of().chief_first("read", source) if isinstance(source, Path) else nullcontext()
     with turn, files.read(source) as contents:
         yield contents
 
 
-def _group_of(model: Any = None) -> ProcessGroup:
+def group_of(model: Any = None) -> ProcessGroup:
     """In a job of several workers, files are the chief's, except those of a model that is set to run alone."""
     placement = placement_in_force() or getattr(model, "_placement", None)
     return placement.group if placement else joined()

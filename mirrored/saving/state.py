@@ -43,7 +43,7 @@ def write_state(
         group.attrs["extra"], group.attrs["names"] = json.dumps(extra), json.dumps(list(arrays))
         group.attrs["kinds"] = json.dumps(_kinds(model))
         writer.numbered(group, "arrays", list(arrays.values()))
-        writer.numbered(group, "tallies", _tallies(model))
+        writer.numbered(group, "tallies", _non_revertible(model))
         writer.numbered(group, "metrics", list(sums))
         parts = {number: found for number, v in enumerate(_slots(model)) if np.any(found := v.storage.parts())}
         group.attrs["parted"] = json.dumps(list(parts))
@@ -73,7 +73,7 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
             if own != saved:
                 raise ValueError(f"it is of another model, with {saved} where this one has {own}.")
         pairs.add("the random state", structure.seeds(model), contents.seeds)
-        pairs.add("the state of the layers", _tallies(model), group.numbered("tallies"))
+        pairs.add("the state of the layers", _non_revertible(model), group.numbered("tallies"))
         if sums:
             saved_sums = group.numbered("metrics")
             if len(saved_sums) < len(sums) and extras.version(root) < 3:  # those left out a metric's plain variables
@@ -135,10 +135,10 @@ def _kinds(model: Any) -> list[str]:
 
 def counters(model: Any) -> list[Variable]:
     """What even a step that does not train may move, besides metrics."""
-    return [*structure.seeds(model), *_tallies(model)]
+    return [*structure.seeds(model), *_non_revertible(model)]
 
 
-def _tallies(model: Any) -> list[Variable]:
+def _non_revertible(model: Any) -> list[Variable]:
     """The generator behind `seed=None`, and whatever layers carry from step to step besides weights."""
     return [random._global.state, *model._flatten_attributes(NonRevertibleVariable)]
 

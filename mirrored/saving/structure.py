@@ -66,6 +66,11 @@ def optimizers(model: Layer) -> dict[str, Optimizer]:
     return {path: part for path, part in parts(model).items() if isinstance(part, Optimizer)}
 
 
+def declared_trainable(model: Layer) -> dict[Variable, bool]:
+    """For each weight, whether it was created trainable, whatever has been frozen since."""
+    return {weight: trainable for layer in model._flatten_layers() for weight, trainable in layer._declared.items()}
+
+
 def seeds(model: Layer) -> list[Variable]:
     return [generator.state for generator in model._flatten_attributes(SeedGenerator)]
 

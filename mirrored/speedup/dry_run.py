@@ -32,7 +32,7 @@ class DryRun:
     def __init__(self, model: Any, batch: Any, placement: Placement, topology: Topology) -> None:
         parts = batch if isinstance(batch, tuple) else (batch,)
         data = Data(tree.map_structure(lambda x: Field("x", x, STRING if x.dtype == object else x.dtype.name), parts))
-        with _unspoilt(model) as traced:
+        with _left_unchanged(model) as traced:
             programs = ModelPrograms(traced, placement)
             data = programs.preparer("train")(data)
             self._plan = programs.function("train").loadable_for(data.specs(len(data)), topology)
@@ -56,7 +56,7 @@ class DryRun:
 
 
 @contextmanager
-def _unspoilt(model: Any) -> Iterator[Any]:
+def _left_unchanged(model: Any) -> Iterator[Any]:
     """The model to trace. Tracing builds what is not built yet, which draws seeds and makes the optimizer's slots."""
     with model._lock.held("scaling"):
         drawn = seeds.get_state()

@@ -60,15 +60,15 @@ def own_work(program: Program, replicas: int) -> Program:
     kept = [
         replace(fused_kernels.fill(i.outputs[0], 0), stream=i.stream) if i.primitive.is_collective else i for i in kept
     ]
-    inboxes = _inboxes(program, kept)
+    received = _receive_buffers(program, kept)
     smaller = replace(
         program,
         shards=program.shards[:replicas],
-        constants=program.constants | inboxes,
+        constants=program.constants | received,
         bound={slot: buffers[:replicas] for slot, buffers in program.bound.items()},
         host_bytes=[0] * replicas,
         arena_bytes=program.arena_bytes[:replicas],
-        offsets={key: offset for key, offset in program.offsets.items() if key[1] not in inboxes},
+        offsets={key: offset for key, offset in program.offsets.items() if key[1] not in received},
     )
     return with_only(smaller, kept)
 
@@ -78,7 +78,7 @@ def with_only(program: Program, instructions: Iterable[Instruction]) -> Program:
     return add_waits(replace(program, instructions=[replace(i, waits=()) for i in instructions]))
 
 
-def _inboxes(program: Program, kept: Sequence[Instruction]) -> dict[Slot, Array]:
+def _receive_buffers(program: Program, kept: Sequence[Instruction]) -> dict[Slot, Array]:
     """Zeros for the slots that only transfers fill. Stray bytes would spread NaN, which runs at another speed."""
     written = {buffer.slot for instruction in kept for buffer in instruction.outputs}
     sizes: Counter[Slot] = Counter()

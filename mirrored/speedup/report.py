@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mirrored.devices.device import Device
+from mirrored.presentation import format_table, import_pyplot
 
 _WORTH_IT = 1.1  # the least gain for which more devices are advised
 _EFFICIENT = 0.8
@@ -72,17 +73,12 @@ class Scaling:
         table = [("devices", "ms a step", "speed-up", "ms waiting")]
         for count, step, speedup, waiting in self.rows:
             table.append((str(count), f"{1e3 * step:.3f}", f"{speedup:.2f}", f"{1e3 * waiting:.3f}"))
-        lines = ["  ".join(cell.rjust(len(head)) for cell, head in zip(row, table[0], strict=True)) for row in table]
-        return "\n".join(
-            [self._title(), *lines, *(textwrap.fill(text, 100) for text in (self.advice, *self._caveats()))]
-        )
+        notes = (textwrap.fill(text, 100) for text in (self.advice, *self._caveats()))
+        return "\n".join([self._title(), format_table(table, str.rjust), *notes])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure of the speed-up against the ideal, which is also saved if `path` is given."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("Plotting a `scaling` report needs Matplotlib: pip install matplotlib") from None
+        pyplot = import_pyplot("Plotting a `scaling` report")
         counts = [row.devices for row in self.rows]
         figure, axes = pyplot.subplots(figsize=(6, 4), layout="constrained")
         axes.plot(counts, counts, ":", color="C7", label="ideal")

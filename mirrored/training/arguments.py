@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mirrored.devices import balancing
+from mirrored.devices.device import check_count
 from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.strings import separate_texts
 from mirrored.layers.symbolic import symbols
@@ -27,8 +28,8 @@ _VALIDATION_NAMES = tuple(f"validation_data[{index}]" for index in range(3))
 
 def check_counts(least: int, **counts: Any) -> None:
     for name, value in counts.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least):
-            raise ValueError(f"`{name}` must be a whole number, at least {least}, but got {value!r}.")
+        if value is not None:
+            check_count(name, value, least)
 
 
 @dataclass(frozen=True)

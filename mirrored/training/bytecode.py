@@ -56,13 +56,18 @@ def _attributes_of(code: types.CodeType, name: str) -> list[str] | None:
         return None
     names = []
     for step, following in pairwise(instructions(code)):
-        variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # some load two at once
+        variables = variable_names(step)
         if step.opcode not in _VARIABLE_OPS or name not in variables or step.opname in ("MAKE_CELL", "LOAD_CLOSURE"):
             continue
         if "LOAD" not in step.opname or name in variables[:-1] or following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
             return None
         names.append(following.argval)
     return list(dict.fromkeys(names))
+
+
+def variable_names(step: dis.Instruction) -> tuple[str, ...]:
+    """The variables that an instruction loads or stores. From Python 3.13, some handle two at once."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

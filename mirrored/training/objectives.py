@@ -170,7 +170,7 @@ class CompiledMetrics(Metric):
             for i, group in enumerate(groups):
                 prefix = f"{outputs.names[i]}_" if len(outputs) > 1 and outputs.names else ""
                 for item in filter(None, tree.flatten(group)):
-                    metric = _settle(item, targets[i], outputs.values[i])
+                    metric = _resolve_metric(item, targets[i], outputs.values[i])
                     if any(metric is other for other, _, _ in logged.values()):
                         raise ValueError(f"{metric!r} is given twice. Make a new one for each use.")
                     name = metric.name.removeprefix(prefix)  # Keras 2 saved names with their prefix
@@ -195,6 +195,11 @@ def named_results(name: str, metric: Metric) -> dict[str, Any]:
     """A metric may report several values, under names of its own."""
     result = metric.result()
     return result if isinstance(result, dict) else {name: result}
+
+
+def loss_name(loss: Any) -> str:
+    """The name of a loss that is given as a string, a function or an object."""
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
 
 
 def batch_size(data: Any) -> int:
@@ -223,7 +228,7 @@ def _given_name(identifier: Any) -> str | None:
     return identifier.rpartition(">")[2] if isinstance(identifier, str) else None
 
 
-def _settle(metric: Metric | str, y_true: Any, y_pred: Any) -> Metric:
+def _resolve_metric(metric: Metric | str, y_true: Any, y_pred: Any) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if y_true is None:

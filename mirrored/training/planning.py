@@ -8,7 +8,8 @@ from mirrored.compiler.policy import MemoryPolicy
 from mirrored.compiler.program import HOST, Program, with_repeats
 from mirrored.devices.interconnect import Topology
 from mirrored.graph.tensor import Tensor
-from mirrored.training.objectives import Outputs, map_spec
+from mirrored.presentation import format_table
+from mirrored.training.objectives import Outputs, loss_name, map_spec
 
 
 class _Row(NamedTuple):
@@ -74,8 +75,7 @@ class Plan:
     def __repr__(self) -> str:
         table = [[name.replace("_", " ") for name in _Row._fields]]
         table += [[device, *(f"{figure:,}" for figure in figures)] for device, *figures in self._rows]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
+        lines = [format_table(table, str.rjust)]
         lines += ["Weights, gradients and optimizer state are sharded."] * self.shards_weights
         lines += ["The logits are computed in chunks."] * self.chunks_logits
         lines += [f"The backward pass recomputes {self._policy.recomputation}."] * self.recomputes
@@ -115,13 +115,9 @@ def _declared_specs(model: Any) -> Any:
             "Start it with an `Input` of fixed shape, or call `train_on_batch` once first."
         )
     structure = model.output if len(outputs) > 1 else outputs[0]
-    losses = Outputs(structure, model._names()).spread("loss", map_spec(_loss_name, model.loss))
+    losses = Outputs(structure, model._names()).spread("loss", map_spec(loss_name, model.loss))
     targets = [
         Tensor(y.shape[:-1], "int32") if "sparse" in str(loss).lower() else Tensor(y.shape, "float32")
         for y, loss in zip(tree.flatten(structure), losses, strict=True)
     ]
     return model.input if len(inputs) > 1 else inputs[0], tree.pack_like(structure, targets)
-
-
-def _loss_name(loss: Any) -> str:
-    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

@@ -8,7 +8,7 @@ from mirrored.graph.tensor import Array
 from mirrored.ops.checks import one_of
 from mirrored.training.arguments import check_counts
 from mirrored.training.data.conversion import to_rows
-from mirrored.training.data.stored import Stored
+from mirrored.training.data.stored import in_memory
 from mirrored.utils.samples import Batches, Samples
 
 
@@ -33,11 +33,11 @@ def timeseries_dataset_from_array(
     check_counts(1, sequence_length=sequence_length, sequence_stride=sequence_stride, sampling_rate=sampling_rate)
     check_counts(0, start_index=start_index, end_index=end_index)
     one_of("format", format, ("tf", "grain"))
-    series = _array("data", data)
+    series = in_memory(to_rows("data", data))
     if end_index is not None and end_index > len(series):
         raise ValueError(f"`end_index` is {end_index}, but `data` has only {len(series)} steps.")
     series = series[start_index:end_index]
-    labels = None if targets is None else _array("targets", targets)[start_index:]
+    labels = None if targets is None else in_memory(to_rows("targets", targets))[start_index:]
     offsets = np.arange(sequence_length) * sampling_rate
     fitting = len(series) - offsets[-1]
     starts = np.arange(0, fitting if labels is None else min(fitting, len(labels)), sequence_stride)
@@ -52,8 +52,3 @@ def timeseries_dataset_from_array(
         return windows if labels is None else (windows, labels[starts[numbers]])
 
     return Samples(load, len(starts), batch_size, shuffle, seed)
-
-
-def _array(name: str, value: Any) -> Array:
-    rows = to_rows(name, value)
-    return rows.read(range(len(rows))) if isinstance(rows, Stored) else rows

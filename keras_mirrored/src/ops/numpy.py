@@ -135,7 +135,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
     if x1 is None and x2 is None:
         return nonzero(condition)
     if x1 is None or x2 is None:
-        raise ValueError("`x1` and `x2` either both should be `None` or both should have non-None value.")
+        raise ValueError("`where` takes both `x1` and `x2`, or neither, but got only one.")
     return ops.where(convert_to_tensor(condition), *_promoted([x1, x2]))
 
 

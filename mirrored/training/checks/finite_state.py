@@ -44,10 +44,12 @@ def _candidates(old: Tensor, x: Tensor, conditions: _Conditions = ()) -> _Candid
     if node and node.op is WHERE and not node.inputs[0].shape:
         flag, a, b = node.inputs
         return _candidates(old, a, (*conditions, (flag, True))) + _candidates(old, b, (*conditions, (flag, False)))
-    return [] if x is old or any(holds and _vouches(flag, x) for flag, holds in conditions) else [(conditions, x)]
+    return (
+        [] if x is old or any(holds and _implies_finite(flag, x) for flag, holds in conditions) else [(conditions, x)]
+    )
 
 
-def _vouches(flag: Tensor, x: Tensor) -> bool:
+def _implies_finite(flag: Tensor, x: Tensor) -> bool:
     """Whether the flag says that `x` is finite, as that of loss scaling does of the moving statistics."""
     return flag.node is not None and flag.node.op is ALL_FINITE and x in set(map(unaliased, flag.node.inputs))
 

@@ -86,8 +86,8 @@ def first_cause(step: Callable[[], Iterable[Any]]) -> str:
         with running(trace), recording_assignments() as assigned, warnings.catch_warnings(action="ignore"):
             results = [loss for loss in step() if isinstance(loss, Tensor)]
             results += [value for storage, value in trace.assigned().items() if storage in assigned]
-            spoiled = {x for x in results if _bad(x).any()}
-            first = next((y for node in trace.nodes for y in node.outputs if y in spoiled), None)
+            non_finite = {x for x in results if _not_finite(x).any()}
+            first = next((y for node in trace.nodes for y in node.outputs if y in non_finite), None)
             return "" if first is None else _sentence(trace, first)
     except _TooCostlyError:
         return "The step is too large to replay in NumPy. With a smaller batch, this error names the operation."
@@ -97,9 +97,9 @@ def first_cause(step: Callable[[], Iterable[Any]]) -> str:
 
 def _sentence(trace: _Replay, x: Tensor) -> str:
     assert x.node
-    node, source = x.node, _spoiled_operand(x.node)
+    node, source = x.node, _non_finite_operand(x.node)
     while source is not None and source.node:
-        x, node, source = source, source.node, _spoiled_operand(source.node)
+        x, node, source = source, source.node, _non_finite_operand(source.node)
     kind = "NaN" if np.isnan(widen_array(x.numpy())).any() else "infinity"
     if source is None:
         return f"The first {kind} is made by {trace.sites[node]}."
@@ -108,15 +108,15 @@ def _sentence(trace: _Replay, x: Tensor) -> str:
     return f"It comes from {holder} of shape {source.shape} that is not finite, through {trace.sites[node]}."
 
 
-def _spoiled_operand(node: Node) -> Tensor | None:
+def _non_finite_operand(node: Node) -> Tensor | None:
     """One that is not finite where the result is not. So a NaN that a `where` has masked takes no blame."""
-    masks = list(map(_bad, node.inputs))
+    masks = list(map(_not_finite, node.inputs))
     if node.op is WHERE:
         masks[1:] = masks[1] & node.inputs[0].numpy(), masks[2] & ~node.inputs[0].numpy()
     if node.op.is_elementwise:
-        masks = [mask & _bad(node.output) for mask in masks]
+        masks = [mask & _not_finite(node.output) for mask in masks]
     return next((x for x, mask in zip(node.inputs, masks, strict=True) if mask.any()), None)
 
 
-def _bad(x: Tensor) -> Array:
+def _not_finite(x: Tensor) -> Array:
     return ~np.isfinite(widen_array(x.numpy())) if dtypes.is_float(x.dtype) else np.zeros(x.shape, bool)

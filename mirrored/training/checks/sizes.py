@@ -19,5 +19,5 @@ def check_sizes(trace: Trace, inputs: list[Tensor]) -> None:
                 unit = "along one axis" if node.op.takes_huge_tensors else "in a tensor"
                 raise ValueError(
                     f"`{node.op.name}` takes fewer than 2^31 elements {unit}, but got shape {x.shape}. "
-                    "Lower `batch_size` (`gradient_accumulation_steps` keeps the same updates), or split the tensor."
+                    "Lower `batch_size` and set `gradient_accumulation_steps` to make up for it, or split the tensor."
                 )

@@ -9,8 +9,8 @@ import numpy as np
 from mirrored import tree
 from mirrored.graph.tensor import Array
 from mirrored.training.data.arrays import Data, Field
-from mirrored.training.data.stored import Stored
-from mirrored.training.objectives import Outputs, map_spec
+from mirrored.training.data.stored import in_memory
+from mirrored.training.objectives import Outputs, loss_name, map_spec
 
 _SLACK = 1e-2  # in the sum of a row of probabilities, which may have been rounded to half precision
 
@@ -39,7 +39,7 @@ class ClassWeights:
             raise ValueError(
                 "`class_weight` needs class numbers as `y`, but got text. Call a `StringLookup` on it first."
             )
-        y = y.read(range(len(y))) if isinstance(y, Stored) else y
+        y = in_memory(y)
         classes = np.round(_labels(y, *self._objective(data.nest[1])).astype(np.float64))
         weights = np.ones(classes.shape, np.float32)
         for label, weight in self.weights.items():
@@ -67,7 +67,7 @@ def _class_number(label: Any) -> int:
 
 def _labels(y: Array, loss: Any, output_rank: int | None) -> Array:
     """The class of each sample, step or pixel. `y` holds class numbers, or one-hot rows."""
-    name = (loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)).lower()
+    name = loss_name(loss).lower()
     axis = getattr(loss, "axis", -1) if "crossentropy" in name else -1
     if y.ndim == 1 or (output_rank is not None and y.ndim < output_rank):
         return y

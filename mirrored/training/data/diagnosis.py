@@ -12,17 +12,17 @@ _MOST_TRIALS = 256
 _MOST_LISTED = 5
 
 
-def bad_rows(batch: Batch, spoils: Callable[[Data, int], bool] | None = None) -> str:
+def bad_rows(batch: Batch, has_bad_loss: Callable[[Data, int], bool] | None = None) -> str:
     """Sentences that name the batch's rows with NaN or infinity. Empty if there are none.
 
-    The model may mask some on purpose, so of several only those count that `spoils` confirms, if it does any.
+    The model may mask some on purpose, so of several only those count that `has_bad_loss` confirms, if it does any.
     """
     data, rows = batch.data, np.sort(batch.rows)
     floats = [field for field in data.fields if dtypes.is_float(field.dtype)]
     found = [(field, rows[~np.isfinite(field.take(rows)).reshape(len(rows), -1).all(1)]) for field in floats]
     suspects = sorted({row for _, bad in found for row in bad.tolist()})
-    if spoils and len(suspects) > 1:
-        suspects = [row for row in suspects[:_MOST_TRIALS] if spoils(data, row)] or suspects
+    if has_bad_loss and len(suspects) > 1:
+        suspects = [row for row in suspects[:_MOST_TRIALS] if has_bad_loss(data, row)] or suspects
     named = [(field, bad[np.isin(bad, suspects)].tolist()) for field, bad in found]
     return " ".join(_sentence(data, field, bad) for field, bad in named if bad)
 

@@ -148,6 +148,11 @@ class Hdf5Rows(Stored):
         self._is_read[slot, rows.start : rows.stop] = True
 
 
+def in_memory(values: Array | Stored) -> Array:
+    """All the rows as one NumPy array."""
+    return values.read(range(len(values))) if isinstance(values, Stored) else values
+
+
 def open_hdf5(dataset: Any) -> Array | Stored:
     """A dataset that lies in its file as it would in memory is mapped."""
     if not dataset.shape or not dataset.size:

@@ -18,7 +18,7 @@ from mirrored.graph.trace import Trace, active_trace, tracing
 from mirrored.layers.strings import STRING, Text
 from mirrored.layers.text.host import HostLayer
 from mirrored.training.data.arrays import Data, Field, pack_x_y_sample_weight
-from mirrored.training.data.stored import Stored
+from mirrored.training.data.stored import in_memory
 
 _MOST_KNOWN = 64
 
@@ -32,7 +32,7 @@ class _Read:
     shape: Shape
 
     def numbers(self, field: Field) -> Field:
-        values = field.values.read(range(len(field.values))) if isinstance(field.values, Stored) else field.values
+        values = in_memory(field.values)
         picked = values.reshape(len(values), -1)[:, self.cells].reshape(len(values), *self.shape)
         try:
             numbers = self.layer._number(picked)
@@ -87,7 +87,7 @@ class HostStage:
 
     def _find_reads(self, data: Data, rows: int, numbers: Callable[[int, _Read], Field]) -> list[tuple[_Read, ...]]:
         trace = Trace()
-        inputs = [trace.placeholder((rows, *x.values.shape[1:]), _stand_in(x).dtype) for x in data.fields]
+        inputs = [trace.placeholder((rows, *x.values.shape[1:]), _zeros_for_text(x).dtype) for x in data.fields]
         found: dict[Tensor, dict[_Read, None]] = {x: {} for x in inputs}
         indices = {x: index for index, x in enumerate(inputs)}
 
@@ -104,14 +104,14 @@ class HostStage:
         return [tuple(reads) for reads in found.values()]
 
 
-def _stand_in(field: Field) -> Field:
+def _zeros_for_text(field: Field) -> Field:
     return Field(field.name, np.zeros(field.values.shape, "uint8"), "uint8") if field.dtype == STRING else field
 
 
 def _beside(field: Field, numbers: dict[_Read, Field]) -> Any:
     if field.dtype != STRING and not numbers:
         return field
-    return {_Reads(field.dtype == STRING, tuple(numbers)): [_stand_in(field), *numbers.values()]}
+    return {_Reads(field.dtype == STRING, tuple(numbers)): [_zeros_for_text(field), *numbers.values()]}
 
 
 def unpack(nest: Any) -> Any:

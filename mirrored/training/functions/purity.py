@@ -21,7 +21,7 @@ from mirrored import tree
 from mirrored.graph.tensor import Tensor
 from mirrored.layers.layer import Layer
 from mirrored.training.assumptions import BOOKKEEPING, MOST_BYTES, MOST_ITEMS, is_library_module
-from mirrored.training.bytecode import instructions
+from mirrored.training.bytecode import instructions, variable_names
 from mirrored.variables import Variable
 
 _VALUES = (
@@ -213,21 +213,16 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
         raise _EffectError from None
 
 
-def _variables(step: dis.Instruction) -> tuple[str, ...]:
-    """Some instructions load or store two at once."""
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
-
-
 def _loaded(step: dis.Instruction) -> str | None:
     """The local variable that it leaves on top of the stack."""
-    return _variables(step)[-1] if any(kind in step.opname for kind in _LOCAL_LOADS) else None
+    return variable_names(step)[-1] if any(kind in step.opname for kind in _LOCAL_LOADS) else None
 
 
 def _assignments(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, dis.Instruction | None]]:
     """Each store of a local variable, and the instruction that made the value, if only one can have."""
     for before, step in pairwise(steps):
         if step.opname.startswith(_LOCAL_STORES):
-            first, *others = _variables(step)
+            first, *others = variable_names(step)
             yield first, None if step.is_jump_target else before
             yield from ((name, None) for name in others if "LOAD" not in step.opname)
 

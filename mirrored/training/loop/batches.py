@@ -17,7 +17,7 @@ from mirrored.training.loop.interrupts import InterruptGuard
 from mirrored.training.loop.lockstep import Lockstep
 from mirrored.training.loop.polling import ErrorPoller
 
-_STRETCH_SECONDS = 0.08  # the host is at most two stretches of steps ahead
+_GROUP_SECONDS = 0.08  # the host is at most two stretches of steps ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _CHANGED_MIDWAY = (
     "A Python value that the model reads was changed between two batches. A compiled step keeps the old one until "
@@ -144,7 +144,7 @@ class _Pacer:
 
     def __init__(self, poller: ErrorPoller) -> None:
         self._poller = poller
-        self._stretch = self._left = 1
+        self._group_size = self._left = 1
         self._wait: Callable[[], None] = lambda: None
         self._started = time.monotonic()
 
@@ -156,6 +156,6 @@ class _Pacer:
         wait()
         now = time.monotonic()
         self._poller.hurry(now)
-        fitting = self._stretch * _STRETCH_SECONDS / max(now - self._started, 1e-9)
-        self._stretch = self._left = max(1, int(min(fitting, 2 * self._stretch)))
+        fitting = self._group_size * _GROUP_SECONDS / max(now - self._started, 1e-9)
+        self._group_size = self._left = max(1, int(min(fitting, 2 * self._group_size)))
         self._started = now

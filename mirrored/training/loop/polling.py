@@ -19,9 +19,9 @@ _SECONDS = 0.5
 _STEPS = 32
 _KEPT_BYTES = 128 << 20
 
-_MEND_DATA = "Fill in or leave out such rows, or mask them in the model with `ops.where` before any arithmetic."
-_MEND_MODEL = "Scale the inputs and targets, or look for a division, logarithm or root of zero in the model."
-_MEND_TRAINING = "If training has diverged, lower the learning rate or set `clipnorm`."
+_ADVICE_ON_DATA = "Fill in or leave out such rows, or mask them in the model with `ops.where` before any arithmetic."
+_ADVICE_ON_MODEL = "Scale the inputs and targets, or look for a division, logarithm or root of zero in the model."
+_ADVICE_ON_TRAINING = "If training has diverged, lower the learning rate or set `clipnorm`."
 
 
 class ErrorPoller:
@@ -51,7 +51,7 @@ class ErrorPoller:
         if self._left <= 0:
             self.poll()
         elif not self._recent:
-            self._left = self._patience(batch)
+            self._left = self._steps_between_polls(batch)
         self._left -= 1
         self._recent.append(batch)
 
@@ -59,7 +59,7 @@ class ErrorPoller:
         if now - self._polled > _SECONDS:
             self._left = 0
 
-    def _patience(self, batch: Batch) -> float:
+    def _steps_between_polls(self, batch: Batch) -> float:
         if isinstance(self.feed, ArrayFeed):
             return _STEPS if self.feed.backend.devices[0].kind == "cpu" else math.inf
         return min(_STEPS, _KEPT_BYTES // max(1, len(batch.rows) * sum(batch.row_bytes)))
@@ -74,7 +74,7 @@ class ErrorPoller:
         if fault:
             self._report_fault(fault, nan_check.steps())
         self._seen += len(self._recent)
-        self._left, self._polled = self._patience(self._recent[-1]), time.monotonic()
+        self._left, self._polled = self._steps_between_polls(self._recent[-1]), time.monotonic()
         self._recent.clear()
 
     def _batch(self, number: int) -> Batch | None:
@@ -82,18 +82,20 @@ class ErrorPoller:
 
     def _report_loss(self, batch: Batch) -> None:
         """With finite data, such a loss is a result to log, or an overflow that loss scaling deals with."""
-        if self.mode == "test" and (rows := bad_rows(batch, self._spoils)):
-            raise ValueError(f"The loss is NaN or infinite. {rows} {_MEND_DATA}")
+        if self.mode == "test" and (rows := bad_rows(batch, self._has_bad_loss)):
+            raise ValueError(f"The loss is NaN or infinite. {rows} {_ADVICE_ON_DATA}")
         if self.mode == "train" and not self._has_warned and (rows := bad_rows(batch)):
             self._has_warned = True
-            warnings.warn(f"A step was skipped because its loss is NaN or infinite. {rows} {_MEND_DATA}", stacklevel=2)
+            warnings.warn(
+                f"A step was skipped because its loss is NaN or infinite. {rows} {_ADVICE_ON_DATA}", stacklevel=2
+            )
 
     def _report_fault(self, fault: str, number: int) -> None:
         batch = self._batch(number) if "NaN" in fault else None
-        rows = bad_rows(batch, self._spoils) if batch else ""
+        rows = bad_rows(batch, self._has_bad_loss) if batch else ""
         if fault != NOT_FINITE:
             raise ValueError(f"{fault} {rows}".strip())
-        advice = f"{rows} {_MEND_DATA}" if rows else self._model_advice(batch, number)
+        advice = f"{rows} {_ADVICE_ON_DATA}" if rows else self._model_advice(batch, number)
         step = self._first + number
         message = f"{fault} Training stopped at step {step} of the epoch, with the weights from before it. {advice}"
         if not self._lenient:
@@ -106,10 +108,10 @@ class ErrorPoller:
         is_alone = self.feed.backend.group.size == 1
         cause = self.function.cause_of_nan(batch.data.take(batch.rows)) if batch and is_alone else ""
         has_trained = number or int(getattr(self.programs.model.optimizer, "iterations", 1)) or "optimizer" in cause
-        sentences = "The batch's data are finite.", cause, _MEND_MODEL, _MEND_TRAINING if has_trained else ""
+        sentences = "The batch's data are finite.", cause, _ADVICE_ON_MODEL, _ADVICE_ON_TRAINING if has_trained else ""
         return " ".join(filter(None, sentences))
 
-    def _spoils(self, data: Data, row: int) -> bool:
+    def _has_bad_loss(self, data: Data, row: int) -> bool:
         """Whether the test loss of this row alone is not finite. A model that cannot be tested clears no row."""
         self.programs.model.reset_metrics()
         try:

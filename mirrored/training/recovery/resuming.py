@@ -81,7 +81,7 @@ class _BackupRecovery(Recovery):
         self._first_epoch, self._steps = int(start.epoch), 0  # of the whole fit
         self._record = self.backup.read_record()
         if self._record and self._record["steps"]:
-            self._take_up(self._record)
+            self._resume_from(self._record)
         self._position = self._saved = replace(self.start, epoch=int(self.start.epoch))
         self._saved_at = monotonic()
         self._counters: list[tuple[Any, Any]] = []
@@ -89,7 +89,7 @@ class _BackupRecovery(Recovery):
 
     # Restoring
 
-    def _take_up(self, record: dict[str, Any]) -> None:
+    def _resume_from(self, record: dict[str, Any]) -> None:
         for name, value in self._plan.items():
             if (saved := record["plan"].get(name)) != value:
                 raise self.backup.refusal(f"There {name} is {saved}, but here it is {value}.")
