@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mirrored import GradientTape, ops
-from mirrored.backends.cuda import targeted
+from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import KernelLaunch, Target
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.backends.numpy import backend as numpy_backend

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mirrored import config, tree
-from mirrored.backends.cuda import attention as kernels
 from mirrored.backends.cuda import libraries
+from mirrored.backends.cuda.handwritten import attention as kernels
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.graph import attention, custom, dtypes
 from mirrored.graph.elementwise import cast, uniform

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from mirrored import config, device, tree
-from mirrored.backends.cuda import handwritten, operators, spot_check_launches, targeted
+from mirrored.backends.cuda import handwritten, spot_check_launches
+from mirrored.backends.cuda.generated import operators
+from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import KernelLaunch, Target
 from mirrored.backends.cuda.planning import plan_calls
 from mirrored.backends.numpy.backend import NumpyBackend

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mirrored.backends.cuda import handwritten
+from mirrored.backends.cuda.generated.short_rows import JOINING_KERNEL
 from mirrored.backends.cuda.launches import KernelLaunch, pack, source_of
-from mirrored.backends.cuda.short_rows import JOINING_KERNEL
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.compiler import pipeline
 from mirrored.compiler.fuse import fuse

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mirrored import ops
-from mirrored.backends.cuda import handwritten, image_tiles, strips
+from mirrored.backends.cuda import handwritten
+from mirrored.backends.cuda.handwritten import image_tiles, strips
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.graph import convolution, folding, pooling
 from mirrored.graph.tensor import constant

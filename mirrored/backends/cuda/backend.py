@@ -13,10 +13,11 @@ import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
-from mirrored.backends.cuda import cusolver, device_api, driver, handwritten, libraries, support, targeted
+from mirrored.backends.cuda import cusolver, device_api, driver, handwritten, libraries, support
 from mirrored.backends.cuda.conditionals import ConditionalProgram, can_hold
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
+from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.nccl_executable import NcclExecutable
 from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
 from mirrored.backends.cuda.worker_executable import WorkerExecutable

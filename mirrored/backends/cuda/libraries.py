@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mirrored.backends.cuda import driver, spot_check, support, targeted, tuning
+from mirrored.backends.cuda import driver, spot_check, support, tuning
+from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import Address
 from mirrored.backends.cuda.planning import LibraryCall
 from mirrored.compiler.program import Instruction

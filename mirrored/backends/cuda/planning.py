@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mirrored.backends.cuda import generated, handwritten, targeted
+from mirrored.backends.cuda import generated, handwritten
+from mirrored.backends.cuda.generated.source_writer import Signature
+from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
-from mirrored.backends.cuda.source_writer import Signature
 from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
 _BYTES_A_LAUNCH = 1 << 20  # a kernel goes through so many in less time than it takes to start

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda import decoding, depthwise, lookups, magnitude, pcg, sorting, windows
-from mirrored.backends.cuda.geometry import geometry_of
+from mirrored.backends.cuda.generated.geometry import geometry_of
+from mirrored.backends.cuda.handwritten import decoding, depthwise, lookups, magnitude, pcg, sorting, windows
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
 from mirrored.compiler.program import SMALL_COPY_BYTES, Instruction
 

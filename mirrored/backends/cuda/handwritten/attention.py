@@ -7,8 +7,8 @@ from itertools import accumulate, product
 
 import numpy as np
 
-from mirrored.backends.cuda.attention_source import Operands, source
-from mirrored.backends.cuda.attention_tiling import Problem, Role, Tiling, tilings
+from mirrored.backends.cuda.handwritten.attention_source import Operands, source
+from mirrored.backends.cuda.handwritten.attention_tiling import Problem, Role, Tiling, tilings
 from mirrored.backends.cuda.launches import BUSY_BLOCKS, Address, KernelLaunch, Target, blocks_for, pack
 from mirrored.compiler.program import Buffer, Instruction, aligned
 from mirrored.graph.attention import RESERVE_PADDING

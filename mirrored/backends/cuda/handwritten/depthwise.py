@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from mirrored.backends.cuda import strips
+from mirrored.backends.cuda.handwritten import strips
+from mirrored.backends.cuda.handwritten.parts import part_bytes, sum_of_parts
 from mirrored.backends.cuda.launches import (
     BUSY_BLOCKS,
     THREADS,
@@ -15,7 +16,6 @@ from mirrored.backends.cuda.launches import (
     source_of,
     window_fields,
 )
-from mirrored.backends.cuda.parts import part_bytes, sum_of_parts
 from mirrored.compiler.program import Instruction
 
 # These three bound a thread's registers.

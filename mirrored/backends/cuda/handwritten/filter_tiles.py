@@ -10,7 +10,8 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from mirrored.backends.cuda import image_tiles, windows
+from mirrored.backends.cuda.handwritten import image_tiles, windows
+from mirrored.backends.cuda.handwritten.parts import part_bytes, sum_of_parts
 from mirrored.backends.cuda.launches import (
     Address,
     KernelLaunch,
@@ -20,7 +21,6 @@ from mirrored.backends.cuda.launches import (
     source_of,
     window_fields,
 )
-from mirrored.backends.cuda.parts import part_bytes, sum_of_parts
 from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.window import Sizes, Window

@@ -5,8 +5,8 @@ A thread fetches for several places `u` before it computes any. `source_writer.p
 
 from functools import lru_cache
 
+from mirrored.backends.cuda.generated.source_writer import Lines, Signature, Writer
 from mirrored.backends.cuda.launches import THREADS
-from mirrored.backends.cuda.source_writer import Lines, Signature, Writer
 
 MOST_THREADS = 512
 _BYTES_IN_FLIGHT = 64  # for each thread of a loop: enough to cover the latency of memory

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from mirrored.backends.cuda import attention, conv_tiles, filter_tiles, recurrence
+from mirrored.backends.cuda.handwritten import attention, conv_tiles, filter_tiles, recurrence
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import Instruction
 from mirrored.graph.tensor import Node

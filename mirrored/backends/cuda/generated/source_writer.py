@@ -7,7 +7,7 @@ Buffer n is `a.p<n>`, and expression n is `t<n>`.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mirrored.backends.cuda import operators
+from mirrored.backends.cuda.generated import operators
 from mirrored.backends.cuda.launches import source_of
 from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.graph import dtypes

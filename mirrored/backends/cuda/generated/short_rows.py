@@ -6,8 +6,8 @@ Each lane reads its few vectors of a row once, and no pass computes again what a
 
 from functools import lru_cache
 
-from mirrored.backends.cuda.codegen import MOST_THREADS, kernel_name
-from mirrored.backends.cuda.source_writer import Lines, Signature, Writer
+from mirrored.backends.cuda.generated.codegen import MOST_THREADS, kernel_name
+from mirrored.backends.cuda.generated.source_writer import Lines, Signature, Writer
 
 JOINING_KERNEL = "join_column_sums"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mirrored.backends.cuda.attention_tiling import Role, Tiling
+from mirrored.backends.cuda.handwritten.attention_tiling import Role, Tiling
 from mirrored.backends.cuda.launches import Target, source_of
 from mirrored.compiler.program import Buffer, Instruction
 from mirrored.graph.attention import RESERVE_PADDING

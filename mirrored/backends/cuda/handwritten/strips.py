@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from mirrored.backends.cuda.handwritten.parts import part_bytes
 from mirrored.backends.cuda.launches import BUSY_BLOCKS, Address, KernelLaunch, blocks_for, pack, source_of
-from mirrored.backends.cuda.parts import part_bytes
 from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.window import Window

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from mirrored.backends.cuda import image_tiles, windows
+from mirrored.backends.cuda.handwritten import image_tiles, windows
 from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, Target, blocks_for, pack, source_of
 from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mirrored.backends.cuda import codegen, short_rows
-from mirrored.backends.cuda.codegen import MOST_THREADS
-from mirrored.backends.cuda.geometry import Geometry, geometry_of
+from mirrored.backends.cuda.generated import codegen, short_rows
+from mirrored.backends.cuda.generated.codegen import MOST_THREADS
+from mirrored.backends.cuda.generated.geometry import Geometry, geometry_of
+from mirrored.backends.cuda.generated.source_writer import Access, Signature
 from mirrored.backends.cuda.launches import (
     BUSY_BLOCKS,
     THREADS,
@@ -18,7 +19,6 @@ from mirrored.backends.cuda.launches import (
     pack,
     power_of_two,
 )
-from mirrored.backends.cuda.source_writer import Access, Signature
 from mirrored.compiler.fused_kernels import FusedKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, Slot, StreamId
 from mirrored.compiler.sparse_rows import SPARSE_SLOT
