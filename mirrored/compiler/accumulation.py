@@ -42,9 +42,8 @@ def accumulate_early(graph: Graph) -> Graph:
     places = {}
     for position, node in enumerate(graph.nodes):
         earliest = max((ready.get(x, -1) for x in node.inputs), default=-1)
-        is_scalar = (
-            earliest < 0 and node.output.size == 1 and node.op is not STORE
-        )  # such as the loss scale's reciprocal
+        # Scalars that need no batch, such as the loss scale's reciprocal, move to the front.
+        is_scalar = earliest < 0 and node.output.size == 1 and node.op is not STORE
         places[node] = earliest if node in adding or is_scalar else position
         ready.update(dict.fromkeys(node.outputs, places[node]))
     return graph.with_nodes(sorted(graph.nodes, key=places.__getitem__))

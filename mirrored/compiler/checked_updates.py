@@ -5,16 +5,13 @@ such as moving averages and accumulated gradients, would all be in memory at onc
 gets one number for each, from a kernel that computes the value and reduces it. The update then computes it again.
 """
 
-from collections.abc import Iterable
-from typing import Any
-
-from mirrored.compiler.graph import Graph
-from mirrored.compiler.layouts import Layout, Own, Sharded
+from mirrored.compiler.graph import Graph, GraphRewriter
+from mirrored.compiler.layouts import Own, Sharded
 from mirrored.compiler.walks import ancestors
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
-from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.shapes import RESHAPE, barrier_attrs
 from mirrored.graph.tensor import Node, Tensor, constant
 
 _CHECKS = (ALL_FINITE, MAX_ABS)
@@ -26,9 +23,9 @@ def reduce_checked_updates(graph: Graph, is_memory_short: bool) -> Graph:
     return _Reducer(graph, _LEAST_BYTES_IF_SHORT if is_memory_short else _LEAST_BYTES).run()
 
 
-class _Reducer:
+class _Reducer(GraphRewriter):
     def __init__(self, graph: Graph, least_bytes: int) -> None:
-        self.graph, self.nodes = graph, list[Node]()
+        super().__init__(graph)
         self.state = {x for x, slot in graph.sources.items() if slot.kind == "state" and x.nbytes >= least_bytes}
         self.updates = set[Tensor]()  # what follows from those variables element by element
         self.repeatable: dict[Tensor, Node] = {}  # those, and what takes no more to read than its result would
@@ -68,8 +65,8 @@ class _Reducer:
     def add_apart(self, node: Node) -> None:
         """Otherwise the update would join its kernel, which runs before the check."""
         y = node.output
-        inner = self.add(node.op.name, node.inputs, self.graph.layouts.get(y), **node.attrs)
-        self.nodes.append(Node(RESHAPE, (inner,), (y,), {"shape": y.shape, "barrier": True}))
+        inner = self.add(node.op, node.inputs, self.graph.layouts.get(y), **node.attrs)
+        self.nodes.append(Node(RESHAPE, (inner,), (y,), barrier_attrs(y)))
         self.repeatable.pop(y, None)
 
     def add_check(self, check: Node) -> None:
@@ -83,19 +80,18 @@ class _Reducer:
         for node in ancestors(values, self.repeatable.get, self.order):
             for x in node.inputs:
                 if x not in copies and x.size > 1:
-                    copies[x] = self.add(RESHAPE.name, [x], layouts.get(x), shape=x.shape, barrier=True)
+                    self.nodes.append(self.graph.new_barrier(x))
+                    copies[x] = self.nodes[-1].output
             operands = (copies.get(x, x) for x in node.inputs)
-            copies[node.output] = self.add(node.op.name, operands, layouts.get(node.output), **node.attrs)
+            copies[node.output] = self.add(node.op, operands, layouts.get(node.output), **node.attrs)
         return copies
 
     def peak(self, x: Tensor) -> Tensor:
         """The largest magnitude in each replica's part of `x`: NaN if it holds that, and 0 if it is empty."""
         layout, dtype = self.graph.layouts.get(x), "float64" if x.dtype == "float64" else "float32"
-        wide = x if x.dtype == dtype else self.add(CAST.name, [x], layout, dtype=dtype)
+        wide = x if x.dtype == dtype else self.add(CAST, [x], layout, dtype=dtype)
         own = layout and Own()
-        largest = self.add("max", [self.add("abs", [wide], layout)], own, axes=tuple(range(x.ndim)))
-        return self.add("maximum", [largest, constant(0, dtype)], own)
-
-    def add(self, name: str, operands: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(PRIMITIVES[name], operands, layout, **attrs))
-        return self.nodes[-1].output
+        largest = self.add(
+            PRIMITIVES["max"], [self.add(PRIMITIVES["abs"], [wide], layout)], own, axes=tuple(range(x.ndim))
+        )
+        return self.add(PRIMITIVES["maximum"], [largest, constant(0, dtype)], own)

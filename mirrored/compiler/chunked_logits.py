@@ -7,10 +7,9 @@ loss. Results for each row are concatenated, and those for all rows, such as the
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from mirrored.compiler import axes
-from mirrored.compiler.graph import Graph
+from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.compiler.layouts import Layout, Partial, Split, even_parts, local_shape, reshaped_split
 from mirrored.compiler.partition import split_along
 from mirrored.compiler.primitives import STORE
@@ -18,7 +17,7 @@ from mirrored.compiler.walks import ancestors, closure
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.matmul import MATMUL
-from mirrored.graph.primitive import PRIMITIVES, Primitive
+from mirrored.graph.primitive import PRIMITIVES
 from mirrored.graph.shapes import CONCATENATE, RESHAPE, SLICE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
@@ -90,15 +89,15 @@ def _splits(node: Node, index: int, split: Split) -> list[Layout] | None:
     return None if label is None or node.op is STORE or node.op.has_effects else split_along(node, label, split)
 
 
-class _Chunker:
+class _Chunker(GraphRewriter):
     """One pass over the logits, which does all that can be done with a chunk before the next exists."""
 
     def __init__(self, graph: Graph, logits: Tensor, split: Split) -> None:
-        self.graph, self.logits, self.makers = graph, logits, graph.producers()
+        super().__init__(graph)
+        self.logits, self.makers = logits, graph.producers()
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         self.start = self.order[self.makers[logits]]
         self.members = self._members(split)
-        self.nodes: list[Node] = []
         self.pieces: dict[tuple[Tensor, Layout, range], Tensor] = {}
 
     def _members(self, split: Split) -> dict[Node, list[Layout]]:
@@ -208,10 +207,6 @@ class _Chunker:
         layout = self.graph.layouts.get(x)
         moved = reshaped_split(x.shape, layout, shape) if isinstance(layout, Split) else layout
         return self.add(RESHAPE, [x], moved, shape=shape)
-
-    def add(self, op: Primitive, inputs: Sequence[Tensor], layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
-        return self.nodes[-1].output
 
 
 def _unfolded(shape: Shape, split: Split, length: int) -> Shape:

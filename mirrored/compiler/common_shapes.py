@@ -9,12 +9,11 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from operator import is_, mul
 
-from mirrored.compiler.graph import Graph
+from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.compiler.layouts import Layout, Sharded, Split, reshaped_split
 from mirrored.compiler.primitives import STORE
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import BROADCAST, CAST
-from mirrored.graph.shapes import RESHAPE, TRANSPOSE, Splits, reshaping, splits_of
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE, Splits, is_barrier, reshaping, splits_of
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 
@@ -84,9 +83,10 @@ def _can_take(node: Node, shape: Shape, graph: Graph) -> bool:
     return not isinstance(layout, Split) or reshaped_split(domain.shape, layout, shape) is not None
 
 
-class _Rewriter:
+class _Rewriter(GraphRewriter):
     def __init__(self, graph: Graph, targets: dict[Node, Splits]) -> None:
-        self.graph, self.targets, self.nodes = graph, targets, list[Node]()
+        super().__init__(graph)
+        self.targets = targets
         self.sources: dict[Tensor, Tensor] = {}  # for each result of reshapes, what the first of them read
         self.reshaped: dict[tuple[Tensor, Shape], Tensor] = {}
         self.totals: dict[Tensor, Splits] = {}  # of rewritten reductions, and what follows from them
@@ -142,8 +142,7 @@ class _Rewriter:
             if source.data is not None:  # it may be a literal, which is no operand
                 self.reshaped[source, shape] = Tensor(shape, x.dtype, source.data.reshape(shape))
             else:
-                self.nodes.append(self.graph.new_node(RESHAPE, [source], self.layout_in(x, shape), shape=shape))
-                self.reshaped[source, shape] = self.nodes[-1].output
+                self.reshaped[source, shape] = self.add(RESHAPE, [source], self.layout_in(x, shape), shape=shape)
         return self.reshaped[source, shape]
 
     def layout_in(self, x: Tensor, shape: Shape) -> Layout:

@@ -2,19 +2,16 @@
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from mirrored.compiler.fused_kernels import Expression, FusedKernel
+from mirrored.compiler.fusion_groups import FusionGroup, crosses, fused_node, recomputed_operands
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.inlining import ExpressionTree, inline, is_literal
+from mirrored.compiler.inlining import ExpressionTree, inline
 from mirrored.compiler.layouts import Sharded, Split
-from mirrored.compiler.primitives import FUSED, RETURN, STORE
-from mirrored.graph.control.recomputation import is_barrier
-from mirrored.graph.elementwise import BROADCAST, CAST
+from mirrored.compiler.primitives import RETURN, STORE
 from mirrored.graph.reductions import SUM
+from mirrored.graph.shapes import is_barrier
 from mirrored.graph.tensor import Node, Tensor
 
 _MOST_BUFFERS = 48
@@ -24,43 +21,6 @@ _LONGEST_SUMMED_ROW = 4096  # whose kernel can also hold a sum for each column i
 _LEAST_SUMMED_ELEMENTS = 1 << 20  # below this, joining the blocks' sums takes as long as a pass of their own
 _MOST_COLUMN_SUMS = 4
 _RECENT_READERS = 3
-
-
-@dataclass(eq=False)
-class _Group:
-    """One instruction: a node that does not fuse, or expression trees over the shape of `domain`.
-
-    While nothing outside uses its results a group is open, and moves down to each new member's position.
-    Once it is closed, a new member must move up to it. Either way the order stays legal.
-    """
-
-    position: int
-    domain: Tensor | None = None
-    opaque: Node | None = None
-    members: dict[Tensor, ExpressionTree] = field(default_factory=dict)
-    leaves: set[Tensor] = field(default_factory=set)
-    reduction: Node | None = None  # any one: they all have the same axes
-    column_sums: set[Tensor] = field(default_factory=set)  # but for these, which are over all the other axes
-    ops: int = 0
-    open: bool = True
-
-    def add_reduction(self, node: Node) -> None:
-        if self.reduction and _crosses(self.reduction, node):
-            if node.attrs["axes"] < self.reduction.attrs["axes"]:
-                self.column_sums.add(node.output)
-                return
-            self.column_sums.update(self.totals)  # they came first
-        self.reduction = node
-
-    @property
-    def totals(self) -> list[Tensor]:
-        """The members that are smaller than the domain."""
-        return [y for y in self.members if self.domain is not None and y.shape != self.domain.shape]
-
-    @property
-    def reads_nothing_large(self) -> bool:
-        size = self.domain.size if self.domain is not None else 0
-        return size > 1 and not self.reduction and all(x.size < size for x in self.leaves)
 
 
 def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
@@ -81,7 +41,7 @@ def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
     used: set[Tensor] = set()
     nodes = []
     for group in reversed(groups):
-        node = group.opaque or _fused_node(group, ChainMap(_recomputed(group, roots), inlined), used)
+        node = group.opaque or fused_node(group, ChainMap(recomputed_operands(group, roots), inlined), used)
         if node.outputs:
             used.update(map(graph.base, node.inputs))
             nodes.append(node)
@@ -91,9 +51,9 @@ def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
 class _Grouper:
     def __init__(self, graph: Graph, sums_columns: bool) -> None:
         self.graph, self.sums_columns = graph, sums_columns
-        self.groups: list[_Group] = []
-        self.makers: dict[Tensor, _Group] = {}
-        self.readers: dict[Hashable, list[_Group]] = defaultdict(list)  # by `sharing_keys`
+        self.groups: list[FusionGroup] = []
+        self.makers: dict[Tensor, FusionGroup] = {}
+        self.readers: dict[Hashable, list[FusionGroup]] = defaultdict(list)  # by `sharing_keys`
         self.in_body = bool(graph.nodes) and graph.nodes[-1].op is RETURN
         self.from_batch = {x for x, slot in graph.sources.items() if slot.kind == "input"}
         for node in graph.nodes:
@@ -101,7 +61,7 @@ class _Grouper:
                 self.from_batch.update(node.outputs)
 
     def add_opaque(self, node: Node, position: int) -> None:
-        self.groups.append(group := _Group(position, opaque=node))
+        self.groups.append(group := FusionGroup(position, opaque=node))
         self.consume(node.inputs, group)
         self.makers.update(dict.fromkeys(node.outputs, group))
 
@@ -110,7 +70,7 @@ class _Grouper:
         domain = node.inputs[0] if node.op.is_reduction else node.output
         group = next((g for g in self.candidates(tree, domain) if self.admits(g, tree, domain)), None)
         if group is None:
-            self.groups.append(group := _Group(position, None if node.attrs.get("alone") else domain))
+            self.groups.append(group := FusionGroup(position, None if node.attrs.get("alone") else domain))
         if group.open:
             group.position = position
             if self.in_body or domain.size > 1:
@@ -126,7 +86,7 @@ class _Grouper:
             if group not in self.readers[key][-1:]:
                 self.readers[key].append(group)
 
-    def absorb_makers(self, group: _Group, tree: ExpressionTree) -> None:
+    def absorb_makers(self, group: FusionGroup, tree: ExpressionTree) -> None:
         """Join other open groups that the tree reads.
 
         Those that read nothing large, as for a dropout mask, gain nothing by being apart. In a loop none does, since
@@ -142,7 +102,7 @@ class _Grouper:
                 self.groups.remove(other)
                 other.domain = None  # which admits nothing
 
-    def can_join(self, group: _Group, other: _Group, tree: ExpressionTree) -> bool:
+    def can_join(self, group: FusionGroup, other: FusionGroup, tree: ExpressionTree) -> bool:
         if group.domain is None or other.domain is None or not other.open or not self.alike(group.domain, other.domain):
             return False
         buffers = len(group.leaves.union(other.leaves, group.members, other.members, tree.leaves))
@@ -150,7 +110,7 @@ class _Grouper:
         is_pointwise = not (group.reduction or other.reduction or tree.node.op.is_reduction)
         return small and (other.reads_nothing_large or (self.in_body and is_pointwise))
 
-    def consume(self, tensors: tuple[Tensor, ...], consumer: _Group) -> None:
+    def consume(self, tensors: tuple[Tensor, ...], consumer: FusionGroup) -> None:
         for base in map(self.graph.base, tensors):
             if (maker := self.makers.get(base)) and maker is not consumer:
                 maker.open = False
@@ -167,32 +127,32 @@ class _Grouper:
             x = self.graph.views[x].inputs[0]
         return x
 
-    def candidates(self, tree: ExpressionTree, domain: Tensor) -> Iterator[_Group]:
+    def candidates(self, tree: ExpressionTree, domain: Tensor) -> Iterator[FusionGroup]:
         if not tree.node.attrs.get("alone"):
             makers = {self.makers[x] for x in tree.leaves if x in self.makers}
             yield from sorted(makers, key=lambda group: (group.reads_nothing_large, -group.position))
             for key in self.sharing_keys(tree, domain):
                 yield from self.readers[key][: -_RECENT_READERS - 1 : -1]
 
-    def admits(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+    def admits(self, group: FusionGroup, tree: ExpressionTree, domain: Tensor) -> bool:
         buffers = len(group.leaves.union(tree.leaves, group.members))
         small = buffers < _MOST_BUFFERS and group.ops + tree.ops <= _MOST_OPS
         return small and self.fits(group, tree, domain) and self.is_ready(group, tree, domain)
 
-    def fits(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+    def fits(self, group: FusionGroup, tree: ExpressionTree, domain: Tensor) -> bool:
         node, reduction = tree.node, group.reduction
         if group.domain is None:
             return False
         if reduction is None:
             return self.alike(domain, group.domain)
-        if _crosses(reduction, node):
+        if crosses(reduction, node):
             return self.sums_columns and self.alike(domain, group.domain) and self.can_cross(group, reduction, tree)
         if not self.alike(domain, group.domain):
             return self.alike(domain, reduction.output)
         needs_totals = any(x in group.members and x.shape != domain.shape for x in tree.leaves)
         return not needs_totals or _reduces_short_rows(reduction)
 
-    def can_cross(self, group: _Group, reduction: Node, tree: ExpressionTree) -> bool:
+    def can_cross(self, group: FusionGroup, reduction: Node, tree: ExpressionTree) -> bool:
         """Whether one kernel can do both a reduction along the rows and sums down the columns, in either order."""
         if tree.node.attrs["axes"] < reduction.attrs["axes"]:
             rows, sums, count = reduction, [tree.node], len(group.column_sums) + 1
@@ -206,7 +166,7 @@ class _Grouper:
     def alike(self, a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
 
-    def is_ready(self, group: _Group, tree: ExpressionTree, domain: Tensor) -> bool:
+    def is_ready(self, group: FusionGroup, tree: ExpressionTree, domain: Tensor) -> bool:
         """Whether all that the tree reads is at hand inside the group."""
         y = tree.node.output
         is_total = group.reduction is not None and y.shape == group.reduction.output.shape
@@ -229,11 +189,6 @@ def _reduces_short_rows(reduction: Node) -> bool:
     return axes[-1] == len(shape) - 1 and math.prod(shape[axis] for axis in axes) <= _LONGEST_ROW
 
 
-def _crosses(reduction: Node, node: Node) -> bool:
-    """Whether both are reductions, over different axes."""
-    return node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]
-
-
 def _sums_columns_of(rows: Node, node: Node) -> bool:
     """Whether `rows` reduces short rows of a large matrix, and `node` sums over all the rows."""
     x, axes = rows.inputs[0], rows.attrs["axes"]
@@ -241,58 +196,3 @@ def _sums_columns_of(rows: Node, node: Node) -> bool:
     is_matrix = node.attrs.get("axes") == leading and rows.output.size * node.output.size == x.size
     is_sized = node.output.size <= _LONGEST_SUMMED_ROW and x.size >= _LEAST_SUMMED_ELEMENTS
     return node.op is SUM and x.dtype == "float32" == node.output.dtype and is_matrix and is_sized
-
-
-def _counts(x: Tensor) -> bool:
-    """Whether this is a constant 0, 1, 2 ..., which a kernel need not read."""
-    return x.data is not None and x.data.dtype.kind == "i" and np.array_equal(x.data.ravel(), np.arange(x.size))
-
-
-def _recomputed(group: _Group, roots: dict[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
-    """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
-    found = {}
-    for y in group.leaves - group.members.keys():
-        if y in roots and y.size > 1 and not roots[y].node.op.is_reduction and roots[y].is_cheaper_than_memory:
-            large = {x for x in roots[y].leaves if x.size == y.size}
-            if large and large <= group.leaves:
-                found[y] = roots[y].node
-    return found
-
-
-def _fused_node(group: _Group, inlined: Mapping[Tensor, Node], used: set[Tensor]) -> Node:
-    expressions: list[Expression] = []
-    numbers: dict[Tensor, int] = {}
-    operands: list[Tensor] = []
-    literals: list[Tensor] = []
-
-    def expression(x: Tensor) -> int:
-        if x not in numbers:
-            node = group.members[x].node if x in group.members else inlined.get(x)
-            if node is None:
-                op, pool = ("literal", literals) if is_literal(x) else ("operand", operands)
-                expressions.append(Expression(op, (len(pool),), x.dtype))
-                pool.append(x)
-            else:
-                args = tuple(map(expression, node.inputs))
-                expressions.append(Expression((CAST if node.op in (STORE, BROADCAST) else node.op).name, args, x.dtype))
-            numbers[x] = len(expressions) - 1
-        return numbers[x]
-
-    for member in group.members:
-        expression(member)
-    slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op is STORE}
-    outputs = tuple(x for x in group.members if x in used or x in slots)
-    axes = group.reduction.attrs["axes"] if group.reduction else ()
-    results, column_sums = (
-        tuple(numbers[x] for x in outputs),
-        tuple(sorted(map(numbers.__getitem__, group.column_sums))),
-    )
-    counting = tuple(n for n, x in enumerate(operands) if _counts(x))
-    attrs = {
-        "kernel": FusedKernel(tuple(expressions), results, axes, column_sums, counting),
-        "literals": tuple(x.numpy().item() for x in literals),
-        "domain": next(iter(group.members)) if group.domain is None else group.domain,
-        "slots": slots,
-        "specs": [(y.shape, y.dtype) for y in outputs],
-    }
-    return Node(FUSED, tuple(operands), outputs, attrs)

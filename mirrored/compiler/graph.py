@@ -1,6 +1,5 @@
 """What the passes work on. Shapes stay those of the whole batch until the program is lowered."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +10,8 @@ from mirrored.compiler.program import Slot
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE
+from mirrored.graph.shapes import RESHAPE, barrier_attrs
+from mirrored.graph.subgraph import consumers_of
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -53,6 +54,10 @@ class Graph:
         self.layouts[node.output] = layout
         return node
 
+    def new_barrier(self, x: Tensor) -> Node:
+        """An optimization barrier on `x`, with the layout of `x`. The caller puts it among the nodes."""
+        return self.new_node(RESHAPE, [x], self.layouts.get(x), **barrier_attrs(x))
+
     def checked_by_all(self, tensors: tuple[Tensor, ...], verdict: Tensor) -> list[Node]:
         """An "all_finite" of tensors that differ between the replicas."""
         own = self.new_node(ALL_FINITE, tensors, Partial("min"))
@@ -64,14 +69,22 @@ class Graph:
         return {output: node for node in self.nodes for output in node.outputs}
 
     def consumers(self) -> dict[Tensor, list[Node]]:
-        found = defaultdict(list)
-        for node in self.nodes:
-            for tensor in dict.fromkeys(node.inputs):
-                found[tensor].append(node)
-        return found
+        return consumers_of(self.nodes)
 
     def base(self, tensor: Tensor) -> Tensor:
         """The tensor whose memory this one is a view of."""
         while tensor in self.views:
             tensor = self.views[tensor].inputs[0]
         return tensor
+
+
+class GraphRewriter:
+    """The base of a pass that builds a new list of `nodes` for `graph`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, list[Node]()
+
+    def add(self, op: Primitive, inputs: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
+        """Append a new node, and return its result, which has this layout."""
+        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
+        return self.nodes[-1].output

@@ -10,9 +10,8 @@ from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Sharded, Split
 from mirrored.devices.interconnect import Processor
 from mirrored.graph import dtypes
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.matmul import MATMUL
-from mirrored.graph.shapes import PAD, RESHAPE, SLICE, reshaping
+from mirrored.graph.shapes import PAD, RESHAPE, SLICE, is_barrier, reshaping
 from mirrored.graph.tensor import Node, Tensor
 
 _MULTIPLE = 8

@@ -7,17 +7,15 @@ All replicas run the resulting graph, each on its own rows.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from mirrored.compiler import accumulation, axes
 from mirrored.compiler.control.partitioning import partition_control
-from mirrored.compiler.graph import Graph
+from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.compiler.layouts import Layout, Own, Partial, Split, reshaped_split
 from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE, PER_REPLICA, RETURN, SHARD, STORE
 from mirrored.graph import dtypes
 from mirrored.graph.apart import LAID_LIKE, OWN_TOTAL
 from mirrored.graph.elementwise import ADD, CAST, DIVIDE, MULTIPLY, SUBTRACT, UNIFORM
-from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE, SUM
 from mirrored.graph.shapes import CONCATENATE, RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Tensor
@@ -40,14 +38,14 @@ def partition(
     return Partitioner(replace(graph, layouts=layouts), shards, gathered, whole_outputs).run()
 
 
-class Partitioner:
+class Partitioner(GraphRewriter):
     def __init__(
         self, graph: Graph, shards: tuple[range, ...], gathered: Collection[Tensor], whole_outputs: bool
     ) -> None:
+        super().__init__(graph)
         self.whole_outputs = whole_outputs
-        self.graph, self.shards, self.batch, self.gathered = graph, shards, shards[-1].stop, gathered
+        self.shards, self.batch, self.gathered = shards, shards[-1].stop, gathered
         self.layouts = graph.layouts
-        self.nodes: list[Node] = []
         self.producers: dict[Tensor, Node] = {}
         self.converted: dict[tuple[int, Layout], Tensor] = {}
         self.accumulating = accumulation.accumulating(graph)
@@ -190,10 +188,6 @@ class Partitioner:
         shape = (*x.shape[: split.axis], split.outer, self.batch * split.inner, *x.shape[split.axis + 1 :])
         rows = self.add(SHARD, [self.add(RESHAPE, [x], None, shape=shape)], Split(split.axis + 1, 1, split.inner))
         return self.add(RESHAPE, [rows], split, shape=x.shape)
-
-    def add(self, op: Primitive, inputs: Sequence[Tensor], layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
-        return self.nodes[-1].output
 
 
 def _scales_partial_sum(node: Node, given: list[Layout]) -> bool:

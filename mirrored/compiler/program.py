@@ -77,6 +77,11 @@ class Buffer(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    @property
+    def broadcast_strides(self) -> Shape:
+        """The strides, with 0 for each axis of size 1, so that any index along it reads the same element."""
+        return tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+
     def span(self) -> tuple[int, int]:
         """From its first byte in the slot to just past its last."""
         low, high = _reach(self.shape, self.strides, self.dtype)
@@ -94,6 +99,8 @@ class Buffer(NamedTuple):
         shape[axis], strides[axis] = len(picked), strides[axis] * picked.step
         return Buffer(self.replica, self.slot, offset, tuple(shape), tuple(strides), self.dtype)
 
+
+Places = Sequence[Buffer]  # where one piece of data is on each of a program's replicas
 
 # The staging stream copies to the host what other replicas' exchange streams fetch from there.
 MAIN_STREAM, EXCHANGE_STREAM, SIDE_STREAM, STAGING_STREAM = range(4)

@@ -15,7 +15,6 @@ from mirrored.compiler.policy import Recomputation
 from mirrored.compiler.primitives import STORE
 from mirrored.compiler.walks import ancestors
 from mirrored.graph.reductions import SUM
-from mirrored.graph.shapes import RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
 
@@ -139,7 +138,7 @@ class _Repeater:
         for x in node.inputs:
             if x not in self.copies and x.data is None and x not in self.graph.sources and x.size > 1:
                 # Without it, fusion would move the copy up, to share a kernel with the forward pass.
-                barrier = self.graph.new_node(RESHAPE, [x], self.graph.layouts.get(x), shape=x.shape, barrier=True)
+                barrier = self.graph.new_barrier(x)
                 self.copies[x] = barrier.output
                 yield barrier
         copy = Node.of(node.op, (self.copies.get(x, x) for x in node.inputs), **node.attrs)

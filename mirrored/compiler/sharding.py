@@ -6,14 +6,14 @@ layers.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mirrored.compiler.compression import unwidened
 from mirrored.compiler.costs import Costs, instruction_seconds
-from mirrored.compiler.graph import Graph, stored_state
-from mirrored.compiler.layouts import Layout, Partial, Sharded, even_parts
+from mirrored.compiler.graph import Graph, GraphRewriter, stored_state
+from mirrored.compiler.layouts import Partial, Sharded, even_parts
 from mirrored.compiler.primitives import ALL_REDUCE, SHARD, STORE
 from mirrored.compiler.program import Instruction, Slot, StreamId
 from mirrored.compiler.sharded_tables import as_lookups, by_rows, look_up_in_shards, scatter_into_own_rows
@@ -21,7 +21,6 @@ from mirrored.compiler.walks import closure
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL
-from mirrored.graph.primitive import Primitive
 from mirrored.graph.reductions import ALL_FINITE, MAX_ABS
 from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
@@ -105,7 +104,7 @@ def _is_sum(node: Node) -> bool:
     return node.op is ALL_REDUCE and node.attrs["reduction"] == "sum"
 
 
-def _takes_shares(node: Node) -> bool:
+def _takes_shards(node: Node) -> bool:
     is_total = node.op in (ALL_FINITE, MAX_ABS) or (node.op.is_reduction and node.output.size == 1)
     return is_total or stored_state(node) is not None
 
@@ -131,7 +130,7 @@ class _Finder:
             return None
         values = closure((node.output for node in gradients), self._results)
         users = [node for x in values for node in self.consumers[x]]
-        is_closed = gradients and all(_is_pointwise(node) or _takes_shares(node) for node in users)
+        is_closed = gradients and all(_is_pointwise(node) or _takes_shards(node) for node in users)
         return _Update(gradients, values, operands) if is_closed else None
 
     def _operands(self, x: Tensor) -> list[Tensor]:
@@ -166,13 +165,12 @@ class _Finder:
         return saving
 
 
-class _Rewriter:
+class _Rewriter(GraphRewriter):
     """Computes shards beside the whole tensors. Whichever of those nothing needs any more is then dropped."""
 
     def __init__(self, graph: Graph, shards: dict[Tensor, Sharded]) -> None:
-        self.graph, self.shards = replace(graph, sources=dict(graph.sources)), shards
-        self.makers = graph.producers()
-        self.nodes: list[Node] = []
+        super().__init__(replace(graph, sources=dict(graph.sources)))
+        self.shards, self.makers = shards, graph.producers()
         self.known: dict[tuple[int, Sharded], Tensor] = {}
         # What follows from sharded variables alone, element by element, such as the squares in a penalty.
         self.from_state = {
@@ -185,7 +183,7 @@ class _Rewriter:
         sums = (n for n in self.graph.nodes if _is_sum(n) and n.output in self.shards)
         totals = {unwidened(node, self.makers): node.output for node in sums}
         for node in self.graph.nodes:
-            if _takes_shares(node) and any(layouts := self.operand_layouts(node)):
+            if _takes_shards(node) and any(layouts := self.operand_layouts(node)):
                 self.finish(node, layouts)
                 continue
             self.nodes.append(node)
@@ -259,7 +257,3 @@ class _Rewriter:
         rows = tuple(range(part.start // y.shape[1], part.stop // y.shape[1]) for part in layout.parts)
         own = self.add(SHARD, [a], Sharded(int(product.attrs["flip"][0]), rows))
         return self.add(MATMUL, [own, b], Sharded(0, rows), **product.attrs)
-
-    def add(self, op: Primitive, inputs: Iterable[Tensor], layout: Layout, **attrs: Any) -> Tensor:
-        self.nodes.append(self.graph.new_node(op, inputs, layout, **attrs))
-        return self.nodes[-1].output

@@ -7,11 +7,10 @@ from dataclasses import replace
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import STORE
 from mirrored.graph import dtypes
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST, MULTIPLY, WHERE
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.primitive import Kind
-from mirrored.graph.shapes import RESHAPE, TRANSPOSE, transposing
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE, is_barrier, transposing
 from mirrored.graph.subgraph import has_effects
 from mirrored.graph.tensor import Node, Tensor
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.primitives import HAND_OVER, STORE
 from mirrored.compiler.program import Slot
-from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.shapes import reshaping
 from mirrored.graph.tensor import Node
 
 
@@ -25,7 +25,7 @@ def refreshing(tail: Graph, slots: Collection[Slot]) -> Graph:
 def spliced(head: Graph, tail: Graph) -> Graph:
     """Of the two after fusion. The tail's inputs become views of the head's tensors, so nothing is copied."""
     (last,) = (node for node in head.nodes if node.op is HAND_OVER)
-    names = {y: Node(RESHAPE, (x,), (y,), {"shape": y.shape}) for x, y in zip(last.inputs, last.outputs, strict=True)}
+    names = {y: reshaping(x, y) for x, y in zip(last.inputs, last.outputs, strict=True)}
     return replace(
         head,
         nodes=[*(node for node in head.nodes if node is not last), *tail.nodes],

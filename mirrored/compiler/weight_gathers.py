@@ -6,7 +6,7 @@ The backward pass gathers it again, as it does whatever is made from it alone, s
 from collections import defaultdict
 from dataclasses import replace
 
-from mirrored.compiler.graph import Graph
+from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.compiler.layouts import Sharded
 from mirrored.compiler.primitives import ALL_GATHER, STORE
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
@@ -19,17 +19,16 @@ def gather_weights(graph: Graph) -> Graph:
     return _Gatherer(graph).run()
 
 
-class _Gatherer:
+class _Gatherer(GraphRewriter):
     def __init__(self, graph: Graph) -> None:
         self.whole = {
             x: slot
             for x, slot in graph.sources.items()
             if slot.kind == "state" and slot.number in graph.sharded_state and not graph.layouts.get(x)
         }
-        self.graph = replace(graph, sources={x: slot for x, slot in graph.sources.items() if x not in self.whole})
+        super().__init__(replace(graph, sources={x: slot for x, slot in graph.sources.items() if x not in self.whole}))
         self.derived: dict[Tensor, Node] = {}  # what is made from those variables alone, and cheaply
         self.latest: dict[Tensor, tuple[Tensor, int]] = {}  # the newest copy of each, and when it was last used
-        self.nodes: list[Node] = []
         self.heavy: list[int] = []  # the positions of the heavy nodes so far
         self.gathers: dict[int, list[Node]] = defaultdict(list)  # by the position that they go before
 
@@ -60,8 +59,7 @@ class _Gatherer:
 
     def _derive(self, node: Node) -> Tensor:
         inputs = list(map(self._at_hand, node.inputs))
-        self.nodes.append(self.graph.new_node(node.op, inputs, self.graph.layouts.get(node.output), **node.attrs))
-        return self.nodes[-1].output
+        return self.add(node.op, inputs, self.graph.layouts.get(node.output), **node.attrs)
 
     def _gather(self, x: Tensor) -> Tensor:
         shard, slot = Tensor((1, x.size), x.dtype), self.whole[x]
@@ -70,5 +68,4 @@ class _Gatherer:
         gather = self.graph.new_node(ALL_GATHER, [shard], None, background=False, prefetch=True)
         # It starts one heavy node ahead of its use, so that it travels beside other work.
         self.gathers[self.heavy[-1] if self.heavy else 0].append(gather)
-        self.nodes.append(self.graph.new_node(RESHAPE, gather.outputs, None, shape=x.shape))
-        return self.nodes[-1].output
+        return self.add(RESHAPE, gather.outputs, None, shape=x.shape)

@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mirrored.graph import dtypes
 from mirrored.graph.attention_weights import Weighting, by_groups, summed_over_queries
 from mirrored.graph.autodiff import Gradients, gradients_of
@@ -22,7 +20,7 @@ from mirrored.graph.normalization import widen
 from mirrored.graph.primitive import Kind, Labels, Primitive, Spec
 from mirrored.graph.reductions import reduce, sum_to
 from mirrored.graph.shapes import concatenate, pad, replaced, reshape, slice_axis, transpose
-from mirrored.graph.tables import table
+from mirrored.graph.tables import iota
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import compiling, emit, emit_many, is_general
 
@@ -138,7 +136,7 @@ def _over_blocks(
         results, terms = block(part, *slices[1 : 1 + len(rows)])
         return [total + term for total, term in zip(sums, terms, strict=True)], results
 
-    positions = table((count, size, 1), "int32", lambda: np.arange(count * size))
+    positions = iota((count, size, 1), "int32")
     zeros = [full(x.shape, 0, dtypes.widened(rows[0].dtype)) for x in sums_like]
     sums, stacks = scan(step, zeros, [positions, *(_cut(x, count, size) for x in (*rows, *varying))], count)
     return [_joined(stack, queries) for stack in stacks], sums

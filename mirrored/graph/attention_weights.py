@@ -9,15 +9,13 @@ from functools import reduce as fold
 from operator import and_
 from typing import Any
 
-import numpy as np
-
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import UNIFORM, apply, cast, where
 from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.normalization import softmax, widen
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import reshape
-from mirrored.graph.tables import table
+from mirrored.graph.tables import iota
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import emit
 
@@ -83,7 +81,7 @@ class Weighting:
                 )
         if not self.dropout:
             return replace(self, random_key=None)
-        return replace(self, matrices=_positions((*pairs[:2], 1, 1), "int64"))
+        return replace(self, matrices=iota((*pairs[:2], 1, 1), "int64"))
 
     def products(self, q: Tensor, k: Tensor) -> Tensor:
         """Scaled and capped, in at least float32."""
@@ -115,12 +113,12 @@ class Weighting:
         if self.random_key is None or self.matrices is None:
             return x
         (rows, keys), queries = x.shape[2:], self.block[1] if self.block else x.shape[2]
-        index = (self.matrices * queries + cast(self._rows(rows), "int64")) * keys + _positions((keys,), "int64")
+        index = (self.matrices * queries + cast(self._rows(rows), "int64")) * keys + iota((keys,), "int64")
         gain = 1 / cast(1 - self.dropout, dtypes.widened(x.dtype)) if self.dropout < 1 else 0
         return cast(where(emit(UNIFORM, [self.random_key, index]) >= self.dropout, widen(x) * gain, 0), x.dtype)
 
     def _rows(self, count: int) -> Tensor:
-        return self.block[0] if self.block else _positions((count, 1), "int32")
+        return self.block[0] if self.block else iota((count, 1), "int32")
 
     @property
     def _may_blind(self) -> bool:
@@ -130,14 +128,10 @@ class Weighting:
     def _visible(self, shape: Shape) -> Tensor | None:
         masks = list(self.masks)
         if self.causal:
-            masks.append(self._rows(shape[2]) >= _positions(shape[3:], "int32"))
+            masks.append(self._rows(shape[2]) >= iota(shape[3:], "int32"))
         if self.window is not None:
-            masks.append(abs(self._rows(shape[2]) - _positions(shape[3:], "int32")) < self.window)
+            masks.append(abs(self._rows(shape[2]) - iota(shape[3:], "int32")) < self.window)
         return fold(and_, masks) if masks else None
-
-
-def _positions(shape: Shape, dtype: str) -> Tensor:
-    return table(shape, dtype, lambda: np.arange(np.prod(shape)))
 
 
 def by_groups(a: Tensor, shared: Tensor, flip: bool = False, dtype: str | None = None) -> Tensor:

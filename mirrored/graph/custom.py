@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from mirrored.graph.elementwise import full
+from mirrored.graph.elementwise import or_zeros
 from mirrored.graph.primitive import Kind, Primitive, like_first
 from mirrored.graph.shapes import axis_of, concatenate, slice_axis
 from mirrored.graph.tensor import Node, Tensor
@@ -57,7 +57,7 @@ def gradient_override(name: str, vjp: Rule) -> Primitive:
 
 
 def _apply_rule(node: Node, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
-    given = [full(y.shape, 0, y.dtype) if g is None else g for y, g in zip(node.outputs, gradients, strict=True)]
+    given = [or_zeros(g, y) for y, g in zip(node.outputs, gradients, strict=True)]
     return [*[None] * len(given), *node.attrs["rule"](*given)]
 
 

@@ -81,6 +81,11 @@ def full(shape: Shape, value: float, dtype: str) -> Tensor:
     return broadcast(constant(value, dtype), shape)
 
 
+def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
+    """The gradient or, where there is none, zeros with the shape and dtype of `like`."""
+    return full(like.shape, 0, like.dtype) if gradient is None else gradient
+
+
 def uniform(key: Tensor, shape: Shape) -> Tensor:
     """float32 numbers in [0, 1) that depend only on the int64 `key` and each element's global index."""
     # The index is the sum of two small constants, cut where they are smallest together.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mirrored.graph import elimination
-from mirrored.graph.elementwise import broadcast, full, where
+from mirrored.graph.elementwise import broadcast, or_zeros, where
 from mirrored.graph.host import on_host
 from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.primitive import PRIMITIVES, Kind, Labels, Primitive, Spec
@@ -169,7 +169,7 @@ def _define(
     def vjp(node: Node, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor]:
         if gradient is None:
             raise NotImplementedError(f"`{name}` has no gradient. Use `solve`, or wrap it in `stop_gradient`.")
-        filled = (full(y.shape, 0, y.dtype) if g is None else g for y, g in zip(node.outputs, given, strict=True))
+        filled = (or_zeros(g, y) for y, g in zip(node.outputs, given, strict=True))
         return gradient(*node.inputs, *node.outputs, *filled, **node.attrs)
 
     def fallback(*operands: Tensor, **attrs: Any) -> Sequence[Tensor]:

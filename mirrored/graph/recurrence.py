@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from mirrored.graph import dtypes
 from mirrored.graph.autodiff import Gradients, gradients_of
 from mirrored.graph.cells import Cell, Gru, Lstm
-from mirrored.graph.control.scan import Tensors, or_zeros
+from mirrored.graph.control.scan import Tensors
 from mirrored.graph.control.unrolling import scan_once
 from mirrored.graph.custom import split
-from mirrored.graph.elementwise import cast, where
+from mirrored.graph.elementwise import cast, or_zeros, where
 from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.normalization import widen
 from mirrored.graph.primitive import Kind, Labels, Primitive, Spec

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,16 @@ def identity(x: Tensor) -> Tensor:
 def reshaping(x: Tensor, result: Tensor) -> Node:
     """The node that defines an existing tensor as a reshape of `x`."""
     return Node(RESHAPE, (x,), (result,), {"shape": result.shape})
+
+
+def barrier_attrs(x: Tensor) -> dict[str, Any]:
+    """The attributes that make a reshape of `x` an optimization barrier."""
+    return {"shape": x.shape, "barrier": True}
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether the node is an optimization barrier: an identity across which no pass may merge or fuse work."""
+    return "barrier" in node.attrs
 
 
 def splits_of(shape: Shape, finer: Shape) -> Splits | None:

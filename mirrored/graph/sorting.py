@@ -9,7 +9,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.elementwise import broadcast, where
 from mirrored.graph.indexing import take
 from mirrored.graph.primitive import Kind, Primitive
-from mirrored.graph.tables import table
+from mirrored.graph.tables import iota, table
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
 
@@ -40,7 +40,7 @@ def _rounds(size: int) -> Iterator[Tensor]:
 
 def _by_network(x: Tensor, descending: bool, count: int) -> list[Tensor]:
     size = x.shape[-1]
-    places = table((size,), "int32", lambda: np.arange(size))
+    places = iota((size,), "int32")
     keys, order = x, places
     if dtypes.is_float(x.dtype):  # NaN ties with infinity, and an index moved out of range settles the tie
         keys, order = (

@@ -1,6 +1,6 @@
 """Subgraphs: the bodies of loops and branches, and copying them into a trace."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -75,6 +75,15 @@ def free_tensors(nodes: Sequence[Node], results: Iterable[Tensor], inputs: Itera
     defined = {*inputs, *(y for node in nodes for y in node.outputs)}
     used = dict.fromkeys([*(x for node in nodes for x in node.inputs), *results])
     return [x for x in used if x.data is None and x not in defined]
+
+
+def consumers_of(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:
+    """The nodes that read each tensor, in order. An unused tensor has an empty list."""
+    found = defaultdict(list)
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            found[x].append(node)
+    return found
 
 
 def has_effects(node: Node) -> bool:

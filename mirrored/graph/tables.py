@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mirrored.graph.tensor import Shape, Tensor, constant
 from mirrored.graph.trace import active_trace, current_trace
 
@@ -19,6 +21,11 @@ def table(shape: Shape, dtype: str, compute: Callable[[], Any]) -> Tensor:
     if wants_shapes_only() and math.prod(shape) > _SMALL:
         return active_trace().placeholder(shape, dtype)
     return constant(compute().reshape(shape), dtype)
+
+
+def iota(shape: Shape, dtype: str) -> Tensor:
+    """A table of 0, 1, 2 ... in this shape."""
+    return table(shape, dtype, lambda: np.arange(math.prod(shape)))
 
 
 def wants_shapes_only() -> bool:

@@ -53,9 +53,7 @@ class Trace:
 
     is_eager: ClassVar[bool] = False  # whether its tensors have values, so that loops and branches run in Python
     is_immediate: ClassVar[bool] = False  # whether it also is no step, so that its effects need no commit
-    recognizes: ClassVar[bool] = (
-        False  # whether it looks for patterns such as attention, to compute them in its own way
-    )
+    recognizes: ClassVar[bool] = False  # whether it rewrites patterns such as attention into fused primitives
 
     def nested(self) -> "Trace":
         """One for a body, which may use this trace's tensors."""

@@ -5,13 +5,11 @@ It is a primitive so that a loop can write into its carry, such as a key-value c
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from mirrored.graph.elementwise import apply, where
 from mirrored.graph.indexing import take
 from mirrored.graph.primitive import Kind, Labels, Primitive, like_first
 from mirrored.graph.shapes import reshape
-from mirrored.graph.tables import table
+from mirrored.graph.tables import iota
 from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.graph.trace import current_trace, emit, is_general
 
@@ -27,16 +25,12 @@ def update_slice(x: Tensor, block: Tensor, starts: Sequence[Tensor], axes: tuple
 def _selected(x: Tensor, block: Tensor, *starts: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
     inside = constant(True)
     for axis, start in zip(axes, starts, strict=True):
-        size, places = block.shape[axis], _positions(x.shape[axis]) - start
+        size, places = block.shape[axis], iota((x.shape[axis],), "int32") - start
         if size != 1:  # one slice just broadcasts
             nearest = apply("minimum", apply("maximum", places, constant(0)), constant(size - 1))
             block = take(block, nearest, axis, checked=True)
         inside = inside & reshape((places >= 0) & (places < size), (len(places), *[1] * (x.ndim - 1 - axis)))
     return [where(inside, block, x)]
-
-
-def _positions(length: int) -> Tensor:
-    return table((length,), "int32", lambda: np.arange(length))
 
 
 def _evaluate(x: Array, block: Array, *starts: Array, axes: tuple[int, ...]) -> Array:

@@ -31,11 +31,11 @@ from mirrored.runtime import capacity
 from mirrored.runtime.accumulating import AccumulatingStep
 from mirrored.runtime.all_gather import AllGather
 from mirrored.runtime.capacity import Room
+from mirrored.runtime.eviction import load_with_eviction
 from mirrored.runtime.faults import Faults
-from mirrored.runtime.planner import Planner, allowed_policies
+from mirrored.runtime.planner import planner_for
 from mirrored.runtime.step import Step
 from mirrored.runtime.step_cache import StepCache
-from mirrored.runtime.storage import Mirror, Storage
 from mirrored.runtime.tails import Tails, graph_of, has_tail
 from mirrored.runtime.traced import Loadable, Traced
 from mirrored.runtime.varying import SizeClasses, reserve_ahead
@@ -91,6 +91,10 @@ class Function:
         self.latest_specs = specs
         return step
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps)
+
     def forget_steps(self) -> None:
         """Let go of their memory. They are compiled again when they are next needed."""
         self._steps.clear()
@@ -100,12 +104,12 @@ class Function:
 
         A `rolled` one cannot run, but is quicker to make if it has long loops.
         """
-        program = self._planner(self._traced(specs, topology)).best()
+        program = planner_for(self._traced(specs, topology), self.workspace).best()
         return program if rolled else finish(program, topology)
 
     def loadable_for(self, specs: Any, topology: Topology) -> Loadable:
         traced = self._traced(specs, topology)
-        return traced.loadable(self._planner(traced).best())
+        return traced.loadable(planner_for(traced, self.workspace).best())
 
     @without_collecting()
     def _compile(self, specs: Any) -> Step:
@@ -115,10 +119,10 @@ class Function:
             if step := self._load_spliced(traced):
                 return step
             traced = self._traced(specs)
-        planner = self._planner(traced)
+        planner = planner_for(traced, self.workspace)
         for program in planner.programs():
             try:
-                return self._load_with_evicting(traced.loadable(program), may_evict=planner.room.holds(program))
+                return self._load_making_room(traced.loadable(program), may_evict=planner.room.holds(program))
             except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
                 known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
             reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})
@@ -128,37 +132,15 @@ class Function:
 
     def _load_spliced(self, head: Traced) -> Step | None:
         """None at any obstacle, since a step in one piece has the means to deal with those."""
-        if (program := self._tails.program(head)) and self._planner(head).room.holds(program):
+        if (program := self._tails.program(head)) and planner_for(head, self.workspace).room.holds(program):
             with suppress(MemoryError):
                 return self._load(head.loadable(program), self.workspace)
         return None
 
-    def _load_with_evicting(self, loadable: Loadable, may_evict: bool) -> Step:
-        """The workspace's other steps go if it needs their memory, or if they keep its sharded variables whole.
-
-        As a last resort, so do the steps of other models and functions that keep those whole.
-        """
-        if not may_evict:
-            return self._load(loadable, self.workspace)
+    def _load_making_room(self, loadable: Loadable, may_evict: bool) -> Step:
+        load = partial(self._load, loadable, self.workspace)
         sharded = [loadable.state[number] for number in loadable.program.sharded_state]
-        if not self._whole_mirrors(sharded):
-            try:
-                return self._load(loadable, self.workspace)
-            except MemoryError:
-                if not any(user._steps for user in self.workspace.users):
-                    raise
-        for storage in sharded:
-            storage.leave_whole_mirror(self.backend)
-        self.workspace.clear()
-        if others := {workspace for mirror in self._whole_mirrors(sharded) for workspace in mirror.workspaces}:
-            with suppress(MemoryError):
-                return self._load(loadable, self.workspace)
-            for workspace in others:
-                workspace.clear()
-        return self._load(loadable, self.workspace)
-
-    def _whole_mirrors(self, storages: list[Storage]) -> list[Mirror]:
-        return [mirror for storage in storages for mirror in storage.mirrors_on(self.backend) if not mirror.shards]
+        return load_with_eviction(load, self.workspace, sharded) if may_evict else load()
 
     def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
         """A failure leaves the workspace as it was."""
@@ -179,28 +161,15 @@ class Function:
         resized = {x: Tensor((batch, *x.shape[1:]), x.dtype) for x in self._batches(specs)}
         try:
             traced = self._traced(tree.map_structure(lambda x: resized.get(x, x), specs))
-            step = self._load(traced.loadable(self._planner(traced).best()), self.workspace.copy())
+            step = self._load(traced.loadable(planner_for(traced, self.workspace).best()), self.workspace.copy())
         except (MemoryError, ValueError):  # the latter if the model takes only certain batch sizes
             return False
         left = Room.on(self.backend)
         return left.headroom(step.program) <= left.free
 
     def _fits_on(self, specs: Any, cards: int) -> bool:
-        return self._planner(self._traced(specs, links.usable(self.placement, f"{cards}xpcie4"))).can_fit()
-
-    def _planner(self, traced: Traced) -> Planner:
-        names = traced.topology.names
-        if traced.topology is not self.placement.topology and names != tuple(d.name for d in self.backend.devices):
-            policies = allowed_policies(self.placement, traced.topology, is_sharded=False)
-            replicas = len(traced.topology._ranks)
-            return Planner(traced.compile, policies, traced.topology, Room.on_cards_like(self.backend, replicas))
-        mirrors = [mirror for storage in traced.state for mirror in storage.mirrors_on(self.backend)]
-        held = [
-            self.workspace.bytes_on(r) + sum(blocks[r].nbytes for m in mirrors for blocks in m.blocks.values())
-            for r in range(len(self.backend.devices))
-        ]
-        policies = allowed_policies(self.placement, traced.topology, any(mirror.shards for mirror in mirrors))
-        return Planner(traced.compile, policies, traced.topology, Room.on(self.backend, held))
+        traced = self._traced(specs, links.usable(self.placement, f"{cards}xpcie4"))
+        return planner_for(traced, self.workspace).can_fit()
 
     def _batches(self, specs: Any) -> list[Tensor]:
         return [x for number, x in enumerate(tree.flatten(specs)) if x.shape and number not in self.whole_inputs]

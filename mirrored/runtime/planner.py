@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
+from mirrored.backends.base import Workspace
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.policy import RECOMPUTATIONS, MemoryPolicy
 from mirrored.compiler.program import Program
 from mirrored.devices.device import Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.runtime.capacity import Room
+from mirrored.runtime.traced import Traced
 
 
 def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool) -> list[list[MemoryPolicy]]:
@@ -73,3 +75,18 @@ class Planner:
     def _smallest(self) -> Program:
         ends = (self._build(policies[end]) for policies in self._policies for end in (0, -1))
         return min(ends, key=lambda program: max(map(program.bytes_held, range(len(program.shards)))))
+
+
+def planner_for(traced: Traced, workspace: Workspace) -> Planner:
+    """A planner for the workspace's own devices or, if the trace is for another machine, for empty cards like them."""
+    backend, placement, topology = workspace.backend, traced.placement, traced.topology
+    if topology is not placement.topology and topology.names != tuple(device.name for device in backend.devices):
+        policies = allowed_policies(placement, topology, is_sharded=False)
+        return Planner(traced.compile, policies, topology, Room.on_cards_like(backend, len(topology._ranks)))
+    mirrors = [mirror for storage in traced.state for mirror in storage.mirrors_on(backend)]
+    held = [
+        workspace.bytes_on(r) + sum(blocks[r].nbytes for m in mirrors for blocks in m.blocks.values())
+        for r in range(len(backend.devices))
+    ]
+    policies = allowed_policies(placement, topology, any(mirror.shards for mirror in mirrors))
+    return Planner(traced.compile, policies, topology, Room.on(backend, held))

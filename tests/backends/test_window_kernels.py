@@ -7,7 +7,7 @@ import pytest
 
 from mirrored import ops
 from mirrored.backends.cuda import handwritten
-from mirrored.backends.cuda.handwritten import image_tiles, strips
+from mirrored.backends.cuda.handwritten import conv_tiles, filter_tiles, image_tiles, strips
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.graph import convolution, folding, pooling
 from mirrored.graph.tensor import constant
@@ -66,7 +66,7 @@ def check_directions(run, rng, window, ins, outs, groups, dtype):
 def test_depthwise_strips(by_kernels, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     if seed % 2:  # as if the batch were large, so that a thread takes several images
-        monkeypatch.setattr(strips, "_PROCESSORS", 0.02)
+        monkeypatch.setattr(strips, "PROCESSORS", 0.02)
     channels, dtype = int(rng.choice([2, 3, 12, 60])), str(rng.choice(["float16", "float32"]))
     check_directions(by_kernels, rng, random_window(rng, 5, (30, 14)), channels, channels, channels, dtype)
 
@@ -95,7 +95,8 @@ def test_convolutions_in_tiles(by_kernels, ins, outs, groups, rank, monkeypatch)
 def test_small_windows_over_narrow_groups(by_kernels, ins, outs, groups, seed, monkeypatch):
     rng = np.random.default_rng([ins, seed])
     monkeypatch.setattr(image_tiles, "_FEW_PIXELS", 0)
-    monkeypatch.setattr(image_tiles, "PROCESSORS", 1)  # so that a block has several tiles
+    for launcher in (conv_tiles, filter_tiles):
+        monkeypatch.setattr(launcher, "PROCESSORS", 1)  # so that a block has several tiles
     check_directions(by_kernels, rng, random_window(rng, 3, (20, 24)), ins, outs, groups, "float16")
 
 

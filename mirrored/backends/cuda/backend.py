@@ -19,7 +19,7 @@ from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
 from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.nccl_executable import NcclExecutable
-from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing, as_bytes
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
 from mirrored.cluster.process_group import ALONE, ProcessGroup
@@ -107,7 +107,7 @@ class CudaBackend(Backend):
         launch_plainly(program, blocks, self._queues)
 
     def write(self, replica: int, block: Block, array: Array) -> None:
-        data = _bytes(np.ascontiguousarray(array))
+        data = as_bytes(np.ascontiguousarray(array))
         destination = _Destination(self._queues[replica], ref(block), 0)
         self._sent(list(self._stage(data, range(len(data)), data.dtype, [destination])))
 
@@ -154,7 +154,7 @@ class CudaBackend(Backend):
         return events
 
     def download(self, replica: int, block: Block, out: Array) -> None:
-        queue, data = self._queues[replica], _bytes(out)
+        queue, data = self._queues[replica], as_bytes(out)
         for start in range(0, len(data), PINNED_CHUNK_BYTES):
             part = data[start : start + PINNED_CHUNK_BYTES]
             with self._lock:
@@ -193,7 +193,3 @@ def _send(chunk: PinnedChunk, jobs: Sequence[Future[None]], destinations: Sequen
         if target := block():
             stream.copy(target.address + offset, chunk.address, len(chunk.bytes))
     return [destination.stream.record() for destination in destinations]
-
-
-def _bytes(dense: Array) -> Array:
-    return dense.reshape(-1).view(np.uint8)

@@ -11,6 +11,9 @@ from mirrored.graph.window import Window
 
 THREADS = 256
 BUSY_BLOCKS = 264  # enough to fill a large card. It is the same on every card, so that sums are too.
+PROCESSORS = BUSY_BLOCKS // 2  # the streaming multiprocessors (SMs) of such a card
+STRIDING_BLOCKS = 2048  # for kernels with a grid-stride loop
+PROCESSOR_REGISTERS, THREAD_REGISTERS = 1 << 16, 255  # the hardware's limits
 # Each stream's scratch memory starts with counters that kernels leave at zero. The rest is free for all.
 COUNTER_BYTES = 4096
 _SHARED: dict[str, object] = {"THREADS": THREADS, "COUNTER_BYTES": COUNTER_BYTES}
@@ -35,6 +38,11 @@ class KernelLaunch(NamedTuple):
     scratch_bytes: int = 0
     zeroes_scratch: bool = False
     shared_bytes: int = 0  # of each block's `dynamic_shared()`
+
+
+def linear_launch(source: str, name: str, blocks: int, args: bytes, scratch_bytes: int = 0) -> KernelLaunch:
+    """A launch with a one-dimensional grid of blocks of `THREADS` threads."""
+    return KernelLaunch(source, name, (blocks, 1), (THREADS, 1), args, scratch_bytes)
 
 
 def most_shared_bytes(capability: tuple[int, int]) -> int:

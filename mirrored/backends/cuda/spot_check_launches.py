@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import Address, KernelLaunch, blocks_for, linear_launch, pack, source_of
 from mirrored.compiler.program import Buffer, Instruction
 
 _TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -36,7 +36,7 @@ def comparison(instruction: Instruction, address: Address, flag: int) -> KernelL
 
 
 def _launch(name: str, blocks: int, args: bytes) -> KernelLaunch:
-    return KernelLaunch(source(), name, (blocks, 1), (THREADS, 1), args)
+    return linear_launch(source(), name, blocks, args)
 
 
 def _array(buffer: Buffer, address: Address) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mirrored.backends.cuda import driver
-from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, as_bytes
 from mirrored.devices import links
 from mirrored.devices.copying import device_of
 from mirrored.graph.tensor import Array
@@ -30,11 +30,11 @@ def copy(destination: Any, source: Any) -> None:
         return
     if isinstance(destination, np.ndarray):
         dense = destination if destination.flags.c_contiguous else np.empty(destination.shape, destination.dtype)
-        _through_host(_bytes(dense), _DeviceArray(source, "source"), source.nbytes)
+        _through_host(as_bytes(dense), _DeviceArray(source, "source"), source.nbytes)
         if dense is not destination:
             destination[...] = dense
     elif isinstance(source, np.ndarray):
-        _through_host(_DeviceArray(destination, "destination"), _bytes(np.ascontiguousarray(source)), source.nbytes)
+        _through_host(_DeviceArray(destination, "destination"), as_bytes(np.ascontiguousarray(source)), source.nbytes)
     else:
         target, origin = _DeviceArray(destination, "destination"), _DeviceArray(source, "source")
         if links.verified([target.device, origin.device]).links[0][1] == links.NO_ACCESS:
@@ -56,7 +56,3 @@ def _through_host(target: _DeviceArray | Array, source: _DeviceArray | Array, nb
             target.copy(target.address + start, pinned.address, size)
         else:
             target[start : start + size] = pinned.bytes[:size]
-
-
-def _bytes(dense: Array) -> Array:
-    return dense.reshape(-1).view(np.uint8)

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 
 from mirrored.compiler.control.pruning import pruned
 from mirrored.compiler.control.vectorizing import for_all_steps, summed_over_steps, sums_over_rows
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.control.scan import SCAN, in_groups
 from mirrored.graph.control.while_loop import WHILE
 from mirrored.graph.elementwise import ADD, BROADCAST, CAST
 from mirrored.graph.matmul import MATMUL
 from mirrored.graph.reductions import SUM
-from mirrored.graph.shapes import PAD, RESHAPE, concatenate, reshape
+from mirrored.graph.shapes import PAD, RESHAPE, concatenate, is_barrier, reshape
 from mirrored.graph.subgraph import Subgraph, copy_nodes, free_tensors, has_effects
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import ScratchTrace, active_trace, emit, tracing

@@ -11,11 +11,9 @@ from typing import NamedTuple, Protocol
 from mirrored.compiler import fused_kernels, placement
 from mirrored.compiler.exchange.collectives import Collectives
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Slot, StreamId
+from mirrored.compiler.program import ALIGNMENT, HOST_CALL_SLOT, Buffer, Instruction, Places, Slot, StreamId
 from mirrored.graph.control.scan import SCAN, in_groups
 from mirrored.graph.tensor import Node, Tensor
-
-Places = tuple[Buffer, ...]  # where a tensor is on each replica
 
 
 class Lowering(Protocol):

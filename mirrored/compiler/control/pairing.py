@@ -11,8 +11,8 @@ from dataclasses import replace
 from mirrored.compiler.decomposition import traced_nodes
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.walks import closure
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.control.scan import SCAN, Tensors, in_groups, scan
+from mirrored.graph.shapes import is_barrier
 from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Node, Tensor
 

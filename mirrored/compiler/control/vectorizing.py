@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.elementwise import BROADCAST, broadcast
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.matmul import MATMUL
-from mirrored.graph.shapes import RESHAPE, SLICE, reshape
+from mirrored.graph.shapes import RESHAPE, SLICE, is_barrier, reshape
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import emit
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from mirrored.compiler import fused_kernels
-from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Places, Slot
 
-Places = Sequence[Buffer]  # where one piece of data lies, or is to lie, on each of the program's replicas
 Parts = Sequence[range]  # of a flat buffer, one for each replica
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from mirrored.compiler import fused_kernels
-from mirrored.compiler.exchange.channel import Channel, Parts, Places, concatenate
+from mirrored.compiler.exchange.channel import Channel, Parts, concatenate
 from mirrored.compiler.exchange.copies import CopyChannel
 from mirrored.compiler.exchange.nccl import NcclChannel
 from mirrored.compiler.exchange.workers import WorkerChannel
-from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Slot
+from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, Places, Slot
 from mirrored.devices.device import CPU
 from mirrored.devices.interconnect import Topology
 

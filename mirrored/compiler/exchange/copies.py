@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from mirrored.compiler import fused_kernels
 from mirrored.compiler.exchange import routes
-from mirrored.compiler.exchange.channel import Channel, Parts, Places, places_in
+from mirrored.compiler.exchange.channel import Channel, Parts, places_in
 from mirrored.compiler.layouts import even_parts
 from mirrored.compiler.program import (
     ALIGNMENT,
@@ -21,6 +21,7 @@ from mirrored.compiler.program import (
     STAGING_STREAM,
     Buffer,
     Instruction,
+    Places,
     Slot,
     StreamId,
     aligned,

@@ -7,10 +7,10 @@ gives every replica the root's.
 from collections.abc import Callable, Iterator, Sequence
 
 from mirrored.compiler import fused_kernels
-from mirrored.compiler.exchange.channel import Parts, Places
+from mirrored.compiler.exchange.channel import Parts
 from mirrored.compiler.exchange.copies import CopyChannel, cut
 from mirrored.compiler.exchange.workers import SUMMED
-from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot, StreamId
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Places, Slot, StreamId
 from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mirrored.compiler import fused_kernels
-from mirrored.compiler.exchange.channel import Channel, Parts, Places
+from mirrored.compiler.exchange.channel import Channel, Parts
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Slot, StreamId, aligned
+from mirrored.compiler.program import MAIN_STREAM, Buffer, Instruction, Places, Slot, StreamId, aligned
 from mirrored.devices.interconnect import Topology
 from mirrored.graph import dtypes
 from mirrored.graph.primitive import PRIMITIVES, Kind, Primitive, like_first

@@ -1,15 +1,15 @@
 """What the rules of this package use to look through a forward pass."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from mirrored.graph import dtypes
 from mirrored.graph.autodiff import downstream
-from mirrored.graph.control.recomputation import is_barrier
 from mirrored.graph.custom import CUSTOM_GRADIENT, LABEL
 from mirrored.graph.elementwise import CAST, DIVIDE, MULTIPLY
 from mirrored.graph.primitive import Primitive
+from mirrored.graph.shapes import is_barrier
+from mirrored.graph.subgraph import consumers_of
 from mirrored.graph.tensor import Node, Tensor
 
 # What a rule finds: for tensors of the forward pass, equal ones that it has traced in a better way.
@@ -34,11 +34,7 @@ class Forward:
 
     @cached_property
     def uses(self) -> dict[Tensor, list[Node]]:
-        found = defaultdict(list)
-        for node in self.nodes:
-            for x in dict.fromkeys(node.inputs):
-                found[x].append(node)
-        return found
+        return consumers_of(self.nodes)
 
     @cached_property
     def varying(self) -> set[Tensor]:

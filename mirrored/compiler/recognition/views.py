@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mirrored.graph.control.recomputation import is_barrier
-from mirrored.graph.shapes import RESHAPE, TRANSPOSE, reshaping
+from mirrored.graph.shapes import RESHAPE, TRANSPOSE, is_barrier, reshaping
 from mirrored.graph.tensor import Node, Shape, Tensor
 
 # The order in which a tensor has the elements of another: nested loops, outermost first, each a count and a stride.

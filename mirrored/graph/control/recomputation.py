@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mirrored.graph.autodiff import Gradients, gradients_of
 from mirrored.graph.custom import gradient_override
-from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.shapes import RESHAPE, barrier_attrs
 from mirrored.graph.subgraph import Subgraph, free_tensors
 from mirrored.graph.tensor import Node, Tensor
 from mirrored.graph.trace import active_trace
@@ -20,13 +20,8 @@ def recomputed(nodes: Sequence[Node], results: Sequence[Tensor]) -> tuple[Tensor
     return active_trace().record(RECOMPUTED, [*results, *inputs], count=len(results), subgraph=subgraph).outputs
 
 
-def is_barrier(node: Node) -> bool:
-    """Whether the compiler must take the node's result for another value than its operand, and share no work."""
-    return "barrier" in node.attrs
-
-
 def _behind_barrier(x: Tensor) -> Tensor:
-    return active_trace().record(RESHAPE, [x], shape=x.shape, barrier=True).output
+    return active_trace().record(RESHAPE, [x], **barrier_attrs(x)).output
 
 
 def _gradient(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:

@@ -1,22 +1,18 @@
 """Which values of a scan's body to keep for the backward pass. It computes the others again."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from mirrored.graph.apart import OWN_TOTAL
 from mirrored.graph.elementwise import ADD
 from mirrored.graph.primitive import Kind
 from mirrored.graph.reductions import SUM
-from mirrored.graph.subgraph import Subgraph
+from mirrored.graph.subgraph import Subgraph, consumers_of
 from mirrored.graph.tensor import Node, Tensor
 
 
 def worth_saving(body: Subgraph, changing_inputs: int) -> list[Tensor]:
     """The costly results that differ from step to step. The compiler drops those that the backward pass never reads."""
-    consumers = defaultdict(list)
-    for node in body.nodes:
-        for x in dict.fromkeys(node.inputs):
-            consumers[x].append(node)
+    consumers = consumers_of(body.nodes)
     changing, saved = set(body.inputs[:changing_inputs]), list[Tensor]()
     for node in body.nodes:
         if not changing.isdisjoint(node.inputs):

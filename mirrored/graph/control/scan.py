@@ -16,7 +16,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.autodiff import Gradients, downstream, gradients_of, unrounded, upstream
 from mirrored.graph.control.body import Body, apply_effects
 from mirrored.graph.control.residuals import worth_saving
-from mirrored.graph.elementwise import full
+from mirrored.graph.elementwise import full, or_zeros
 from mirrored.graph.primitive import Kind, Primitive, Spec
 from mirrored.graph.reductions import reduce
 from mirrored.graph.shapes import reshaping
@@ -179,10 +179,6 @@ def _read_back(saved: dict[Tensor, Tensor]) -> None:
         for node in nodes
         for each in ([reshaping(saved[y], y) for y in node.outputs] if node.output in saved else [node])
     ]
-
-
-def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
-    return full(like.shape, 0, like.dtype) if gradient is None else gradient
 
 
 SCAN = Primitive(

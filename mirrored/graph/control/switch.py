@@ -6,8 +6,8 @@ from functools import partial, reduce
 from mirrored.graph import dtypes
 from mirrored.graph.autodiff import Gradients, gradients_of, unrounded, upstream
 from mirrored.graph.control.body import NO_FAULT, Body, apply_effects, operand_for
-from mirrored.graph.control.scan import in_groups, or_zeros
-from mirrored.graph.elementwise import cast, where
+from mirrored.graph.control.scan import in_groups
+from mirrored.graph.elementwise import cast, or_zeros, where
 from mirrored.graph.primitive import Kind, Primitive
 from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Tensor

@@ -16,6 +16,7 @@ from mirrored.backends.cuda.launches import (
     Address,
     KernelLaunch,
     blocks_for,
+    linear_launch,
     pack,
     power_of_two,
 )
@@ -91,7 +92,7 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
             args += pack(blocks, task.blocks) + task.args
             blocks += task.blocks
         unused = pack(blocks).ljust(size, b"\0") * (capacity - len(args) // size)
-        yield KernelLaunch(source, name, (blocks, 1), (THREADS, 1), args + unused)
+        yield linear_launch(source, name, blocks, args + unused)
 
 
 def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:

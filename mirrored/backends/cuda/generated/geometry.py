@@ -120,8 +120,7 @@ def _over_padded_rows(instruction: Instruction, kept: tuple[Dim, ...], reduced: 
 
 
 def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:
-    own = tuple(0 if size == 1 else stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
-    return (0,) * (ndim - len(own)) + own
+    return (0,) * (ndim - len(buffer.shape)) + buffer.broadcast_strides
 
 
 def _merged(dims: list[Dim], buffers: int) -> tuple[Dim, ...]:

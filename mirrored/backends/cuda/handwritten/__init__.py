@@ -5,16 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mirrored.backends.cuda.generated.geometry import geometry_of
 from mirrored.backends.cuda.handwritten import decoding, depthwise, lookups, magnitude, pcg, sorting, windows
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import (
+    STRIDING_BLOCKS,
+    THREADS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    linear_launch,
+    pack,
+    source_of,
+)
 from mirrored.compiler.program import SMALL_COPY_BYTES, Instruction
 
-_STRIDING_BLOCKS = 2048  # for kernels whose threads loop
 _BATCH_TRANSFERS = 8
 _TILE = 64
 
 
 def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
-    return KernelLaunch(source, name, (blocks, 1), (THREADS, 1), pack(*fields))
+    return linear_launch(source, name, blocks, pack(*fields))
 
 
 def batch_source() -> str:
@@ -30,7 +38,7 @@ def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) ->
             fields += [source, target, row_bytes, unit]
             units = max(units, len(rows) * row_bytes // unit)
         args = pack(*fields).ljust(8 * (3 + 4 * _BATCH_TRANSFERS), b"\0")
-        grid = min(blocks_for(units), _STRIDING_BLOCKS), len(part)
+        grid = min(blocks_for(units), STRIDING_BLOCKS), len(part)
         yield KernelLaunch(batch_source(), "gather_batch", grid, (THREADS, 1), args)
 
 

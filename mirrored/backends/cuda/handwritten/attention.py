@@ -127,7 +127,7 @@ class _Launcher:
     def _pairs(self, x: Buffer | None) -> bytes:
         if x is None:
             return pack(0, 0, 0, 0, 0)
-        return pack(self.address(x), *(stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)))
+        return pack(self.address(x), *x.broadcast_strides)
 
 
 def _float_field(value: float) -> int:

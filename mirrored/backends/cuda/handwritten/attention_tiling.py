@@ -4,13 +4,11 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-from mirrored.backends.cuda.launches import blocks_for, most_shared_bytes
+from mirrored.backends.cuda.launches import PROCESSOR_REGISTERS, THREAD_REGISTERS, blocks_for, most_shared_bytes
 from mirrored.graph import dtypes
 
 LARGEST_HEAD = 256
 _SHORT = 32  # sequences up to this length would leave most of a full tile empty
-_REGISTERS = 1 << 16  # of a processor
-_MOST_REGISTERS = 255  # of a thread
 _MOST_RESIDENT_BLOCKS = 4
 _ALIGNMENT_BYTES = 1024
 _SMALL_STAGE_BYTES = 1280  # beside a stage's tiles: its statistics and dropout's bits
@@ -85,10 +83,10 @@ class Tiling(NamedTuple):
     @property
     def resident_blocks(self) -> int:
         """How many can share a processor, and so the compiler must leave registers for. It is 0 if even one cannot."""
-        if self._registers > _MOST_REGISTERS:
+        if self._registers > THREAD_REGISTERS:
             return 0
         by_memory = most_shared_bytes(self.problem.capability) // self.shared_bytes
-        return min(_MOST_RESIDENT_BLOCKS, by_memory, _REGISTERS // (self._registers * 32 * self.warps))
+        return min(_MOST_RESIDENT_BLOCKS, by_memory, PROCESSOR_REGISTERS // (self._registers * 32 * self.warps))
 
     @property
     def _registers(self) -> int:

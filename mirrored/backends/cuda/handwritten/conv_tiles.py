@@ -6,7 +6,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mirrored.backends.cuda.handwritten import image_tiles, windows
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, Target, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import (
+    PROCESSOR_REGISTERS,
+    PROCESSORS,
+    Address,
+    KernelLaunch,
+    Target,
+    blocks_for,
+    linear_launch,
+    pack,
+    source_of,
+)
 from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.window import Sizes, Window
@@ -61,7 +71,7 @@ class _Tiling(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        by_registers = (1 << 16) // (32 * _WARPS * (self.filter_registers + _OTHER_REGISTERS))
+        by_registers = PROCESSOR_REGISTERS // (32 * _WARPS * (self.filter_registers + _OTHER_REGISTERS))
         return min(by_registers, image_tiles.resident_blocks(self.stage_bytes))
 
     def fits(self) -> bool:
@@ -151,8 +161,8 @@ def _launches(instruction: Instruction, address: Address, tiling: _Tiling) -> It
     )
     batch, units = x.shape[0], sides[1].channels // sides[1].unit
     slabs, words = blocks_for(units, tiling.units), units * tiling.filter_registers * 32
-    parts = max(1, min(image_tiles.PROCESSORS * tiling.resident_blocks // slabs, batch * tiling.tiles))
+    parts = max(1, min(PROCESSORS * tiling.resident_blocks // slabs, batch * tiling.tiles))
     args = pack(*map(address, (x, filters, y)), batch, units, parts, *sides[0], *sides[1])
-    yield KernelLaunch(source, "arrange_filters", (blocks_for(words), 1), (THREADS, 1), args, 4 * words)
+    yield linear_launch(source, "arrange_filters", blocks_for(words), args, 4 * words)
     grid, block = (slabs * parts, 1), (32 * _WARPS, 1)
     yield KernelLaunch(source, "conv_tiles", grid, block, args, 4 * words, shared_bytes=2 * tiling.stage_bytes)

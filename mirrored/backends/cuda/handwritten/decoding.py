@@ -9,11 +9,12 @@ from mirrored.backends.cuda.launches import (
     Address,
     KernelLaunch,
     blocks_for,
+    linear_launch,
     pack,
     power_of_two,
     source_of,
 )
-from mirrored.compiler.program import Buffer, Instruction
+from mirrored.compiler.program import Instruction
 from mirrored.graph.decoding import VECTOR_BYTES
 
 _KEYS_AHEAD = 4  # whose loads a thread has in flight
@@ -28,14 +29,15 @@ def update_slice(instruction: Instruction, address: Address) -> Iterator[KernelL
     for axis, size in enumerate(block.shape):
         fields += [size, y.shape[axis] - size, block.strides[axis], y.strides[axis], start_addresses.get(axis, 0)]
     source = source_of("update.cu", T=y.dtype, RANK=len(y.shape))
-    yield KernelLaunch(source, "update_slice", (blocks_for(block.size), 1), (THREADS, 1), pack(*fields))
+    yield linear_launch(source, "update_slice", blocks_for(block.size), pack(*fields))
 
 
 def decoding_attention(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     (q, k, v, mask), (y,) = instruction.inputs, instruction.outputs
     rows, _, heads, size = q.shape
-    fields = [field for x in (q, k, v) for field in (address(x), *_strides(x, 0, 1, 2))]
-    fields += [address(mask), *_strides(mask, 0, 3, 1), address(y), heads, heads // k.shape[2], k.shape[1], size]
+    fields = [field for x in (q, k, v) for field in (address(x), *x.broadcast_strides[:3])]
+    fields += [address(mask), *(mask.broadcast_strides[axis] for axis in (0, 3, 1))]
+    fields += [address(y), heads, heads // k.shape[2], k.shape[1], size]
     lanes = power_of_two(size * y.itemsize // VECTOR_BYTES)
     rounds = blocks_for(k.shape[1], _KEYS_AHEAD * THREADS // lanes)
     splits = max(1, min(rounds, BUSY_BLOCKS // (rows * heads), _MOST_SPLITS))
@@ -43,8 +45,3 @@ def decoding_attention(instruction: Instruction, address: Address) -> Iterator[K
     args = pack(*fields) + struct.pack("<d", instruction.attrs["scale"])
     scratch_bytes = 16 * y.size * splits if splits > 1 else 0
     yield KernelLaunch(source, "decoding_attention", (rows * heads, splits), (THREADS, 1), args, scratch_bytes)
-
-
-def _strides(x: Buffer, *axes: int) -> list[int]:
-    """Zero where it broadcasts."""
-    return [x.strides[axis] * (x.shape[axis] > 1) for axis in axes]

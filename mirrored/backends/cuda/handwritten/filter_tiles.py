@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mirrored.backends.cuda.handwritten import image_tiles, windows
 from mirrored.backends.cuda.handwritten.parts import part_bytes, sum_of_parts
 from mirrored.backends.cuda.launches import (
+    PROCESSORS,
     Address,
     KernelLaunch,
     Target,
@@ -125,7 +126,7 @@ def _launch(instruction: Instruction, address: Address, tiling: _Tiling) -> Kern
     batch, ins, outs = x.shape[0], x.shape[-1], dy.shape[-1]
     channel_blocks = _in_blocks(ins, outs, groups, tiling), blocks_for(outs, tiling.outs)
     jobs, count = math.prod(channel_blocks) * window.size[0] * tiling.panes, batch * window.result[0] * tiling.tiles
-    parts = max(1, min(image_tiles.PROCESSORS * tiling.resident_blocks // jobs, count // 2))
+    parts = max(1, min(PROCESSORS * tiling.resident_blocks // jobs, count // 2))
     pairs = {
         ("PANE_HEIGHT", "PANE_WIDTH"): tiling.pane,
         ("TILE_HEIGHT", "TILE_WIDTH"): tiling.tile,

@@ -2,10 +2,8 @@
 
 import math
 
-from mirrored.backends.cuda.launches import BUSY_BLOCKS
 from mirrored.compiler.program import Buffer
 
-PROCESSORS = BUSY_BLOCKS // 2
 # The rows and columns that a tile may have. Those with a factor of 7 divide the usual sizes of images.
 SHAPES = [
     (rows, size // rows) for size in (16, 64, 112, 128, 224, 256) for rows in (1, 2, 4, 8, 16) if size // rows >= 7

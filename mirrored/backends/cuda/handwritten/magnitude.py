@@ -3,7 +3,15 @@
 import struct
 from collections.abc import Iterator
 
-from mirrored.backends.cuda.launches import BUSY_BLOCKS, THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import (
+    BUSY_BLOCKS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    linear_launch,
+    pack,
+    source_of,
+)
 from mirrored.compiler.program import Instruction
 
 _TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -22,4 +30,4 @@ def largest_magnitude(instruction: Instruction, address: Address) -> Iterator[Ke
             chunks += blocks_for(x.nbytes, _CHUNK_BYTES)
         listed += struct.pack("<qqii", 0, 0, 0, chunks) * (_TENSORS - len(part))
         args = pack(address(result), result.dtype == "bool", start > 0, chunks) + listed
-        yield KernelLaunch(source, "largest_magnitude", (min(chunks, 4 * BUSY_BLOCKS), 1), (THREADS, 1), args)
+        yield linear_launch(source, "largest_magnitude", min(chunks, 4 * BUSY_BLOCKS), args)

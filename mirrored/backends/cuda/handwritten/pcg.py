@@ -3,7 +3,15 @@
 import struct
 from collections.abc import Iterator
 
-from mirrored.backends.cuda.launches import BUSY_BLOCKS, THREADS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import (
+    BUSY_BLOCKS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    linear_launch,
+    pack,
+    source_of,
+)
 from mirrored.compiler.program import Instruction
 from mirrored.graph.pcg import generator_at
 
@@ -15,4 +23,4 @@ def pcg_uniform(instruction: Instruction, address: Address) -> Iterator[KernelLa
     args += b"".join(generator[field].to_bytes(16, "little") for field in ("state", "inc"))
     args += struct.pack("<2d", attrs["scale"], attrs["offset"])
     blocks = min(blocks_for(y.size // 2), 4 * BUSY_BLOCKS)  # a thread's first jump costs as much as 100 steps
-    yield KernelLaunch(source_of("pcg.cu", T=y.dtype), "pcg_uniform", (blocks, 1), (THREADS, 1), args)
+    yield linear_launch(source_of("pcg.cu", T=y.dtype), "pcg_uniform", blocks, args)

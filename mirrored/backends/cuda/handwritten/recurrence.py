@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mirrored.backends.cuda.launches import (
+    THREAD_REGISTERS,
     Address,
     KernelLaunch,
     Target,
@@ -50,7 +51,7 @@ def _form(cell: Cell, units: int, dtype: str, capability: tuple[int, int]) -> _F
     is_alone = capability < (9, 0) or units <= _MOST_UNITS_ALONE
     cluster, unit = (1, 32) if is_alone else (min(power_of_two(blocks_for(units, _LEAST_UNITS)), _MOST_BLOCKS), 16)
     own, itemsize = blocks_for(units, cluster * unit) * unit, dtypes.ITEMSIZE[dtype]
-    registers = min(512 // blocks_for(own, 32) // 8 * 8, 255)
+    registers = min(512 // blocks_for(own, 32) // 8 * 8, THREAD_REGISTERS)
     fragments = cell.gates * cluster * own * itemsize // 64
     held = min(fragments, (registers - _WORKING_REGISTERS) // 4)
     # Forwards and backwards: the products on their way to a block's threads, and the vectors that it multiplies.

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, power_of_two, source_of
+from mirrored.backends.cuda.launches import (
+    Address,
+    KernelLaunch,
+    blocks_for,
+    linear_launch,
+    pack,
+    power_of_two,
+    source_of,
+)
 from mirrored.compiler.program import Instruction
 
 _CHUNK = 2048  # items of up to 16 bytes, in the shared memory that any card gives a block
@@ -18,7 +26,7 @@ def argsort(instruction: Instruction, address: Address) -> Iterator[KernelLaunch
 
     def launch(name: str, blocks: int, *fields: int) -> KernelLaunch:
         args = pack(address(x), address(indices), rows, size, count, instruction.attrs["descending"], *fields)
-        return KernelLaunch(source, name, (blocks, 1), (THREADS, 1), args, 2 * half * 2 * key_bytes)
+        return linear_launch(source, name, blocks, args, 2 * half * 2 * key_bytes)
 
     yield launch("sort_runs", blocks_for(rows * runs * length, _CHUNK), runs, length, 0, 0)
     for number, (runs, length) in enumerate(merges):

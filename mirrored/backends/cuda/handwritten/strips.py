@@ -4,14 +4,21 @@ import math
 from typing import NamedTuple
 
 from mirrored.backends.cuda.handwritten.parts import part_bytes
-from mirrored.backends.cuda.launches import BUSY_BLOCKS, Address, KernelLaunch, blocks_for, pack, source_of
+from mirrored.backends.cuda.launches import (
+    PROCESSOR_REGISTERS,
+    PROCESSORS,
+    THREAD_REGISTERS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    pack,
+    source_of,
+)
 from mirrored.compiler.program import Instruction
 from mirrored.graph import dtypes
 from mirrored.graph.window import Window
 
 _BLOCK = 128
-_PROCESSORS = BUSY_BLOCKS // 2
-_REGISTER_FILE, _MOST_REGISTERS = 1 << 16, 255
 _SPARE_REGISTERS = 36  # for addresses and counters
 _MOST_SPAN = 64  # a bit for each column
 _MOST_ROW_WORDS = 64  # of a thread's sums for one row of the filters, which go through shared memory
@@ -89,13 +96,13 @@ class _Tiling(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        return min(_REGISTER_FILE // _BLOCK // self.registers, 8)
+        return min(PROCESSOR_REGISTERS // _BLOCK // self.registers, 8)
 
     def fits(self) -> bool:
         row_fits = not self.is_filter_gradient or self.columns.size * self.words <= _MOST_ROW_WORDS
         return (
             row_fits
-            and self.registers <= _MOST_REGISTERS
+            and self.registers <= THREAD_REGISTERS
             and max(self.columns.reach(self.tile), self.tile) <= _MOST_SPAN
         )
 
@@ -146,7 +153,7 @@ def _share(tiling: _Tiling, batch: int, blocks_a_worker: float) -> _Share:
     steps, resident = tiling.steps, tiling.resident_blocks
 
     def duration(share: _Share) -> float:
-        rounds, rest = divmod(math.ceil(_workers(tiling, share, batch) * blocks_a_worker / _PROCESSORS), resident)
+        rounds, rest = divmod(math.ceil(_workers(tiling, share, batch) * blocks_a_worker / PROCESSORS), resident)
         repeated = (tiling.rows.live - 1) * (1 - 1 / share.bands) / (4 if tiling.is_filter_gradient else 1)
         each = share.images * (share.steps + repeated + 1) + (4 if tiling.is_filter_gradient else 1.5)
         return (rounds + (rest and (1 + rest / resident) / 2) + _RAGGED_END) * each

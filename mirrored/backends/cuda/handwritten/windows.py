@@ -3,7 +3,16 @@
 import math
 from collections.abc import Iterator
 
-from mirrored.backends.cuda.launches import THREADS, Address, KernelLaunch, blocks_for, pack, source_of, window_fields
+from mirrored.backends.cuda.launches import (
+    THREADS,
+    Address,
+    KernelLaunch,
+    blocks_for,
+    linear_launch,
+    pack,
+    source_of,
+    window_fields,
+)
 from mirrored.compiler.program import Instruction
 from mirrored.graph.window import Sizes, Window
 
@@ -30,7 +39,7 @@ def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
     batch, vectors = x.shape[0], x.shape[-1] // vector
     args = pack(address(x), address(y), address(winners[0]) if winners else 0, batch, vectors, *window_fields(window))
     places = _cells(window) if instruction.op.endswith("unpool") else math.prod(window.result)
-    yield KernelLaunch(source, instruction.op, (blocks_for(batch * places * vectors), 1), (THREADS, 1), args)
+    yield linear_launch(source, instruction.op, blocks_for(batch * places * vectors), args)
 
 
 def patches(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
@@ -59,4 +68,4 @@ def plain_conv(instruction: Instruction, address: Address) -> Iterator[KernelLau
     source = source_of("elementwise.cuh", "reduce.cuh", "window.cuh", "conv.cu", T=y.dtype)
     fields = [*map(address, (first, second, y)), first.shape[0], groups, filters.shape[-1], filters.shape[0] // groups]
     args = pack(*fields, *window_fields(instruction.attrs["window"].in_volume))
-    yield KernelLaunch(source, op, (y.size if op == "conv_filter_grad" else blocks_for(y.size), 1), (THREADS, 1), args)
+    yield linear_launch(source, op, y.size if op == "conv_filter_grad" else blocks_for(y.size), args)
