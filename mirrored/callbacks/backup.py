@@ -1,4 +1,4 @@
-"""Asking `fit` for backups."""
+"""The callback that turns on backups. `mirrored.training.recovery` does the work."""
 
 import os
 from datetime import timedelta
@@ -8,13 +8,17 @@ from mirrored.callbacks.checkpoint import is_count
 
 
 class BackupAndRestore(Callback):
-    """Makes `fit` back up into `backup_dir`, and go on from a backup there as if it had never stopped.
+    """Backs up `fit` as it goes, so that running the script again resumes it as if it had never stopped.
 
-    `save_freq` is "epoch", a number of steps, or a `datetime.timedelta`. SIGTERM and SIGUSR1 finish the step,
-    back up and exit. `double_checkpoint` also keeps the backup before the latest, in case the disk damages that.
-    `delete_checkpoint` removes the backup when `fit` ends.
+    A backup holds the weights, the optimizer, the random state, the position in the data and the state of the built-in
+    callbacks. On SIGTERM or SIGUSR1, as from a job scheduler, `fit` finishes its step, backs up and exits.
 
-    It has no hooks: `fit` backs up after every callback has had its turn, wherever this one is in the list.
+    - `backup_dir`: the folder for the backup. Give each experiment its own.
+    - `save_freq`: "epoch", a number of steps, or a `datetime.timedelta`.
+    - `double_checkpoint`: also keep the previous backup, in case the latest is damaged.
+    - `delete_checkpoint`: remove the backup when `fit` finishes.
+
+    Its place in the list of callbacks does not matter: `fit` backs up after all the others have run.
     """
 
     def __init__(

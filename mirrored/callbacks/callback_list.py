@@ -12,7 +12,7 @@ Hook = Callable[..., None]
 
 
 def _relay(hook: str) -> Hook:
-    """A method that passes a hook without a number on to every callback."""
+    """Make a method that calls `hook(logs)` on every callback."""
 
     def method(self: "CallbackList", logs: Any = None) -> None:
         self._call(hook, logs=logs)
@@ -21,6 +21,8 @@ def _relay(hook: str) -> Hook:
 
 
 def _relay_numbered(hook: str) -> Hook:
+    """Make a method that calls `hook(batch, logs)` on every callback."""
+
     def method(self: "CallbackList", batch: int, logs: Any = None) -> None:
         self._call(hook, batch, logs=logs)
 
@@ -28,7 +30,12 @@ def _relay_numbered(hook: str) -> Hook:
 
 
 class CallbackList(Callback):
-    """Passes each hook on to `callbacks` in turn, after giving them the `model` and the `params`."""
+    """A list of callbacks that acts as one: each hook is called on all of them in turn. Use it in your own loops.
+
+    - `callbacks`: a list of callbacks, which may be nested.
+    - `model`, `params`: passed to each callback's `set_model` and `set_params`.
+    - `add_history`, `add_progbar`: whether to append a `History` or a `ProgressBar`, if the list has none.
+    """
 
     def __init__(
         self,
@@ -53,6 +60,7 @@ class CallbackList(Callback):
             self.set_params(params)
 
     def append(self, callback: Callback) -> None:
+        """Add a callback at the end. It is not given the model or the params."""
         self.callbacks.append(callback)
 
     def set_model(self, model: Any) -> None:
@@ -66,7 +74,7 @@ class CallbackList(Callback):
             callback.set_params(params)
 
     def _members(self) -> list[Callback]:
-        """With those of the lists in it."""
+        """All the callbacks, with nested lists flattened."""
         return [each for c in self.callbacks for each in (c._members() if isinstance(c, CallbackList) else [c])]
 
     def _only_reports(self) -> bool:
@@ -78,9 +86,9 @@ class CallbackList(Callback):
             callback._release(model)
 
     def batch_hooks(self, mode: str) -> tuple[list[Hook], list[Hook]]:
-        """The hooks that do something before and after a batch of "train", "test" or "predict".
+        """Return the hooks to call before a batch and those to call after it. `mode` is "train", "test" or "predict".
 
-        Steps can be so short that calling the others would show.
+        Hooks that no callback overrides are left out, since steps can be so short that empty calls would slow them.
         """
 
         def hooks(moment: str) -> list[Hook]:
@@ -119,5 +127,5 @@ class CallbackList(Callback):
 
 
 def _overrides(callback: Callback, hook: str) -> bool:
-    """In its class, or by an attribute of its own."""
+    """Whether the callback has its own version of a hook, as a method or as an instance attribute."""
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)

@@ -15,11 +15,21 @@ from mirrored.callbacks.monitor import MonitorCallback
 
 
 class ModelCheckpoint(MonitorCallback):
-    """Saves the model atomically after each epoch, or every `save_freq` steps.
+    """Saves the model or its weights during `fit`. Saves are atomic, so a crash never leaves half a file.
 
-    `filepath` may hold fields such as `{epoch:02d}`, `{val_loss:.2f}` and, when saving by steps, `{batch}`. Epochs
-    and batches count from 1. With `save_best_only`, `monitor` must beat `initial_value_threshold` and every
-    earlier value, those of earlier calls to `fit` included.
+    - `filepath`: a name that ends in `.keras` or `.h5`, or with `save_weights_only` in `.weights.h5`. It may hold
+      fields such as `{epoch:02d}`, `{val_loss:.2f}` and, when saving by steps, `{batch}`. Epochs and batches count from
+      1 there.
+    - `monitor`: the log by which `save_best_only` judges.
+    - `verbose`: 1 prints a line for each save, or for why there was none.
+    - `save_best_only`: save only when `monitor` beats every earlier value, those of earlier calls to `fit` included. A
+      NaN or missing value never replaces the best.
+    - `save_weights_only`: call `save_weights` in place of `save`.
+    - `mode`: "min" or "max" says which way is better. "auto" tells from the metric.
+    - `save_freq`: "epoch", or a number of steps.
+    - `initial_value_threshold`: a value that `monitor` must beat for the first save, with `save_best_only`.
+
+    To resume an interrupted `fit` exactly, use `BackupAndRestore`.
     """
 
     _remembered = ("best", "_steps", "_written")
@@ -48,7 +58,7 @@ class ModelCheckpoint(MonitorCallback):
             )
         self._epoch = self._steps = 0
         self._written: list[str] = []  # in this fit
-        self._spared: Collection[str] = ()  # a later fit of the script wrote these, before it was killed
+        self._spared: Collection[str] = ()  # files not to overwrite: a later, interrupted `fit` wrote them
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._written, self._spared = [], ()
@@ -98,7 +108,7 @@ def is_count(value: Any) -> bool:
 
 
 class _PathFormatter(string.Formatter):
-    """A field is a log's whole name, never an expression, and its value cannot lead to another folder."""
+    """Formats `filepath` safely: a field is a log's name, never an expression, and no value can add a folder."""
 
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, str]:
         if field_name not in kwargs:

@@ -10,10 +10,14 @@ from mirrored.saving.atomic import replacing
 
 
 class CSVLogger(Callback):
-    """Writes a row for each epoch: its number, then the logs in the order of their names, or NA.
+    """Writes each epoch's logs as a row of a CSV file.
 
-    Each value goes under its own name, also in a file that `append` continues. A log that the table does not have
-    yet gets a new last column. Text that a spreadsheet would run as a formula gets a ' in front.
+    - `filename`: the file to write.
+    - `separator`: the character between columns.
+    - `append`: continue an existing file in place of replacing it. Values go to its columns by name.
+
+    The columns are the epoch, then the logs in the order of their names. A missing value is written as NA, and a log
+    that appears later gets a new last column. Text that a spreadsheet would run as a formula gets a ' in front.
     """
 
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
@@ -50,13 +54,13 @@ class CSVLogger(Callback):
             os.truncate(self.filename, 0)
 
     def _get_state(self) -> dict[str, Any]:
-        """The whole table, since an earlier `fit` of a script that is run again may write over it."""
+        """Save the whole table, since an earlier `fit` may overwrite the file when the script is run again."""
         path = Path(self.filename)
         text = path.read_bytes().decode("latin-1") if path.is_file() and not self._outdated else ""
         return {"keys": self.keys and list(self.keys), "text": text}
 
     def _set_state(self, state: dict[str, Any]) -> None:
-        """This drops the rows that were written after the state was taken: their epochs will run again."""
+        """Restore the table. Rows that were written after the backup are dropped, since their epochs will run again."""
         self.keys, self._outdated = state["keys"] and list(state["keys"]), False
         if self._is_chief and (path := Path(self.filename)).is_file():
             with replacing(path) as temporary:

@@ -12,7 +12,12 @@ from mirrored.callbacks.monitor import MonitorCallback
 
 
 class LearningRateScheduler(Callback):
-    """Starts each epoch with the rate `schedule(epoch, rate)`, or `schedule(epoch)`."""
+    """Sets the optimizer's learning rate at the start of each epoch, and logs it as "learning_rate".
+
+    `schedule(epoch, rate)` or `schedule(epoch)` returns the new rate, where `epoch` counts from 0 and `rate` is the
+    current one. `verbose=1` prints it. To change the rate at every step, give the optimizer one of
+    `optimizers.schedules` instead.
+    """
 
     def __init__(self, schedule: Callable[..., Any], verbose: int = 0) -> None:
         self.schedule, self.verbose = schedule, verbose
@@ -34,9 +39,16 @@ class LearningRateScheduler(Callback):
 
 
 class ReduceLROnPlateau(MonitorCallback):
-    """Multiplies the rate by `factor`, down to `min_lr`, after `patience` epochs without improvement.
+    """Lowers the learning rate when a log stops improving, and logs the rate as "learning_rate".
 
-    It then lets `cooldown` epochs pass before it counts again.
+    - `monitor`: the log to watch.
+    - `factor`: what the rate is multiplied by, less than 1.
+    - `patience`: the number of epochs without improvement that triggers a reduction.
+    - `verbose`: 1 prints a line for each reduction.
+    - `mode`: "min" or "max" says which way is better. "auto" tells from the metric.
+    - `min_delta`: a change must be larger than this to count as an improvement.
+    - `cooldown`: the number of epochs to wait after a reduction before counting again.
+    - `min_lr`: the rate never goes below this.
     """
 
     _remembered = ("best", "wait", "cooldown_counter")

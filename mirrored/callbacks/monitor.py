@@ -25,7 +25,7 @@ class MonitorCallback(Callback):
         self.best = None if baseline is None else float(baseline)
 
     def get_monitor_value(self, logs: Any) -> float | None:
-        """None, after a warning, if there is no such log."""
+        """Return the monitored log as a float. If `logs` lacks it, warn and return None."""
         value = (logs or {}).get(self.monitor)
         if value is None:
             message = f"{type(self).__name__} watches {self.monitor!r}, but the logs are {list(logs or {})}."

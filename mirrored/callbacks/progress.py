@@ -15,10 +15,10 @@ _BAR_WIDTHS = 6, 24
 
 
 class ProgressBar(Callback):
-    """Counts samples and shows the running logs, then leaves one line for each epoch.
+    """Shows progress and the running logs, and leaves one line for each epoch. `fit` adds one unless `verbose=0`.
 
-    `verbose` is 0 for silence, 1 or "auto" for the bar, or 2 for the last lines alone. A terminal or a
-    notebook gets a bar that is redrawn in place. A log file gets plain lines, rarely.
+    `verbose` is 0 for silence, 1 or "auto" for the bar, or 2 for only the line at the end of each epoch. In a terminal
+    or a notebook the bar is redrawn in place. A log file gets a plain line every 30 seconds.
     """
 
     def __init__(self, verbose: int | str = "auto") -> None:
@@ -96,7 +96,7 @@ class ProgressBar(Callback):
         if self.verbose != 1:
             return
         if live_width(sys.stdout) and self._due == math.inf:
-            self._report(None)  # the first step is compiled, so show that something has started
+            self._report(None)  # compiling the first step takes a while, so draw the bar now
         else:
             self._schedule()
 
@@ -104,7 +104,7 @@ class ProgressBar(Callback):
         self._due = monotonic() + (_LIVE_INTERVAL if live_width(sys.stdout) else LOG_FILE_INTERVAL)
 
     def _progress(self) -> tuple[int, int | None, str]:
-        """How many are done, of how many, and of what. The size of a generator's batches is not known."""
+        """Return the count so far, the total if known, and their unit: samples, or steps if batch sizes are unknown."""
         samples, size, steps = (self.params.get(key) for key in ("samples", "batch_size", "steps"))
         if not size:
             return self._batches, steps, "steps"

@@ -10,9 +10,19 @@ _BATCHES_BETWEEN_LOOKS = 50
 
 
 class EarlyStopping(MonitorCallback):
-    """Stops after `patience` epochs without improvement, not counting those before `start_from_epoch`.
+    """Ends `fit` when a log stops improving.
 
-    An improvement renews the patience only if it also beats `baseline`.
+    - `monitor`: the log to watch.
+    - `min_delta`: a change must be larger than this to count as an improvement.
+    - `patience`: the number of epochs without improvement after which training stops.
+    - `verbose`: 1 prints a line when it stops or restores weights.
+    - `mode`: "min" or "max" says which way is better. "auto" tells from the metric.
+    - `baseline`: if given, an improvement restarts the count of epochs only if it also beats this value.
+    - `restore_best_weights`: end `fit` with the weights of the best epoch, whether or not it stopped early. They are
+      kept in host memory.
+    - `start_from_epoch`: the number of epochs to ignore at the start.
+
+    Afterwards, `best` is the best value and `best_epoch` is its epoch, counted from 0.
     """
 
     _remembered = ("best", "wait", "stopped_epoch", "best_epoch", "best_weights")
@@ -73,10 +83,13 @@ class EarlyStopping(MonitorCallback):
 
 
 class TerminateOnNaN(Callback):
-    """Stops training once the loss is NaN or infinite, or with `raise_error` raises a RuntimeError.
+    """Ends `fit` once the loss is NaN or infinite, or with `raise_error` raises a `RuntimeError`.
 
-    Such a loss stays in the epoch's running mean. So it is enough to look at the first batch, every 50th and
-    the last, and the host need not wait for the others.
+    Without this callback, `fit` raises a `ValueError` at such a step, or under loss scaling skips it. In every case the
+    step is not applied to the weights.
+
+    It reads the loss only at the first batch, every 50th and the last, so that the host seldom waits for the device.
+    That misses nothing, because a NaN stays in the epoch's running mean.
     """
 
     def __init__(self, raise_error: bool = False) -> None:
@@ -87,7 +100,7 @@ class TerminateOnNaN(Callback):
             self._check(logs, f"by batch {batch}")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not self.model.stop_training:  # a generator's last batch comes unannounced
+        if not self.model.stop_training:  # with a generator, we could not tell which batch was the last
             self._check(logs, f"in epoch {epoch + 1}")
 
     def _check(self, logs: Any, when: str) -> None:

@@ -14,10 +14,16 @@ _BUCKETS = 30
 
 
 class TensorBoard(Callback):
-    """Writes the runs `train` and `validation` under `log_dir`, with Keras's tags.
+    """Writes the logs for TensorBoard, with the tags that Keras uses. It needs `tensorboard`, but not TensorFlow.
 
-    Weights get histograms every `histogram_freq` epochs. An `update_freq` of "batch" or a number also logs
-    every so many batches, for each of which the host waits. No graph is written, whatever `write_graph` is.
+    - `log_dir`: the folder for the runs `train` and `validation`.
+    - `histogram_freq`: write histograms of the weights every so many epochs, or with 0 never.
+    - `write_steps_per_second`: also log each epoch's training speed.
+    - `update_freq`: "epoch", or "batch" or a number to also log every so many batches. The host waits for the device at
+      each of those.
+
+    `write_graph` is ignored. `write_images`, `profile_batch` and the `embeddings_` arguments are not supported, and
+    raise a `ValueError`.
     """
 
     _remembered = ("_batches",)

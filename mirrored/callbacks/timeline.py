@@ -26,10 +26,26 @@ _Event = dict[str, Any]
 
 
 class Timeline(Callback):
-    """Writes when each kernel and copy ran, on each replica and stream, as a trace for https://ui.perfetto.dev.
+    """Profiles a few steps of `fit`, and writes a trace to open at https://ui.perfetto.dev.
 
-    It times `steps` steps of `fit`, after the first `skip`, and shows them end to end. A shorter fit gives the steps
-    that it has. Timing slows those steps down a little, and changes no result.
+    The trace shows when each kernel and copy ran, on each replica and stream, with the steps placed end to end.
+
+    - `path`: the JSON file to write.
+    - `steps`: the number of steps to time. A shorter fit gives the steps that it has.
+    - `skip`: the number of warm-up steps before those.
+
+    Timing slows those steps a little, and changes no result.
+
+    ```pycon
+    >>> import json, pathlib
+    >>> model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> timeline = mirrored.callbacks.Timeline("trace.json")
+    >>> history = model.fit(np.ones((40, 4)), np.ones(40), batch_size=8, verbose=0, callbacks=[timeline])
+    >>> "traceEvents" in json.loads(pathlib.Path("trace.json").read_text())
+    True
+
+    ```
     """
 
     def __init__(self, path: str | os.PathLike[str], steps: int = 3, skip: int = 2) -> None:
@@ -84,7 +100,7 @@ class Timeline(Callback):
 
 
 def _tracks(runs: Sequence[spans.Run]) -> Iterator[_Event]:
-    """A process for each replica and a thread for each stream. Both count from 1, as 0 is special to Perfetto."""
+    """Name a trace process for each replica and a thread for each stream. Perfetto reserves 0, so ids start at 1."""
     for replica, device in enumerate(runs[0].devices):
         name = f"replica {replica} on {device.name}"
         yield {"ph": "M", "name": "process_name", "pid": replica + 1, "args": {"name": name}}

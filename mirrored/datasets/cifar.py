@@ -21,7 +21,7 @@ def read(name: str, sha256: str, members: Sequence[str]) -> list[Part]:
     with tarfile.open(checked_file(name, sha256)) as archive:
         for member in archive:
             if (base := PurePosixPath(member.name).name) in members and (stream := archive.extractfile(member)):
-                parts[base] = pickle.load(stream, encoding="bytes")  # only ever the published bytes, by their hash
+                parts[base] = pickle.load(stream, encoding="bytes")  # safe, because the hash has been checked
     return [parts[base] for base in members]
 
 

@@ -10,9 +10,10 @@ _MEMBERS = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 
 
 def load_data() -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """`(x_train, y_train), (x_test, y_test)` as uint8, with 50,000 and 10,000 samples. Labels have shape (n, 1).
+    """Load CIFAR-10 as `(x_train, y_train), (x_test, y_test)`, with 50,000 and 10,000 samples.
 
-    `cifar-10-python.tar.gz` is read from the folder that `MIRRORED_DATA` names, or is downloaded once.
+    Images have shape `(n, 32, 32, 3)` and labels `(n, 1)`, both in uint8. `cifar-10-python.tar.gz` is read from the
+    folder that `MIRRORED_DATA` names, or is downloaded once.
     """
     *train, test = cifar.read("cifar-10-python.tar.gz", _SHA256, _MEMBERS)
     return cifar.samples(train, "labels", "uint8"), cifar.samples([test], "labels", "uint8")

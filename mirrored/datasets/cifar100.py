@@ -10,9 +10,11 @@ _SHA256 = "85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7"
 
 
 def load_data(label_mode: str = "fine") -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """`(x_train, y_train), (x_test, y_test)`, with 50,000 and 10,000 samples. "coarse" labels name 20 groups.
+    """Load CIFAR-100 as `(x_train, y_train), (x_test, y_test)`, with 50,000 and 10,000 samples.
 
-    `cifar-100-python.tar.gz` is read from the folder that `MIRRORED_DATA` names, or is downloaded once.
+    Images are uint8 of shape `(n, 32, 32, 3)`, and labels int64 of shape `(n, 1)`. `label_mode` is "fine" for the 100
+    classes, or "coarse" for their 20 groups. `cifar-100-python.tar.gz` is read from the folder that `MIRRORED_DATA`
+    names, or is downloaded once.
     """
     key = f"{one_of('label_mode', label_mode, ('fine', 'coarse'))}_labels"
     train, test = cifar.read("cifar-100-python.tar.gz", _SHA256, ["train", "test"])

@@ -26,7 +26,7 @@ __all__ = ["load_data"]
 class _File(NamedTuple):
     name: str
     shape: Shape
-    sha256: str  # of the unpacked bytes, since Debian packs them anew
+    sha256: str  # of the decompressed bytes, since Debian recompresses the files
 
 
 _FILES = (
@@ -55,11 +55,12 @@ _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 
 def load_data(path: str | os.PathLike[str] | None = None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """`(x_train, y_train), (x_test, y_test)` as uint8, with 60,000 and 10,000 samples.
+    """Load Fashion-MNIST as `(x_train, y_train), (x_test, y_test)`, with 60,000 and 10,000 samples.
 
-    The four `.gz` files are read from the folder that `path` or else `MIRRORED_DATA` names (or from its
-    subfolder `fashion-mnist`). With neither, they come from Debian's package `dataset-fashion-mnist`, or are
-    downloaded once.
+    Images have shape `(n, 28, 28)` and labels `(n,)`, both in uint8.
+
+    The four `.gz` files are read from the folder that `path` or else `MIRRORED_DATA` names (or from its subfolder
+    `fashion-mnist`). With neither, they come from Debian's package `dataset-fashion-mnist`, or are downloaded once.
     """
     folder = _local_folder(path or os.environ.get("MIRRORED_DATA"))
     x_train, y_train, x_test, y_test = (

@@ -26,14 +26,21 @@ def load_data(
     oov_char: int | None = 2,
     index_from: int = 3,
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """`(x_train, y_train), (x_test, y_test)`, where a review is a list of tokens: `start_char`, then its words.
+    """Load the reviews as `(x_train, y_train), (x_test, y_test)`. A review is a list of tokens, and a label is 0 or 1.
 
-    A word's token is its rank plus `index_from`. Tokens below `skip_top`, or from `num_words` up, become
-    `oov_char`, or with None are dropped. Only reviews shorter than `maxlen` are kept.
+    - `path`: the file's name in the folder that `MIRRORED_DATA` names, or else in the cache.
+    - `num_words`, `skip_top`: keep only the tokens from `skip_top` up to, but not including, `num_words`.
+    - `maxlen`: keep only the reviews that are shorter than this.
+    - `seed`: for the order of the reviews.
+    - `start_char`: the token that starts each review, or None for none.
+    - `oov_char`: the token that replaces those that are not kept, or None to drop them.
+    - `index_from`: a word's token is this plus its rank in `get_word_index()`.
+
+    Reviews differ in length, so use `utils.pad_sequences` before `fit`.
     """
     generator, start = np.random.RandomState(seed), [] if start_char is None else [start_char]  # for Keras's order
     halves: list[tuple[_Reviews, Array]] = []
-    # Only ever the published bytes are unpickled, by their hash.
+    # Unpickling is safe here, because the file's hash has been checked.
     with np.load(checked_file("imdb.npz", _SHA256, path), allow_pickle=True) as file:
         for half in ("train", "test"):
             reviews = [start + [rank + index_from for rank in ranks] for ranks in file[f"x_{half}"]]
@@ -56,5 +63,5 @@ def _restricted(reviews: _Reviews, known: range, oov_char: int | None) -> Array:
 
 
 def get_word_index(path: str | os.PathLike[str] = "imdb_word_index.json") -> dict[str, int]:
-    """Each word's rank, from 1 for the commonest."""
+    """Return a dict from each word to its rank by frequency, from 1 for the commonest."""
     return json.loads(checked_file("imdb_word_index.json", _INDEX_MD5, path, "md5").read_bytes())

@@ -14,13 +14,29 @@ from mirrored.distribute.strategy import MirroredStrategy
 
 
 class MultiWorkerMirroredStrategy(MirroredStrategy):
-    """`MirroredStrategy` for a script that `mpiexec` or `srun` starts several times. Otherwise there is one worker.
+    """`MirroredStrategy` across processes, on one machine or many. Start the script with `mpiexec` or `srun`.
 
-    Each worker has one replica. Those on a node share out its `devices`, by default the GPUs that they see, or
-    use the CPU if there are none. All must make the same calls to `fit`, `evaluate` and `predict`, with all the data.
-    The job ends if a worker keeps the others waiting for `timeout` seconds.
+    Each process is a worker with one replica. All workers must make the same calls to `fit`, `evaluate` and `predict`,
+    and pass all the data: each takes its own rows of every batch. Worker 0, the chief, prints and writes the files.
+    Without a launcher there is one worker, so the same script also runs alone.
 
-    NCCL or MPI chooses the algorithm. `all_reduce="host"` forbids NCCL peer copies, if it has not started yet.
+    - `devices`: the devices that the workers of a node share out, one each. The default is the GPUs that they see, or
+      the CPU if there are none.
+    - `all_reduce`: NCCL or MPI chooses the algorithm. "host" turns off NCCL's peer copies, if NCCL has not started yet.
+    - `timeout`: the job ends if a worker keeps the others waiting for this many seconds.
+
+    The other arguments are those of `MirroredStrategy`.
+
+    ```pycon
+    >>> strategy = mirrored.MultiWorkerMirroredStrategy(["cpu"])  # leave out the list to use GPUs
+    >>> with strategy:
+    ...     model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(1)])
+    ...     model.compile("sgd", "mse")
+    ...     history = model.fit(np.ones((32, 4)), np.ones(32), batch_size=16, verbose=0)
+    >>> strategy.rank, strategy.num_workers  # under `mpiexec -n 4`, (0, 4) to (3, 4)
+    (0, 1)
+
+    ```
     """
 
     def __init__(
@@ -80,6 +96,7 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
 
     @property
     def num_workers(self) -> int:
+        """The number of processes in the job."""
         return self._group.size
 
     @property
@@ -89,16 +106,20 @@ class MultiWorkerMirroredStrategy(MirroredStrategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """The number of replicas that each batch is split across: one for each worker."""
         return self._group.size
 
     def all_reduce(self, arrays: Sequence[Any]) -> list[Any]:
-        """The sum over all workers. As `devices` has one entry, `arrays` and the result are lists of one array."""
+        """Sum an array over all workers, which must all call this.
+
+        A worker has one replica, so `arrays` and the result are lists of one array.
+        """
         if self._group.size == 1:
             return super().all_reduce(arrays)
         return worker_collectives.all_reduce(self._placement, arrays)
 
     def broadcast(self, array: Any) -> list[Any]:
-        """A list of one copy of the chief's array. What the others pass does not matter."""
+        """Return a list of one copy of the chief's array. All workers must call this, with any array."""
         if self._group.size == 1:
             return super().broadcast(array)
         return worker_collectives.broadcast(self._placement, array)

@@ -12,23 +12,42 @@ _ALGORITHMS = ("auto", "direct", "ring", "tree", "host", "nccl")
 
 
 class MirroredStrategy(Scope):
-    """Inside `with MirroredStrategy():`, each batch is split across the devices, with one device's result.
+    """Synchronous data-parallel training on the GPUs of one machine.
 
-    `devices` holds `Device`s, GPU numbers or names. A device that is listed several times gets several
-    replicas. The default is every visible GPU, or the CPU if there is none.
+    Inside `with MirroredStrategy():`, `fit`, `evaluate`, `predict` and `mirrored.function` split each batch across the
+    devices. Each device runs a replica of the model, and the replicas sum their gradients, so the result is that of one
+    device, up to rounding. `batch_size` is the size of the whole batch. A model that is built inside the scope also
+    uses these devices after it.
 
-    `all_reduce` is "direct" (all to all), "ring", "tree", "host" (no peer copies), or "auto" to choose for each
-    bucket from its size and the links. "nccl" leaves it to NVIDIA's library, which needs a whole card for each replica.
-    A `gradient_dtype` of "float16" or "bfloat16" halves the bytes that gradients take on the way; they are still added
-    in float32, except by NCCL. With `sync_batch_norm=False`, each replica's BatchNormalization goes by its own rows:
-    that waits less, but the result depends on the number of replicas.
+    - `devices`: `Device`s, GPU numbers, or names such as "gpu:1". A device that is listed several times gets several
+      replicas. The default is every visible GPU, or the CPU if there is none.
+    - `all_reduce`: the algorithm that sums gradients: "direct" (all to all), "ring", "tree", "host" (no peer copies),
+      or "nccl" (NVIDIA's library, which needs a whole card for each replica). "auto" chooses for each bucket of
+      gradients from its size and the links.
+    - `gradient_dtype`: "float16" or "bfloat16" halves the bytes of gradients that are sent. They are still summed in
+      float32, except by NCCL.
+    - `sync_batch_norm`: whether `BatchNormalization` takes its statistics over the whole batch. With False, each
+      replica uses its own rows. That communicates less, but the result depends on the number of replicas.
+    - `shard_weights`: whether each replica keeps only its own shard of the weights, gradients and optimizer state, as
+      in ZeRO or FSDP. "auto" does so only if the step would not fit in memory otherwise.
+    - `recompute`: whether the backward pass recomputes activations in place of storing them (gradient checkpointing).
+      "auto" does so only as far as the step needs to fit. Like `shard_weights`, it trades time for memory, and does not
+      change the result.
+    - `batch_split`: a positive number for each replica, which is its share of each batch. "auto" splits evenly on
+      identical devices, and otherwise by their nominal speeds, as far as their memory allows.
 
-    Two options trade time for memory, and change no result. With `shard_weights`, each replica keeps only its own part
-    of the weights, gradients and optimizer state. With `recompute`, the backward pass makes activations again in place
-    of keeping them. "auto" uses either only as far as a step needs it to fit.
+    Two replicas on the CPU stand in for two GPUs here:
 
-    `batch_split` has a positive number for each replica: its share of each batch. "auto" is even on like devices. On
-    unlike ones it follows their nominal speeds, as far as their memory allows.
+    ```pycon
+    >>> strategy = mirrored.MirroredStrategy(["cpu", "cpu"])
+    >>> with strategy:
+    ...     model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(1)])
+    ...     model.compile("sgd", "mse")
+    ...     history = model.fit(np.ones((32, 4)), np.ones(32), batch_size=16, verbose=0)  # 8 rows on each
+    >>> strategy.num_replicas_in_sync
+    2
+
+    ```
     """
 
     def __init__(
@@ -66,6 +85,7 @@ class MirroredStrategy(Scope):
         return len(offered)
 
     def _take(self, offered: tuple[Device, ...], were_named: bool) -> tuple[Device, ...]:
+        """Choose this process's devices among those `offered`, and warn if another process is using them."""
         if self._all_reduce == "nccl" and offered[0].kind == "gpu":
             _check_whole_cards(offered)
         claims.warn_if_taken(offered, claims.claimant if were_named else claims.occupant, stacklevel=4)
@@ -73,25 +93,35 @@ class MirroredStrategy(Scope):
 
     @property
     def devices(self) -> tuple[Device, ...]:
+        """The device of each replica in this process, in order."""
         return self._devices
 
     @property
     def num_replicas_in_sync(self) -> int:
+        """The number of replicas that each batch is split across."""
         return len(self._devices)
 
     def scope(self) -> Self:
-        """The strategy itself, for scripts that were written for TensorFlow."""
+        """Return the strategy itself, so that `with strategy.scope():` works as it does in TensorFlow."""
         return self
 
     def all_reduce(self, arrays: Sequence[Any]) -> list[Any]:
-        """The sum of one array for each replica, once for each replica, with the same bits.
+        """Sum a list of arrays, one for each replica, and return a list with each replica's copy of the sum.
 
-        NumPy arrays give NumPy arrays. CuPy arrays give CuPy arrays, each on its replica's card.
+        The arrays must have one shape and dtype, and the copies are equal bit for bit. NumPy arrays give NumPy arrays.
+        CuPy arrays give CuPy arrays, each on its replica's card.
+
+        ```pycon
+        >>> strategy = mirrored.MirroredStrategy(["cpu", "cpu"])
+        >>> [total.tolist() for total in strategy.all_reduce([np.array([1.0, 2.0]), np.array([10.0, 20.0])])]
+        [[11.0, 22.0], [11.0, 22.0]]
+
+        ```
         """
         return collectives.all_reduce(self._placement, arrays)
 
     def broadcast(self, array: Any) -> list[Any]:
-        """A copy of a NumPy or CuPy array for each replica, as `all_reduce` would return it."""
+        """Return a list with a copy of a NumPy or CuPy array for each replica, placed as by `all_reduce`."""
         return collectives.broadcast(self._placement, array)
 
     @property

@@ -14,7 +14,7 @@ class JobError(RuntimeError):
 
 @dataclass
 class Record:
-    """What a pool remembers of a job, which leaves out its result."""
+    """What a pool remembers of a job. It leaves out the result, so that the pool does not keep that alive."""
 
     name: str
     devices: tuple[Device, ...] = ()
@@ -29,7 +29,7 @@ class Record:
 
 
 class Job(Future[Any]):
-    """A `Future` that knows where and when it ran, and can be stopped while it runs."""
+    """The `Future` that `Pool.submit` returns. It also tells where and when the job ran, and can kill it."""
 
     def __init__(self, record: Record, kill: Callable[["Job"], None]) -> None:
         super().__init__()
@@ -42,16 +42,17 @@ class Job(Future[Any]):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """As the parent names them. Empty until the job starts."""
+        """The job's devices, as the parent process names them. Empty until the job starts."""
         return self._record.devices
 
     @property
     def started(self) -> float | None:
-        """In seconds since the epoch, like `finished`. None until then."""
+        """When the job started, on the clock of `time.time()`, or None if it has not."""
         return self._record.started
 
     @property
     def finished(self) -> float | None:
+        """When the job ended, on the clock of `time.time()`, or None if it has not."""
         return self._record.finished
 
     def is_alive(self) -> bool:

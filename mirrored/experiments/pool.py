@@ -21,11 +21,27 @@ if TYPE_CHECKING:
 
 
 class Pool(Executor):
-    """A worker process for each device, or for each group of `devices_per_job`, times `jobs_per_device`.
+    """Runs independent jobs side by side, one on each GPU, as for a hyperparameter sweep.
 
-    The default is every visible GPU that is free, or else one worker on the CPU. The pool claims its cards until
-    it is shut down, and waits for any that another process has claimed. `verbose=False` hides the progress
-    display, but not what jobs print.
+    It is a `concurrent.futures.Executor`. Each worker is a process that sees only its own cards, numbered from "gpu:0",
+    and each job starts with fresh global settings. Functions may be closures or come from a notebook, and may return
+    models. The script needs no `__main__` guard.
+
+    - `devices`: the devices to use. The default is every visible GPU that is free, or one worker on the CPU if there is
+      no GPU. `["cpu"] * 2` gives two CPU workers.
+    - `devices_per_job`: the number of devices that each job gets, for use with `MirroredStrategy()`.
+    - `jobs_per_device`: the number of jobs that run at once on each device, or on each group of devices.
+    - `verbose`: False hides the progress display, but not what jobs print.
+
+    The pool claims its cards until it is shut down, and waits for any that another process has claimed.
+
+    ```pycon
+    >>> with mirrored.experiments.Pool(["cpu"], verbose=False) as pool:
+    ...     jobs = [pool.submit(pow, 2, n) for n in (3, 4)]
+    >>> [job.result() for job in jobs]
+    [8, 16]
+
+    ```
     """
 
     def __init__(
@@ -52,10 +68,15 @@ class Pool(Executor):
 
     @property
     def devices(self) -> tuple[Device, ...]:
+        """The devices that the pool's workers run on."""
         return self._devices
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
-        """Queue `function(*args, **kwargs)`. It and its arguments are copied now, except for shared arrays."""
+        """Queue `function(*args, **kwargs)`, and return its `Job`.
+
+        The function and its arguments are pickled now, so later changes do not reach the job. Arrays from `share` are
+        not copied.
+        """
         from mirrored.experiments.messages import Request
 
         self._scheduler.check_open()
@@ -72,12 +93,17 @@ class Pool(Executor):
         return job
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more jobs. Ctrl-C while this waits for the others kills them."""
+        """Stop taking jobs, and release the devices once the submitted ones end. Leaving a `with` block calls this.
+
+        `wait` blocks until then, and Ctrl-C during the wait kills the jobs. `cancel_futures` cancels those that have
+        not started.
+        """
         self._scheduler.close(cancel_futures)
         if wait:
             _join(self._scheduler)
 
     def timeline(self) -> Timeline:
+        """Return a `Timeline` of the jobs that have started so far: which ran where and when."""
         return Timeline(self._records)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:

@@ -46,9 +46,17 @@ class View(NamedTuple):
 
 
 def share(array: Any) -> Any:
-    """A read-only copy of an array, or of each in a tuple or dict, that jobs receive without another copy.
+    """Copy an array into shared memory, so that a `Pool`'s jobs all read one copy of it.
 
-    It is an ordinary NumPy array, and its slices are shared too. The memory goes when its last user does.
+    The result is an ordinary read-only NumPy array. Pass it, or a slice of it, to `Pool.submit`. A tuple or dict of
+    arrays gives a tuple or dict. The memory is freed when the last process drops the array.
+
+    ```pycon
+    >>> data = mirrored.experiments.share(np.arange(6).reshape(3, 2))
+    >>> data.shape, data.flags.writeable
+    ((3, 2), False)
+
+    ```
     """
     if isinstance(array, tuple):
         return tuple(map(share, array))
@@ -71,7 +79,7 @@ def share(array: Any) -> Any:
 
 
 def segment_of(value: object) -> Segment | None:
-    """The shared memory that holds `value`, if it is a plain array in some."""
+    """The shared segment that holds `value`, or None if it is not a plain array in shared memory."""
     if type(value) is not np.ndarray or not value.size:
         return None
     owner: Any = value
@@ -93,7 +101,7 @@ def _fill(descriptor: int, array: Array) -> None:
     os.ftruncate(descriptor, nbytes)
     if hasattr(os, "posix_fallocate"):
         try:
-            os.posix_fallocate(descriptor, 0, nbytes)  # or running out would be a bus error
+            os.posix_fallocate(descriptor, 0, nbytes)  # otherwise, running out of memory would be a SIGBUS
         except OSError as error:
             raise MemoryError(f"There is no room to share {nbytes:,} bytes: {error.strerror}.") from None
     np.ndarray(array.shape, array.dtype, mmap.mmap(descriptor, nbytes))[...] = array

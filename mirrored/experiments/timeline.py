@@ -15,9 +15,10 @@ _BAR_WIDTH = 40
 
 
 class Timeline:
-    """The jobs that had started when it was made, earliest first. It prints as a table.
+    """Which of a pool's jobs ran where and when, as `Pool.timeline()` returns it. It prints as a table.
 
-    Each entry has `name`, `devices`, `started`, `finished` and `outcome`.
+    Iterating gives an entry for each job that had started, earliest first, with `name`, `devices`, `started`,
+    `finished` and `outcome`: "running", "done", "failed", "crashed" or "killed".
     """
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -33,6 +34,7 @@ class Timeline:
 
     @property
     def most_at_once(self) -> int:
+        """The largest number of jobs that ran at the same time."""
         changes = sorted(change for start, end in self._spans for change in ((start, 1), (end, -1)))
         return max(accumulate(step for _, step in changes), default=0)
 
@@ -48,7 +50,7 @@ class Timeline:
         return f"{format_table(rows)}\n{count} in {total:.2f}s, at most {self.most_at_once} at once"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A Matplotlib figure with a lane for each worker, which is also saved if `path` is given."""
+        """Return a Matplotlib figure with a row of bars for each worker, after saving it if `path` is given."""
         pyplot = import_pyplot("`Timeline.plot`")
         lanes = dict(sorted({record.worker: record.place for record in self._records}.items()))
         figure, axes = pyplot.subplots(figsize=(9, 1.2 + 0.45 * len(lanes)), layout="constrained")

@@ -28,7 +28,10 @@ def export_model(
     opset_version: int | None = None,
     current_layer: Callable[[], str] = current_layer_name,
 ) -> None:
-    """`Model.export`, for a model of ours or of Keras on our back end. Errors name the `current_layer()`."""
+    """Implement `Model.export`, for our models and for Keras's on our back end.
+
+    `current_layer()` returns the name of the layer that is being traced, for error messages.
+    """
     if format != "onnx":
         raise ValueError(f'`format` must be "onnx", but got {format!r}. Other runtimes convert from that.')
     try:

@@ -40,9 +40,15 @@ FilePath = str | os.PathLike[str] | IO[bytes]
 def save_model(
     model: Any, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, include_optimizer: bool = True
 ) -> None:
-    """Write a model's architecture, weights and training state to a `.keras` or `.h5` file, atomically.
+    """Save a model's architecture, weights and training state to one file, which `load_model` reads.
 
-    An open file, such as an `io.BytesIO`, gets the `.keras` format unless its name ends in `.h5`.
+    The write is atomic: a crash leaves the old file or the new one.
+
+    - `filepath`: a path that ends in `.keras` or `.h5`, or a file that is open in binary mode, such as an `io.BytesIO`.
+      An open file gets the `.keras` format unless its name ends in `.h5`.
+    - `overwrite`: if false, an existing file raises `FileExistsError`.
+    - `zipped`: False, which in Keras saves a folder, is not supported.
+    - `include_optimizer`: whether to save the optimizer's state and the arguments of `compile`.
     """
     path, stream = _destination(filepath, "model.keras")
     if zipped is False:
@@ -58,9 +64,10 @@ def save_model(
 
 
 def save_weights(model: Any, filepath: FilePath, overwrite: bool = True, max_shard_size: float | None = None) -> None:
-    """Write a model's weights and training state to a `.weights.h5` file, atomically, or to an open file.
+    """Save a model's weights and training state, but not its architecture, atomically. `load_weights` reads them.
 
-    Any other name that ends in `.h5` gets Keras 2's layout, and no optimizer state.
+    `filepath` ends in `.weights.h5`, or is an open binary file. Any other name that ends in `.h5` gets Keras 2's
+    layout, with no optimizer state. `overwrite` is as in `save_model`. `max_shard_size` is not supported.
     """
     path, stream = _destination(filepath, "model.weights.h5")
     if max_shard_size is not None:
@@ -81,7 +88,7 @@ def _destination(filepath: Any, default_name: str) -> tuple[Path, Any]:
 
 @contextmanager
 def _reading(filepath: Any) -> Iterator[Contents]:
-    """An open file is this worker's own, so only a path waits for the chief."""
+    """Open a model file. For a path, the chief goes first. An open file is this worker's own, so it need not wait."""
     source = filepath if streams.is_open_file(filepath) else Path(filepath)
     turn = group_of().chief_first("read", source) if isinstance(source, Path) else nullcontext()
     with turn, files.read(source) as contents:
@@ -89,7 +96,7 @@ def _reading(filepath: Any) -> Iterator[Contents]:
 
 
 def group_of(model: Any = None) -> ProcessGroup:
-    """In a job of several workers, files are the chief's, except those of a model that is set to run alone."""
+    """The process group whose chief reads and writes the model's files: that of its placement, or else the job's."""
     placement = placement_in_force() or getattr(model, "_placement", None)
     return placement.group if placement else joined()
 
@@ -129,10 +136,15 @@ def _require_built(model: Any, action: str) -> None:
 def load_model(
     filepath: FilePath, custom_objects: dict[str, Any] | None = None, compile: bool = True, safe_mode: bool = True
 ) -> Any:
-    """The model in a `.keras` or `.h5` file of ours or of Keras, ready to go on training unless `compile` is false.
+    """Load a model from a `.keras` or `.h5` file that mirrored, Keras 3 or Keras 2 saved.
 
-    Your own classes and functions must be registered, or named in `custom_objects`. No code in a file is
-    ever run, whatever `safe_mode` says.
+    - `filepath`: a path, or a file that is open in binary mode.
+    - `custom_objects`: a dict from name to your own classes and functions that the model uses. Those that are decorated
+      with `register_keras_serializable` are found without it.
+    - `compile`: whether to restore the loss, metrics and optimizer too, so that training can continue.
+    - `safe_mode`: ignored. Code in a file is never run.
+
+    A file that is damaged, or that holds something unsupported, raises a `ValueError` that names it.
     """
     with _reading(filepath) as contents, custom_object_scope(custom_objects):
         if contents.model_config is None:
@@ -214,11 +226,12 @@ def _match_seeds(model: Any, contents: Contents, pairs: Pairs) -> None:
 
 
 def load_weights(model: Any, filepath: FilePath, skip_mismatch: bool = False, by_name: bool = False) -> None:
-    """Give a built model the weights in a file of any format. If that fails, no weight changes.
+    """Load the weights from a `.weights.h5`, `.keras` or `.h5` file into a built model. On failure, no weight changes.
 
-    `skip_mismatch` leaves out, with a warning, what does not fit. `by_name` pairs the layers of a `.h5` file
-    by name and not by position. As in Keras, an optimizer that is built already takes its state from a
-    `.weights.h5` or `.keras` file too.
+    - `skip_mismatch`: skip the weights that do not fit, with a warning, in place of raising.
+    - `by_name`: match the layers of a `.h5` file by name and not by position.
+
+    As in Keras, an optimizer that is already built also takes its state from a `.weights.h5` or `.keras` file.
     """
     _require_built(model, "loading weights")
     with _reading(filepath) as contents:
@@ -245,7 +258,10 @@ def load_weights(model: Any, filepath: FilePath, skip_mismatch: bool = False, by
 
 
 def model_from_json(json_string: str, custom_objects: dict[str, Any] | None = None) -> Any:
-    """A model with fresh weights, from `to_json` of ours or of Keras."""
+    """Build a model with new initial weights from the text that `to_json` returned, here or in Keras.
+
+    `custom_objects` is as in `load_model`.
+    """
     try:
         config = vetting.parse(json_string)
         with custom_object_scope(custom_objects):

@@ -31,10 +31,12 @@ class Scaling:
 
     @property
     def method(self) -> str:
+        """Whether the times were "measured" or "projected"."""
         return "measured" if self.machine is None else "projected"
 
     @property
     def advice(self) -> str:
+        """How many devices to use, and what holds back a larger number."""
         best, last = self.rows[0], self.rows[-1]
         if best is last:
             return "There is one device here. To see what more would give, name a machine, such as '2xpcie4'."
@@ -46,7 +48,7 @@ class Scaling:
         return verdict if last.speedup >= _EFFICIENT * last.devices else f"{verdict} {self._shortfall(last)}"
 
     def _shortfall(self, row: Row) -> str:
-        """The larger reason why so many devices are not so many times as fast."""
+        """Explain the main reason why the speed-up on this many devices is less than linear."""
         lost = row.step_seconds - self.rows[0].step_seconds / row.devices
         if row.waiting_seconds > lost / 2:
             share = row.waiting_seconds / row.step_seconds
@@ -77,7 +79,7 @@ class Scaling:
         return "\n".join([self._title(), format_table(table, str.rjust), *notes])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A Matplotlib figure of the speed-up against the ideal, which is also saved if `path` is given."""
+        """Return a Matplotlib figure of the speed-up against the ideal, after saving it if `path` is given."""
         pyplot = import_pyplot("Plotting a `scaling` report")
         counts = [row.devices for row in self.rows]
         figure, axes = pyplot.subplots(figsize=(6, 4), layout="constrained")

@@ -30,13 +30,28 @@ def scaling(
     devices: Iterable[discovery.Name] | None = None,
     machine: str | None = None,
 ) -> Scaling:
-    """Step time, speed-up and advice for training on 1, 2, 4 ... N devices, at one global `batch_size`.
+    """Find out whether more GPUs would train a model faster, by timing its step on 1, 2, 4 ... N devices.
 
-    Steps are measured on `devices`: by default those in force, or the model's own if it has several, or every GPU.
-    With a `machine` such as "4xpcie4" or "8xnvlink", kernels are timed on the device at hand, or on `devices`, and
-    projected onto that machine's links. The batch is the first rows of `x` and `y`. The model is left unchanged.
+    - `model`: a compiled model. It is left unchanged.
+    - `x`, `y`: training data. The batch is their first rows, repeated if there are too few.
+    - `batch_size`: the size of the whole batch, the same on every number of devices.
+    - `devices`: where to measure. The default is the devices in force, or the model's own if it has several, or else
+      every GPU.
+    - `machine`: a machine that you do not have, such as "4xpcie4" or "8xnvlink". Kernels are then timed on the device
+      at hand, or on `devices`, and transfers are simulated on that machine's links. A number in front, as in
+      "4x8xnvlink", means that many nodes, with a process for each card.
 
-    A number in front, as in "4x8xnvlink", means that many nodes, with a process for each card.
+    Returns a report that prints as a table with advice. Each of its `rows` has `devices`, `step_seconds`, `speedup` and
+    `waiting_seconds`, and its `plot()` draws them.
+
+    ```pycon
+    >>> model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> report = mirrored.scaling(model, np.ones((64, 4)), np.ones((64, 1)), 64, machine="2xpcie4")
+    >>> report.method, [row.devices for row in report.rows]
+    ('projected', [1, 2])
+
+    ```
     """
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be a Model, but got {model!r}.")
@@ -80,7 +95,7 @@ def _first(topology: Topology, count: int) -> Topology:
 
 
 def _mean_timing(dry_run: DryRun, devices: Sequence[Device], network: Network | None) -> Timing:
-    """Projected if there is a `network`."""
+    """Average the timings of a step's programs. They are projected if there is a `network`, and else measured."""
     step = own = 0.0
     for program, share in dry_run.mix:
         timing = project(dry_run, program, devices, network) if network else _measure(dry_run, program, devices)
@@ -92,6 +107,6 @@ def _measure(dry_run: DryRun, program: Program, devices: Sequence[Device]) -> Ti
     whole = seconds_a_step(dry_run.load(program, devices))
     if len(devices) == 1:
         return Timing(whole, whole)
-    plain = without_choices(program)  # whose transfers are taken to have the same share of its time
+    plain = without_choices(program)  # assume that transfers take the same fraction of its time
     stretch = 1 if plain is program else whole / seconds_a_step(dry_run.load(plain, devices))
     return Timing(whole, stretch * seconds_a_step(dry_run.load(own_work(plain, len(devices)), devices)))

@@ -1,4 +1,4 @@
-"""What a training step would take, found by compiling it and no more."""
+"""What `Model.plan` reports: the memory, traffic and launches of a training step that is compiled but not run."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Each figure is that of the replica for which it is largest. It prints as a table of them all.
+    """The cost of one training step. Each figure is the largest over the replicas, and `print` shows them all.
 
     The body of a `while_loop` counts once, and so does each branch of a `cond` or `switch`.
     """
@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def recomputes(self) -> bool:
-        """Whether the backward pass makes some activations again."""
+        """Whether the backward pass recomputes some activations to save memory."""
         return self._policy.recomputation is not None
 
     @property
@@ -59,17 +59,17 @@ class Plan:
 
     @property
     def bytes_sent(self) -> int:
-        """In one step, to peers, to host memory or to other workers."""
+        """The bytes that a replica sends in one step, to other devices, to host memory or to other workers."""
         return max(row.bytes_sent for row in self._rows)
 
     @property
     def bytes_per_device(self) -> int:
-        """Weights, optimizer state, the batch and temporaries, but not the libraries' scratch memory."""
+        """The memory for weights, optimizer state, the batch and temporaries. Libraries' workspaces are not counted."""
         return max(row.bytes_held for row in self._rows)
 
     @property
     def launches(self) -> int:
-        """Kernels and copies in one step, before a GPU's back end merges like kernels."""
+        """The number of kernels and copies in one step, before the CUDA back end merges similar kernels."""
         return max(row.launches for row in self._rows)
 
     def __repr__(self) -> str:
@@ -102,7 +102,7 @@ def summarize(program: Program, topology: Topology) -> Plan:
 
 
 def batch_specs(model: Any, rows: int) -> Any:
-    """Like the last batch that the model trained on, or else as its inputs, outputs and losses suggest."""
+    """The shapes and dtypes of a batch of `rows` rows: from the last training batch, or else from the model."""
     specs = (model._programs and model._programs.training_specs()) or _declared_specs(model)
     return tree.map_structure(lambda x: Tensor((rows, *x.shape[1:]), x.dtype), specs)
 

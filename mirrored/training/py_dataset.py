@@ -11,19 +11,37 @@ from typing import Any
 
 import numpy as np
 
-# In a data set's worker: the threads that wait for its batches.
+# Set in a data set's worker threads: the threads that wait for their batches. It is used to detect deadlocks.
 waiting_threads: ContextVar[tuple[int, ...]] = ContextVar("waiting_threads", default=())
 
-Shard = Callable[[int], range]  # which rows this process uses, of a batch of so many
-# While a worker of a cluster makes a batch for a step: the data set that it has asked, and its shard.
+Shard = Callable[[int], range]  # from a batch's size to the rows that this process uses
+# Set while a worker of a cluster fetches a batch for a step: the data set, and this worker's shard.
 _asked: ContextVar[tuple["PyDataset", Shard] | None] = ContextVar("asked", default=None)
 
 
 class PyDataset:
-    """Define `__getitem__`, which returns a whole batch, and `__len__` or `num_batches` (None for no end).
+    """The base class for data sets that load or make one batch at a time. Pass an instance as `x` to `fit`.
 
-    With several `workers`, up to `max_queue_size` batches are made ahead, and still arrive in order. Workers
-    are threads even with `use_multiprocessing`, since a process that has used CUDA cannot fork.
+    Define `__getitem__(index)`, which returns a whole batch as `(x, y)` or `(x, y, sample_weight)`, and `__len__` or
+    `num_batches`.
+
+    - `workers`: the number of threads that make batches in the background. They still arrive in order. With 0 or 1,
+      each is made when it is needed.
+    - `use_multiprocessing`: ignored. Workers are always threads, since CUDA does not work in a forked process.
+    - `max_queue_size`: the most batches that workers make ahead.
+
+    ```pycon
+    >>> class Squares(mirrored.utils.PyDataset):
+    ...     def __len__(self):
+    ...         return 3
+    ...
+    ...     def __getitem__(self, index):
+    ...         x = np.arange(4 * index, 4 * index + 4.0)[:, None]
+    ...         return x, x**2
+    >>> [x.shape for x, y in Squares(workers=2)]
+    [(4, 1), (4, 1), (4, 1)]
+
+    ```
     """
 
     # For subclasses that do not call `super().__init__`.
@@ -41,16 +59,17 @@ class PyDataset:
 
     @property
     def num_batches(self) -> int | None:
+        """The number of batches in one pass, or None if there is no end. By default it is `len(self)`, if defined."""
         return len(self) if hasattr(self, "__len__") else None
 
     def __iter__(self) -> Iterator[Any]:
         return self._fetch(count() if self.num_batches is None else range(self.num_batches))
 
     def rows_needed(self, batch_size: int) -> range:
-        """For `__getitem__`: which rows of a batch of this size will be used, so that it need load no others.
+        """Return the rows of a batch of this size that will be used, so that `__getitem__` can skip loading others.
 
-        That is all of them, except when a worker of a cluster makes the batch for a step. The batch must still have
-        its whole size, and the other rows may be zeros.
+        That is all of them, except under `MultiWorkerMirroredStrategy`, where each worker trains on its own shard. The
+        batch must still have its whole size, but the other rows may be zeros.
         """
         dataset, shard = _asked.get() or (None, range)
         return shard(batch_size) if dataset is self else range(batch_size)
@@ -59,15 +78,15 @@ class PyDataset:
         """Called before each pass over the batches."""
 
     def on_epoch_end(self) -> None:
-        """Called after each pass over the batches."""
+        """Called after each pass over the batches. Override it to reshuffle your samples, for example."""
 
     def _start_pass(self, seed: int | None, number: int) -> Sequence[int]:
-        """The indices of the batches of a pass over a data set that has an end."""
+        """Return the order of the batch indices in pass `number`. The data set must be finite."""
         steps = self.num_batches or 0
         return range(steps) if seed is None else np.random.default_rng([seed, number]).permutation(steps).tolist()
 
     def _fetch(self, indices: Iterable[int], shard: Shard | None = None) -> Generator[Any, None, None]:
-        """These batches, in this order. A worker's exception comes out in the place of its batch."""
+        """Yield the batches at `indices`, in order. A worker's exception is raised when its batch is due."""
         get = partial(self._get_shard, shard) if shard else self.__getitem__
         if self.workers <= 1:
             yield from (get(index) for index in indices)

@@ -27,7 +27,10 @@ from mirrored.training.objectives import (
 
 
 def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:
-    """Split the argument of a step, which is `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+    """Split the argument of a step into `(x, y, sample_weight)`, with None for the parts that it lacks.
+
+    `data` is `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`. Use this at the top of your own `train_step`.
+    """
     if not isinstance(data, tuple | list):
         return data, None, None
     if not 1 <= len(data) <= 3:
@@ -38,7 +41,7 @@ def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:
 
 @dataclass
 class _Compilation:
-    """What `compile` made. In here, it is hidden from an outer model that looks for metrics."""
+    """What `compile` created. Holding it here hides its metrics from an outer model's search of attributes."""
 
     arguments: dict[str, Any]
     loss: CompiledLoss
@@ -50,7 +53,7 @@ class _Compilation:
 class Trainable(Layer):
     """A layer with a loss, metrics and an optimizer.
 
-    Steps are written for the whole batch and traced once for each shape of it. Subclasses may override them.
+    Its steps are written for the whole batch, and are traced and compiled. Subclasses may override them.
     """
 
     optimizer: Any = None
@@ -61,11 +64,11 @@ class Trainable(Layer):
     _placement: Placement | None = None
 
     def _remember_scope(self) -> None:
-        """Outside any scope, a model runs where it was last built, compiled, loaded or run."""
+        """Record the scope in force, if any. Outside any scope, the model runs where it last was."""
         self._placement = placement_in_force() or self._placement
 
     def _remember_use(self, placement: Placement | None) -> None:
-        """A worker that runs the model or loads its weights alone, for once, must not leave the others."""
+        """Record where the model was used, unless one worker used it alone, which must not take it out of its group."""
         if placement and placement.group.size >= (self._placement.group.size if self._placement else 1):
             self._placement = placement
 
@@ -81,11 +84,22 @@ class Trainable(Layer):
         jit_compile: bool | str = "auto",
         auto_scale_loss: bool = True,
     ) -> None:
-        """Choose how to train. With several outputs, give lists in their order or dicts by their names.
+        """Choose the optimizer, loss and metrics for `fit` and `evaluate`.
 
-        Only `weighted_metrics` see sample weights. `auto_scale_loss` turns on dynamic loss scaling if a layer
-        computes in float16. `run_eagerly` is for debugging: steps then run on the CPU, in Python, with values to
-        look at. Otherwise they are compiled, so `steps_per_execution` and `jit_compile` do nothing.
+        - `optimizer`: an optimizer, or a name such as "adam".
+        - `loss`: a `Loss`, a name such as "mse", or a function `loss(y_true, y_pred)` that returns a value for each
+          sample. With several outputs, give one for all, a list in their order, or a dict by their names.
+        - `loss_weights`: a list or dict with the factor of each output's loss in the total.
+        - `metrics`: a list of `Metric`s, names or functions. With several outputs, give a list of lists or a dict.
+          "accuracy" becomes the binary, sparse or categorical kind, whichever fits the shapes.
+        - `weighted_metrics`: like `metrics`, but only these are weighted by `sample_weight` and `class_weight`.
+        - `run_eagerly`: for debugging. Steps then run as plain Python on the CPU, so `print` and breakpoints see
+          values.
+        - `steps_per_execution`, `jit_compile`: accepted for Keras scripts, and ignored, since steps are always
+          compiled.
+        - `auto_scale_loss`: whether to turn on dynamic loss scaling if a layer computes in float16.
+
+        Kernels are compiled later, on the first batch. You can call this inside or outside a strategy's scope.
         """
         for name, spec in (("metrics", metrics), ("weighted_metrics", weighted_metrics)):
             if not isinstance(spec, list | tuple | dict | None):
@@ -111,6 +125,7 @@ class Trainable(Layer):
 
     @property
     def compiled(self) -> bool:
+        """Whether `compile` has been called."""
         return self._compilation is not None
 
     @property
@@ -148,13 +163,14 @@ class Trainable(Layer):
 
     @property
     def metrics(self) -> list[Metric]:
-        """Those that `compile` made, then those that the model and its layers hold as attributes."""
+        """The loss trackers and metrics from `compile`, then those that the model and its layers hold as attributes."""
         made = self._compilation
         own = [made.loss_tracker, made.metrics, *made.loss.trackers] if made else []
         return [metric for metric in own if metric is not None] + list(self._flatten_attributes(Metric))
 
     @property
     def metrics_names(self) -> list[str]:
+        """The names of the objects in `metrics`. For the names of the logs, use `evaluate(..., return_dict=True)`."""
         return [metric.name for metric in self.metrics]
 
     def _direction_of(self, log: str) -> str | None:
@@ -164,10 +180,12 @@ class Trainable(Layer):
         return None if metric is None else metric._direction
 
     def reset_metrics(self) -> None:
+        """Clear the state of every metric. `fit` does this before each epoch, and `evaluate` before it starts."""
         for metric in self.metrics:
             metric.reset_state()
 
     def get_metrics_result(self) -> dict[str, Any]:
+        """Return a dict with the current value of each metric, by its name in the logs."""
         return {k: v for metric in self.metrics for k, v in named_results(metric.name, metric).items()}
 
     def compute_loss(
@@ -178,7 +196,11 @@ class Trainable(Layer):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        """The compiled loss, plus the layers' own: regularizers and `add_loss`."""
+        """Return the scalar loss of a batch: the compiled loss, plus regularizers and the terms from `add_loss`.
+
+        `y_pred` is the model's output for `x`. Override this for a loss that needs more than `y` and `y_pred`.
+        `training` is false in `evaluate` and in validation.
+        """
         terms = self._compiled.loss(y, Outputs(y_pred, self._names()), sample_weight)
         terms += [ops.sum(as_float(loss)) for loss in self.losses]
         if not terms:
@@ -189,7 +211,7 @@ class Trainable(Layer):
         return sum(terms[1:], terms[0])
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
-        """Update the compiled metrics, and return the logs."""
+        """Update the compiled metrics with one batch, and return the logs: the value of every metric so far."""
         if self._compiled.metrics is not None:
             self._compiled.metrics.output_names = self._names()  # the model may have been built since
             self._compiled.metrics.update_state(y, y_pred, sample_weight)
@@ -198,10 +220,13 @@ class Trainable(Layer):
     # Steps
 
     def train_step(self, data: Any) -> dict[str, Any]:
-        """One update from `data`, which is `x`, `(x, y)` or `(x, y, sample_weight)`. Returns the logs, by name.
+        """Make one update from a batch, and return a dict of logs. Override it to train in your own way.
 
-        Override it to train in your own way. It is traced once for each shape, and sees the whole batch
-        however many replicas there are.
+        `data` is `x`, `(x, y)` or `(x, y, sample_weight)`. It holds the whole batch, however many replicas there are,
+        so write the step as for one device, with `GradientTape` and `mirrored.ops`.
+
+        The step is traced and compiled. Its Python code runs when a program is needed, as for a new batch shape, and
+        not for each batch. To see values, use `debug.print` or `compile(run_eagerly=True)`.
         """
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         if self.optimizer is None:
@@ -217,14 +242,17 @@ class Trainable(Layer):
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def test_step(self, data: Any) -> dict[str, Any]:
-        """The logs after one batch of `evaluate` or of validation. It is traced as `train_step` is."""
+        """Update the metrics with one batch of `evaluate` or of validation, and return a dict of logs.
+
+        `data` and tracing are as in `train_step`.
+        """
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         y_pred = self(x, training=False)
         self._tracked_loss(x, y, y_pred, sample_weight, training=False)
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def predict_step(self, data: Any) -> Any:
-        """What `predict` collects from one batch. It is traced as `train_step` is."""
+        """Return the outputs for one batch of `predict`. `data` and tracing are as in `train_step`."""
         x, _, _ = unpack_x_y_sample_weight(data)
         return self(x, training=False)
 
@@ -238,13 +266,18 @@ class Trainable(Layer):
     # Configs
 
     def get_compile_config(self) -> dict[str, Any]:
-        """The arguments of `compile`, ready for JSON. Empty if the model is not compiled."""
+        """Return the arguments of `compile` in a form that JSON can hold, or `{}` if the model is not compiled."""
         if self._compilation is None:
             return {}
         config = {"optimizer": optimizers.serialize(self.optimizer), **serialize(self._compilation.arguments)}
         return config if self._compilation.auto_scale_loss else {**config, "auto_scale_loss": False}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Compile the model from what `get_compile_config` returned. `load_model` calls this.
+
+        A subclass that overrides `compile` must override both methods too. Otherwise it is left uncompiled, with a
+        warning.
+        """
         if not config:
             return
         if type(self).compile is not Trainable.compile:
@@ -266,7 +299,7 @@ class Trainable(Layer):
 
 
 def _by_output(spec: Any, outputs: Any) -> Any:
-    """A list in a file is not ambiguous: for a dict of outputs, it is in the order of the sorted keys."""
+    """Turn a saved list into a dict by output name. Files list a dict of outputs in the order of its sorted keys."""
     is_unsorted = isinstance(outputs, dict) and list(outputs) != sorted(outputs)
     if is_unsorted and isinstance(spec, list) and len(spec) == len(outputs) == len(tree.flatten(outputs)):
         return dict(zip(sorted(outputs), spec, strict=True))
@@ -274,5 +307,5 @@ def _by_output(spec: Any, outputs: Any) -> Any:
 
 
 def _revive(get: Any, spec: Any) -> Any:
-    """Configs become objects. Strings stay, because they also name the logs."""
+    """Deserialize the configs in `spec` with `get`. Strings stay as they are, because they also name the logs."""
     return map_spec(lambda item: item if isinstance(item, str) else get(item), spec)

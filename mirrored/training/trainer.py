@@ -29,11 +29,15 @@ from mirrored.training.steps import Trainable
 
 
 class Trainer(Trainable):
-    """Runs a model's steps on the devices in force, or else on those that it last saw."""
+    """Adds `fit`, `evaluate` and `predict` to a model.
+
+    They run on the innermost strategy or device in force. Outside any, they run where the model was last built,
+    compiled, loaded or run, and failing that on the first GPU or the CPU.
+    """
 
     history: History | None = None
     stop_training = stop_evaluating = stop_predicting = False
-    _ends_epoch_with_data = False  # or else repeats the data to fill `steps_per_epoch`
+    _ends_epoch_with_data = False  # if false, the data repeat to fill `steps_per_epoch`
     _programs: ModelPrograms | None = None
     _spare_programs: ModelPrograms | None = None  # for predictions while another thread runs the model
 
@@ -69,10 +73,49 @@ class Trainer(Trainable):
         validation_batch_size: int | None = None,
         validation_freq: int | Container[int] = 1,
     ) -> History:
-        """Train until epoch `epochs`. `batch_size` is that of the whole batch, however many replicas share it.
+        """Train the model, and return a `History` with the loss and metrics of each epoch.
 
-        `x` is an array, a list or dict of arrays, or an iterable of batches `(x, y)` or `(x, y, sample_weight)`.
-        With `steps_per_epoch`, an epoch goes on where the last one stopped, and the data repeat as needed.
+        Under a strategy, each batch is split across the devices, and the result is that of one device, up to rounding.
+
+        - `x`: the inputs, with samples on axis 0. An array (NumPy, CuPy, PyTorch, pandas, SciPy sparse or HDF5), or a
+          list or dict of arrays for a model with several inputs. Or an iterable of batches `(x, y)` or
+          `(x, y, sample_weight)`, such as a generator, a `utils.PyDataset` or a PyTorch `DataLoader`.
+        - `y`: the targets, with a list or dict for several outputs. Leave it out if `x` yields batches.
+        - `batch_size`: the number of samples in one update, over all replicas together. The default is 32. Batches from
+          an iterable keep their own size.
+        - `epochs`: the epoch to stop at. Training runs for `epochs - initial_epoch` epochs.
+        - `verbose`: 0 for silence, 1 or "auto" for a progress bar, 2 for one line an epoch.
+        - `callbacks`: a list of `callbacks.Callback` objects.
+        - `validation_split`: the fraction of the arrays to hold out for validation. It is their last rows, taken before
+          any shuffling.
+        - `validation_data`: `(x, y)`, `(x, y, sample_weight)` or an iterable of batches, to evaluate after each epoch.
+          It overrides `validation_split`. Its logs are named `val_loss` and so on.
+        - `shuffle`: whether each epoch takes the rows of arrays, or the batches of a `PyDataset`, in a new order. Other
+          iterables keep their own order.
+        - `class_weight`: a dict from class number to the weight of its samples in the training loss. Classes that are
+          not listed weigh 1. It cannot be combined with `sample_weight`.
+        - `sample_weight`: the weight of each sample in the loss, of shape `(samples,)`, or `(samples, steps)` for
+          sequences.
+        - `initial_epoch`: the epoch to start at, counted from 0, for continuing an earlier run.
+        - `steps_per_epoch`: the number of batches in an epoch, by default one pass over the data. If it is given, each
+          epoch continues where the last one stopped, and the data repeat as needed.
+        - `validation_steps`: the most batches to validate on. By default, all.
+        - `validation_batch_size`: by default, `batch_size`.
+        - `validation_freq`: validate every so many epochs, or after the epochs in a list, counted from 1.
+
+        A step that would store NaN or infinity in a weight raises a `ValueError` that says why, unless
+        `callbacks.TerminateOnNaN` is given. After that error, or Ctrl-C, the model has the weights of the last whole
+        step.
+
+        ```pycon
+        >>> x, y = np.random.default_rng(0).normal(size=(64, 8)), np.arange(64) % 2
+        >>> model = mirrored.Sequential([mirrored.Input((8,)), layers.Dense(2, "softmax")])
+        >>> model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        >>> history = model.fit(x, y, batch_size=16, epochs=2, validation_split=0.25, verbose=0)
+        >>> sorted(history.history)
+        ['accuracy', 'loss', 'val_accuracy', 'val_loss']
+
+        ```
         """
         check_counts(0, epochs=epochs, initial_epoch=initial_epoch)
         check_counts(1, batch_size=batch_size, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
@@ -120,7 +163,14 @@ class Trainer(Trainable):
         callbacks: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        """The loss, or a list of the loss and the metrics, or with `return_dict` a dict of them."""
+        """Compute the loss and metrics over the data, in inference mode.
+
+        `x`, `y`, `batch_size`, `verbose`, `sample_weight` and `callbacks` are as in `fit`. `steps` limits the number of
+        batches.
+
+        Returns the loss, or a list of the loss and then the metrics if the model has any. With `return_dict`, it
+        returns a dict of them by name.
+        """
         check_counts(1, batch_size=batch_size, steps=steps)
         data = Reader.of(self).read(x, y, sample_weight)
         self._require_compiled("evaluate")
@@ -138,7 +188,13 @@ class Trainer(Trainable):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        """The outputs for every row of `x`, in order, as arrays."""
+        """Compute the model's outputs for every row of `x`, a batch at a time, in inference mode.
+
+        `x`, `batch_size`, `verbose` and `callbacks` are as in `fit`. `steps` limits the number of batches.
+
+        Returns a NumPy array with the rows in the order of `x`, or a list or dict of arrays for a model with several
+        outputs. bfloat16 outputs are returned as float32.
+        """
         check_counts(1, batch_size=batch_size, steps=steps)
         data = Reader.of(self).read(x)
         with self._predicting("predict") as programs:
@@ -154,25 +210,45 @@ class Trainer(Trainable):
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
     ) -> Any:
-        """One update. Returns this batch's loss and metrics as `evaluate` does, so it waits for the devices."""
+        """Make one update, with all of `x` and `y` as the batch. The other arguments are as in `fit`.
+
+        Returns this batch's loss and metrics, in the form that `evaluate` does. It waits for the devices to get them,
+        so a loop over this method is slower than `fit`.
+        """
         return self._on_batch("train", Reader.of(self, class_weight).arrays(x, y, sample_weight), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
-        """The loss and metrics of this one batch, as `evaluate` gives them. It waits for the devices."""
+        """Compute the loss and metrics with all of `x` and `y` as one batch, and return them as `evaluate` does."""
         return self._on_batch("test", Reader.of(self).arrays(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        """The outputs for `x` as one batch, as arrays."""
+        """Compute the outputs with all of `x` as one batch, and return them as `predict` does."""
         data = Reader.of(self).arrays(x)
         with self._predicting("predict_on_batch") as programs:
             feed = feed_for(data, programs, "predict", len(data))
             return predict(ErrorPoller(programs, "predict", feed), 1, CallbackList())
 
     def plan(self, batch_size: int, machine: str | None = None) -> Plan:
-        """Compile a training step without running it, and report its memory, traffic and launches.
+        """Compile a training step without running it, and report its memory, traffic and kernel launches.
 
-        It is for the devices that `fit` would use, or for a `machine` such as "2xpcie3", "4xpcie4" or "8xnvlink".
-        With a number of nodes in front, as in "4x8xnvlink", it is that of the first worker of a cluster.
+        - `batch_size`: the size of the whole batch. Its other shapes are those of the last batch trained on, or else
+          those of the model's `Input`s and outputs.
+        - `machine`: a machine to plan for, in place of the devices that `fit` would use. It is a number of cards and
+          their link, such as "2xpcie3", "4xpcie4" or "8xnvlink". With a number of nodes in front, as in "4x8xnvlink",
+          the plan is that of the first worker of a cluster. No GPU is needed.
+
+        The result prints as a table with a row for each replica. Its `bytes_per_device`, `bytes_sent` and `launches`
+        are the largest over the replicas.
+
+        ```pycon
+        >>> model = mirrored.Sequential([mirrored.Input((8,)), layers.Dense(2)])
+        >>> model.compile("sgd", "mse")
+        >>> model.plan(64).bytes_sent
+        0
+        >>> model.plan(64, machine="2xpcie4").bytes_sent > 0
+        True
+
+        ```
         """
         check_count("batch_size", batch_size)
         self._require_compiled("plan")
@@ -200,12 +276,13 @@ class Trainer(Trainable):
 
     @property
     def _group(self) -> ProcessGroup:
-        """The workers that would run the model with this one."""
+        """The process group that would run the model."""
         placement = placement_in_force() or self._placement
         return placement.group if placement else ALONE
 
     @contextmanager
     def _running(self, method: str, **arguments: object) -> Iterator[ModelPrograms]:
+        """Lock the model for a call of `method`, and yield its compiled steps for the devices in force."""
         with self._lock.held(method):
             placement = self._next_placement()
             self._remember_use(placement)
@@ -215,7 +292,10 @@ class Trainer(Trainable):
 
     @contextmanager
     def _predicting(self, method: str) -> Iterator[ModelPrograms]:
-        """As `_running`, but it never waits for the thread that has the model, which may be waiting for this one."""
+        """Like `_running`, but if another thread holds the model, predict with a second set of compiled steps.
+
+        Waiting could deadlock: that thread may be in `fit`, waiting for a batch that this one is preparing.
+        """
         placement = self._next_placement()
         with self._lock.held_if_free() as is_free:
             if is_free and not (waiting_threads.get() and placement.group.size > 1):
@@ -241,11 +321,11 @@ class Trainer(Trainable):
 
 @contextmanager
 def _using(programs: ModelPrograms) -> Iterator[None]:
-    with spans.recording(None):  # a Timeline neither sees an inner run, nor outlasts its own
+    with spans.recording(None):  # so a Timeline records only the run that it was given to
         try:
             yield
         except BaseException:
-            programs.clear_faults()  # or one that nobody has seen yet would void the next run
+            programs.clear_faults()  # an unread error flag would make the next run skip its steps
             raise
 
 

@@ -10,7 +10,10 @@ from mirrored.graph.tensor import Array, Tensor
 
 
 def to_categorical(x: Any, num_classes: int | None = None) -> Any:
-    """One-hot rows for class numbers. A last axis of size 1 is replaced by the classes."""
+    """One-hot encode class numbers: shape `(...)` or `(..., 1)` becomes `(..., num_classes)`.
+
+    `num_classes` defaults to the largest label plus one. A label outside the range raises a `ValueError`.
+    """
     if isinstance(x, Tensor) and num_classes:
         return ops.one_hot(ops.squeeze(x, -1) if x.ndim > 1 and x.shape[-1] == 1 else x, num_classes)
     labels = np.array(x, np.int64)
@@ -27,7 +30,7 @@ def to_categorical(x: Any, num_classes: int | None = None) -> Any:
 
 
 def normalize(x: Any, axis: int = -1, order: int = 2) -> Any:
-    """`x` divided by its norm along `axis`. Zeros stay zeros."""
+    """Scale `x` to unit norm along `axis`. `order` is 1 for the L1 norm, 2 for L2, and so on. Zeros stay zeros."""
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"`order` must be a whole number, at least 1, but got {order!r}.")
     if isinstance(x, Tensor):
@@ -44,7 +47,12 @@ def pad_sequences(
     truncating: str = "pre",
     value: Any = 0.0,
 ) -> Array:
-    """An array of sequences that are padded or cut to `maxlen`, at their start ("pre") or end ("post")."""
+    """Stack sequences of different lengths into one array of shape `(len(sequences), maxlen, ...)`.
+
+    - `maxlen`: the length of the result, by default that of the longest sequence.
+    - `padding`: whether short sequences are filled with `value` at their start ("pre") or their end ("post").
+    - `truncating`: whether long sequences lose their start ("pre") or their end ("post").
+    """
     for name, side in (("padding", padding), ("truncating", truncating)):
         if side not in ("pre", "post"):
             raise ValueError(f'`{name}` must be "pre" or "post", but got {side!r}.')

@@ -27,9 +27,17 @@ def plot_model(
     show_trainable: bool = False,
     splines: str = "ortho",
 ) -> Any:
-    """Draw the layers and their connections into `to_file`, whose suffix names the format. None writes no file.
+    """Draw a model's layers and their connections. This needs the extra `plot`, and Graphviz.
 
-    Under IPython, this returns the picture, so that a notebook shows it. It needs the extra `plot`, and Graphviz.
+    - `to_file`: the file to write, whose suffix chooses the format, such as `.png` or `.svg`. None writes no file.
+    - `show_shapes`, `show_dtype`, `show_layer_names`, `show_layer_activations`, `show_trainable`: what each layer's box
+      lists.
+    - `rankdir`: "TB" for top to bottom, or "LR" for left to right.
+    - `expand_nested`: whether to draw the layers inside nested models.
+    - `dpi`: the resolution of a bitmap.
+    - `splines`: the style of the edges, such as "ortho" or "curved".
+
+    Under IPython it returns the picture, so that a notebook shows it.
     """
     file_format = Path(to_file or "").suffix[1:].lower() or "png"
     if file_format not in _FORMATS:
@@ -48,7 +56,7 @@ def plot_model(
 
 
 def _render(dot: Any, file_format: str) -> bytes:
-    """Not by pydot's `create`, which reports a failure of Graphviz by printing it and failing an assertion."""
+    """Run Graphviz directly. pydot's `create` would report a failure only by printing it and failing an assertion."""
     if file_format not in ("png", "jpg", "jpeg", "gif"):
         dot.set("dpi", 72)  # Graphviz crops a vector picture at any other
     try:

@@ -25,9 +25,19 @@ def get_file(
     cache_dir: _Path | None = None,
     force_download: bool = False,
 ) -> str:
-    """The path of a cached copy of the URL `origin`, or with `extract` that of the folder it is unpacked in.
+    """Download a file unless it is cached already, and return its path.
 
-    A copy whose SHA-256 or MD5 differs from `file_hash` is downloaded again. A failure leaves nothing behind.
+    - `fname`: the file's name in the cache, by default the last part of the URL.
+    - `origin`: the URL.
+    - `file_hash`: the expected SHA-256 or MD5, in hex. A cached copy that differs is downloaded again, and a download
+      that differs raises. `md5_hash` is its older name.
+    - `hash_algorithm`: "sha256", "md5", or "auto" to tell from the hash's length.
+    - `extract`: unpack a tar or zip archive, and return the path of the folder. `untar` is the older option for tar.
+    - `archive_format`: "tar", "zip", "auto", or None to unpack nothing.
+    - `cache_dir`, `cache_subdir`: the file goes in `cache_dir/cache_subdir`. The default is mirrored's cache.
+    - `force_download`: download even if there is a cached copy.
+
+    A download that fails leaves no partial file.
     """
     if not origin:
         raise ValueError("`origin` must be the URL of the file. Call `get_file(origin=url)`.")
@@ -55,7 +65,7 @@ def get_file(
 
 
 def _places(home: Path, fname: _Path | None, origin: str, unpacks: bool) -> tuple[Path, Path | None]:
-    """Of the file and of its contents, named as in Keras."""
+    """The path of the download, and that of the folder to unpack it in, if any. They are named as in Keras."""
     name = os.fspath(fname) if fname else urlsplit(origin).path.rpartition("/")[2]
     if name in ("", "..") or Path(name).name != name:
         raise ValueError(f"`fname` must be the bare name of a file, but is {name!r}. Choose its folder by `cache_dir`.")

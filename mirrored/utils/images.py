@@ -42,10 +42,25 @@ def image_dataset_from_directory(
     format: str = "tf",
     verbose: bool = True,
 ) -> Any:
-    """A PyDataset of float32 images from 0 to 255 and their labels, with `class_names` and `file_paths`.
+    """Make a data set of the images in a folder that has a subfolder for each class. This needs Pillow.
 
-    `labels` is "inferred" from the subfolders, None, or a list in the order of the sorted paths. With
-    `subset="both"` the result is a list of the training and the validation set. This needs Pillow.
+    Returns a `PyDataset` of `(images, labels)` batches, with the attributes `class_names` and `file_paths`. Images are
+    float32 from 0 to 255, of shape `(batch, height, width, channels)` unless `data_format` is "channels_first".
+
+    - `labels`: "inferred" from the subfolders, None for images alone, or a list in the order of the sorted paths.
+    - `label_mode`: "int" for class numbers, "categorical" for one-hot rows, "binary" for 0 or 1 of shape `(batch, 1)`,
+      or None for no labels.
+    - `class_names`: the subfolders to use, in the order of their numbers. By default all, sorted.
+    - `color_mode`: "grayscale", "rgb" or "rgba".
+    - `batch_size`: None gives single samples.
+    - `image_size`: the `(height, width)` to resize to, by `interpolation`. Images are stretched, unless
+      `crop_to_aspect_ratio` or `pad_to_aspect_ratio` is set.
+    - `shuffle`, `seed`: whether each pass has a new order, and its seed. A shuffled split needs a seed.
+    - `validation_split`, `subset`: the fraction to hold out, and which part to return: "training", "validation", or
+      "both" for a list of the two.
+    - `follow_links`: whether to enter folders that are symbolic links.
+    - `format`: accepted for Keras scripts. The result is always a `PyDataset`.
+    - `verbose`: whether to print how many images were found.
 
     Hidden files and folders are skipped. A class with no images, or an image that is left out, gets a warning.
     """

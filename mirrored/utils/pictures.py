@@ -31,7 +31,7 @@ def pillow() -> Any:
 
 @contextmanager
 def opened(path: File, upright: bool = True) -> Iterator[Any]:
-    """A file's first image, `upright` as its EXIF tag tells viewers to turn it. Whatever fails names the file."""
+    """Open a file's first image, and if `upright` rotate it as its EXIF tag says. Any error names the file."""
     library = pillow()
     from PIL import ImageOps
 
@@ -72,10 +72,13 @@ def load_img(
     *,
     upright: bool | None = None,
 ) -> Any:
-    """A Pillow image, resized to `target_size` as (height, width). `keep_aspect_ratio` crops it to fit first.
+    """Read an image file, and return it as a Pillow image.
 
-    With `upright`, a photo is turned as its EXIF tag says, as in `image_dataset_from_directory`. Otherwise it comes as
-    stored, as in Keras: with a warning if it has such a tag, unless `upright` is False.
+    - `color_mode`: "grayscale", "rgb" or "rgba".
+    - `target_size`: a `(height, width)` to resize to, by `interpolation`.
+    - `keep_aspect_ratio`: crop the middle to the target's proportions first, in place of stretching.
+    - `upright`: True rotates a photo as its EXIF tag says, as `image_dataset_from_directory` does. False keeps it as
+      stored, as Keras does. So does the default, but with a warning if the photo has such a tag.
     """
     one_of("color_mode", color_mode, COLOR_MODES)
     one_of("interpolation", interpolation, _INTERPOLATIONS)
@@ -103,7 +106,7 @@ def _is_turned(image: Any) -> bool:
 
 
 def _narrowed(image: Any) -> Any:
-    """Deep pixels that all fit in a byte, such as the classes of a mask, keep their values."""
+    """Convert 16- or 32-bit pixels to 8 bits unscaled if they all fit, so that a mask keeps its class numbers."""
     if not image.mode.startswith(("I", "F")) or not 0 <= (pixels := np.asarray(image)).min() <= pixels.max() <= 255:
         return image
     return pillow().fromarray(pixels.astype(np.uint8)) if image.mode != "F" or pixels.max() > 1 else image
@@ -121,7 +124,10 @@ def _channel_axis(data_format: str | None) -> int:
 
 
 def img_to_array(img: Any, data_format: str | None = None, dtype: Any = None) -> Array:
-    """The pixels as (height, width, channels), or with the channels first, by default in float32."""
+    """Convert a Pillow image to an array of shape `(height, width, channels)`, by default in float32.
+
+    With `data_format="channels_first"`, the channels come first. Values are not rescaled.
+    """
     pixels = np.asarray(img, dtype or "float32")
     if pixels.ndim not in (2, 3):
         raise ValueError(f"`img` must be one image, but has shape {pixels.shape}.")
@@ -129,7 +135,10 @@ def img_to_array(img: Any, data_format: str | None = None, dtype: Any = None) ->
 
 
 def array_to_img(x: Any, data_format: str | None = None, scale: bool = True, dtype: Any = None) -> Any:
-    """A Pillow image of what `img_to_array` gives. `scale` stretches the values to span 0 to 255."""
+    """Convert an array of shape `(height, width, channels)`, with 1, 3 or 4 channels, to a Pillow image.
+
+    `scale` stretches the values to span 0 to 255. `data_format` is as in `img_to_array`.
+    """
     pixels, axis = np.asarray(x, dtype or "float32"), _channel_axis(data_format)
     if pixels.ndim != 3 or pixels.shape[axis] not in (1, 3, 4):
         place = "last" if axis else "first"
@@ -151,7 +160,10 @@ def save_img(
     scale: bool = True,
     **kwargs: Any,
 ) -> None:
-    """Write `array_to_img(x)`. A JPEG loses the alpha channel. `kwargs` go to Pillow's `save`."""
+    """Write an array to an image file, converted as by `array_to_img`.
+
+    `file_format` defaults to the suffix of `path`. A JPEG loses the alpha channel. `kwargs` go to Pillow's `save`.
+    """
     image = array_to_img(x, data_format, scale)
     kind = file_format or (Path(path).suffix[1:] if isinstance(path, str | os.PathLike) else "")
     if kind.lower() in ("jpg", "jpeg"):

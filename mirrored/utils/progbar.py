@@ -13,10 +13,15 @@ Values = Iterable[tuple[str, Any]] | None
 
 
 class Progbar:
-    """Counts up to `target`, which may be None, and shows the mean of each value over the steps so far.
+    """A progress bar for your own loops, which also shows the running mean of the values that you report.
 
-    The names in `stateful_metrics` show their latest value instead, as do all that are not in `stateless_metrics` if
-    that is given. `verbose` is 0 for silence, 1 for a bar, or 2 for the last line alone.
+    - `target`: the total number of steps, or None if it is not known.
+    - `width`: the bar's width in characters.
+    - `verbose`: 0 for silence, 1 for a bar, or 2 for only the final line.
+    - `interval`: the least time between redraws, in seconds.
+    - `stateful_metrics`: the names to show by their latest value, not their mean.
+    - `stateless_metrics`: the only names to average. Give this or `stateful_metrics`, not both.
+    - `unit_name`: what a step is called in the display.
     """
 
     def __init__(
@@ -40,11 +45,11 @@ class Progbar:
         self._started = self._reported = monotonic()
 
     def add(self, n: int, values: Values = None) -> None:
-        """Go on by `n` steps, for each of which the (name, value) pairs count."""
+        """Advance by `n` steps. `values` is a list of `(name, value)` pairs, which count `n` times in the means."""
         self.update(self._current + n, values)
 
     def update(self, current: int, values: Values = None, finalize: bool | None = None) -> None:
-        """Go to step `current`. With `finalize`, or by default at `target`, the line is ended."""
+        """Move to step `current`, with `values` as in `add`. `finalize` ends the line, as reaching `target` does."""
         for name, value in values or ():
             self._record(name, value, max(current - self._current, 1))
         self._current = current

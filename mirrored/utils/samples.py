@@ -41,6 +41,7 @@ class Batches(PyDataset):
         return twin._fetch(twin._start_pass(None, next(self._iterations)))
 
     def as_numpy_iterator(self) -> Iterator[Any]:
+        """Iterate over the batches, which are NumPy arrays already."""
         return iter(self)
 
     def cardinality(self) -> int:
@@ -50,7 +51,7 @@ class Batches(PyDataset):
     def map(
         self, map_func: Callable[..., Any], num_parallel_calls: int | None = None, deterministic: bool | None = None
     ) -> "Batches":
-        """`map_func(*batch)` in place of each batch. It runs on the host and in order, so random layers repeat."""
+        """Replace each batch by `map_func(*batch)`. It runs on the host and in order, so random layers repeat."""
         return _Mapped(self, map_func)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> "Batches":
@@ -66,7 +67,7 @@ class Batches(PyDataset):
         return _Sliced(self, slice(None if count == -1 else count))
 
     def skip(self, count: int) -> "Batches":
-        """The batches that `take` leaves."""
+        """All but the first `count` batches of each pass, or with -1 none."""
         check_counts(-1, count=count)
         return _Sliced(self, slice(len(self) if count == -1 else count, None))
 
@@ -81,14 +82,14 @@ class Batches(PyDataset):
         return _Cached(self)
 
     def prefetch(self, buffer_size: int) -> Self:
-        """The same data set: `fit` reads ahead by itself."""
+        """Return the data set unchanged, since `fit` reads ahead by itself."""
         return self
 
 
 class Samples(Batches):
-    """`load(numbers)` makes a batch of these samples. With `shuffle`, each pass takes them in a new order."""
+    """A data set with random access to samples: `load(indices)` makes a batch. `shuffle` reorders each pass."""
 
-    # If it is worth having: a quicker `load`, which is also told the only rows of the batch that will be used.
+    # An optional faster `load`, which is also given the rows of the batch that this worker will use.
     _load_rows: Callable[[Array, range], Any] | None = None
 
     def __init__(
@@ -127,7 +128,7 @@ class Samples(Batches):
         )
 
     def _start_pass(self, seed: int | None, number: int) -> Sequence[int]:
-        """The batches stay in order: whether to shuffle was said when the data set was made."""
+        """Reshuffle the samples, if the data set was made with `shuffle`. `fit`'s `shuffle` does not affect that."""
         self._order = np.arange(self._size)
         if self._seed is not None:
             np.random.default_rng([self._seed, seed or 0, number]).shuffle(self._order)
@@ -144,7 +145,10 @@ def stacked(samples: list[Any]) -> Any:
 
 
 class _Derived(Batches):
-    """Its batch `i` comes from the source's batch `_chosen[i]`. It has a source of its own to reorder."""
+    """A transformation of another data set. Its batch `i` comes from the source's batch `_chosen[i]`.
+
+    It holds a copy of the source, so that starting a pass does not reorder the original.
+    """
 
     def __init__(self, source: Batches) -> None:
         super().__init__()
@@ -228,7 +232,7 @@ class _Shuffled(_Derived):
 
 
 class _Cached(_Derived):
-    """It hands out copies, since a later `map` may work in place."""
+    """Keeps batches in memory. It yields copies, since a later `map` may change them in place."""
 
     def __init__(self, source: Batches) -> None:
         self._kept: dict[int, Any] = {}

@@ -7,7 +7,10 @@ from mirrored.naming import reset_names
 
 
 def clear_session(free_memory: bool = True) -> None:
-    """Restart the automatic names of layers, and go back to the float32 policy. Models stay usable."""
+    """Reset the counters behind automatic layer names, and set the dtype policy back to float32.
+
+    Existing models stay usable. `free_memory` also runs the garbage collector, which frees the memory of deleted ones.
+    """
     reset_names()
     mixed_precision.set_global_policy("float32")
     if free_memory:

@@ -20,11 +20,13 @@ def split_dataset(
     seed: int | None = None,
     preferred_backend: str | None = None,
 ) -> tuple[Batches, Batches]:
-    """Two PyDatasets, of the first `left_size` samples and of the last `right_size`, whatever `preferred_backend` is.
+    """Split a data set into two `PyDataset`s: its first `left_size` samples and its last `right_size`.
 
-    A size is a count or a fraction, and one that is left out means the rest. A data set in batches gives two in
-    batches. An array, a list, tuple or dict of arrays, or an indexable data set such as PyTorch's gives single
-    samples: call `batch` on those before `fit`.
+    A size is a count or a fraction, and one that is left out means the rest. With `shuffle`, the samples are shuffled
+    first, by `seed`. `preferred_backend` is ignored.
+
+    A data set of batches gives two data sets of batches. An array, a list, tuple or dict of arrays, or an indexable
+    data set such as PyTorch's gives single samples: call `batch` on those before `fit`.
     """
     whole = _as_samples(dataset)
     left, right = _counts(left_size, right_size, whole._size)
@@ -59,7 +61,7 @@ def _count(name: str, size: Any, total: int) -> int:
 
 
 def _as_samples(dataset: Any) -> Samples:
-    """A data set that reaches single samples. Other batches do not tell how many they hold, so all are read now."""
+    """Give `dataset` random access to single samples. A general `PyDataset` has none, so it is read into memory."""
     if isinstance(dataset, Samples):
         return dataset
     if isinstance(dataset, PyDataset):

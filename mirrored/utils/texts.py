@@ -32,10 +32,13 @@ def text_dataset_from_directory(
     *,
     encoding: str = "utf-8-sig",
 ) -> Any:
-    """A PyDataset of `.txt` files, as object arrays of `str`, and their labels, with `class_names` and `file_paths`.
+    """Make a data set of the `.txt` files in a folder that has a subfolder for each class.
 
-    Labels and subsets are as for `image_dataset_from_directory`. `max_length` counts characters. The default
-    `encoding` is UTF-8, with or without a byte order mark. Every kind of line ending becomes a newline.
+    Returns a `PyDataset` of `(texts, labels)` batches, with the attributes `class_names` and `file_paths`. Texts are
+    object arrays of `str`, in which every kind of line ending is a newline.
+
+    `max_length` cuts each text to that many characters. The default `encoding` is UTF-8, with or without a byte order
+    mark. The other arguments are those of `image_dataset_from_directory`.
     """
     one_of("format", format, ("tf", "grain"))
     check_counts(0, max_length=max_length)

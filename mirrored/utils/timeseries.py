@@ -25,10 +25,16 @@ def timeseries_dataset_from_array(
     end_index: int | None = None,
     format: str = "tf",
 ) -> Batches:
-    """Batches of windows `data[i : i + sequence_length * sampling_rate : sampling_rate]`, each with `targets[i]`.
+    """Make a `PyDataset` of sliding windows over a series, in batches of shape `(batch, sequence_length, ...)`.
 
-    A window starts every `sequence_stride` steps from `start_index`, and ends before `end_index`.
-    `targets` may be None. The result is a PyDataset whatever the `format`.
+    - `data`: the series, with time on axis 0.
+    - `targets`: `targets[i]` goes with the window that starts at step `i`. None gives windows alone.
+    - `sequence_length`: the number of steps in a window.
+    - `sequence_stride`: the distance between the starts of two windows.
+    - `sampling_rate`: the distance between the steps inside a window.
+    - `shuffle`, `seed`: whether each pass takes the windows in a new order, and its seed.
+    - `start_index`, `end_index`: use only `data[start_index:end_index]`.
+    - `format`: accepted for Keras scripts. The result is always a `PyDataset`.
     """
     check_counts(1, sequence_length=sequence_length, sequence_stride=sequence_stride, sampling_rate=sampling_rate)
     check_counts(0, start_index=start_index, end_index=end_index)

@@ -21,7 +21,10 @@ NAMES = ("x", "y", "sample_weight")
 
 
 def pack_x_y_sample_weight(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
-    """The argument of a step. Inputs alone stay bare, unless they would pass for (x, y)."""
+    """Pack a batch as a step receives it: `x`, `(x, y)` or `(x, y, sample_weight)`.
+
+    A list or tuple of inputs with no targets becomes `(x,)`, so that it is not mistaken for `(x, y)`.
+    """
     if y is None:
         return (x,) if isinstance(x, list | tuple) else x
     return (x, y) if sample_weight is None else (x, y, sample_weight)
@@ -29,11 +32,11 @@ def pack_x_y_sample_weight(x: Any, y: Any = None, sample_weight: Any = None) -> 
 
 @dataclass(frozen=True)
 class Field:
-    """One array, with what errors call it and its columns."""
+    """One array of the data, with its name and column names for error messages."""
 
     name: str
     values: Array | Stored
-    dtype: str  # in which it travels: its own if possible, so that bytes stay small and labels stay exact
+    dtype: str  # for the upload: its own if possible, so that uint8 stays small and labels stay exact
     columns: tuple[Any, ...] = ()
 
     def locate(self, rows: Rows) -> tuple[Array, Rows]:
@@ -41,7 +44,7 @@ class Field:
         return self.values.locate(rows) if isinstance(self.values, Stored) else (self.values, rows)
 
     def take(self, rows: Rows) -> Array:
-        """These rows as the device would see them."""
+        """Copy these rows, in the dtype that the device gets."""
         if self.dtype == STRING:
             return np.asarray(self.values)[rows]
         out = np.empty((len(rows), *self.values.shape[1:]), dtypes.to_numpy(self.dtype))
@@ -49,7 +52,7 @@ class Field:
         return out
 
     def refuse_wrapping(self) -> None:
-        """uint64 travels as int64, in which its upper half would be negative."""
+        """Raise if a uint64 value is 2**63 or more. It is uploaded as int64, where it would turn negative."""
         values = self.values
         if isinstance(values, np.ndarray) and values.dtype.name == "uint64" and values.max(initial=0) >= 2**63:
             raise ValueError(f"`{self.name}` has {values.max()}, but the widest integers here are int64.")
@@ -57,17 +60,17 @@ class Field:
 
 @dataclass(frozen=True)
 class Data:
-    """`nest` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, with a Field for each array and `()` for None."""
+    """Arrays of equal length. `nest` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, of Fields, with `()` for None."""
 
     nest: tuple[Any, ...]
-    first_row: int = 0  # among the rows that the user gave
-    batch: int | None = None  # which one of an iterable this is
+    first_row: int = 0  # its offset in the user's arrays, for error messages
+    batch: int | None = None  # its index, if it is a batch of an iterable
 
     @staticmethod
     def of(
         x: Any, y: Any = None, sample_weight: Any = None, floats: str = "float32", names: tuple[str, ...] = NAMES
     ) -> "Data":
-        """`floats` is what float64 arrays become on their way to the device."""
+        """Check and convert a user's arrays. float64 arrays are uploaded as the dtype `floats`."""
         if x is None:
             raise ValueError(f"`{names[0]}` is None. Pass an array, a list or dict of arrays, or a generator.")
         if y is None and sample_weight is not None:
@@ -98,7 +101,7 @@ class Data:
         return pack_x_y_sample_weight(*tree.map_structure(lambda field: field.take(rows), self.nest))
 
     def split(self, validation_split: float) -> tuple["Data", "Data"]:
-        """As in Keras, the last rows validate, whatever the shuffling."""
+        """Split into training and validation data. As in Keras, the last rows validate, whatever the shuffling."""
         if not 0 < validation_split < 1:
             raise ValueError(f"`validation_split` must be between 0 and 1, but got {validation_split!r}.")
         cut = math.floor(len(self) * (1 - validation_split))
@@ -115,7 +118,7 @@ class Data:
 
 
 def with_exact_ids(field: Field) -> Field:
-    """An input in float64 stays so if it holds numbers that float32 would round to another integer."""
+    """Keep a float64 input in float64 if it holds integers too large for float32 to represent exactly."""
     return replace(field, dtype="float64") if _has_large_floats(field.values) else field
 
 
@@ -127,7 +130,7 @@ def _has_large_floats(values: Array | Stored) -> bool:
 
 
 def with_nones(nest: Any) -> Any:
-    """What a step is given. Until here None is an empty tuple, which has a form but no leaves."""
+    """Turn each `()` in a nest back into None. It stood for None because it keeps the structure but has no leaves."""
     if isinstance(nest, dict):
         return {key: with_nones(item) for key, item in nest.items()}
     return (tree.rebuild(nest, map(with_nones, nest)) or None) if isinstance(nest, list | tuple) else nest

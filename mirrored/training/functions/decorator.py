@@ -40,14 +40,29 @@ def function(f: Body, *, whole: str | Collection[str] = ()) -> Body: ...
 @overload
 def function(f: None = None, *, whole: str | Collection[str] = ()) -> Callable[[Body], Body]: ...
 def function(f: Body | None = None, *, whole: str | Collection[str] = ()) -> Any:
-    """A decorator: `f` is traced once for each shape, and runs compiled under the strategy in force at the call.
+    """Compile a function of tensors, like `tf.function` or `jax.jit`. Use it as a decorator.
 
-    Axis 0 of each array argument is the batch, which the replicas share, except in the parameters that `whole`
-    names. A Python number that is passed for one of those becomes a tensor. Any other argument is a constant, and
-    each new value is traced anew. CallArguments and results may be nested in lists, tuples and dicts.
+    `f` runs under the strategy or device in force at each call. It may use models, variables, `GradientTape` and
+    optimizers, so it can be the step of your own training loop. Its Python code runs only while it is traced, as for
+    new shapes, and the compiled programs are cached.
 
-    `f` may use models, variables, `GradientTape` and optimizers. Its results are tensors of the whole batch, which
-    stay on the devices until `np.asarray` or `float` reads them.
+    - Axis 0 of each array argument is the batch, which is split across the replicas.
+    - `whole` names the parameters that are not batches, such as a table or a learning rate. Every replica gets all of
+      such an argument, and a Python number passed for it becomes a tensor.
+    - Any other argument is a constant, so each new value needs a new trace.
+
+    Arguments and results may be nested in lists, tuples and dicts. Results are tensors of the whole batch, which stay
+    on the devices until `np.asarray` or `float` reads them.
+
+    ```pycon
+    >>> @mirrored.function(whole="scale")
+    ... def scaled_mean(x, scale):
+    ...     return scale * ops.mean(x)
+    >>> with mirrored.MirroredStrategy(["cpu"] * 2):
+    ...     float(scaled_mean(np.arange(4.0), 2.0))
+    3.0
+
+    ```
     """
     if f is None:
         return functools.partial(function, whole=whole)
@@ -63,7 +78,7 @@ def function(f: Body | None = None, *, whole: str | Collection[str] = ()) -> Any
 
 
 class _Dispatcher:
-    """The cache of one function's programs. Its calls take turns, so they share a workspace."""
+    """The cache of one function's programs. Calls never overlap, so the programs share a workspace."""
 
     def __init__(self, body: Body, whole: list[str]) -> None:
         self._name = getattr(body, "__name__", type(body).__name__)
@@ -99,7 +114,7 @@ class _Dispatcher:
         if symbols([*args, *kwargs.values()]):
             return call(body, bound)
         arguments = CallArguments(bound, self._whole)
-        if current_trace() or enclosing_call.get():  # it becomes a part of what called it
+        if current_trace() or enclosing_call.get():  # inline it into the caller's trace
             return call(body, arguments.with_tensors([as_tensor(given.value) for given in arguments.inputs]))
         with self._lock:
             variant = self._variant_for(body, arguments)
@@ -126,7 +141,7 @@ class _Dispatcher:
         return variant
 
     def _new_variant(self, body: Body, arguments: CallArguments) -> Variant:
-        """It goes, with its memory, when an object among its arguments does."""
+        """Make a variant that is dropped, with its memory, when an object among its arguments is deleted."""
         variant, forget = Variant(body), functools.partial(_forget, weakref.ref(self._variants), arguments.key)
         for value in arguments.objects.values():
             with suppress(TypeError):  # then its assumptions keep it alive, so no other object gets its id
@@ -148,7 +163,10 @@ class _Dispatcher:
         return workspace
 
     def _run(self, compiled: Function, step: Step, tensors: list[Tensor]) -> Any:
-        """The host prepares this call while the devices still work on the last, and only then waits for that."""
+        """Run a step and return its results.
+
+        The previous call's errors are read only after this one is prepared, so that the host and the devices overlap.
+        """
         backend = step.backend
         if backend.group.size > 1:
             tensors = self._agree(compiled, step, tensors)
@@ -172,7 +190,7 @@ class _Dispatcher:
         return results
 
     def _agree(self, compiled: Function, step: Step, tensors: list[Tensor]) -> list[Tensor]:
-        """What every worker computes with must have the very same bits, so it is the chief's."""
+        """Check that all workers make the same call. Replicated inputs must match bit for bit, so use the chief's."""
         group, doing = step.backend.group, f"calling `{self._name}`"
         local = [number for number, x in enumerate(tensors) if not is_resident(x, step.backend)]
         common = [number for number in local if number in compiled.whole_inputs or len(tensors[number]) == 1]
