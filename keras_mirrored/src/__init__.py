@@ -26,7 +26,7 @@ __all__ = [
     "compute_output_spec",
     "device_scope",
     "distribution_lib",
-    "get_keras_mask",  # KerasHub 0.32 imports the two functions for masks from there
+    "get_keras_mask",  # KerasHub 0.32 imports this and `set_keras_mask` from the back end
     "name_scope",
     "ops",
     "random",

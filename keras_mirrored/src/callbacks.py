@@ -1,4 +1,4 @@
-"""Keras's callbacks, in our loop."""
+"""Running Keras's callbacks from our training loop."""
 
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ from mirrored import callbacks
 
 
 class Relay(callbacks.Callback):
-    """Passes hooks on to a `keras.callbacks.CallbackList`. The trainer begins and ends training itself.
+    """Forwards our loop's hooks to a `keras.callbacks.CallbackList`. `Trainer.fit` calls its `on_train_*` itself.
 
-    As in Keras, callbacks see `steps_per_execution` batches as one.
+    As in Keras, callbacks see each group of `steps_per_execution` batches as one batch.
     """
 
     def __init__(self, given: Any, model: Any, add_history: bool = False, **params: Any) -> None:
@@ -21,7 +21,7 @@ class Relay(callbacks.Callback):
         self.hooks = given if is_list else keras_callbacks.CallbackList(given, add_history, model=model, **params)
         self.last_logs: dict[str, Any] = {}
         self._group, self._current_logs = model.steps_per_execution, model.get_metrics_result
-        self._open: tuple[str, int] | None = None  # the mode and the last number of a group that has yet to end
+        self._open: tuple[str, int] | None = None  # the mode and last batch index of an unfinished group
         for name in ("on_epoch_begin", "on_test_begin", "on_test_end", "on_predict_begin", "on_predict_end"):
             setattr(self, name, partial(self._between_batches, name))
         # Reading a batch's logs waits for the devices, so these hooks are relayed only if some callback has them.
@@ -32,7 +32,7 @@ class Relay(callbacks.Callback):
                 setattr(self, f"on_{mode}_batch_end", partial(self._after_batch, mode))
 
     def options(self, verbose: int | str) -> dict[str, Any]:
-        """The arguments `callbacks` and `verbose` for our loop, which has a progress bar of its own."""
+        """The `callbacks` and `verbose` arguments for our loop, whose progress bar gives way to a `ProgbarLogger`."""
         lenient = [callbacks.TerminateOnNaN()] if self._has(keras_callbacks.TerminateOnNaN) else []
         return {"callbacks": [self, *lenient], "verbose": 0 if self._has(keras_callbacks.ProgbarLogger) else verbose}
 
@@ -61,6 +61,7 @@ class Relay(callbacks.Callback):
             getattr(self.hooks, f"on_{mode}_batch_end")(batch, dict(logs))
 
     def _between_batches(self, hook: str, *args: Any) -> None:
+        """Forward a hook that is not a batch's, after ending any group of batches that the data cut short."""
         if self._open:
             (mode, last), self._open = self._open, None
             getattr(self.hooks, f"on_{mode}_batch_end")(last, {} if mode == "predict" else self._current_logs())

@@ -1,4 +1,4 @@
-"""From the data that Keras takes to the arguments of our `fit`, `evaluate` and `predict`."""
+"""Converting the data that Keras accepts into arguments for our `fit`, `evaluate` and `predict`."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from mirrored.training.data.arrays import Data, with_nones
 
 
 class Source:
-    """Keras checks the arguments. Arrays then go to our loop as they are, so that they can stay on the device."""
+    """One data argument, checked by Keras's adapter. Arrays bypass the adapter, so they can stay on the device."""
 
     def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
         adapter = get_data_adapter(x, y, sample_weight, **options)
@@ -28,11 +28,11 @@ class Source:
         self.x, self.y, self.sample_weight = given
 
     def limit_in_groups(self, size: int) -> int | None:
-        """Keras ends an epoch only after a whole group of `steps_per_execution` batches."""
+        """The step limit, rounded up to a multiple of `size`: Keras runs whole groups of `steps_per_execution`."""
         return self.limit and -(-self.limit // size) * size
 
     def first_batch(self) -> Any:
-        """Its shapes and dtypes, for Keras to build a model from."""
+        """The first batch as symbolic tensors, for Keras to build the model from."""
         if self.is_arrays:
             data = Data.of(self.x, self.y, self.sample_weight)
             batch = with_nones(data.specs(min(len(data), self.batch_size or 1)))

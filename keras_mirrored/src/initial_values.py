@@ -1,4 +1,4 @@
-"""Keras's initializers, put off for large variables as ours are, so that the host never holds a whole new model."""
+"""Running Keras's initializers lazily for large variables, so that the host never holds a whole new model."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ from mirrored.runtime.initial_values import Filled, Recipe
 
 
 class Initializer:
-    """One of Keras's, as our variables take it."""
+    """Adapts a Keras initializer to the interface that our variables expect."""
 
     def __init__(self, initializer: Any) -> None:
         self._initializer = initializer
@@ -19,8 +19,8 @@ class Initializer:
         return convert_to_tensor(self._initializer(shape, dtype=dtype), dtype)
 
     def _recipe_for_later(self, shape: Shape) -> Recipe | None:
-        """None if a later call might give other values, as with a user's subclass, or might refuse the shape."""
-        from keras.src import initializers  # which need the back end
+        """A recipe to run later, or None if a later call might differ or raise, as a user's subclass might."""
+        from keras.src import initializers  # here, because that module imports the back end
 
         given, fills = self._initializer, {initializers.Zeros: 0, initializers.Ones: 1}
         if type(given) in fills:
@@ -31,6 +31,8 @@ class Initializer:
 
 
 class _Drawn(Recipe):
+    """A deferred call of a seeded random initializer."""
+
     def __init__(self, initializer: Any) -> None:
         self._initializer = initializer
 

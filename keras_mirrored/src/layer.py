@@ -1,13 +1,13 @@
-"""The base of Keras's layers."""
+"""The mixin that Keras adds to the bases of its `Layer`."""
 
 from typing import Any
 
 
 class BackendLayer:
     def _trace_dependencies(self: Any) -> list[Any]:
-        """What `mirrored.function` watches for changes, in place of all of Keras's bookkeeping.
+        """The values whose change makes `mirrored.function` trace again, without Keras's internal bookkeeping.
 
-        That is which weights train, the public numbers and strings of each layer, and where a model runs.
+        They are which weights are trainable, each layer's public numbers and strings, and where a model runs.
         """
         settings = [
             (id(layer), layer.trainable, [x for name, x in vars(layer).items() if _is_setting(name, x)])

@@ -1,4 +1,7 @@
-"""`Model.export`. Keras has no hook for it. A module named `export` here would be taken for SavedModel support."""
+"""`Model.export`, which is patched in because Keras has no hook for it.
+
+This module must not be named `export`: Keras would take that to mean that the back end supports SavedModel.
+"""
 
 import os
 from typing import Any
@@ -16,5 +19,5 @@ def export(
     input_signature: Any = None,
     opset_version: int | None = None,
 ) -> None:
-    """Write what the model computes outside training to an ONNX file, as `mirrored.Model.export` does."""
+    """Write the model's inference pass to an ONNX file, as `mirrored.Model.export` does."""
     export_model(self, filepath, format, verbose, input_signature, opset_version, current_layer=current_path)

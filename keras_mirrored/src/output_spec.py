@@ -11,13 +11,16 @@ from mirrored.graph.tensor import NoValueError, Shape, Tensor
 from mirrored.graph.trace import Trace, current_trace, tracing
 from mirrored.variables import Variable
 
-# What stands in for None. They have many factors, for reshapes. The first two are far apart, so that strides and
-# `min` cannot make them equal. The others are for functions that take only so little, or so much.
+# The sizes tried for None. They have many factors, for reshapes. The first two are far apart, so that strides and
+# `min` cannot make them equal. The others are for functions that accept only a range of sizes.
 _TRIAL_SIZES = (672, 12, 96, 48)
 
 
 def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Traces have fixed shapes, so None is tried as two numbers. A size that differs between the results is None."""
+    """Infer the shapes and dtypes of `fn`'s results.
+
+    Traces have static shapes, so each None is traced as two sizes. An axis that differs between the results is None.
+    """
     with StatelessScope(), SymbolicScope():
         leaves = tree.flatten((args, kwargs))
         if not any(isinstance(leaf, KerasTensor) and None in leaf.shape for leaf in leaves):
@@ -47,7 +50,7 @@ def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, open_size: int) -> A
     trace = Trace(outer=current_trace())  # a layer that is built in a step passes that step's tensors
     try:
         return call(trace.placeholder, trace)
-    except NoValueError:  # it looks at values, as it may under `run_eagerly`
+    except NoValueError:  # `fn` reads values, which `run_eagerly` allows, so run it on ones
         if open_size == _TRIAL_SIZES[0]:
             raise ValueError("It would take too long on tensors of this size.") from None
         return call(ops.ones, None)

@@ -13,23 +13,23 @@ from mirrored.graph.tensor import Tensor
 
 __all__ = ["SeedGenerator", "draw_seed", "make_default_seed"]
 
-_KEYS_A_DRAW = 256  # the most that any of our functions takes
+_KEYS_A_DRAW = 256  # the most keys that one of our random functions consumes
 _SPREAD = 2**31 - 1
 
 
 def seed_dtype() -> str:
-    """That of our keys, so that a kernel reads a seed where it lies."""
+    """The dtype of Keras's seed state. It matches our keys, so that kernels read it with no cast."""
     return "int64"
 
 
 def first_key(seed: Any) -> Tensor:
-    """Our form of the seed. Seeds start far apart, and odd multiples keep their keys from meeting."""
+    """Convert a Keras seed to our key. The multiplier is large and odd, so different seeds' keys stay apart."""
     pair = ops.cast(draw_seed(seed), "int64")
     return pair[0] * _SPREAD + pair[1] * _KEYS_A_DRAW
 
 
 def seeded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, taking Keras's seeds and dtypes."""
+    """Wrap one of our random functions to take Keras's seeds and dtypes."""
     signature = inspect.signature(function)
 
     @wraps(function)

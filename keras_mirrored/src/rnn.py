@@ -26,7 +26,7 @@ def rnn(
     zero_output_for_mask: bool = False,
     return_all_outputs: bool = True,
 ) -> tuple[Any, Any, Any]:
-    """The last output, all the outputs in the order that they were made, and the last states."""
+    """Run a cell over time with `scan`. Returns the last output, all outputs in processing order, and the states."""
 
     def swapped(x: Any) -> Tensor:
         return convert_to_tensor(x) if time_major else ops.swapaxes(convert_to_tensor(x), 0, 1)
@@ -59,14 +59,14 @@ def _if(mask: Tensor, new: Tensor, old: Any) -> Tensor:
 def lstm(
     inputs: Any, initial_state_h: Any, initial_state_c: Any, mask: Any, *, bias: Any, **options: Any
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The results of `rnn` for an LSTM's cell."""
+    """Run an LSTM as one fused primitive, with the same results as `rnn`."""
     return _fused(Lstm, inputs, [initial_state_h, initial_state_c], mask, bias, None, **options)
 
 
 def gru(
     inputs: Any, initial_state: Any, mask: Any, *, bias: Any, reset_after: bool = True, **options: Any
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The results of `rnn` for a GRU's cell."""
+    """Run a GRU as one fused primitive, with the same results as `rnn`."""
     if not reset_after:
         _unfused()
     biases = [None, None] if bias is None else ops.unstack(convert_to_tensor(bias))
@@ -118,7 +118,7 @@ def _fused(
 
 
 def _layer_of(recurrent_kernel: Any) -> Any:
-    """The layer that is being called. Keras does not pass on what it wants for masked steps."""
+    """Find the layer that is being called, since Keras does not pass its `zero_output_for_mask` to the back end."""
     scopes = global_state.get_global_attribute("name_scope_stack")
     layer = scopes[-1].caller if scopes else None
     if getattr(getattr(layer, "cell", None), "recurrent_kernel", None) is not recurrent_kernel:
@@ -131,7 +131,7 @@ def cudnn_ok(*args: Any, **kwargs: Any) -> bool:
 
 
 def _unfused(*args: Any, **kwargs: Any) -> NoReturn:
-    """This is how a back end tells Keras's layers to run their cells through `rnn`."""
+    """Raise NotImplementedError, which tells Keras's layer to fall back to `rnn`."""
     raise NotImplementedError
 
 

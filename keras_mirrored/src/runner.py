@@ -1,4 +1,4 @@
-"""A Keras model, as our training loop sees models."""
+"""The adapter through which our training loop runs a Keras model."""
 
 import weakref
 from functools import partial
@@ -21,7 +21,7 @@ def _flag(name: str) -> Any:
 
 
 class Runner(Trainer):
-    """It has no layers of its own: its steps, weights and metrics are those of the Keras model."""
+    """One of our `Trainer`s with no layers of its own. It forwards steps, weights and metrics to the Keras model."""
 
     generate_function: Any = None
     _ends_epoch_with_data = True
@@ -38,14 +38,14 @@ class Runner(Trainer):
         return self._reference()
 
     def forget_steps(self) -> None:
-        """Trace them anew at the next use."""
+        """Drop the compiled steps, so that they are traced again at their next use."""
         self._compile_token = object()
 
     def _require_compiled(self, method: str) -> None:
         self._model._assert_compile_called(method)
 
     def _own_weights(self) -> list[Any]:
-        """With the states of its seed generators and of its optimizer, which workers must share too."""
+        """All the Keras model's variables, with its seed and optimizer state, which workers must also keep in sync."""
         optimizer = getattr(self._model, "optimizer", None)
         return [*self._model.variables, *getattr(optimizer, "variables", ())]
 
@@ -75,7 +75,10 @@ class Runner(Trainer):
         return self._model.predict_step(data)
 
     def _check_for_overflow(self, optimizer: Any, gradients: list[Any]) -> Tensor:
-        """Keras's own check takes kernels for each gradient, and a step that it skips still moves the statistics."""
+        """Replace `LossScaleOptimizer.check_finite` with one fused check that also undoes updates to moving statistics.
+
+        Keras's own launches kernels for each gradient, and lets a skipped step move BatchNormalization's statistics.
+        """
         trace = active_trace()
         moved = [w.storage for w in self._model.non_trainable_weights if len(trace.versions.get(w.storage, ())) > 1]
         finite = all_finite([*(convert_to_tensor(g) for g in gradients if g is not None), *map(trace.read, moved)])
@@ -87,6 +90,6 @@ class Runner(Trainer):
 
 
 def _unscaled(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
-    """Keras divides each element by the scale, which slows the update of a large table."""
+    """Unscale by multiplying with the reciprocal. Keras divides each element, which is slow for a large table."""
     reciprocal, is_kept = 1 / optimizer.dynamic_scale.value, optimizer._overwrite_variable_with_gradient
     return [g if g is None or is_kept(v) else reciprocal * g for g, v in zip(gradients, variables, strict=False)]

@@ -1,4 +1,4 @@
-"""Keras writes a model straight over its old file. Here it writes beside that, and only a whole file replaces it."""
+"""Making Keras's saves atomic: Keras writes over the old file, so we write beside it and then rename."""
 
 import shutil
 import tempfile
@@ -11,7 +11,7 @@ from mirrored.saving.atomic import replacing
 
 
 def atomic(save: Callable[..., None]) -> Callable[..., None]:
-    """For `Model.save` and `save_weights`. Keras is left remote paths, folders, shards and asking the user."""
+    """Wrap `Model.save` or `save_weights`. Remote paths, folders, shards and overwrite prompts are left to Keras."""
 
     @wraps(save)
     def method(self: Any, filepath: Any, overwrite: bool = True, *options: Any, **named: Any) -> None:
@@ -20,7 +20,7 @@ def atomic(save: Callable[..., None]) -> Callable[..., None]:
         if not is_one_file or not path.parent.is_dir() or (path.exists() and not overwrite):
             save(self, filepath, overwrite, *options, **named)
             return
-        # Keras goes by the file's name, and HDF5 would not open one that is locked, as the temporary file is.
+        # Save to a folder first: Keras picks the format by the file's name, and HDF5 cannot open our locked file.
         with replacing(path) as temporary, tempfile.TemporaryDirectory(dir=temporary.parent, prefix=".") as folder:
             save(self, Path(folder, path.name), overwrite, *options, **named)
             shutil.copyfile(Path(folder, path.name), temporary)

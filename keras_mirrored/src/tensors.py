@@ -13,7 +13,7 @@ from mirrored.graph.tensor import Tensor
 
 
 def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any = None) -> Tensor:
-    """Unless `dtype` says otherwise, arrays of 64 bits become 32, but integers only if they fit."""
+    """Convert `x`. With no `dtype`, 64-bit arrays become 32-bit, as in Keras, but integers only if they fit."""
     if sparse or ragged:
         raise ValueError("The mirrored back end has no sparse or ragged tensors. Use a dense tensor and a mask.")
     if dtype is not None:

@@ -23,7 +23,7 @@ from mirrored.tape import GradientTape
 
 
 class Trainer(BaseTrainer):
-    """The base of `keras.Model`. Its steps see the whole batch, and are traced once for each shape of it."""
+    """The base of `keras.Model` on this back end. Its steps see the whole batch, and are traced and compiled."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -39,7 +39,7 @@ class Trainer(BaseTrainer):
     # Steps
 
     def train_step(self, data: Any) -> dict[str, Any]:
-        """To train in your own way, override this, and take gradients with `mirrored.GradientTape`."""
+        """Make one update and return the logs. To override it, take gradients with `mirrored.GradientTape`."""
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         with GradientTape() as tape:
             y_pred = self._forward(x, training=True)
@@ -51,12 +51,14 @@ class Trainer(BaseTrainer):
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def test_step(self, data: Any) -> dict[str, Any]:
+        """Update the loss and metrics with one batch, and return the logs."""
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         y_pred = self._forward(x, training=False)
         self._tracked_loss(x, y, y_pred, sample_weight, training=False)
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def predict_step(self, data: Any) -> Any:
+        """Return the model's outputs for one batch."""
         return self._forward(unpack_x_y_sample_weight(data)[0], training=False)
 
     def _forward(self, x: Any, training: bool) -> Any:
@@ -76,7 +78,10 @@ class Trainer(BaseTrainer):
 
     @run_eagerly.setter
     def run_eagerly(self, value: bool) -> None:
-        """`compile` sets it. To override `compile` instead would stop Keras from compiling the models that it loads."""
+        """Keras's `compile` sets this, so it serves as our hook for recompiling.
+
+        Overriding `compile` itself would stop Keras from compiling the models that it loads.
+        """
         self._runner.run_eagerly = bool(value)
         self._runner.forget_steps()
         self._runner._remember_scope()
@@ -94,7 +99,7 @@ class Trainer(BaseTrainer):
 
     @generate_function.setter
     def generate_function(self, value: Any) -> None:
-        """KerasHub compiles `generate_step` only for the back ends that it knows, and stores it bare for others."""
+        """Compile KerasHub's `generate_step`, which KerasHub leaves uncompiled on back ends that it does not know."""
         is_bare = value is not None and not self.run_eagerly and value == getattr(self, "generate_step", None)
         self._runner.generate_function = function(value) if is_bare else value
 
@@ -123,6 +128,7 @@ class Trainer(BaseTrainer):
         validation_batch_size: int | None = None,
         validation_freq: Any = 1,
     ) -> Any:
+        """Train under the strategy in force. The arguments are Keras's, and `batch_size` is over all replicas."""
         self._assert_compile_called("fit")
         epochs = min(epochs, config.max_epochs() or epochs)
         if validation_split and validation_data is None:
@@ -173,6 +179,7 @@ class Trainer(BaseTrainer):
         callbacks: Any = None,
         return_dict: bool = False,
     ) -> Any:
+        """Compute the loss and metrics under the strategy in force. The arguments are Keras's."""
         self._assert_compile_called("evaluate")
         source = Source(x, y, sample_weight, batch_size=batch_size, steps_per_epoch=steps)
         self._build_for(source)
@@ -195,6 +202,7 @@ class Trainer(BaseTrainer):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
+        """Compute the outputs for every row of `x`, under the strategy in force. The arguments are Keras's."""
         source = Source(x, batch_size=batch_size, steps_per_epoch=steps)
         options = Relay(callbacks, self, verbose=verbose, epochs=1, steps=source.steps).options(verbose)
         return self._runner.predict(source.x, source.batch_size, steps=source.limit, **options)
@@ -202,12 +210,15 @@ class Trainer(BaseTrainer):
     def train_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, class_weight: Any = None, return_dict: bool = False
     ) -> Any:
+        """Make one update with all of `x` and `y` as the batch, and return the loss and metrics."""
         return self._on_batch("train_on_batch", Source(x, y, sample_weight, class_weight=class_weight), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
+        """Compute the loss and metrics with all of `x` and `y` as one batch."""
         return self._on_batch("test_on_batch", Source(x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
+        """Compute the outputs with all of `x` as one batch."""
         return self._runner.predict_on_batch(x)
 
     def _on_batch(self, method: str, source: Source, return_dict: bool) -> Any:
@@ -218,5 +229,5 @@ class Trainer(BaseTrainer):
 
 
 def _follow_keras_seed() -> None:
-    """Our loop shuffles by our own seeds. `keras.utils.set_random_seed` reaches them through NumPy's generator."""
+    """Seed our shuffling from NumPy's global generator, so that `keras.utils.set_random_seed` controls it."""
     seeds.set_state(random.Random(int(np.random.randint(2**31))).getstate())  # noqa: NPY002

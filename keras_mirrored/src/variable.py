@@ -11,7 +11,7 @@ from mirrored.graph.tensor import Shape, Tensor
 
 
 class Variable(KerasVariable, variables.Variable):
-    """Keras's half keeps the names, scopes and operators. Ours keeps the value, and is what ops and the tape know."""
+    """A Keras variable with our storage. Keras's base gives names, scopes and operators; ours works with the tape."""
 
     __hash__ = object.__hash__
 
@@ -21,7 +21,7 @@ class Variable(KerasVariable, variables.Variable):
 
     @property
     def _value(self) -> Tensor | None:
-        """None for as long as Keras puts off the initializer."""
+        """The value, or None while Keras defers the initializer."""
         return self._stored.value if "_stored" in vars(self) else None
 
     @_value.setter
@@ -29,7 +29,7 @@ class Variable(KerasVariable, variables.Variable):
         self.__dict__.pop("_stored", None)
 
     def _initialize(self, value: Any, shape: Shape | None = None) -> None:
-        # Keras marks the state of metrics so. It may hold NaN, which would void a step if it were a weight's.
+        # Keras gives metrics' state this aggregation. It may hold NaN, which in a weight would fail the step.
         kind = variables.NonRevertibleVariable if self.aggregation == "sum" else variables.Variable
         self._stored = kind(value, shape, dtype=self._dtype, name=self.path)
         self.storage = self._stored.storage

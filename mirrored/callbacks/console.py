@@ -31,7 +31,7 @@ def is_interactive_logging_enabled() -> bool:
 
 
 def live_width(stream: TextIO) -> int:
-    """How long a line can be redrawn in place: 0 in a log file or a pipe."""
+    """The width available for a line that is redrawn in place, or 0 in a log file or a pipe."""
     if not _is_interactive:
         return 0
     if is_notebook(stream):

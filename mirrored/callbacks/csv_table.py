@@ -25,7 +25,7 @@ class CsvTable:
     separator: str
 
     def start(self, names: Iterable[str], keep_text: bool) -> list[str]:
-        """Write a header with these columns, after the file's text or in its place, and return that."""
+        """Write and return a header with these columns: after the file's text if `keep_text`, or else in its place."""
         header = [_EPOCH, *map(_cell, names)]
         if keep_text and any(cell.strip() for row in self._rows() for cell in row):
             self._append(header)
@@ -34,7 +34,7 @@ class CsvTable:
         return header
 
     def header(self) -> list[str]:
-        """The names of the columns, of which a file that is blank or holds only notes has none."""
+        """The column names, or an empty list if the file is blank or has only notes."""
         other = ""
         for row in self._rows():
             if _is_header(row):

@@ -6,7 +6,7 @@ from typing import Any
 from mirrored.callbacks.callback import HOOKS, Callback
 from mirrored.callbacks.stopping import TerminateOnNaN
 
-# These reach into Keras's own training loop.
+# These depend on the internals of Keras's training loop, so they cannot be wrapped.
 _NEED_OURS = ("BackupAndRestore", "ProgbarLogger", "TensorBoard")
 
 
@@ -15,18 +15,18 @@ def _keras_bases(callback: Any) -> dict[str, type]:
 
 
 def adapted(callback: Any) -> Any:
-    """One of ours for one of Keras's. Anything else is returned as it is."""
+    """Wrap a Keras callback as one of ours. Anything else is returned as it is."""
     bases = _keras_bases(callback)
     if name := next((name for name in _NEED_OURS if name in bases), None):
         instead = "`verbose`" if name == "ProgbarLogger" else f"`mirrored.callbacks.{name}`"
         raise TypeError(f"Keras's {name} works only in Keras's own `fit`. Use {instead}.")
-    if "TerminateOnNaN" in bases:  # it would see no NaN, as that step raises
+    if "TerminateOnNaN" in bases:  # Keras's would never see the NaN, because the step raises first
         return TerminateOnNaN()
     return KerasCallback(callback, bases["Callback"]) if "Callback" in bases else callback
 
 
 class KerasCallback(Callback):
-    """Passes on the hooks that `inner` overrides. The others would make the host wait for each batch's logs."""
+    """Forwards only the hooks that `inner` overrides, since each forwarded batch hook makes the host wait for logs."""
 
     def __init__(self, inner: Any, base: type) -> None:
         self._inner = inner

@@ -10,7 +10,7 @@ from mirrored.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Run the command line, and return the exit status."""
     options = vars(_parser().parse_args(arguments))
     try:
         return options.pop("action")(**options)

@@ -25,7 +25,7 @@ def show() -> int:
 
 
 def run(gpus: int, timeout: float | None, command: list[str]) -> int:
-    """The command's own exit status, as a shell would give it."""
+    """Claim GPUs and run the command on them. Returns its exit status, as a shell would report it."""
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         raise ValueError("`run` needs a command, as in: mirrored run --gpus 2 -- python train.py")

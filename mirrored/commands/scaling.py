@@ -28,7 +28,7 @@ def report(file: str, batch_size: int, devices: list[str] | None, machine: str |
 
 
 def _made_up_batch(model: Any, rows: int) -> Any:
-    """Numbers from 0 to 1. As integers those are zeros, which every table and every loss accepts."""
+    """A random batch of numbers from 0 to 1. Integers are then zeros, which every embedding and loss accepts."""
     rng = np.random.default_rng(0)
 
     def made_up(spec: Tensor) -> Array:

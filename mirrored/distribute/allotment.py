@@ -21,12 +21,12 @@ class Offer(NamedTuple):
 
 
 def offer(devices: tuple[Device, ...]) -> Offer:
-    node = os.environ.get("NCCL_HOSTID") or platform.node()  # as NCCL tells them apart
+    node = os.environ.get("NCCL_HOSTID") or platform.node()  # the same identity that NCCL gives a node
     return Offer(node, devices, speeds_of(devices), {device: balancing.capacity_of(device) for device in devices})
 
 
 def share_out(offers: list[Offer]) -> list[Device]:
-    """Each worker gets its first GPU that no lower rank has. A scheduler may show it all, or just its own."""
+    """Assign each worker its first GPU that no lower rank has. A scheduler may show a worker all GPUs, or only one."""
     chosen, taken = [], set[tuple[str, str | None]]()
     for rank, (node, devices, *_) in enumerate(offers):
         free = [device for device in devices if device.kind == "cpu" or (node, device.uuid) not in taken]
@@ -43,14 +43,14 @@ def share_out(offers: list[Offer]) -> list[Device]:
 
 
 def shares(offers: list[Offer], chosen: list[Device]) -> tuple[float, ...]:
-    """Each worker's, of a batch, for `batch_split="auto"`."""
+    """Each worker's share of a batch, for `batch_split="auto"`."""
     if are_alike(chosen):
         return balancing.EVEN
     return balancing.balanced([offer.capacities[device] for offer, device in zip(offers, chosen, strict=True)])
 
 
 def topology(offers: list[Offer], chosen: list[Device], rank: int, shares: tuple[float, ...]) -> Topology:
-    """The same on every worker, since it decides what they exchange."""
+    """The links between the workers. All must compute the same ones, since they determine the communication."""
     speeds = Speeds(min(o.speeds.processor for o in offers), min(o.speeds.pcie for o in offers), are_alike(chosen))
     numbers = {node: number for number, node in enumerate(dict.fromkeys(offer.node for offer in offers))}
     return replace(links.of_workers([numbers[offer.node] for offer in offers], "PCIe", speeds, rank), _shares=shares)

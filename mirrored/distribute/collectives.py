@@ -1,4 +1,4 @@
-"""The exchange of a training step, on users' own arrays."""
+"""`all_reduce` and `broadcast` on users' own arrays, through the same collectives that a training step uses."""
 
 from collections.abc import Callable, Sequence
 from itertools import count

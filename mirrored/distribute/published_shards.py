@@ -1,6 +1,6 @@
-"""Letting any worker of a cluster read a sharded variable or a sum of gradients by itself, as the chief does to save.
+"""Letting one worker read a sharded variable or a partial sum of gradients by itself, as the chief does to save.
 
-It asks the others for their parts. They answer while they wait for it, which they soon do, between the same two steps.
+It requests the other workers' shards. They reply while they wait at their next barrier, between the same two steps.
 """
 
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from mirrored.runtime.storage import Mirror, Storage
 
 @dataclass
 class _Published:
-    """This worker's shards, by keys that all workers agree on. They outlast its own variables until none needs them."""
+    """This worker's shards, under keys that all workers share. A shard is kept until no worker has its variable."""
 
     shards: dict[Note, tuple[ref[Storage], Mirror, str]] = field(default_factory=dict)
     steps: int = 0
@@ -31,7 +31,7 @@ def _published() -> _Published:
 
 
 def publish(step: Step) -> None:
-    """All workers call this together, before a step's first run."""
+    """Make a step's shards readable by the other workers. All must call this, before the step's first run."""
     group, published = step.backend.group, _published()
     published.steps += 1
     for number, mirror in step.divided_mirrors().items():
@@ -42,7 +42,7 @@ def publish(step: Step) -> None:
 
 
 def withdraw_unused(group: ProcessGroup) -> None:
-    """All workers call this together. It frees the shards of variables that none of them has any more."""
+    """Free the shards of variables that no worker has any more. All workers must call this."""
     if published := _published().shards:
         own = [key for key, (storage, mirror, _) in published.items() if storage() and mirror.key == key]
         used = {key for keys in group.barrier("comparing shards", payload=own).values() for key in keys}

@@ -1,4 +1,4 @@
-"""Giving all workers what one of them has on its host: variables and seeds."""
+"""Broadcasting variables and seeds from one worker's host to all the others."""
 
 import random
 from collections.abc import Collection, Mapping, Sequence
@@ -13,12 +13,12 @@ from mirrored.runtime.storage import Storage
 
 
 def changed(storages: Sequence[Storage]) -> list[int]:
-    """The positions of those that this worker may no longer have in common with the others."""
+    """The positions of the storages that this worker has changed since they were last in sync."""
     return [number for number, storage in enumerate(storages) if not storage.is_shared]
 
 
 def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int, Sequence[int]]) -> None:
-    """`changes` has each worker's `changed`. Of those that have changed a variable, the lowest rank has its way."""
+    """Broadcast each changed variable from the lowest rank that changed it. `changes` has each rank's `changed`."""
     owners = {number: rank for rank in sorted(changes, reverse=True) for number in changes[rank]}
     for number in _made_alike(group, storages, owners):
         storages[number].mark_shared()
@@ -29,7 +29,7 @@ def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int
 
 
 def _broadcast(group: ProcessGroup, storage: Storage, owner: int) -> None:
-    """With the replicas' own parts, if it is a sum of those, so that all workers go on from the same ones."""
+    """Broadcast a variable. A partial sum goes with each replica's part, so that all continue from those."""
     is_owner, transport = owner == group.rank, group.transport
     arrays = [storage.get(), *storage.parts()] if is_owner else []
     transport.broadcast(count := np.array([len(arrays)]), owner)
@@ -42,9 +42,9 @@ def _broadcast(group: ProcessGroup, storage: Storage, owner: int) -> None:
 
 
 def collect_sums(step: Step) -> None:
-    """Give every worker the sums that they hold in parts, if the step keeps those in another way.
+    """Give every worker the totals of partial sums, if this step lays them out differently.
 
-    They must do it together and beforehand, since a worker that has started a step answers no question.
+    This is collective and comes before the step, since a worker that has launched a step cannot answer requests.
     """
     for number, storage in enumerate(step.state):
         if storage.is_partial and not (storage.backend is step.backend and number in step.program.spread):
@@ -55,7 +55,7 @@ def collect_sums(step: Step) -> None:
 
 
 def _made_alike(group: ProcessGroup, storages: Sequence[Storage], numbers: Collection[int]) -> list[int]:
-    """Those of the variables whose values are yet to be made, by the same recipe on every worker."""
+    """The variables that are still uninitialized and have the same recipe on all workers, so need no broadcast."""
     if not numbers:
         return []
     own = {number: repr(value.recipe) for number in numbers if (value := storages[number].deferred)}
@@ -64,7 +64,7 @@ def _made_alike(group: ProcessGroup, storages: Sequence[Storage], numbers: Colle
 
 
 def share_seeds(group: ProcessGroup, global_ones: bool = True) -> None:
-    """Take up the chief's random sequences: ours, and the `global_ones` that `set_random_seed` also seeds."""
+    """Copy the chief's random state: ours, and with `global_ones` also Python's and NumPy's."""
     ours, python, numpy = group.from_chief(
         "sharing the seed",
         lambda: (seeds.get_state(), random.getstate(), np.random.get_state()),  # noqa: NPY002

@@ -1,4 +1,4 @@
-"""Where a model runs that has never been inside a scope."""
+"""The default placement, for a model that has never been inside a scope."""
 
 import sys
 import warnings
@@ -11,7 +11,7 @@ _workers_own: Placement | None = None
 
 
 def reserve(device: Device) -> None:
-    """From now on it is this worker's device. The first GPU would be shared by all the workers of a node."""
+    """Make `device` this worker's default. Otherwise all the workers of a node would default to its first GPU."""
     global _workers_own
     _workers_own = Placement((device,))
 
@@ -31,7 +31,7 @@ def warn_of_tensorflows_scope() -> None:
 
 
 def warn_of_separate_fits(chosen: Placement) -> None:
-    """The chief may mean to train a model by itself. If the next worker does too, they most likely all do."""
+    """Warn if each worker trains its own copy. Rank 1 warns, since the chief may train alone on purpose."""
     if chosen is _workers_own and joined().rank == 1:  # a scope's placement may be equal, but is never this one
         warnings.warn(
             "This model has never been inside the strategy's scope, so each worker trains a separate copy, and "

@@ -1,4 +1,4 @@
-"""Exchanging users' own arrays between workers, through their hosts."""
+"""`all_reduce` and `broadcast` on users' own arrays between workers, through host memory."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -14,7 +14,7 @@ from mirrored.experiments.job import Record
 from mirrored.presentation import NOTEBOOK_WIDTH, is_notebook
 
 _REDRAW_SECONDS = 0.1
-_LABEL_WIDTH = 28  # what a job's own bar should leave for its name and place
+_LABEL_WIDTH = 28  # columns reserved beside a job's own bar, for its name and devices
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x1f\x7f]")
 
 
@@ -43,12 +43,12 @@ class Display:
         self._drawn, self._due = 0, 0.0
 
     def width_for_jobs(self) -> int:
-        """For their progress bars. 0 if those would not be shown."""
+        """The terminal width to give jobs for their progress bars, or 0 if those would not be shown."""
         width, _ = self._size()
         return width and max(width - _LABEL_WIDTH, 40)
 
     def count(self, event: str) -> None:
-        """A job has been "submitted" or "cancelled"."""
+        """Count a job as "submitted" or "cancelled"."""
         with self._lock:
             self._counts[event] += 1
 
@@ -117,7 +117,7 @@ class Display:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # a closed pipe must not cost a job its result
+    with contextlib.suppress(OSError, ValueError):  # a closed pipe must not make the job fail
         encoding = getattr(stream, "encoding", None) or "utf-8"
         print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 

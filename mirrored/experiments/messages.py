@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
     @staticmethod
     def receive(connection: Connection) -> "Request | None":
-        """None means that there will be no more."""
+        """Read the next request, or None if the pool is shutting down."""
         if (header := connection.recv()) is None:
             return None
         count, folder, path = header
@@ -53,7 +53,7 @@ class Request(NamedTuple):
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        """Code keeps its file's name, which some versions of cloudpickle drop and tracebacks need."""
+        """Pickle code with `marshal`, to keep the file name that tracebacks need and some cloudpickle versions drop."""
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
@@ -83,7 +83,7 @@ class _CallUnpickler(pickle.Unpickler):
 
 class _ResultPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A CuPy array would arrive on the parent's first card, which the parent may not be using."""
+        """Send CuPy arrays as NumPy's. They would land on the parent's first card, which it may not be using."""
         if type(value).__module__.startswith("cupy") and hasattr(type(value), "__cuda_array_interface__"):
             return value.get().__reduce__()
         return super().reducer_override(value)
@@ -99,7 +99,7 @@ class WorkerTracebackError(Exception):
 
 
 class Reply(NamedTuple):
-    """A result or an exception, still pickled, so that one which cannot be loaded costs only its own job."""
+    """A result or an exception, still pickled, so that a failure to unpickle it affects only its own job."""
 
     value: bytes
     summary: str = ""  # of the exception
@@ -112,7 +112,7 @@ class Reply(NamedTuple):
     @staticmethod
     def of_error(error: BaseException) -> "Reply":
         try:
-            value = _dumps(error) if isinstance(error, Exception) else b""  # a job's exit is not the parent's
+            value = _dumps(error) if isinstance(error, Exception) else b""  # SystemExit must not end the parent
         except Exception:
             value = b""
         summary = "".join(traceback.format_exception_only(error)).strip()

@@ -27,9 +27,9 @@ Listener = Callable[[str, str], None]  # takes "stdout" or "stderr", and text
 
 
 class Process:
-    """It leads a process group of its own, which Ctrl-C does not reach and `kill` ends whole.
+    """A worker, in a process group of its own, so that Ctrl-C does not reach it and `kill` also ends its children.
 
-    Given a `width`, its output is a terminal of that width, so that progress bars are drawn.
+    Given a `width`, its output is a pseudo-terminal of that width, so that progress bars are drawn.
     """
 
     def __init__(self, environment: dict[str, str], width: int) -> None:
@@ -66,7 +66,7 @@ class Process:
         return self._is_ready
 
     def run(self, request: Request, listen: Listener) -> tuple[Reply | None, bool]:
-        """The reply, or None if the process died, and whether it is fit for another job."""
+        """Run a job. Returns the reply, or None if the process died, and whether it can take another job."""
         try:
             request.send(self._connection, self._process.pid)
         except OSError:
@@ -78,7 +78,7 @@ class Process:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> str:
-        """Let it end, see that it has, and say how it did."""
+        """Ask the process to exit, kill it if it does not, and return a description of how it ended."""
         with contextlib.suppress(OSError):
             self._connection.send(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -95,7 +95,7 @@ class Process:
         """The next message, or None if there will be none. Output is passed on meanwhile."""
         while self._connection not in wait([self._connection, *self._outputs], _TICK_SECONDS) and self.is_alive():
             if not self._relay(listen):
-                listen("stdout", "")  # time has passed, which the display shows
+                listen("stdout", "")  # so that the display updates the elapsed time
         for _ in range(_MOST_LAST_READS):
             if not self._relay(listen):
                 break
@@ -105,7 +105,7 @@ class Process:
             return None
 
     def _relay(self, listen: Listener) -> bool:
-        """Returns whether there was any output."""
+        """Forward any output that is ready, and return whether there was some."""
         ready: list[Any] = wait(list(self._outputs), 0)
         for end in ready:
             try:

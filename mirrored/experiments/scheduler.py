@@ -19,7 +19,7 @@ _Task = tuple[Job, Record, Request]
 
 
 class Scheduler:
-    """It holds the claim until its last worker has gone."""
+    """Hands queued jobs to idle workers. It holds the claim on the devices until the last worker has exited."""
 
     def __init__(self, groups: list[placement.Group], claim: Claim, verbose: bool) -> None:
         self.display = Display(verbose)
@@ -109,7 +109,7 @@ class _Worker:
         self._was_killed = False
 
     def kill(self) -> None:
-        """The scheduler's lock must be held."""
+        """Kill the process. The caller must hold the scheduler's lock."""
         if self._process:
             self._was_killed = True
             self._process.kill()
@@ -119,7 +119,7 @@ class _Worker:
             self._warm_up()
             while task := self.inbox.get():
                 self._take(*task)
-                del task  # with its arguments, its shared arrays and its result
+                del task  # free its arguments, shared arrays and result while idle
                 self._warm_up()
         finally:
             self._end_process()
@@ -166,7 +166,7 @@ class _Worker:
         (job.set_result if record.outcome == "done" else job.set_exception)(value)
 
     def _prepare(self) -> Exception | None:
-        """Wait for the process to be ready. Returns why it is not, if it is not."""
+        """Wait for the process to be ready. Returns the error if it could not start."""
         try:
             if self._living_process().wait_until_ready(self._listen):
                 return None

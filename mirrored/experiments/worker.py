@@ -82,9 +82,9 @@ def _return_memory() -> None:
 
 
 def _end_with(parent: int, lifeline: int) -> None:
-    """See to it that this process and its children do not outlive the parent."""
+    """Make sure that this process and its children die when the parent does."""
     if hasattr(fcntl, "F_SETSIG"):
-        # The kernel signals when the pipe's other end closes, even if a job never lets go of the interpreter.
+        # The kernel signals when the pipe's other end closes, even if a job never releases the GIL.
         with contextlib.suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())

@@ -33,7 +33,7 @@ def pairs(first: Subgraph, second: Subgraph) -> Iterator[tuple[Any, Any]]:
 
 
 def _wired_alike(ours: Any, theirs: Any, matched: dict[Tensor, Tensor]) -> bool:
-    """A constant or a variable is matched where it is first met."""
+    """Whether the operands correspond. Constants and variables are paired at their first use."""
     return all(matched.setdefault(x, y) is y and _kind(x) == _kind(y) for x, y in zip(ours, theirs, strict=True))
 
 

@@ -28,12 +28,15 @@ def onnx_type(dtype: str) -> int:
 
 
 class Builder:
-    """One ONNX graph. Values go by their names. Nodes and tensors of ours are those of the first sample."""
+    """Builds one ONNX graph, in which values are referred to by name.
+
+    Our nodes and tensors are those of the first sample. `twins` maps each to its counterparts in all the samples.
+    """
 
     def __init__(self, twins: dict[Any, list[Any]], reserved: Iterable[str]) -> None:
         self.twins = twins
         self.arrays: dict[str, Array] = {}  # the values that are known, which become the main graph's initializers
-        self.periods: set[int] = {1}  # that formulas have divided by
+        self.periods: set[int] = {1}  # the divisors that formulas have used
         self._reserved, self._numbers = set(reserved), count()
         self._literals: dict[Any, str] = {}
         self.nodes: list[Any] = []
@@ -42,7 +45,7 @@ class Builder:
         self._evaluated: dict[Formula, str] = {}
 
     def nested(self) -> "Builder":
-        """For the body of a loop or a branch, which may use this graph's values."""
+        """A builder for the body of a loop or a branch, which may use this graph's values."""
         inner = copy.copy(self)
         inner.nodes, inner.names = [], dict(self.names)
         inner._sizes, inner._evaluated = dict(self._sizes), dict(self._evaluated)
@@ -85,11 +88,11 @@ class Builder:
         return list(zip(*(twin.shape for twin in self.twins[x]), strict=True))
 
     def attribute(self, node: Node, name: str) -> list[Any]:
-        """In each sample."""
+        """The value of a node's attribute in each sample."""
         return [twin.attrs[name] for twin in self.twins[node]]
 
     def define(self, x: Tensor, name: str) -> None:
-        """Formulas may now read this tensor's sizes, and prefer them to earlier ones."""
+        """Record a tensor's ONNX name. Formulas may now read its sizes, and prefer them to earlier tensors'."""
         self.names[x] = name
         for axis, series in reversed(list(enumerate(self.series(x)))):
             if not is_constant(series):
@@ -139,7 +142,7 @@ class Builder:
         return helper.make_tensor_value_info(name, onnx_type(x.dtype), shape)
 
     def initializers(self, nodes: Iterable[Any]) -> Iterable[Any]:
-        """For the known values that these nodes read."""
+        """ONNX initializers for the constants that these nodes read."""
         used = set(_reads(nodes))
         return (numpy_helper.from_array(array, name) for name, array in self.arrays.items() if name in used)
 

@@ -10,7 +10,7 @@ from mirrored.exporting.formulas import is_constant
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
 
-_FEW = 8  # numbers that are each worth a formula of their own, as those of a shape are
+_FEW = 8  # a constant with up to this many elements, such as a shape, gets a formula for each
 
 
 def fixed_value(b: Builder, x: Tensor) -> Array | None:
@@ -59,7 +59,7 @@ def _progression(b: Builder, rows: Sequence[Array], dtype: str) -> str:
     counting = b.cast(b.add("Range", b.constant(0), length, b.constant(1)), "int64", dtype)
     if np.allclose(known, known[-1], rtol=1e-6, atol=0):
         scaled = counting if known[-1] == 1 else b.add("Mul", counting, b.constant(known[-1], dtype))
-    elif dtype == "float64":  # then it is the ends that are simple
+    elif dtype == "float64":  # the step varies, as in `linspace`, so fit the endpoints
         last = b.add("Max", b.cast(b.size(len(row) - 1 for row in rows), "int64", dtype), b.constant(1, dtype))
         spans = [row[-1] - row[0] for row in wide]
         spans = [max(spans, key=abs)] * len(spans) if is_constant([span for span in spans if span]) else spans
@@ -71,5 +71,5 @@ def _progression(b: Builder, rows: Sequence[Array], dtype: str) -> str:
 
 
 def _slack(row: Array) -> float:
-    """For the rounding to float32."""
+    """The tolerance for values that were rounded to float32."""
     return 3e-7 * float(np.abs(row).max()) if row.dtype.kind == "f" else 0

@@ -90,7 +90,7 @@ class _Converter:
             ) from None
 
     def _user(self, graph: Subgraph, node: Node | None) -> Node | None:
-        """The first node from this one on whose layer is known. A constant's is not."""
+        """The first node from this one on whose layer is known, for error messages. Constants have no layer."""
         later = graph.nodes[graph.nodes.index(node) :] if node else ()
         return next((each for each in later if each in self._sample.layers), None)
 
@@ -134,7 +134,7 @@ class _Converter:
 
 
 def _needed(b: Builder, graph: Subgraph) -> list[Node]:
-    """Not the nodes that only lead to constants that are the same at all sizes."""
+    """The nodes to export: all but those that only compute constants which are the same at every size."""
     wanted, nodes = set(graph.results), []
     for node in reversed(graph.nodes):
         if any(y in wanted and constants.fixed_value(b, y) is None for y in node.outputs):

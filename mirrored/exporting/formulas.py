@@ -95,7 +95,7 @@ def _simplified(op_type: str, formula: Formula, number: int) -> Formula:
 
 
 def period(formula: Formula) -> int:
-    """The largest number that it divides by."""
+    """The largest divisor in a formula."""
     if not isinstance(formula, Apply):
         return 1
     own = formula.right if formula.op_type in ("Div", "Mod") and isinstance(formula.right, int) else 1
@@ -111,7 +111,7 @@ class Power(NamedTuple):
 
 
 def fit_real(values: Sequence[float], sizes: Sequence[Series]) -> Power | None:
-    """For the counts and scales that Python works out, such as 1 / n and n ** -0.5. They were rounded to float32."""
+    """Fit a power of the sizes, such as 1 / n or n ** -0.5, to floats that were rounded to float32."""
     for exponent in (1, -1, 0.5, -0.5) if all(map(math.isfinite, values)) else ():
         if exponent != 1 and min(values) <= 0:
             continue

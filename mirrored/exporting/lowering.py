@@ -1,4 +1,4 @@
-"""What is better written for ONNX in another way than it is traced, in terms of tensors and ONNX's own operators."""
+"""Rewrites for export: primitives that ONNX lacks, and ops whose usual trace depends on the length of an axis."""
 
 import inspect
 import math
@@ -22,7 +22,7 @@ from mirrored.ops.core import to_ints, to_tensor
 
 
 class _Unlisted(Primitive):
-    """It exists only in traces that are exported, so no back end needs to find it by name."""
+    """A primitive that is not registered by name, since it exists only in traces for export."""
 
     def __post_init__(self) -> None:
         pass
@@ -45,7 +45,7 @@ def _expm1(x: Tensor) -> Tensor:
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """The quotient makes up for what rounding `1 + x` lost."""
+    """log(1 + x), times a factor that corrects for the rounding of `1 + x`."""
     rounded = 1 + x
     return ops.where(rounded == 1, x, ops.log(rounded) * ops.where(abs(x) < 0.5, x / (rounded - 1), 1))
 
@@ -57,7 +57,7 @@ def _arctan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _mod(a: Tensor, b: Tensor) -> Tensor:
-    """With the sign of the divisor, which ONNX offers only for integers."""
+    """The remainder with the sign of the divisor, which ONNX offers only for integers."""
     is_float = dtypes.is_float(a.dtype)
     rest = _native("Mod", a, b, like=a + b, fmod=int(is_float))
     return ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest) if is_float else rest
@@ -93,7 +93,7 @@ LOWERINGS["print"] = lambda *operands, template: [NO_FAULT]  # `debug.print` is 
 
 
 def _with_gradient_of(usual: Tensor, y: Tensor) -> Tensor:
-    """`y`, but differentiated as `usual`. That is dropped from the graph, unless the model takes a gradient."""
+    """`y`, with the gradient of `usual`, which is pruned from the graph unless the model takes a gradient."""
     return with_gradient([y], [usual], lambda g: [g])[0] if dtypes.is_float(y.dtype) else y
 
 
@@ -107,7 +107,7 @@ def _cumsum(usual: Callable[..., Tensor], x: Any, axis: int | None = None, dtype
 
 
 def _ranking(x: Tensor, count: int, axis: int, largest: bool) -> Tensor:
-    """The indices of the first `count` values in order. Ties keep theirs."""
+    """The indices of the `count` largest or smallest values, in order. The sort is stable."""
     like = Tensor(replaced(x.shape, axis, count), "int64")
     keys = x if dtypes.is_float(x.dtype) else ops.cast(x, "int64")
     order = _native("TopK", ops.stop_gradient(keys), constant([count], "int64"), like=like, axis=axis, largest=largest)
@@ -135,7 +135,7 @@ def _top_k(usual: Callable[..., Any], x: Any, k: int, *args: Any, **kwargs: Any)
 
 
 def _resize(usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """The two common ways, with each pixel's sources worked out in the graph."""
+    """Nearest and bilinear resizing, with the source pixels computed in the graph so that any size works."""
     how = inspect.signature(usual).bind(*args, **kwargs).arguments
     interpolation = how.get("interpolation", "bilinear")
     is_special = any(how.get(name) for name in ("antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio"))

@@ -1,4 +1,4 @@
-"""Tracing a model at many sizes, from 1 to tens of thousands, of those that it accepts."""
+"""Tracing a model at many of the input sizes that it accepts, from 1 to tens of thousands."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +18,12 @@ _BATCHES = (2, 3, 5, 7, 12, 37, 100, 421, 5003)
 # A size may have to be a multiple of one of these, as where a U-Net halves it and doubles it again.
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 12, 30, 840)
 _LEAST_SAMPLES = 12
-_LARGEST_GROWTH = 1 << 18  # of a table that Python makes for each size. Beyond, tracing would take too much memory.
+_LARGEST_GROWTH = 1 << 18  # elements by which a trace's constants may grow, to limit the memory of tracing
 _MISFITS = (ValueError, IndexError, AssertionError)
 
 
 class Sampler:
-    """`symbols` has, for each axis of each input, its size or else the name of one. Axes of one name are equal."""
+    """Collects the traces. `symbols` has each input axis's size, or a name if it varies. Axes of one name are equal."""
 
     def __init__(self, inputs: Inputs, trace: Callable[[Sequence[Shape]], Sample]) -> None:
         self._trace, self._random = trace, random.Random(0)
@@ -37,7 +37,7 @@ class Sampler:
         raise ValueError(f"{self._error}" + (f" No size fits where the shape has None. {FIX}" if self._names else ""))
 
     def _explore(self) -> bool:
-        """Whether the model accepts these symbols. A size of 1 does not tell, since it broadcasts against any."""
+        """Sample many scales, and return whether any fits. Size 1 proves nothing, since it always broadcasts."""
         if not self._names:
             return self._add({})
         scales = []
@@ -55,7 +55,7 @@ class Sampler:
         return True
 
     def sweep(self, period: int) -> None:
-        """Add consecutive sizes. They settle where a formula that divides by `period` steps up."""
+        """Add `period` consecutive sizes, to pin down the offset in a formula that divides by `period`."""
         start = self._sizes[len(self._sizes) // 2]
         for step in range(1, period + 1):
             self._add({name: size + step for name, size in start.items()})
@@ -65,7 +65,7 @@ class Sampler:
         return any(self._add(self._draw(scale, multiple)) for multiple in multiples)
 
     def _draw(self, scale: int, multiple: int) -> dict[str, int]:
-        """Sizes that differ from each other, so that none is taken for another."""
+        """Draw a distinct size for each name, so that no formula mistakes one axis for another."""
         sizes: dict[str, int] = {}
         for name in self._random.sample(self._names, len(self._names)):
             if name == "batch" and len(self._names) > 1:
@@ -92,9 +92,9 @@ class Sampler:
         return True
 
     def _compare(self, old: Sample, new: Sample) -> int:
-        """0 if they can stand together. Otherwise 1 to keep the new one, or -1 the old.
+        """Return 0 if two samples have the same graph. Otherwise return 1 to keep the new one, or -1 to keep the old.
 
-        Ops take short cuts for axes of size 0 and 1, so a graph may differ once one of its tensors has shrunk that far.
+        Ops simplify axes of size 0 and 1, so a sample in which a tensor has shrunk that far may differ, and is dropped.
         """
         shrunk = 0
         for ours, theirs in pairs(old.graph, new.graph):
@@ -110,7 +110,7 @@ class Sampler:
         return 0
 
     def twins(self) -> dict[Any, list[Any]]:
-        """For each node and tensor of the first sample, that of every sample."""
+        """Map each node and tensor of the first sample to its counterparts in all the samples."""
         found: dict[Any, list[Any]] = {}
         for sample in self.samples:
             for ours, theirs in dict(pairs(self.samples[0].graph, sample.graph)).items():

@@ -39,7 +39,7 @@ class Sample:
     layers: dict[Node, str] = field(default_factory=dict)  # the name of the layer that made each node, where known
 
     def origin(self, node: Node | None) -> str:
-        """Whom to blame, as the subject of a sentence."""
+        """The layer that made a node, as the subject of an error message."""
         return f"layer {self.layers[node]!r}" if node in self.layers else "it"
 
 
@@ -99,7 +99,7 @@ class _Pruner:
 
     def graph(self, results: Sequence[Tensor]) -> Subgraph:
         pending = list(reversed(results))
-        while pending:  # a stack of our own, since models are deeper than Python's
+        while pending:  # not recursive, since models can be deeper than Python's stack
             if missing := [x for x in self._needs(pending[-1]) if x not in self._done]:
                 pending += reversed(missing)
             else:

@@ -45,7 +45,7 @@ def write(file: Any, contents: Contents) -> None:
 
 
 def _write_weights(archive: zipfile.ZipFile, whole: FileSlice, file: Any, contents: Contents) -> None:
-    """HDF5 must seek, which `ZipFile.open` cannot offer, so the member is written in place and then entered."""
+    """Write the HDF5 member in place, then list it in the zip's directory. HDF5 seeks, and `ZipFile.open` cannot."""
     member = zipfile.ZipInfo(_WEIGHTS, archive.getinfo(_CONFIG).date_time)
     member.header_offset, member.CRC, member.external_attr = archive.start_dir, 0, 0o600 << 16
     start = member.header_offset + len(member.FileHeader(zip64=True))
@@ -113,7 +113,7 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
 
 
 def _pieces(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
-    """`zipfile` stops at the declared size, and small reads keep it from inflating more than that."""
+    """Read a member in small pieces, so that `zipfile` never inflates much more than its declared size."""
     with archive.open(name) as member:
         yield from iter(lambda: member.read(1 << 20), b"")
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 _SUFFIX = ".mirrored-tmp"
-_PATIENCE = 600  # seconds without a write, after which a save that we cannot ask about counts as dead
+_PATIENCE = 600  # seconds without a write, after which a save whose lock we cannot test counts as dead
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden path to write to. If the block ends well, that file is synced and replaces `path`."""
+    """Yield a temporary path to write to. If the block succeeds, that file is synced and renamed to `path`."""
     path = path.resolve()  # write through a link, not over it
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: the folder {path.parent} does not exist.")
@@ -27,7 +27,7 @@ def replacing(path: Path) -> Iterator[Path]:
     sweep(path.parent)
     temporary, file = _claim(path)
     try:
-        with suppress(OSError):  # a private file's successor is never open to others
+        with suppress(OSError):  # if the old file is private, the new one must be so from the start
             temporary.chmod(path.stat().st_mode | 0o600)
         yield temporary
         os.fsync(file.fileno())
@@ -54,7 +54,7 @@ def _claim(path: Path) -> tuple[Path, BinaryIO]:
 
 
 def sweep(folder: Path) -> None:
-    """Remove what killed saves left behind, under any name. Locks may not reach across machines."""
+    """Remove the temporary files of killed saves. Locks may not work across machines, so others' must also be old."""
     for leftover in folder.glob(f".*{_SUFFIX}"):
         with suppress(OSError):
             if leftover.is_symlink() or not leftover.is_file():

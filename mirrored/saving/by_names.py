@@ -20,7 +20,7 @@ _LONGEST_NAME = 8  # in parts between slashes
 
 
 def is_automatic(layer: Layer) -> bool:
-    """Such a name, like `dense_3`, only counts the layers that a process has made."""
+    """Whether the layer has a generated name such as `dense_3`, which can change from run to run."""
     return _numbered(layer.name)[0] == snake_case(type(layer).__name__)
 
 
@@ -100,7 +100,7 @@ def aliases_from_config(layer: Layer, entry: Config) -> dict[Layer, str]:
 
 
 def aliases_from_numbers(layer: Layer, arrays: Arrays) -> dict[Layer, str]:
-    """Automatic names keep their order from run to run: `dense_7` and `dense_8` may have been `dense` and `dense_1`."""
+    """Match generated names by their order: `dense_7` and `dense_8` may be the file's `dense` and `dense_1`."""
     ours, theirs = defaultdict(list), defaultdict(list)
     for owner in dict.fromkeys(owner for chain in owners(layer).values() for owner in chain):
         ours[_numbered(owner.name)[0]].append(owner)

@@ -8,7 +8,7 @@ FORMAT_VERSION = 3
 KERAS_VERSION = "3.0.0"  # the dialect of the configs
 
 Config = dict[str, Any]
-# Variables on the way out and `hdf5.Dataset`s on the way in, so that files are handled one array at a time.
+# Variables when saving and `hdf5.Dataset`s when loading, so that files are handled one array at a time.
 Arrays = Sequence[Any]
 
 
@@ -34,8 +34,10 @@ class Contents:
     names: dict[str, str] = field(default_factory=dict)  # of the layers by path, if `keyed` and the file has them
     keras_version: str | None = None  # that wrote the file, if it says
     backend: str | None = None
-    # Keras knows nothing of the rest.
+    # The remaining fields are ours, and are not in Keras's files.
     seeds: Arrays = ()
     structure: Config | None = None  # how each nested layer was built, and what is frozen
-    weight_names: dict[Any, str] = field(default_factory=dict)  # to write, where a weight's `path` says too little
+    weight_names: dict[Any, str] = field(
+        default_factory=dict
+    )  # the names to write, where a weight's `path` is ambiguous
     positions: dict[str, list[int]] = field(default_factory=dict)  # of a layer's arrays in its `weights`

@@ -77,7 +77,7 @@ def _cudnn_cells(layer: Layer) -> list[tuple[Any, int]]:
 
 
 def _from_cudnn(cell: Any, gates: int, found: dict[Variable, Any]) -> dict[Variable, Converted]:
-    """cuDNN's weights are known by their bias, which is the input's followed by the state's."""
+    """Convert a cell's weights if they are cuDNN's, which shows in a bias of twice the size: input, then recurrent."""
     bias, shape = found[cell.bias], cell.bias.shape
     if bias.shape != (2 * gates * cell.units,):
         return {}

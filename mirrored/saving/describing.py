@@ -14,7 +14,7 @@ from mirrored.saving.vetting import UNSAVED, check_work
 from mirrored.serialization import serialize, with_shared_layers
 
 _NAMED = "Use a named function with `register_keras_serializable` or `custom_objects`"
-_TEXT = ("name", "vocabulary", "mask_token", "oov_token", "mask_value")  # where "<pad>" is no function
+_TEXT = ("name", "vocabulary", "mask_token", "oov_token", "mask_value")  # keys where a value such as "<pad>" is text
 
 
 def model_config(model: Any) -> Config:
@@ -36,7 +36,7 @@ def compile_config(model: Any) -> Config:
 
 
 def _described(whole: str, get_config: Callable[[], Config]) -> Config:
-    """Whatever is wrong with a config, the weights are still worth saving."""
+    """Make a config as JSON. Problems are only warnings, since the weights are still worth saving."""
 
     def stand_in(value: Any) -> Config:
         _warn(f"a config holds a {type(value).__name__}, which JSON cannot express. Convert it in `get_config`")

@@ -1,4 +1,4 @@
-"""Fetching a file so that it gets its name only when it is whole and checked, and processes can share a cache."""
+"""Atomic downloads: a file gets its name only once it is complete and checked, so processes can share a cache."""
 
 import hashlib
 import shutil
@@ -11,7 +11,7 @@ _TIMEOUT_SECONDS = 30
 
 
 def download(url: str, path: Path, check: Callable[[Path], object]) -> None:
-    """`check` raises ValueError if the file is not the right one. Any other failure is an OSError."""
+    """Download `url` to `path`. `check` raises ValueError for a wrong file. Any other failure is an OSError."""
     from http.client import HTTPException  # these two are slow to import
     from urllib.request import urlopen
 

@@ -1,4 +1,4 @@
-"""What only we need, in a group where Keras does not look."""
+"""The data that only mirrored needs, in an HDF5 group that Keras ignores."""
 
 import json
 
@@ -22,7 +22,7 @@ def write(writer: Writer, contents: Contents) -> None:
 
 
 def version(root: Group) -> int:
-    """Of the format, or 0 if we did not write the file."""
+    """The file's format version, or 0 if mirrored did not write it. A newer one than ours raises."""
     found = int(root.attribute("mirrored_format_version") or 0)
     if found > FORMAT_VERSION:
         raise ValueError(f"it has format {found}, and {FORMAT_VERSION} is the newest known. Upgrade mirrored.")
@@ -30,7 +30,7 @@ def version(root: Group) -> int:
 
 
 def read(root: Group, contents: Contents) -> None:
-    """Add them to `contents`."""
+    """Read the extra data into `contents`."""
     if GROUP in root:
         group = root.group(GROUP)
         contents.structure, contents.positions = group.json("structure"), group.json("positions")

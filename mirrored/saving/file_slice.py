@@ -1,4 +1,4 @@
-"""A stretch of an open file, seen as a file of its own: HDF5 inside a zip is read and written in place."""
+"""A byte range of an open file as a file of its own, so that HDF5 inside a zip is read and written in place."""
 
 import io
 import os
@@ -14,8 +14,8 @@ _READERS = 4
 class FileSlice(io.RawIOBase):
     """`size` bytes of the seekable `file`, from `start` on.
 
-    HDF5 cannot recover from a failed write: it may crash the process later. So the first failure is kept
-    from it, and `check` raises that.
+    HDF5 cannot recover from a failed write, and may crash the process later. So the first failure is hidden from it,
+    and `check` raises it instead.
     """
 
     def __init__(self, file: Any, start: int = 0, size: int = 0) -> None:
@@ -64,7 +64,7 @@ class FileSlice(io.RawIOBase):
         return bytes(buffer)
 
     def pieces(self, offset: int, count: int) -> Iterator[memoryview]:
-        """These bytes, through one small buffer."""
+        """Yield `count` bytes from `offset` in pieces, which all reuse one small buffer."""
         buffer = memoryview(bytearray(min(count, _PIECE)))
         for done in range(0, count, _PIECE):
             self.fill(piece := buffer[: count - done], offset + done)

@@ -37,9 +37,9 @@ def creating(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def opening(source: Any) -> Iterator[tuple[Any, int]]:
-    """A path or an open file, ready to read, and its size.
+    """Open a path, or take an open file, and yield it with its size.
 
-    Whatever goes wrong, in the block too, is a ValueError that names the file.
+    Any error, inside the block too, becomes a ValueError that names the file.
     """
     is_path = isinstance(source, Path)
     if is_path and source.exists() and not source.is_file():
@@ -58,7 +58,7 @@ def opening(source: Any) -> Iterator[tuple[Any, int]]:
 
 
 def write(path: Path, contents: Contents, stream: Any = None) -> None:
-    """To `path` or, in the format that it names, to an open file. That gets nothing until all is ready."""
+    """Write to `path`, or to `stream` in the format that `path` names. A stream is written only once all is ready."""
     from mirrored.saving import archive, keyed, legacy
     from mirrored.saving.writer import writing
 
@@ -74,7 +74,7 @@ def write(path: Path, contents: Contents, stream: Any = None) -> None:
 
 @contextmanager
 def read(source: Any) -> Iterator[Contents]:
-    """From a path or an open file. The arrays can be fetched until the block ends."""
+    """Read a path or an open file. Its arrays are loaded lazily, and only until the block ends."""
     from mirrored.saving import archive, extras, hdf5, keyed, legacy
 
     with opening(source) as (file, size):

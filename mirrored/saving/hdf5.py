@@ -1,4 +1,4 @@
-"""The one way that HDF5 files are read. A file is untrusted: nothing in it may lead out of it."""
+"""All reading of HDF5 goes through here. A file is untrusted, so links and external storage are refused."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from mirrored.saving.heaps import Checked, check_strings
 
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
-_GREATEST_REUSE = 4  # how many names the file's bytes may have, on average
+_GREATEST_REUSE = 4  # limits hard links: all datasets together may be this many times the file's size
 IDF_WEIGHTS = "idf_weights"  # of a "tf_idf" layer: the one array that Keras files by name
 _GREATEST_DEPTH = 400  # of groups: more than a model can have before calling it exhausts Python's stack
 _OPAQUE_BFLOAT16 = np.dtype("V2")  # HDF5 has no name for that type, so Keras stores its two bytes
@@ -70,7 +70,7 @@ class Dataset:
         return array.view(dtypes.to_numpy("bfloat16")) if self._is_bfloat16 else array
 
     def check(self) -> None:
-        """Raise whatever reading it would, and keep nothing."""
+        """Raise any error that reading the array would, without keeping its values."""
         if self._offset is None:
             self.numpy()
         else:
@@ -107,7 +107,7 @@ class Group:
         return [group.dataset(name) for name in group.names("weight_names")]
 
     def walk(self) -> Iterator["Group"]:
-        """Itself and every group below it, but for those called `vars`."""
+        """Yield this group and every group below it, except those named `vars`."""
         pending, seen = [self], set()
         while pending:
             group = pending.pop()
@@ -171,7 +171,7 @@ def _decoded(value: Any) -> Any:
 
 @contextmanager
 def open_root(window: FileSlice) -> Iterator[Group]:
-    """Datasets can be read until the block ends."""
+    """Open the file and yield its root group. Datasets can be read until the block ends."""
     with h5py.File(Checked(window), "r") as file:
         if file.id.get_create_plist().get_sizes() != (8, 8) or file.userblock_size:
             raise ValueError("it has a user block or short addresses, which Keras never writes.")

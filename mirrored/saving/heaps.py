@@ -37,7 +37,7 @@ class Checked:
         return struct.unpack("<Q", self._window.at(offset, 8))[0]
 
     def _check_objects(self, start: int) -> None:
-        """Each has a 16-byte header. Number 0 is the free space, whose size counts its header too."""
+        """Check a global heap. Objects have 16-byte headers. Number 0 is free space, whose size includes its own."""
         position, end = start + 16, start + self._number(start + 8)
         while position + 16 <= end:
             number, size = struct.unpack("<H6xQ", self._window.at(position, 16))
@@ -57,7 +57,7 @@ class Checked:
 
 
 def check_strings(window: FileSlice, header: int) -> None:
-    """HDF5 allocates what the strings of an attribute declare before it looks for them."""
+    """Refuse string attributes that declare more bytes than the file has. HDF5 would allocate them before reading."""
     for message in _attribute_messages(window, header):
         version, _, *sizes = struct.unpack_from("<BBHHH", message)
         name, kind, space = ((size + 7) // 8 * 8 for size in sizes) if version == 1 else sizes
@@ -69,7 +69,7 @@ def check_strings(window: FileSlice, header: int) -> None:
 
 
 def _attribute_messages(window: FileSlice, header: int) -> Iterator[bytes]:
-    """Those of a version 1 header. Later versions have a checksum, which catches damage."""
+    """The attribute messages of a version 1 object header. Later versions have a checksum, which catches damage."""
     version, size = struct.unpack("<B7xI", window.at(header, 12))
     blocks, seen = [(header + 16, size)] if version == 1 else [], set()
     while blocks:

@@ -23,7 +23,7 @@ _SLOT_SUFFIX = re.compile(
 
 @dataclass(frozen=True)
 class _Known:
-    """Stands for an array that the file lacks."""
+    """A value that the file lacks, with the interface of a file's array."""
 
     value: Array
 
@@ -41,7 +41,10 @@ class _Known:
 def arranged(
     model: Any, optimizer: Optimizer, state: OptimizerState, sources: dict[Variable, Any], origin: Origin
 ) -> OptimizerState:
-    """`sources` has the file's array for each weight. A state that fits no known layout comes back as it is."""
+    """Reorder a saved state for our optimizer, or return it unchanged if its layout is unknown.
+
+    `sources` has the file's array for each weight.
+    """
     positions = {weight: position for position, weight in enumerate(model.weights)}
     sources = {weight: array for weight, array in sources.items() if weight in positions}
     if not origin.is_keras_2:  # the layout is ours, but only the names tell which weights it is for
@@ -61,7 +64,7 @@ def arranged(
 
 
 def _split_count(arrays: Arrays) -> tuple[Any, Arrays]:
-    """Before 2.3, RMSprop, Adagrad and Adadelta saved no step count."""
+    """Separate the step count from the slots. Before 2.3, RMSprop, Adagrad and Adadelta saved none, so it is 0."""
     if arrays and not arrays[0].shape and (arrays[0].dtype.kind in "iu" or not re.search("Variable", arrays[0].name)):
         return arrays[0], arrays[1:]
     return _Known(np.array(0)), arrays
@@ -89,7 +92,7 @@ def _flat(name: str) -> str:
 def _by_position(
     model: Any, optimizer: Optimizer, arrays: Arrays, sources: dict[Variable, Any], origin: Origin
 ) -> dict[Variable, list[Any]]:
-    """Slots with no telling names come kind by kind, each for all the weights that were trainable."""
+    """Match slots by position. They are grouped by kind, with one of each kind for every weight that was trainable."""
     if origin.version >= (2, 11) and all(array.name.isdigit() for array in arrays):
         return _as_we_make_them(optimizer, model.trainable_weights, arrays)
     declared = structure.declared_trainable(model)

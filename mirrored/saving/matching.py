@@ -22,6 +22,8 @@ from mirrored.variables import Variable
 
 @dataclass
 class Pairs:
+    """Variables paired with a file's arrays, to be assigned together once all have been matched."""
+
     skip_mismatch: bool = False
     reordered: bool = False  # whether names overruled the order of the layers, which an optimizer's state follows
     _pairs: deque[tuple[Variable, Any]] = field(default_factory=deque)
@@ -42,7 +44,7 @@ class Pairs:
         warnings.warn(f"Skipped: {problem}", stacklevel=2)
 
     def assign(self, model: Any, all_or_none: bool = True) -> None:
-        """To undo a failure would take a second copy of the weights, so every array is first read for a trial."""
+        """Assign the arrays. With `all_or_none`, test-read them all first: a rollback would need a second copy."""
         for _, array in self._pairs if all_or_none else ():
             array.check()
         placement = placement_in_force() or getattr(model, "_placement", None)
@@ -79,7 +81,7 @@ def own_file_order(model: Layer) -> list[Variable]:
 
 
 def match_weights(model: Any, contents: Contents, pairs: Pairs, by_name: bool = False, rebuilt: bool = False) -> None:
-    """A model that is `rebuilt` from the file's config has the file's names, automatic ones too."""
+    """Pair a model's weights with the file's. If it was `rebuilt` from the file, even its generated names match."""
     if contents.keyed:
         _match_paths(model, contents, pairs)
         return
@@ -168,7 +170,7 @@ def _entry_named(name: str, contents: Contents) -> Config | None:
 
 
 def _likely_order(layer: Layer, arrays: Arrays) -> list[Variable]:
-    """Keras's order depends on what was frozen: what is frozen now, or else nothing, or everything."""
+    """Guess the order in the file, which depends on what was frozen then: the same as now, nothing or everything."""
     declared = structure.declared_trainable(layer)
     orders = [file_order(layer), sorted(layer.weights, key=lambda weight: not declared[weight]), layer.weights]
     names = _base_names(arrays)

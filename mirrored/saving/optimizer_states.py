@@ -9,7 +9,7 @@ from mirrored.saving.matching import Pairs, fits
 
 
 def collect(model: Any) -> dict[str, OptimizerState]:
-    """Of its own optimizer, and of those that it or its layers hold as attributes."""
+    """The state of the model's optimizer, and of any others that it or its layers hold as attributes."""
     return {
         path: OptimizerState(optimizer.variables, optimizer.loss_scale_variables, _covers(model, optimizer))
         for path, optimizer in structure.optimizers(model).items()
@@ -17,7 +17,10 @@ def collect(model: Any) -> dict[str, OptimizerState]:
 
 
 def _covers(model: Any, optimizer: Optimizer) -> list[int] | None:
-    """A GAN's optimizer has only some of the weights, and any may have slots for weights that are frozen now."""
+    """The positions in `model.weights` that the optimizer has slots for, or None if it has others too.
+
+    They need not be the trainable weights: a GAN's optimizer has only some, and weights may have been frozen since.
+    """
     positions = {weight: position for position, weight in enumerate(model.weights)}
     known = all(weight in positions for weight in optimizer._indices)
     return [positions[weight] for weight in optimizer._indices] if known else None

@@ -1,4 +1,4 @@
-"""Everything that training changes in a model, in one file that needs no config: what a backup is made of."""
+"""The file of a backup: everything that training changes in a model, with no config."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ def write_state(
     arrays: Mapping[str, Any] | None = None,
     sums: Sequence[Variable] = (),
 ) -> None:
-    """Atomically write the weights, optimizers, loss scales, random state, metrics' `sums`, and the caller's own.
+    """Atomically write the weights, optimizers, loss scales, random state, metrics' `sums`, `extra` and `arrays`.
 
     `extra` must be ready for JSON. The file is also a `.weights.h5`, which `load_weights` reads.
     """
@@ -93,7 +93,7 @@ def _slots(model: Any) -> list[Variable]:
 
 
 def _read_parts(group: Any, slots: list[Variable]) -> list[tuple[Variable, Array]]:
-    """Each replica's own accumulated gradients. Their sum alone would round otherwise from there on."""
+    """Each replica's own accumulated gradients. Resuming from only their sum would round differently."""
     stacks = [item.numpy() for item in group.numbered("parts")] if "parts" in group else []
     pairs = zip(group.json("parted") if stacks else (), stacks, strict=True)
     found = {slots[number]: stack for number, stack in pairs if number in range(len(slots))}
@@ -124,7 +124,7 @@ def _match_optimizers(model: Any, contents: Contents, pairs: Pairs) -> None:
 
 
 def _kinds(model: Any) -> list[str]:
-    """What tells models apart though their weights have the same shapes. Names change from run to run."""
+    """Each part's class and activation, to tell apart models whose weights have equal shapes. Names would vary."""
 
     def kind(part: Any) -> str:
         activation = getattr(getattr(part, "activation", None), "__name__", None)
@@ -134,12 +134,12 @@ def _kinds(model: Any) -> list[str]:
 
 
 def counters(model: Any) -> list[Variable]:
-    """What even a step that does not train may move, besides metrics."""
+    """The variables, other than metrics, that even an evaluation step may change."""
     return [*structure.seeds(model), *_non_revertible(model)]
 
 
 def _non_revertible(model: Any) -> list[Variable]:
-    """The generator behind `seed=None`, and whatever layers carry from step to step besides weights."""
+    """The global seed generator's state, and the layers' non-revertible variables."""
     return [random._global.state, *model._flatten_attributes(NonRevertibleVariable)]
 
 

@@ -1,4 +1,4 @@
-"""A model's shape beyond its config: where Keras files each part, how layers were built, and what is frozen."""
+"""What a config leaves out: each part's path in Keras's files, how layers were built, and what is frozen."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def parts(model: Layer) -> dict[str, Any]:
 
 
 def _children(layer: Any) -> Iterator[tuple[str, Any]]:
-    """By name, with private names last. A graph's or a stack's own layers come before all."""
+    """A layer's children in Keras's order: a Functional's or Sequential's layers, then by name, private ones last."""
     attributes = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
     if hasattr(layer, "_graph"):
         attributes["layers"] = layer.layers
@@ -42,7 +42,7 @@ def _children(layer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The members of a list or dict go by their class, since their names change from run to run."""
+    """The paths under one attribute. Members of a list or dict are keyed by class, since their names vary by run."""
     if isinstance(value, Layer | Optimizer):
         yield name, value
     elif isinstance(value, list | tuple | dict):

@@ -1,4 +1,4 @@
-"""What a config must not ask for: code, or endless work."""
+"""Refusing configs that hold code, or that would take unbounded time or memory to build."""
 
 import json
 from typing import Any
@@ -8,9 +8,9 @@ from mirrored.serialization import objects_in
 
 GREATEST_DEPTH = 200  # of JSON, in which each nested model takes three levels
 GREATEST_CALLS = 100_000
-GREATEST_COUNT = 1_000_000  # of what takes memory as soon as a layer or a metric is made
+GREATEST_COUNT = 1_000_000  # of thresholds, classes or buckets, which take memory at construction
 GREATEST_STATEFUL_BATCH = 100_000
-UNSAVED = "__unsaved__"  # the class name of a stand-in for what a config could not express
+UNSAVED = "__unsaved__"  # the class name of a placeholder for what a config could not express
 
 _CODE = ("__lambda__", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "TFSMLayer", "TorchModuleWrapper")
 WAY_OUT = "Build the model in code, and call `load_weights` on this file."
@@ -87,7 +87,7 @@ def _size(value: Any) -> float:
 
 
 def _calls(value: Any, shared: dict[str, int]) -> int:
-    """How many layers run when this does. Models that each call the next twice make that grow exponentially."""
+    """Count the layer calls in one run of a config. Nested models that each call the next twice make it exponential."""
     if isinstance(value, list):
         count = sum(_calls(item, shared) for item in value)
     elif not isinstance(value, dict):

@@ -41,7 +41,7 @@ class DryRun:
 
     @property
     def mix(self) -> list[tuple[Program, float]]:
-        """Each program that training runs, and its share of the steps. Those that only accumulate have their own."""
+        """Each program that training runs, with its fraction of the steps. Accumulate-only steps have their own."""
         if not (accumulate_only := self._plan.accumulate_only):
             return [(self.program, 1.0)]
         light = math.prod(1 - 1 / steps for _, steps in accumulate_only.cycles)
@@ -57,7 +57,7 @@ class DryRun:
 
 @contextmanager
 def _left_unchanged(model: Any) -> Iterator[Any]:
-    """The model to trace. Tracing builds what is not built yet, which draws seeds and makes the optimizer's slots."""
+    """Yield a model to trace, and undo the side effects of tracing: drawing seeds and building optimizers."""
     with model._lock.held("scaling"):
         drawn = seeds.get_state()
         unbuilt = {optimizer: vars(optimizer) for optimizer in model._attributes(Optimizer) if not optimizer.built}
@@ -72,14 +72,14 @@ def _left_unchanged(model: Any) -> Iterator[Any]:
 
 
 def _own_copy(value: Any) -> Any:
-    """Of whatever an optimizer's `build` may add to."""
+    """Copy an optimizer's attribute if `build` might add to it."""
     if isinstance(value, Slots):
         return copy.deepcopy(value)
     return copy.copy(value) if isinstance(value, list | dict | set) else value
 
 
 def seconds_a_step(*steps: Step) -> float:
-    """Replayed back to back, as in a fit. Several steps on different devices run side by side."""
+    """Time steps that are replayed back to back, as in a fit. Steps on different devices run concurrently."""
 
     def timed(count: int) -> float:
         start = time.perf_counter()

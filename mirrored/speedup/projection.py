@@ -1,4 +1,4 @@
-"""A step's time on a machine that is not here: its kernels are timed, and its transfers are simulated."""
+"""Projecting a step's time onto another machine: kernels are timed here, and transfers are simulated."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 
 
 def project(dry_run: DryRun, program: Program, devices: Sequence[Device], network: Network) -> Timing:
-    """The first replicas do their own work side by side, one on each of `devices`. The rest are taken to be alike."""
+    """Time the first replicas' kernels, one replica on each of `devices`, and simulate the program with those times."""
     devices = devices[: len(program.shards)]  # a worker's program has one
     program = without_choices(program)
     step = dry_run.load(own_work(program, len(devices)), devices)
@@ -46,7 +46,7 @@ def project(dry_run: DryRun, program: Program, devices: Sequence[Device], networ
 
 
 def without_choices(program: Program) -> Program:
-    """With each branch and the body of each `while` once, and no part for the host. Made-up values cannot hang it."""
+    """Remove control flow and host calls: each branch and loop body runs once, so dummy values cannot hang it."""
     if not program.basic_blocks:
         return program
     hosts = (SELECTOR.slot.kind, HOST_CALL_SLOT)
@@ -55,7 +55,7 @@ def without_choices(program: Program) -> Program:
 
 
 def own_work(program: Program, replicas: int) -> Program:
-    """What the first replicas do apart from transfers. Its results mean nothing, but it takes as long."""
+    """The first replicas' kernels, without the transfers. The results are meaningless, but the timing is right."""
     kept = [i for i in program.instructions if i.op not in ("copy", "all_reduce") and i.stream.replica < replicas]
     kept = [
         replace(fused_kernels.fill(i.outputs[0], 0), stream=i.stream) if i.primitive.is_collective else i for i in kept
@@ -79,7 +79,7 @@ def with_only(program: Program, instructions: Iterable[Instruction]) -> Program:
 
 
 def _receive_buffers(program: Program, kept: Sequence[Instruction]) -> dict[Slot, Array]:
-    """Zeros for the slots that only transfers fill. Stray bytes would spread NaN, which runs at another speed."""
+    """Zeros for the slots that only transfers fill. Garbage there could spread NaN, which changes the timing."""
     written = {buffer.slot for instruction in kept for buffer in instruction.outputs}
     sizes: Counter[Slot] = Counter()
     for buffer in (buffer for instruction in kept for buffer in instruction.inputs if buffer.size):
@@ -89,7 +89,7 @@ def _receive_buffers(program: Program, kept: Sequence[Instruction]) -> dict[Slot
 
 
 def _launch_seconds(step: Step) -> tuple[Array, Array]:
-    """For each instruction, the time of its launch as they overlap, and how many instructions share that."""
+    """For each instruction, the median time of its launch, and the number of instructions in that launch."""
     runs: list[spans.Run] = []
     with spans.recording(runs):
         for _ in range(_TIMED_RUNS):
@@ -102,10 +102,10 @@ def _launch_seconds(step: Step) -> tuple[Array, Array]:
 
 
 def _seconds_by_role(step: Step, whole: float) -> dict[Hashable, float]:
-    """Times that add up to the `whole` step's.
+    """The time of each role, scaled so that the simulated step takes the measured time, `whole`.
 
-    Timing adds about the same to each launch, however short it is. And replicas that never wait for each other drift
-    apart, so that each is slow at other places. In step they are slow together, so their times are averaged.
+    Timing adds a fixed overhead to each launch, which is subtracted. Replicas that never wait for each other drift
+    apart, which in a real step they would not, so their times are averaged.
     """
     launches, sharing = _launch_seconds(step)
     cost = min(np.quantile(launches, 0.1), _MOST_TIMING_SECONDS)
@@ -118,7 +118,7 @@ def _seconds_by_role(step: Step, whole: float) -> dict[Hashable, float]:
 
 
 def _roles(program: Program) -> Iterator[tuple[Instruction, Hashable]]:
-    """With each instruction, what it has in common with its counterparts on other replicas, whatever their rows."""
+    """Pair each instruction with its role: a key that it shares with its counterparts on the other replicas."""
     seen: Counter[Hashable] = Counter()
     for instruction in program.instructions:
         slots = tuple(buffer.slot for buffer in instruction.outputs)

@@ -1,4 +1,4 @@
-"""From the arguments of `fit`, `evaluate` and `predict` to feeds."""
+"""Checking the data arguments of `fit`, `evaluate` and `predict`, and turning them into feeds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +27,7 @@ _VALIDATION_NAMES = tuple(f"validation_data[{index}]" for index in range(3))
 
 
 def check_counts(least: int, **counts: Any) -> None:
+    """Raise unless each keyword's value is None or a whole number of at least `least`."""
     for name, value in counts.items():
         if value is not None:
             check_count(name, value, least)
@@ -34,12 +35,12 @@ def check_counts(least: int, **counts: Any) -> None:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads data as one model needs them."""
+    """Converts users' data to the structure and dtypes that one model needs."""
 
     floats: str
     counts: tuple[int, int]  # of the model's inputs and outputs, or 0 where it has not declared them
     input_names: tuple[Any, ...]
-    largest_id: float  # that the inputs may hold, and that must arrive unrounded
+    largest_id: float  # the largest integer id that the inputs may hold, which must not be rounded
     class_weight: ClassWeights | None = None
 
     @staticmethod
@@ -54,7 +55,7 @@ class Reader:
     def arrays(self, x: Any, y: Any = None, sample_weight: Any = None, names: tuple[str, ...] = NAMES) -> Data:
         x, y = map(_stack_rows, (separate_texts(_by_column(x, self.input_names), self.counts[0]), y), self.counts)
         data = Data.of(x, y, sample_weight, self.floats, names)
-        if self.largest_id <= EXACT_UP_TO["float64"]:  # a vocabulary of larger ids has wrapped in the same way
+        if self.largest_id <= EXACT_UP_TO["float64"]:  # larger ids may wrap, as their vocabulary's did too
             for field in data.fields:
                 field.refuse_wrapping()
         if self.largest_id > EXACT_UP_TO["float32"]:
@@ -74,7 +75,7 @@ class Reader:
     def hold_out(
         self, data: "Data | BatchSource", given: Any, split: float
     ) -> tuple["Data | BatchSource", "Data | BatchSource | None"]:
-        """The data to train on and those to validate on. Class weights are not for the latter."""
+        """Return the training data and the validation data, if any. Class weights do not apply to the latter."""
         plain = replace(self, class_weight=None)
         if given is None and not split:
             return data, None
@@ -110,7 +111,7 @@ def feed_for(
     steps: int | None = None,
     reused: bool = False,
 ) -> Feed:
-    """As in Keras, ready-made batches keep their own size."""
+    """Make the feed for a step of this `mode`. As in Keras, batches from an iterable ignore `batch_size`."""
     backend, prepare, size = programs.workspace.backend, programs.preparer(mode), int(batch_size or _DEFAULT_BATCH_SIZE)
     split = balancing.shares_of(programs.placement)
     feed = (
@@ -128,7 +129,7 @@ def _by_column(x: Any, names: tuple[Any, ...]) -> Any:
 
 
 def _stack_rows(value: Any, count: int) -> Any:
-    """Where a model takes one array, a list of several like ones can only be its rows."""
+    """Stack a list of equal-shaped arrays if the model takes only one, since they must then be its rows."""
     if count != 1 or not isinstance(value, list) or len(value) < 2:
         return value
     shapes = {item.shape if isinstance(item, np.ndarray) else None for item in value}

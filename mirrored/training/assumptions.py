@@ -1,4 +1,4 @@
-"""Noticing that Python values have changed since a trace turned them into constants."""
+"""Guards on traces: detecting that a Python value which a trace treated as a constant has changed since."""
 
 import argparse
 import dataclasses
@@ -41,7 +41,7 @@ class Assumptions:
         self._version = 0
 
     def version(self, roots: Sequence[Any] = ()) -> int:
-        """A number that goes up when one of the values or `roots` has changed. Earlier traces are then stale."""
+        """A number that goes up when a recorded value or one of the `roots` changes, which makes traces stale."""
         if self._values != self._snapshot(roots):
             self._record, self._watched = {}, []
             self._values = self._snapshot(roots)
@@ -50,7 +50,7 @@ class Assumptions:
 
     @contextmanager
     def recording(self, roots: Callable[[], Sequence[Any]] = tuple) -> Iterator[None]:
-        """Trace inside. What the trace itself changes does not make it, or earlier ones, stale."""
+        """Record what a trace inside the block reads. Changes that the trace itself makes do not count as stale."""
         with _tracing:
             self.version(roots())
             before = _summaries(roots())
@@ -91,13 +91,13 @@ def _contents(value: Any) -> list[Any]:
 
 
 class _Picked(list[Any]):
-    """Some of an object's attributes. Each look makes a new list, so only its items can be compared."""
+    """Some of an object's attributes. The list is rebuilt for each check, so compare its items, not its identity."""
 
 
 def used_by(function: Any, name: str, value: Any) -> Any:
-    """What of `value` matters to a function that knows it by `name`: the attributes that it reads, or else all of it.
+    """The part of `value` that `function` depends on through its variable `name`: the attributes it reads, or all.
 
-    So a counter or a history beside those attributes can change freely.
+    Other attributes, such as a counter or a history, can then change without causing a new trace.
     """
     is_users = isinstance(value, types.SimpleNamespace | argparse.Namespace) or not _is_library(type(value))
     if not is_users or isinstance(value, Observed | type) or not name.isidentifier():
@@ -112,7 +112,7 @@ def used_by(function: Any, name: str, value: Any) -> Any:
 
 
 def _worth_watching(reads: Reads) -> list[str]:
-    """Not the library's private methods and constants, which are most of what a call reads."""
+    """The attributes to guard. The library's private methods and constants are most reads, and never change."""
     if (owner := reads.owner()) is None:
         return []
     names = reads.names - reads.overwritten - BOOKKEEPING
@@ -121,14 +121,14 @@ def _worth_watching(reads: Reads) -> list[str]:
 
 
 def _attributes(owner: Any, names: list[str], seen: set[int]) -> list[Any]:
-    """As they are stored. A property is not run: the trace has recorded what it reads."""
+    """Summarize the attributes as stored. Properties are not run, since the trace recorded what they read."""
     own, cls = getattr(owner, "__dict__", {}), type(owner)
     values = [own[name] if name in own else getattr(cls, name, _MISSING) for name in names]
     return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, _MOST_DEPTH) for x in values]
 
 
 class _Same:
-    """Equal for the very same object. Where it can, it does not keep that object alive."""
+    """Compares by identity. It holds its object by a weak reference where that is possible."""
 
     __slots__ = ("_id", "_kept")
 
@@ -152,7 +152,7 @@ class _Anything:
 
 
 def _without_scratch(before: Any, after: Any) -> Any:
-    """The summary from `after` a trace, blind to the counters and containers that the trace itself has changed.
+    """The summary from `after` a trace, with wildcards for the counters and containers that the trace changed.
 
     Otherwise two functions that append to one list would make each other stale at every call.
     """
@@ -167,16 +167,16 @@ def _without_scratch(before: Any, after: Any) -> Any:
 
 
 def _summary(value: Any, seen: set[int], depth: int) -> Any:
-    """Something that compares equal for as long as `value` would give the same trace."""
+    """A snapshot of `value` that compares equal for as long as `value` would give the same trace."""
     if (kind := type(value)) in _AS_THEY_ARE or (kind is types.FunctionType and _is_library(value)):
         return kind, value
-    if isinstance(value, Variable):  # most of what is left, so it comes early
+    if isinstance(value, Variable):  # the commonest remaining case, so test it early
         parts = value.trainable, value.autocast, value.regularizer, value.constraint
         return _Same(value), [_summary(part, seen, depth - 1) for part in parts] if depth else []
     if isinstance(value, _ARRAYS):
         if value.nbytes <= MOST_BYTES:
             return value.shape, value.dtype, value.tobytes()
-        return _Same(value), value.flat[:: (value.size // MOST_ITEMS) | 1].tobytes()  # a sample sees most changes
+        return _Same(value), value.flat[:: (value.size // MOST_ITEMS) | 1].tobytes()  # a sample catches most changes
     if isinstance(value, _Picked):
         return [_summary(item, seen, max(depth - 1, 0)) for item in value]
     is_container = isinstance(value, _CONTAINERS)
@@ -187,7 +187,7 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, depth - 1) for x in items]
     if isinstance(value, types.MethodType) and not depth:
         return _Same(value.__func__), _Same(value.__self__)
-    if isinstance(value, types.MethodType):  # each lookup makes a new one
+    if isinstance(value, types.MethodType):  # each lookup creates a new bound method, so compare its parts
         return _summary(
             [value.__func__, used_by(value.__func__, first_parameter(value.__func__), value.__self__)], seen, depth
         )
@@ -219,7 +219,7 @@ def _is_library(definition: Any) -> bool:
 
 @functools.cache
 def is_library_module(name: str) -> bool:
-    """Whether it is ours, NumPy's, Keras's or Python's, and so not the user's."""
+    """Whether a module belongs to mirrored, NumPy, Keras or the standard library, and so is not the user's."""
     package = name.partition(".")[0]
     return package in ("mirrored", "numpy", "keras", "keras_mirrored") or package in sys.stdlib_module_names
 

@@ -17,7 +17,7 @@ def global_names(code: types.CodeType) -> list[str]:
 
 
 def first_parameter(function: Any) -> str:
-    """Its name, or "" if it is not known."""
+    """The name of a function's first parameter, or "" if it is not known."""
     code = _code_of(function)
     return code.co_varnames[0] if code and code.co_argcount else ""
 
@@ -71,7 +71,7 @@ def variable_names(step: dis.Instruction) -> tuple[str, ...]:
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Its own, and those of the functions that are defined in it."""
+    """The instructions of a code object, and of the functions that are defined in it."""
     yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for part in code.co_consts:
         if isinstance(part, types.CodeType):

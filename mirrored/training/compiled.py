@@ -61,13 +61,13 @@ class StepFunction(Function):
         return EagerStep(self, self._eager_body, specs)
 
     def cause_of_nan(self, data: Any) -> str:
-        """A sentence that names the operation which spoils the step on this batch, if that can be told."""
+        """A sentence that names the operation which makes a NaN or infinity on this batch, or "" if none is found."""
         inputs = tree.map_structure(lambda array: Tensor(array.shape, array.dtype.name, array), data)
         return first_cause(lambda: losses_in(self._user_step(text.unpack(inputs))))
 
 
 class ModelPrograms:
-    """Training, testing and predicting take turns, so they share one workspace."""
+    """A model's train, test and predict steps on one placement. They never overlap, so they share a workspace."""
 
     def __init__(self, model: Trainable, placement: Placement) -> None:
         self.placement = placement
@@ -77,7 +77,7 @@ class ModelPrograms:
         self._assumptions = Assumptions()
 
     def function(self, mode: str) -> StepFunction:
-        """For "train", "test" or "predict". It is traced anew after whatever changes what a trace would see."""
+        """The step for "train", "test" or "predict". It is replaced when anything that its trace depends on changes."""
         known, state = self._functions.get(mode), self._state()
         if known is None or known[0] != state:
             function = StepFunction(self.model, mode, self.placement, self.workspace, self._assumptions)

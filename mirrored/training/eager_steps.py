@@ -14,7 +14,7 @@ from mirrored.runtime.storage import Storage
 
 
 class EagerStep(Step):
-    """It has no program, but is fed and read as a compiled step is, on one replica on the CPU."""
+    """Runs the step's Python in NumPy, on one CPU replica. It has the interface of a compiled step."""
 
     def __init__(self, function: Function, body: Callable[[Any], Any], specs: Any) -> None:
         self.backend, self._faults, self._body, self._specs = function.backend, function.faults, body, specs

@@ -1,4 +1,4 @@
-"""Which thread may run a model."""
+"""The lock that lets one thread at a time run a model."""
 
 import threading
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from mirrored.training.py_dataset import waiting_threads
 
 
 class ModelLock:
-    """A re-entrant lock that raises where waiting for it would never end."""
+    """A re-entrant lock that raises in place of deadlocking with a `PyDataset`'s worker."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -27,7 +27,7 @@ def map_spec(function: Callable[[Any], Any], spec: Any) -> Any:
 
 
 class Outputs:
-    """A model's outputs in a row, with the names by which arguments and logs refer to them."""
+    """A model's outputs as a flat list, with the names by which arguments and logs refer to them."""
 
     def __init__(self, y_pred: Any, layer_names: Sequence[str] | None) -> None:
         self.values = tree.flatten(y_pred)
@@ -71,7 +71,7 @@ class Outputs:
         return list(given)
 
     def _by_field(self, given: Any) -> Any:
-        """A named tuple goes by its names, if they are those of the outputs."""
+        """Match a named tuple by its field names, if they are those of the outputs."""
         fields = set(getattr(given, "_fields", ()))
         if fields and fields == set(self._fields):
             return [getattr(given, name) for name in self._fields]
@@ -91,7 +91,7 @@ def _all_alike(entries: Sequence[Any]) -> bool:
 
 
 class CompiledLoss:
-    """The weighted sum of the outputs' losses. Of several, each is also logged, without its weight."""
+    """The weighted sum of the outputs' losses. If there are several, each is also logged, unweighted."""
 
     def __init__(self, loss: Any, loss_weights: Any) -> None:
         self._losses = map_spec(_as_loss, loss)
@@ -224,7 +224,7 @@ def _as_metric(identifier: Any) -> Metric | str:
 
 
 def _given_name(identifier: Any) -> str | None:
-    """A string is its own name in the logs, less the package of a registered object."""
+    """The name in the logs of a loss or metric that was given as a string, without a registered package's prefix."""
     return identifier.rpartition(">")[2] if isinstance(identifier, str) else None
 
 
@@ -239,6 +239,7 @@ def _resolve_metric(metric: Metric | str, y_true: Any, y_pred: Any) -> Metric:
 
 
 def _variant(short_name: str, y_true: Any, y_pred: Any) -> str:
+    """The full name, such as "binary_accuracy", that a short one such as "accuracy" means for these shapes."""
     true, pred = as_tensor(y_true).shape, as_tensor(y_pred).shape
     if len(pred) < 2 or pred[-1] == 1:
         kind = "binary"

@@ -29,7 +29,10 @@ def model_to_dot(
     show_trainable: bool = False,
     splines: str = "ortho",
 ) -> Any:
-    """The graph that `plot_model` draws, as a `pydot.Dot`, or with `subgraph` as a `pydot.Cluster`."""
+    """Return the graph that `plot_model` draws, as a `pydot.Dot`, or with `subgraph` as a `pydot.Cluster`.
+
+    The other arguments are those of `plot_model`. This needs the extra `plot`.
+    """
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be a Model, but got {model!r}.")
     if not model.built:
@@ -46,7 +49,7 @@ def model_to_dot(
 
 
 class _Labels(NamedTuple):
-    """What to say of each layer."""
+    """Which details each layer's box shows."""
 
     shapes: bool
     dtype: bool
@@ -86,7 +89,7 @@ class _Ports(NamedTuple):
 
 @dataclass
 class _Drawing:
-    """Nodes and clusters get numbers for names, so users' text stands only in labels."""
+    """Builds the graph. Nodes and clusters are named by number, so that users' text appears only in escaped labels."""
 
     labels: _Labels
     expand_nested: bool

@@ -38,9 +38,9 @@ class FileBatching:
             raise ValueError("`validation_split` with `shuffle` needs a `seed`, or the two subsets would overlap.")
 
     def datasets(self, listing: Listing, read: ReadFiles, noun: str, verbose: bool, is_numeric: bool = False) -> Any:
-        """The `subset` that was asked for, or a list of both. `read` makes a batch of files into an array.
+        """Return the requested `subset`, or a list of both. `read` turns a list of files into an array.
 
-        If that `is_numeric`, a worker of a cluster reads only its own files. Text is padded to the batch's longest.
+        If `is_numeric`, a worker of a cluster reads only its own files. Text needs all, to pad to the batch's longest.
         """
         paths, labels, names = listing
         targets = _encode(labels, self.label_mode, len(names or ()))
@@ -76,7 +76,7 @@ class FileBatching:
 
 
 def _read_only(needed: range, files: list[str], read: ReadFiles) -> Array:
-    """The other rows are zeros. With none needed, the first file is read for its shape."""
+    """Read the `needed` rows of a batch, and leave the others zero. If none is needed, read one for its shape."""
     rows = slice(needed.start, needed.stop) if needed else slice(1)
     part = read(files[rows])
     batch = np.zeros((len(files), *part.shape[1:]), part.dtype)

@@ -20,8 +20,8 @@ class FileType(NamedTuple):
 
     noun: str
     keras_suffixes: tuple[str, ...]
-    more_suffixes: tuple[str, ...] = ()  # which are read too, though Keras passes over them
-    unread_suffixes: tuple[str, ...] = ()  # which look like samples, so that passing over them deserves a warning
+    more_suffixes: tuple[str, ...] = ()  # which we read, though Keras skips them
+    unread_suffixes: tuple[str, ...] = ()  # which look like samples, so skipping them gets a warning
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -80,7 +80,7 @@ def _class_folders(root: Path, wanted: list[str]) -> list[Path]:
 
 
 def _composed(name: str) -> str:
-    """macOS may store an accented letter as two characters."""
+    """Normalize a name to NFC, since macOS may store an accented letter as two characters."""
     return unicodedata.normalize("NFC", name)
 
 

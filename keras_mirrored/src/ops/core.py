@@ -30,5 +30,5 @@ def stop_gradient(variable: Any) -> Any:
 
 
 def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
-    """A loop over the rows."""
+    """Apply `function` to each row of `elements`. It runs as a loop, and is not vectorized."""
     return map(function, keras_tree.map_structure(convert_to_tensor, elements))

@@ -1,4 +1,4 @@
-"""From the scores of a model that was trained with `ctc_loss` to its labels."""
+"""CTC decoding: from the scores of a model that was trained with `ctc_loss` to label sequences."""
 
 from collections import defaultdict
 from typing import Any
@@ -45,7 +45,7 @@ def _greedy(scores: Tensor, lengths: Tensor, merge_repeated: bool, blank: int) -
 
 
 def _beam_search(steps: Array, width: int, blank: int) -> list[tuple[tuple[int, ...], float]]:
-    """The likeliest labellings first. Each keeps two log-probabilities: of ending in a blank, and in its last label."""
+    """Prefix beam search, likeliest first. Each prefix has two log-probabilities: ending in a blank, or in a label."""
     beam: dict[tuple[int, ...], Array] = {(): np.array([0, -np.inf])}
     for scores in steps:
         grown: dict[Any, Array] = defaultdict(lambda: np.full(2, -np.inf))

@@ -14,7 +14,7 @@ from mirrored.tape import GradientTape
 
 
 def _watched(tape: GradientTape, nest: Any) -> Any:
-    """New tensors, so that one which is passed twice has a gradient for each place."""
+    """Watch an alias of each tensor, so that a tensor which is passed twice gets a gradient for each position."""
     sources = tree.map_structure(lambda x: stop_gradient(convert_to_tensor(x)), nest)
     tape.watch(tree.flatten(sources))
     return sources
@@ -39,7 +39,7 @@ def grad(f: Callable[..., Any], argnums: Any = 0) -> Callable[..., Any]:
 
 
 def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
-    """The backward pass is linear in its seeds, so its own backward pass is the forward derivative."""
+    """Forward mode from two reverse passes: a vjp is linear in its cotangents, so its own vjp is the jvp."""
     with GradientTape() as tape:
         sources = _watched(tape, list(primals))
         results, *aux = fun(*sources) if has_aux else [fun(*sources)]

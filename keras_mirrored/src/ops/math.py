@@ -18,7 +18,7 @@ globals().update(
 
 
 def _by_segment(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Outside a step, the ids tell how many segments there are."""
+    """Adapt a segment reduction. Outside a step, `num_segments` can be inferred from the ids."""
 
     def reduce(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
         ids = convert_to_tensor(segment_ids)

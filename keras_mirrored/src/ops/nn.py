@@ -33,7 +33,7 @@ def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool 
 
 
 def _as_given(labels: Tensor) -> Tensor:
-    """Keras's losses cast their labels to floats. The integers spare a step two kernels."""
+    """Undo the cast to floats that Keras's losses apply to integer labels, which saves a step two kernels."""
     x = labels
     while x.node and x.node.op in (CAST, RESHAPE) and dtypes.is_float(x.dtype):
         x = x.node.inputs[0]

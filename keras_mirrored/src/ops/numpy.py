@@ -224,7 +224,7 @@ def unravel_index(indices: Any, shape: Sequence[int]) -> tuple[Tensor, ...]:
     return tuple(cast(flat // math.prod(shape[a + 1 :]) % size, flat.dtype) for a, size in enumerate(shape))
 
 
-# Kinds of number. No tensor is complex.
+# Tests and parts of numbers. Most are trivial, since no tensor is complex.
 
 copy = real = conj = conjugate = adapted(lambda x: shapes.identity(convert_to_tensor(x)))
 imag = adapted(ops.zeros_like)

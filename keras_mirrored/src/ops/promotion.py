@@ -37,7 +37,7 @@ def summed(dtype: str) -> str:
 
 
 def operand(x: Any) -> Any:
-    """A Python number stays one, so that it adapts to the tensors beside it."""
+    """Convert to a tensor, but leave a Python number weakly typed, so that it takes the other operands' dtype."""
     return x if x is None or type(x) in (bool, int, float) else convert_to_tensor(x)
 
 
@@ -50,9 +50,9 @@ def joint_dtype(*operands: Any) -> str:
 
 
 def adapted(op: Op, count: int = 1, rule: Rule | None = None) -> Op:
-    """`op` for Keras. Its first `count` arguments are tensors, and its result has the dtype that `rule` gives, if any.
+    """Wrap `op` for Keras: convert its first `count` arguments to tensors, and cast its result as `rule` says.
 
-    An argument `dtype` overrides the rule, and `data_format` defaults to Keras's setting.
+    A `dtype` argument overrides the rule, and `data_format` defaults to Keras's setting.
     """
     names = list(inspect.signature(op).parameters)
 
@@ -71,7 +71,7 @@ def adapted(op: Op, count: int = 1, rule: Rule | None = None) -> Op:
 
 
 def _as_float(x: Any, dtype: str, is_alone: bool) -> Any:
-    """Integers go to the type that the op computes in, since a half might not hold them."""
+    """Prepare an operand of a float op. An integer tensor is cast only to float64: 16 bits might not hold it."""
     if isinstance(x, Tensor):
         return x if dtypes.is_float(x.dtype) or dtype != "float64" else ops.cast(x, dtype)
     return ops.cast(x, dtype) if is_alone else x
@@ -86,7 +86,7 @@ def _with_keras_settings(arguments: dict[str, Any], names: list[str]) -> dict[st
 
 
 def creating(op: Op) -> Op:
-    """An op whose `dtype` defaults to `floatx`."""
+    """Wrap an op that creates a tensor, so that its `dtype` defaults to Keras's `floatx`."""
     names = list(inspect.signature(op).parameters)
 
     @wraps(op)
@@ -98,11 +98,12 @@ def creating(op: Op) -> Op:
 
 
 def adapt_all(names: str, count: int = 1, rule: Rule | None = None, module: Any = ops) -> dict[str, Op]:
+    """`adapted` versions of the ops in `module` that `names` lists, separated by spaces."""
     return {name: adapted(getattr(module, name), count, rule) for name in names.split()}
 
 
 def known(x: Any, name: str) -> np.ndarray[Any, Any]:
-    """The values of `x`, for an op that NumPy computes, outside any step."""
+    """The values of `x`, for the op `name` that only NumPy can compute. It raises inside a trace."""
     tensor = convert_to_tensor(x)
     if tensor.data is None:
         raise NotImplementedError(

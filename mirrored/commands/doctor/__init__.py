@@ -17,7 +17,7 @@ _WORKER_TIMEOUT = 300
 
 
 def check(json: str | None = None) -> int:
-    """Returns the exit status. `json` names a file for the report, or is "-" for the standard output."""
+    """Run the checks and return the exit status. `json` names a file for the report, or is "-" for standard output."""
     launch = launchers.detect()
     if launch and launch.size != 1:
         return _check_as_worker(json)

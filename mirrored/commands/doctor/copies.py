@@ -23,7 +23,7 @@ def by_host(first: Device, second: Device) -> str:
 
 
 def _tried(first: Device, second: Device, link: str, advice: str) -> str:
-    """The slower direction sets the speed."""
+    """Copy random bytes both ways, verify them, and cache the speed of the slower direction."""
     from mirrored.backends.cuda.probe import TrialCopy
 
     seconds = 0.0

@@ -49,7 +49,7 @@ def driver() -> str:
 
 
 def libraries() -> str:
-    """What the loaded libraries say of themselves, which need not be what pip installed."""
+    """Check the versions that the loaded libraries report, which need not be those that pip installed."""
     from mirrored.backends.cuda import libraries, support
 
     releases = [(library.NAME, library.version()) for library in (libraries.cublas(), libraries.cudnn())]
@@ -62,7 +62,7 @@ def libraries() -> str:
 
 
 def _library_files() -> list[str]:
-    """NVIDIA's, that this process has loaded so far. Only Linux says."""
+    """The paths of the NVIDIA libraries that this process has loaded. Empty on systems other than Linux."""
     try:
         return sorted(set(_LIBRARY_FILE.findall(Path("/proc/self/maps").read_text(errors="replace"))))
     except OSError:

@@ -26,7 +26,7 @@ class Result:
 
 
 class Report:
-    """Its file is rewritten before each check, so that one which hangs or crashes is named there."""
+    """The checks' results. The JSON file is rewritten before each check, so it names one that hangs or crashes."""
 
     def __init__(self, json_path: str | None, is_quiet: bool = False) -> None:
         self._json_path, self._is_quiet = json_path, is_quiet
@@ -58,7 +58,7 @@ class Report:
                 self._say(f"{result}\n")
 
     def add_from(self, worker: str, results: Iterable[Result]) -> None:
-        """Another process's results, of which only the bad news is printed."""
+        """Add another worker's results. Only its failures and warnings are printed."""
         for result in results:
             self._add(replace(result, title=f"{worker}: {result.title}"))
 
@@ -68,7 +68,7 @@ class Report:
             self._say(f"{result.title}: {result}\n")
 
     def finish(self) -> int:
-        """Returns the exit status."""
+        """Print the verdict, write the report, and return the exit status."""
         failures = sum(result.status == "failed" for result in self.results)
         self._say(f"{failures} check{'s' * (failures > 1)} failed.\n" if failures else "All is well.\n")
         self._save()

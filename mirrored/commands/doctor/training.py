@@ -10,7 +10,7 @@ from mirrored.devices.device import Scope
 from mirrored.graph.tensor import Array
 from mirrored.models import Model, Sequential
 
-# How far a weight's change may be from the reference's, as a share of it. A wrong kernel makes that about 1.
+# The relative error allowed in a weight's change. A wrong kernel gives an error of about 1.
 _TOLERANCES = {"float32": 0.01, "mixed_float16": 0.1, "mixed_bfloat16": 0.2}
 
 
@@ -21,7 +21,7 @@ class Workload(NamedTuple):
 
 
 def convolutional() -> Workload:
-    """Its last batch has one row, which every replica computes."""
+    """A small CNN. Its last batch has one row, to test the case in which every replica computes the same row."""
     convolutions = [layers.Conv2D(32, 3, activation="tanh") for _ in range(2)]
     rest = [layers.BatchNormalization(), layers.Flatten(), layers.Dense(8)]
     return Workload(Sequential([layers.Input((8, 8, 32)), *convolutions, *rest]), 16, 49)
@@ -34,12 +34,16 @@ def attentive() -> Workload:
 
 
 def wide() -> Workload:
-    """A gradient of 1 MiB takes each algorithm's way for large buckets. Its operands are larger still."""
+    """A model with a 1 MiB gradient, to test each algorithm's path for large buckets.
+
+    The batch is large too, so that the compiler reduces that gradient and does not gather its operands instead.
+    """
     stack = [layers.Dense(512, "tanh"), layers.Dense(512, "tanh"), layers.Dense(8)]
     return Workload(Sequential([layers.Input((8,)), *stack]), 1024, 2048)
 
 
 def agreement(build: Callable[[], Workload], scope: Scope, reference: Scope, policy: str = "float32") -> str:
+    """Train in `scope` and in `reference`, and raise unless the weights change alike."""
     got, wanted = (_changes(build, each, policy) for each in (scope, reference))
     error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True)])
     if not error <= (allowed := _TOLERANCES[policy]):

@@ -24,7 +24,7 @@ _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
 
 
 def workable(dtype: str) -> str:
-    """Runtimes do little arithmetic on booleans and small integers. Casting back wraps as they would have."""
+    """A dtype to compute in, since runtimes lack kernels for booleans and small integers. Casting back wraps alike."""
     return dtypes.accumulator(dtype)
 
 

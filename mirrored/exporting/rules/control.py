@@ -14,13 +14,13 @@ Convert = Callable[[Builder, Subgraph, list[str]], list[str]]
 
 
 def _graph(inner: Builder, inputs: Sequence[Any], results: Sequence[str], like: Sequence[Tensor]) -> Any:
-    """Each result gets a node of the body's own, as it may be an input or a value from outside."""
+    """Make an ONNX body. Each result passes through an Identity, as it may be an input or an outer value."""
     outputs = [inner.value_info(inner.add("Identity", name), y) for name, y in zip(results, like, strict=True)]
     return helper.make_graph(inner.nodes, inner.new_name(), inputs, outputs)
 
 
 def _body(b: Builder, body: Subgraph, fixed: list[str], convert: Convert, first: Any = None, last: Any = None) -> Any:
-    """The body's other inputs are the ONNX graph's, between any that ONNX needs and the body does not."""
+    """Convert a body. It reads `fixed` from the outer graph. `first` and `last` are extra inputs that ONNX requires."""
     inner = b.nested()
     own = {inner.new_name(): x for x in body.inputs[: len(body.inputs) - len(fixed)]}
     inputs = [first, *(inner.value_info(name, x) for name, x in own.items()), last]

@@ -30,7 +30,7 @@ def _broadcast(b: Builder, node: Node, x: str) -> str:
 
 
 def _position(b: Builder, values: Sequence[int], sizes: Series) -> str:
-    """An end of a slice. Counted from the back, it often needs no formula."""
+    """The start or stop of a slice. As a negative index it is often constant, and then needs no formula."""
     from_back = [value - size for value, size in zip(values, sizes, strict=True)]
     if is_constant(values) and values[0] < 0:  # before the first element
         return b.constant([-_END])

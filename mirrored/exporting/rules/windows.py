@@ -11,7 +11,7 @@ from mirrored.graph.window import Window
 
 
 def _first(b: Builder, node: Node, x: str) -> str:
-    """This also turns filters into ONNX's layout."""
+    """Move the channels from the last axis to axis 1. This also turns filters into ONNX's layout."""
     rank = node.output.ndim
     return b.transposed(x, [0, rank - 1, *range(1, rank - 1)])
 
@@ -26,7 +26,7 @@ def _axes(b: Builder, node: Node) -> Iterator[tuple[Series, int, int, int]]:
 
 
 def _has_varying_margins(b: Builder, node: Node) -> bool:
-    """A strided "same" window needs other margins for other sizes."""
+    """Whether the padding depends on the input's size, as that of a strided "same" window does."""
     is_fixed = all(is_constant(length) or 1 in (size, stride) for length, size, stride, _ in _axes(b, node))
     return node.attrs["window"].padding == "same" and not is_fixed
 

@@ -10,7 +10,7 @@ __all__ = ["Origin", "spells_as_keras_2", "upgraded_compile_config", "upgraded_m
 
 
 def upgraded_model(value: Any, origin: Origin) -> Any:
-    """A config that is in today's dialect already comes back with the same meaning."""
+    """Upgrade a model's config to Keras 3's dialect. One that is already in it keeps its meaning."""
     if isinstance(value, list):
         return [upgraded_model(item, origin) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A model that is built in code has Keras 3's activations, whatever its weights were trained with."""
+"""Warning when Keras 2 weights are loaded into a model built in code, whose `hard_sigmoid` is Keras 3's."""
 
 import warnings
 from typing import Any
@@ -34,7 +34,7 @@ def _uses(layer: Any, activation: Any) -> bool:
 
 
 def _had_hard_gates(contents: Contents, origin: Origin) -> bool:
-    """The config tells. With none, the default is the best guess."""
+    """Whether the saved RNNs used `hard_sigmoid` gates. With no config, assume that version's default."""
     if contents.model_config is None:
         return origin.standalone_before(2, 3)
     configs = [entry.get("config") for entry in objects_in(contents.model_config)]

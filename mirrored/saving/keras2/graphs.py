@@ -10,7 +10,7 @@ _TAKE_STATES = ("RNN", "SimpleRNN", "LSTM", "GRU", "Bidirectional")
 
 
 def with_input(config: Config) -> Config:
-    """The first layer of a Sequential used to hold the input's shape and dtype."""
+    """Give a Sequential an `InputLayer`. In Keras 2, its first layer held the input's shape and dtype."""
     first = config["layers"][0] if config.get("layers") else {"config": {}}
     if "batch_input_shape" not in first["config"] or first["class_name"] == "InputLayer":
         return config
@@ -65,7 +65,7 @@ def _is_reference(value: Any, entries: Config) -> bool:
 
 
 def _renumber(config: Config, entries: Config, nodes: list[Any]) -> None:
-    """Keras 2 counts the calls of most nested models from 1. Every call is used, so the least number tells."""
+    """Convert call indices. Keras 2 numbers most nested models' calls from 1, which shows as no reference to call 0."""
     outputs = _references(config["output_layers"], entries)
     references = _references(nodes, entries) + outputs
     from_zero = {name for name, call, *_ in references if call == 0}

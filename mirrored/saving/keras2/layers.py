@@ -61,7 +61,7 @@ def upgraded(entry: Config, origin: Origin) -> Config:
 
 
 def with_policy(config: Config) -> Config:
-    """A layer with 16-bit weights computes the same from float32 copies of them, and trains better."""
+    """Turn a 16-bit dtype into its mixed policy, which computes the same from float32 weights and trains better."""
     if "trainable" in config and (name := policy_name(config.get("dtype"))) in ("float16", "bfloat16"):
         return config | {"dtype": f"mixed_{name}"}
     return config

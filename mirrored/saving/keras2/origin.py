@@ -19,7 +19,7 @@ class Origin:
 
     @classmethod
     def of(cls, keras_version: Any, model_config: Any, backend: str | None = None) -> Self:
-        """A file that gives no version is told by how it spells the input's shape."""
+        """Identify the writer. With no version in the file, the key for the input's shape tells Keras 2 from 3."""
         entries = [entry for entry in objects_in(model_config) if isinstance(entry.get("config"), dict)]
         if keras_version is None:
             keras_version = _LAST_KERAS_2 if spells_as_keras_2(model_config) else "3"

@@ -1,4 +1,4 @@
-"""Layers that only name one of TensorFlow's operations become ops of ours. They hold no code."""
+"""Translating the layers that wrap one TensorFlow operation into our ops. They hold only its name, and no code."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def _sources(nodes: Any) -> list[str]:
 
 
 def _operations(entry: Config, calls: dict[str, Config]) -> list[Config]:
-    """The last of them takes over the entry's name."""
+    """The layer configs that replace one entry. The last of them takes over its name."""
     made: list[Config] = []
 
     def op(what: Any, /, *args: Any, **kwargs: Any) -> Config:

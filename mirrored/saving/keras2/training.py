@@ -19,7 +19,7 @@ _COSINES = ("cosine", "cosine_proximity")
 
 
 def upgraded(config: Config, origin: Origin, outputs: int) -> Config:
-    """For a model with that many `outputs`."""
+    """Upgrade the arguments of `compile`, for a model with this number of `outputs`."""
     changes = {"optimizer": _optimizer(config.get("optimizer"), origin)}
     if origin.is_keras_2:
         changes["loss"] = _map_names(lambda name: _loss(name, origin), config.get("loss"))
@@ -65,7 +65,7 @@ def _is_flat(spec: list[Any]) -> bool:
 
 
 def _metric(name: str, loss: Any, origin: Origin) -> Any:
-    """One that needs another function keeps its name in the logs."""
+    """Upgrade a metric's name. If it now needs another function, wrap that so the logs keep the old name."""
     function = _loss(name, origin)  # as a metric, "cosine_similarity" is the cosine itself
     if function == "cosine_similarity" and name in _COSINES and origin.standalone_before(2, 3):
         function = variants.name("cosine_proximity")

@@ -16,7 +16,7 @@ from mirrored.layers.merging import Merge
 from mirrored.losses.loss import catalog as loss_catalog
 from mirrored.serialization import KERAS_2
 
-# The layers that treated masks otherwise in every version of Keras 2.
+# The layers whose handling of masks differs from Keras 3's in every version of Keras 2.
 MASKING_OTHERWISE = (
     *("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate"),
     *("Identity", "Normalization", "Rescaling", "Reshape"),
@@ -29,7 +29,7 @@ def name(kind: str, early: bool = False) -> str:
 
 
 class _Merge(Merge):
-    """Masked steps take part like any other. A step counts if it does in every input that has a mask."""
+    """Keras 2's merge: masked steps are merged like any other, and the output's mask is the AND of the inputs'."""
 
     def call(self, inputs: Any) -> Tensor:
         return super().call([_copy(x, None) for x in inputs])
@@ -65,7 +65,7 @@ class Minimum(_Merge, layers.Minimum): ...
 
 @catalog.add_variant(KERAS_2)
 class Concatenate(layers.Concatenate):
-    """Along the features, a step counts only if it does in every input."""
+    """Keras 2's version: when joining features, the output's mask is the AND of the inputs'."""
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if mask is None or self.axis % inputs[0].ndim != inputs[0].ndim - 1:
@@ -75,7 +75,7 @@ class Concatenate(layers.Concatenate):
 
 
 class _EndingMasks(layers.Layer):
-    """It passes no mask on."""
+    """A mixin for layers that did not propagate masks in Keras 2."""
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         return tree.map_structure(lambda y: _copy(y, None), super()._run(*args, **kwargs))
@@ -116,7 +116,7 @@ class Bidirectional(layers.Bidirectional):
 
 @catalog.add_variant(KERAS_2)
 class MultiHeadAttention(layers.MultiHeadAttention):
-    """Its inputs keep their masks for the layers that follow, and a masked query looks at all steps alike."""
+    """Keras 2's version: inputs keep their masks for later layers, and a masked query attends uniformly."""
 
     _reads_masks = True
 

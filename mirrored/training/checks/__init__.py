@@ -1,1 +1,1 @@
-"""What is checked in every traced step: the sizes of its tensors, and that what it stores is finite."""
+"""The checks on every traced step: that no tensor is too large, and that what the step stores is finite."""

@@ -1,8 +1,8 @@
 """Bounding the size of an optimizer's update from that of its gradients, before the update is computed.
 
-Computing an update only to check it would read all the optimizer's state twice. But most rules are sums, squares and
-safe quotients, so they stay finite if the same formula does on one number: the largest magnitude of any gradient.
-Whatever else a rule does is measured as the gradients are.
+Computing an update only to check it would read all the optimizer's state twice. But most update rules consist of sums,
+squares and safe quotients, so they stay finite if the same formula is finite on one number: the largest magnitude of
+any gradient. Any other intermediate value is measured directly, as the gradients are.
 """
 
 import math
@@ -35,9 +35,9 @@ def _operands(x: Tensor) -> list[Tensor]:
 
 
 class Bounds:
-    """For the float32 variables in `updates`, which maps the old value of each to its possible new ones.
+    """Upper bounds on the magnitudes of updates. `updates` maps each float32 variable's old value to its new ones.
 
-    An old value counts as 1: the bound is on what a step adds to it.
+    An old value counts as 1, because the bound is on what a step adds to it.
     """
 
     def __init__(self, trace: Trace, updates: Mapping[Tensor, Sequence[Tensor]]) -> None:
@@ -53,7 +53,7 @@ class Bounds:
         return self._rule(x) is not None
 
     def of(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """Trace a scalar for each of the values. It is NaN or infinite if the value may be."""
+        """Trace a scalar bound for each of the values. It is NaN or infinite if the value may be."""
         rules = self._rules(values)
         measured = [x for x, rule in rules.items() if rule is None and x.size > 1 and x not in self._updates]
         bounds = dict.fromkeys(measured, max_abs(measured)) | dict.fromkeys(self._updates, constant(1.0))

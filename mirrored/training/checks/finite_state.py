@@ -21,7 +21,7 @@ _Candidates = list[tuple[_Conditions, Tensor]]
 
 
 def require_finite(trace: Trace, storages: Collection[VariableStorage], also: Tensor | None = None) -> None:
-    """Finish a trace with a check of all that it assigns to these variables, and of the flag `also`."""
+    """Add a check to the trace that every value it assigns to `storages` is finite, and that `also` is true."""
     changed = [storage for storage in trace.assigned() if storage in storages]
     candidates = {c: _candidates(trace.versions[c][0], trace.read(c)) for c in changed if dtypes.is_float(c.dtype)}
     trained = _optimizers_state(trace, candidates)
@@ -32,14 +32,14 @@ def require_finite(trace: Trace, storages: Collection[VariableStorage], also: Te
     flags += _all_finite(trace, candidates)
     if flags:
         require(_all(flags), constant(0.0), NOT_FINITE)
-    # The bounds take the old values to be reasonable. If someone has assigned others, an element stays as it was.
+    # The bounds assume ordinary old values. If a user assigned extreme ones, keep any element that would overflow.
     for storage in bounded:
         new, old = trace.read(storage), trace.versions[storage][0]
         trace.write(storage, where(apply("isfinite", new), new, old))
 
 
 def _candidates(old: Tensor, x: Tensor, conditions: _Conditions = ()) -> _Candidates:
-    """The new values that a variable may end with, and when. An update may be skipped, or wait for its turn."""
+    """The new values that a variable may end with, each with its conditions. An update may be skipped or delayed."""
     node = (x := unaliased(x)).node
     if node and node.op is WHERE and not node.inputs[0].shape:
         flag, a, b = node.inputs
@@ -50,7 +50,7 @@ def _candidates(old: Tensor, x: Tensor, conditions: _Conditions = ()) -> _Candid
 
 
 def _implies_finite(flag: Tensor, x: Tensor) -> bool:
-    """Whether the flag says that `x` is finite, as that of loss scaling does of the moving statistics."""
+    """Whether `flag` is a finiteness check that covers `x`, as loss scaling's covers the moving statistics."""
     return flag.node is not None and flag.node.op is ALL_FINITE and x in set(map(unaliased, flag.node.inputs))
 
 
@@ -80,7 +80,7 @@ def _within_bounds(trace: Trace, bounds: Bounds, candidates: dict[VariableStorag
 
 
 def _all_finite(trace: Trace, candidates: dict[VariableStorage, _Candidates]) -> Iterator[Tensor]:
-    """An infinity that is there already may stay, as in a running maximum that starts at minus infinity."""
+    """Check new values directly. An existing infinity may stay, as in a running maximum that starts at -inf."""
     groups: dict[_Conditions, list[Tensor]] = defaultdict(list)
     for storage, own in candidates.items():
         for conditions, x in own:
@@ -93,14 +93,14 @@ def _all_finite(trace: Trace, candidates: dict[VariableStorage, _Candidates]) ->
 
 
 def _all(flags: list[Tensor]) -> Tensor:
-    """Joined in pairs. Most weights have the same flags, so the compiler then merges most of the pairs."""
+    """AND the flags as a balanced tree. Most weights share their flags, so the compiler merges most of the pairs."""
     while len(flags) > 1:
         flags = [reduce(and_, flags[start : start + 2]) for start in range(0, len(flags), 2)]
     return flags[0]
 
 
 def _under(conditions: _Conditions, flag: Tensor) -> Tensor:
-    """True unless the conditions hold. A step that only accumulates then drops the check along with the update."""
+    """`flag` if the conditions hold, else True. An accumulate-only step then drops the check with the update."""
     for condition, holds in conditions:
         flag = where(condition, flag, True) if holds else where(condition, True, flag)
     return flag

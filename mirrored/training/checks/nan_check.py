@@ -13,7 +13,7 @@ from mirrored.runtime.storage import Storage
 
 
 class NanCheck:
-    """Counts a function's steps on the device. A step that a fault voids is not counted."""
+    """Counts steps on the device, and records the first with a non-finite loss. A failed step is not counted."""
 
     def __init__(self) -> None:
         self._steps, self._first = Storage(np.array(0, np.int32)), Storage(np.array(-1, np.int32))
@@ -27,11 +27,14 @@ class NanCheck:
         return int(self._steps.get())
 
     def first_noted(self) -> int:
-        """The first step whose loss was not finite though that was no fault, or -1."""
+        """The first step whose loss was not finite but did not fail the step, or -1."""
         return int(self._first.get()) if self._is_noting else -1
 
     def add_to(self, trace: Trace, finite: Tensor, trains: bool) -> Tensor | None:
-        """Returns the flag that must hold, if there is one. Under loss scaling the optimizer skips bad steps itself."""
+        """Add the counting to a trace. Returns `finite` if a non-finite loss must fail the step, and otherwise None.
+
+        It need not in evaluation, or under loss scaling, where the optimizer skips such steps itself.
+        """
         steps = trace.read(self._steps)
         trace.write(self._steps, steps + 1, revocable=False)
         if trains and not any(node.op is ALL_FINITE for node in trace.nodes):

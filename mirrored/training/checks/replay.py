@@ -31,8 +31,8 @@ class _Site(NamedTuple):
 
     op: str
     owner: str  # the innermost layer, loss or optimizer
-    line: str  # the innermost of the user's own code
-    is_backward: bool = False  # if so, the rest is of the operation whose gradient this is
+    line: str  # the innermost line of the user's own code
+    is_backward: bool = False  # if so, the other fields describe the forward operation
 
     def __str__(self) -> str:
         what = f"the gradient of `{self.op}`" if self.is_backward else f"`{self.op}`"
@@ -77,9 +77,9 @@ def _describe(owner: Any) -> str:
 
 
 def first_cause(step: Callable[[], Iterable[Any]]) -> str:
-    """A sentence on what spoils the losses that `step()` returns, or the variables that it assigns. It changes none.
+    """Replay `step()`, and say which operation made its losses or its assigned variables non-finite.
 
-    Empty if that cannot be told.
+    No variable changes. The result is empty if no cause is found.
     """
     trace = _Replay()
     try:
@@ -109,7 +109,7 @@ def _sentence(trace: _Replay, x: Tensor) -> str:
 
 
 def _non_finite_operand(node: Node) -> Tensor | None:
-    """One that is not finite where the result is not. So a NaN that a `where` has masked takes no blame."""
+    """An operand that is non-finite at the same positions as the result, so a NaN masked by `where` is not blamed."""
     masks = list(map(_not_finite, node.inputs))
     if node.op is WHERE:
         masks[1:] = masks[1] & node.inputs[0].numpy(), masks[2] & ~node.inputs[0].numpy()

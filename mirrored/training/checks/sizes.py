@@ -1,4 +1,4 @@
-"""Refusing steps with tensors that are too large for some kernel, alike on every back end."""
+"""Refusing steps with tensors that are too large for some kernels. The limit is the same on every back end."""
 
 from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Tensor

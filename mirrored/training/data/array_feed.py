@@ -13,7 +13,7 @@ from mirrored.training.data.stored import Hdf5Rows, Stored, shuffled_order
 
 
 class ArrayFeed(Feed):
-    """Data that are `reused` stay on the devices after the first pass, if they fit. Others are streamed."""
+    """Feeds arrays. If they are `reused` and fit, they are cached on the devices in the first pass; else streamed."""
 
     steps: int
     rows: int
@@ -29,8 +29,8 @@ class ArrayFeed(Feed):
         self.specs = data.specs(self.batch_size)
         self._fields, self._row_bytes = data.fields, bytes_a_row(self.specs)
         self._chunk_rows = self.batch_size * max(1, CHUNK_BYTES // max(1, self.batch_size * sum(self._row_bytes)))
-        self._store: list[list[Block]] = []  # for each replica; those on one device share theirs
-        self._places: Array | None = None  # where in the store each row is, once all are there
+        self._store: list[list[Block]] = []  # each replica's cache, shared by replicas on one device
+        self._places: Array | None = None  # each row's position in the cache, once that is full
         self._indices: list[Block] = []
         for field in self._fields:
             if isinstance(field.values, Hdf5Rows):  # the rest of a block is for the other workers
@@ -51,7 +51,7 @@ class ArrayFeed(Feed):
     def _shuffled(self, seed: int, number: int) -> Array:
         arrays = [field.values for field in self._fields]
         order = shuffled_order(arrays, np.random.default_rng([seed, number]))
-        is_stored = any(isinstance(array, Stored) for array in arrays)  # then it depends on the machine's memory
+        is_stored = any(isinstance(array, Stored) for array in arrays)  # if so, the order depends on the host's memory
         return self.backend.group.from_chief("shuffling", lambda: order) if is_stored else order
 
     def _fits(self) -> bool:
@@ -74,7 +74,7 @@ class ArrayFeed(Feed):
         return [rows * row_bytes for row_bytes in self._row_bytes]
 
     def _filling_store(self, order: Rows, span: range) -> Batches:
-        """Rows are stored in the order of the first pass, so that it can start at once."""
+        """Run the first pass and fill the device cache. Rows are cached in this pass's order, so nothing waits."""
         firsts = [self.backend.devices.index(device) for device in self.backend.devices]
         if not self._store:
             stores = {first: self._allocate(first, self._sizes(self.rows)) for first in set(firsts)}
@@ -101,7 +101,7 @@ class ArrayFeed(Feed):
             yield self._batch(specs, rows, self._store, parts, self._indices)
 
     def _streamed(self, order: Rows, chunk: range) -> Chunk:
-        """Each replica is sent only its own rows."""
+        """Start uploading a chunk of batches. Each replica is sent only its own rows."""
         shards = self._shards(self.batch_size)
         is_whole = len(shards) == self.backend.group.size == 1
         most = min(self.steps, self._chunk_rows // self.batch_size) * max(1, *map(len, shards))

@@ -12,12 +12,12 @@ from mirrored.training.data.arrays import Data, Field
 from mirrored.training.data.stored import in_memory
 from mirrored.training.objectives import Outputs, loss_name, map_spec
 
-_SLACK = 1e-2  # in the sum of a row of probabilities, which may have been rounded to half precision
+_SLACK = 1e-2  # tolerance on the sum of a row of probabilities, which may have been rounded to 16 bits
 
 
 @dataclass(frozen=True)
 class ClassWeights:
-    """Classes that are not listed weigh 1."""
+    """The `class_weight` argument, which becomes sample weights. Classes that are not listed weigh 1."""
 
     weights: dict[int, float]
     model: Any

@@ -1,4 +1,4 @@
-"""One array of numbers, from whatever kind of object holds them. No other library is imported to tell."""
+"""Converting any array-like object to rows of numbers, without importing the library that it comes from."""
 
 import sys
 from typing import Any
@@ -31,7 +31,7 @@ def column_names(value: Any) -> tuple[Any, ...]:
 
 
 def to_rows(name: str, value: Any) -> Array | Stored:
-    """Memory is shared with `value` where that can be, and what lies in a file stays there."""
+    """Convert `value` without a copy where possible. Data in a file stay in the file."""
     what = f"`{name}`"
     if not isinstance(value, list | tuple | range) and not is_array(value):
         raise TypeError(f"{what} must be an array with a row for each sample, but got a {type(value).__name__}.")
@@ -56,7 +56,7 @@ def to_rows(name: str, value: Any) -> Array | Stored:
 
 
 def _frame(what: str, frame: Any) -> Array:
-    """By position: the index means nothing here."""
+    """Stack a DataFrame's columns. Rows are taken by position, and the index is ignored."""
     columns = [_column(f"Column {label!r} of {what}", column) for label, column in frame.items()]
     if len({column.shape for column in columns}) != 1:
         raise ValueError(f"{what} must have columns of one shape, but has {[column.shape for column in columns]}.")
@@ -64,7 +64,7 @@ def _frame(what: str, frame: Any) -> Array:
 
 
 def _column(what: str, column: Any) -> Array:
-    """NaN in a plain float column is a number like any other, which the model may know how to treat."""
+    """Convert a pandas column. Missing values raise, but NaN in a plain float column passes: the model may mask it."""
     _check_kind(what, column.dtype)
     is_plain = isinstance(column.dtype, np.dtype) and column.dtype != object
     if not is_plain and (missing := np.flatnonzero(column.isna())).size:
@@ -126,7 +126,7 @@ def _on_host(value: Any) -> Array:
 def _from_dlpack(value: Any) -> Array:
     if value.__dlpack_device__()[0] == 1:  # the host
         return np.from_dlpack(value)
-    for name in ("cupy", "torch"):  # they also read from producers that cannot copy to the host by themselves
+    for name in ("cupy", "torch"):  # they can import a GPU array whose own library cannot copy to the host
         if library := sys.modules.get(name):
             return _on_host(library.from_dlpack(value))
     return np.from_dlpack(value, device="cpu")

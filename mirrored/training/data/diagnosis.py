@@ -1,4 +1,4 @@
-"""Finding the rows that spoiled a step. This runs on the host, and only after a fault."""
+"""Finding the rows of data that made a step fail. This runs on the host, and only after an error."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,8 @@ _MOST_LISTED = 5
 def bad_rows(batch: Batch, has_bad_loss: Callable[[Data, int], bool] | None = None) -> str:
     """Sentences that name the batch's rows with NaN or infinity. Empty if there are none.
 
-    The model may mask some on purpose, so of several only those count that `has_bad_loss` confirms, if it does any.
+    The model may mask some on purpose. So of several rows, only those for which `has_bad_loss` is true are named,
+    unless it is true for none.
     """
     data, rows = batch.data, np.sort(batch.rows)
     floats = [field for field in data.fields if dtypes.is_float(field.dtype)]

@@ -16,7 +16,7 @@ from mirrored.training.data.stored import Stored
 
 
 class ShardSource(NamedTuple):
-    """Where one replica finds its rows of a batch: at `rows` of the blocks, or where `rows` of `order` point."""
+    """Where a replica's shard of a batch is: at `rows` of `blocks`, or at the indices in `rows` of `order`."""
 
     blocks: list[Block]
     rows: range
@@ -25,21 +25,21 @@ class ShardSource(NamedTuple):
 
 class Batch(NamedTuple):
     sources: list[ShardSource]
-    specs: Any  # the same object for as long as the same step will do
+    specs: Any  # shapes and dtypes; while this is the same object, the step is reused
     row_bytes: list[int]
     data: Data
-    rows: Rows  # which of the data's it holds
+    rows: Rows  # its indices in `data`
 
 
 Batches = Generator[Batch, None, None]
 Epochs = Generator[Iterator[Batch], None, None]
-Uploads = list[Callable[[], None]]  # a function to finish each one that is under way
+Uploads = list[Callable[[], None]]  # for each upload in flight, a function that waits for it
 
 
 class Chunk(NamedTuple):
     uploads: Uploads
     batches: list[Batch]
-    blocks: list[list[Block]] | None = None  # to give back afterwards
+    blocks: list[list[Block]] | None = None  # buffers to recycle after these batches
 
 
 class Feed(ABC):
@@ -49,8 +49,8 @@ class Feed(ABC):
     rows: int | None = None
     batch_size: int | None = None
     specs: Any = None  # of a full batch
-    is_spent = False  # whether `endless` has come to an end after all
-    source: Any = None  # of ready-made batches
+    is_spent = False  # whether `endless` ran out of data
+    source: Any = None  # the user's iterable, if there is one
 
     def __init__(self, backend: Backend, batch_split: Sequence[float] = ()) -> None:
         """`batch_split` has each replica's share of a batch, unless they are even."""
@@ -60,10 +60,10 @@ class Feed(ABC):
 
     @abstractmethod
     def batches(self, seed: int | None = None, number: int = 0, start: int = 0) -> Batches:
-        """Pass `number`, from its batch `start` on. Its order depends only on that and the seed, if there is one."""
+        """Yield the batches of pass `number`, from batch `start` on. The order depends only on `number` and `seed`."""
 
     def endless(self, seed: int | None, done: int) -> Batches:
-        """Pass after pass, as if `done` batches had been taken. This ends only if the data cannot be read again."""
+        """Yield batches pass after pass, skipping the first `done`. It ends only if the data cannot be read again."""
         first, start = divmod(done, self.steps) if self.steps else (0, 0)
         for number in count(first):
             batch = None
@@ -76,14 +76,14 @@ class Feed(ABC):
             start = 0
 
     def epochs_across_passes(self, seed: int | None, steps: int, first: int, start: int) -> Epochs:
-        """Epochs of so many `steps` each, from batch `start` of epoch `first` on."""
+        """Yield epochs of `steps` batches that repeat the data as needed, from batch `start` of epoch `first` on."""
         with closing(self.endless(seed, first * steps + start)) as endless:
             yield islice(endless, steps - start)
             while True:
                 yield islice(endless, steps)
 
     def epochs_within_passes(self, seed: int | None, steps: int, first: int) -> Epochs:
-        """As in Keras, an epoch is cut short where a pass ends. They run out if the data cannot be read again."""
+        """Yield epochs of up to `steps` batches, cut short where a pass ends, as in Keras's own loop."""
         for number in count(first):
             batch = None
             with closing(self.batches(seed, number)) as batches:
@@ -93,9 +93,10 @@ class Feed(ABC):
                 return
 
     def catch_up(self, passes: int, batches: int, endless: bool) -> None:  # noqa: B027
-        """Bring a source that has a state of its own to where so many whole `passes`, and `batches` in all, left it."""
+        """On resuming, advance a stateful source to where it was after `passes` whole passes and `batches` in all."""
 
     def deliver(self, batch: Batch, step: Step) -> None:
+        """Gather each replica's rows of the batch into the step's inputs."""
         for replica, source in enumerate(batch.sources):
             if source.rows:
                 pairs = enumerate(zip(source.blocks, batch.row_bytes, strict=True))
@@ -103,7 +104,7 @@ class Feed(ABC):
                 self.backend.gather(replica, transfers, source.rows, source.order)
 
     def _shards(self, rows: int) -> tuple[range, ...]:
-        """Of a batch, for this process's replicas."""
+        """The rows of a batch that each of this process's replicas gets."""
         group = self.backend.group
         shards = shard_rows(rows, max(group.size, len(self._replicas)), self._batch_split)
         return (shards[group.rank],) if group.size > 1 else shards
@@ -122,7 +123,7 @@ class Feed(ABC):
         return [self.backend.allocate(replica, size) for size in sizes]
 
     def _take_blocks(self, sizes: Sequence[int], held: int = 0) -> list[list[Block]]:
-        """For each replica, blocks of at least these sizes that no step is reading. `held` sets are still out."""
+        """Get buffers of at least `sizes` for each replica, reusing an idle set. `held` sets are still in use."""
         if len(self._ring) + held >= CHUNKS_IN_FLIGHT:
             blocks, wait = self._ring.popleft()
             wait()
@@ -151,7 +152,7 @@ def _finish(uploads: Uploads) -> None:
 
 
 def _one_ahead(chunks: Iterable[Chunk]) -> Generator[Chunk, None, None]:
-    """Other threads copy the next chunk's rows while this one's steps are started."""
+    """Prefetch one chunk: other threads upload its rows while the current chunk's steps are launched."""
     started: deque[Chunk] = deque()
     try:
         for chunk in chunks:

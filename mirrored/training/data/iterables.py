@@ -1,4 +1,4 @@
-"""Feeding batches that someone else makes: generators, loaders and `PyDataset`s."""
+"""Feeding batches from an iterable: a generator, a data loader or a `PyDataset`."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
@@ -61,7 +61,7 @@ class IterableFeed(Feed):
                 yield from self._batches_of([Chunk(uploads, [batch], blocks)])
 
     def _pass(self, start: int) -> Generator[tuple[int, Any], None, None]:
-        """An iterator goes on from wherever it is, and is left open for its owner."""
+        """Yield numbered items. An iterator continues from where it is, and is not closed, since the user owns it."""
         start = 0 if isinstance(self.source, Iterator) else start
         yield from zip(count(start), islice(self._caught_up() if self._behind else self.source, start, None))
 
@@ -74,7 +74,7 @@ class IterableFeed(Feed):
             self._behind = batches
 
     def _caught_up(self) -> Iterator[Any]:
-        """The rest of the pass that holds the first batch not yet taken."""
+        """Skip the batches that were used before the backup, and return the rest of that pass."""
         behind, self._behind = self._behind, 0
         while True:
             items, before = iter(self.source), behind
@@ -97,7 +97,7 @@ class IterableFeed(Feed):
                 for pair in zip(order[start:], items, strict=True):
                     left -= 1
                     yield pair
-        finally:  # whoever counts the steps never asks for a batch after the last
+        finally:  # a caller that counts steps closes this generator without exhausting it
             if not left:
                 dataset.on_epoch_end()
 

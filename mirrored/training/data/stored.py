@@ -24,7 +24,7 @@ _LEAST_BLOCKS_A_WINDOW = 16
 
 @cache
 def room_on_host() -> int:
-    """A quarter of the memory of the machine or container. It is not of the free memory, so that runs repeat."""
+    """The host memory that data may use: a quarter of the total. Free memory would vary, and so change the shuffle."""
     sizes = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -62,7 +62,7 @@ class Stored(ABC):
 
 
 class SparseRows(Stored):
-    """Only the rows on their way to the device are ever dense."""
+    """A SciPy sparse matrix. Only the rows that are being uploaded are made dense."""
 
     def read(self, rows: range) -> Array:
         return self.locate(rows)[0]
@@ -72,7 +72,7 @@ class SparseRows(Stored):
 
 
 class Hdf5Rows(Stored):
-    """A chunk is decompressed whole, so this reads blocks of whole chunks, and keeps the latest."""
+    """An HDF5 dataset. A chunk is decompressed whole, so this reads blocks of whole chunks into an LRU cache."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
@@ -94,12 +94,12 @@ class Hdf5Rows(Stored):
         return math.ceil(len(self) / self.block_rows)
 
     def keep(self, blocks: int, block_rows: int) -> None:
-        """Make room for that many blocks of that many rows."""
+        """Size the cache for `blocks` blocks of `block_rows` rows each."""
         if self._buffer is None or block_rows != self.block_rows or min(blocks, self.blocks) > len(self._holds):
             self.block_rows = block_rows
             slots = min(blocks, self.blocks)
             self._buffer = np.empty((slots * block_rows, *self.shape[1:]), self.dtype)
-            self._slot_of = np.full(self.blocks + 1, -1)  # the extra one is for what empty slots hold
+            self._slot_of = np.full(self.blocks + 1, -1)  # the extra entry is for block -1, which empty slots hold
             self._holds: Array = np.full(slots, -1)
             self._is_read = np.zeros((slots, block_rows), bool)
             self._used, self._clock = np.zeros(slots, np.int64), 0
@@ -154,7 +154,7 @@ def in_memory(values: Array | Stored) -> Array:
 
 
 def open_hdf5(dataset: Any) -> Array | Stored:
-    """A dataset that lies in its file as it would in memory is mapped."""
+    """Memory-map a dataset that is contiguous and uncompressed. Any other is read in blocks."""
     if not dataset.shape or not dataset.size:
         return np.empty(dataset.shape or (), dataset.dtype)
     file, offset = dataset.file, dataset.id.get_offset()
@@ -167,9 +167,9 @@ def open_hdf5(dataset: Any) -> Array | Stored:
 
 
 def shuffled_order(arrays: Sequence[Array | Stored], rng: np.random.Generator) -> Array:
-    """An order for the rows of these arrays, in which no block of a file is read more than once.
+    """A random order for the rows of these arrays, in which no block of a file is read more than once.
 
-    That is any order if the files fit in memory. If not, it goes through windows of blocks from random places.
+    If the files fit in memory, that is a full shuffle. Otherwise rows are shuffled within windows of random blocks.
     """
     files = [array for array in arrays if isinstance(array, Hdf5Rows)]
     too_large = sum(len(file) * file.row_bytes for file in files) > room_on_host()

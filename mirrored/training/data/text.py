@@ -1,7 +1,7 @@
 """Running the layers that read strings on the host, so that a step's inputs are all numbers.
 
-A first trace of the step finds which layers read which cells of which input. Their numbers then travel beside that
-input like any other array, and in the real trace each layer is handed its own. Text itself travels as zeros.
+A first trace of the step finds which layers read which elements of which input. Those layers' outputs are then uploaded
+beside that input, and in the real trace each layer returns its uploaded output. The text becomes zeros.
 """
 
 from collections.abc import Callable, Hashable
@@ -45,7 +45,7 @@ class _Read:
 
 @dataclass(frozen=True)
 class _Reads:
-    """In a nest, the only key of a dict whose value is a list: an input, and then the numbers for each read."""
+    """Marks an input in a nest, as `{_Reads(...): [input, *outputs]}` with a host layer's output for each read."""
 
     is_text: bool
     reads: tuple[_Read, ...] = ()
@@ -68,7 +68,7 @@ class HostStage:
         self._known: dict[Hashable, list[tuple[_Read, ...]]] = {}
 
     def prepare(self, data: Data, batch_size: int | None = None) -> Data:
-        """`data` with numbers for its strings. With no `batch_size`, it is one batch."""
+        """Run the host layers on `data`, and add their outputs to it. With no `batch_size`, it is one batch."""
         made: dict[tuple[int, _Read], Field] = {}
 
         def numbers(index: int, read: _Read) -> Field:
@@ -115,7 +115,7 @@ def _beside(field: Field, numbers: dict[_Read, Field]) -> Any:
 
 
 def unpack(nest: Any) -> Any:
-    """In a trace: what the step is given for a nest that `HostStage.prepare` made."""
+    """Inside a trace, restore the user's structure from a nest that `HostStage.prepare` made."""
     supplies: dict[Tensor, dict[_Read, Tensor]] = {}
 
     def unpacked(part: Any) -> Any:
@@ -140,7 +140,7 @@ def _supplied(supplies: dict[Tensor, dict[_Read, Tensor]], layer: HostLayer, x: 
 
 
 def _traced_back(layer: HostLayer, x: Tensor, inputs: dict[Tensor, Any]) -> tuple[Tensor, _Read]:
-    """The input that `x` rearranges, found by following it back and then moving each cell's index forward."""
+    """Find the input that `x` is a view of, and which of its elements, by replaying the views on their indices."""
     nodes, source = [], x
     while source not in inputs and source.node and (source.node.op.is_view or source.node.op is CAST):
         nodes.append(source.node)

@@ -1,4 +1,4 @@
-"""Compiling what is not a model's step: users' own functions, and calls of layers and ops outside any step."""
+"""Compiling code outside a model's steps: `mirrored.function`, and direct calls of layers and ops."""
 
 from mirrored.graph.trace import defer_with
 from mirrored.layers.layer import Layer

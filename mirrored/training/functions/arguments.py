@@ -1,4 +1,4 @@
-"""Sorting the arguments of a call into arrays, which are a step's inputs, and constants, which choose the step."""
+"""Splitting a call's arguments into arrays, which are a step's inputs, and constants, which form its cache key."""
 
 import inspect
 from collections.abc import Collection, Hashable, Iterator
@@ -21,28 +21,28 @@ _BY_IDENTITY: Any = object.__hash__
 class _Input(NamedTuple):
     name: str
     value: Any
-    is_whole: bool  # or else its axis 0 is the batch
+    is_whole: bool  # if false, its axis 0 is the batch
 
 
 class FloatPolicy(NamedTuple):
-    """What becomes of float64 arrays. As in `fit`, they turn into float32 unless a model needs them as they are."""
+    """How float64 arrays are converted. As in `fit`, they become float32 unless a model needs the precision."""
 
     dtype: str = "float32"
     largest_id: float = 0
 
 
 class CallArguments:
-    """Those of one call. Calls with equal `key`s differ only in their arrays."""
+    """The arguments of one call. Calls with equal `key`s differ only in their arrays."""
 
     def __init__(self, bound: inspect.BoundArguments, whole: Collection[str]) -> None:
         self._bound = bound
         self.inputs: list[_Input] = []
-        self.constants: dict[str, Any] = {}  # by where in the arguments each is
+        self.constants: dict[str, Any] = {}  # by path in the arguments, such as "options['rate']"
         self.objects: dict[str, Any] = {}  # those constants that the key knows only by their identity
         self.key = tuple((name, self._sort(name, value, name in whole)) for name, value in bound.arguments.items())
 
     def _sort(self, name: str, value: Any, is_whole: bool) -> Hashable:
-        """Note the leaves of a nest, and return its part of the key."""
+        """Record each leaf of a nest as an input or a constant, and return the nest's part of the key."""
         if isinstance(value, dict | list | tuple):
             places = list(value) if isinstance(value, dict) else range(len(value))
             parts = {at: self._sort(f"{name}[{at!r}]", value[at], is_whole) for at in places}
@@ -61,7 +61,7 @@ class CallArguments:
         return Tensor, is_whole, mask is None
 
     def tensors(self, floats: FloatPolicy) -> list[Tensor]:
-        """The inputs, as known tensors."""
+        """The inputs, as tensors with values."""
         tensors = [_as_tensor(name, value, floats) for name, value, _ in self.inputs]
         _check_batch({given.name: len(x) for given, x in zip(self.inputs, tensors, strict=True) if not given.is_whole})
         return tensors
@@ -90,7 +90,7 @@ def _is_tensor_like(value: Any) -> bool:
 
 
 def _key_by_value(value: Any) -> tuple[Any, Any] | None:
-    """None for an object that is equal only to itself, or that may change."""
+    """A cache key from a constant's value, or None if it compares by identity or is mutable."""
     if isinstance(value, float | complex | np.generic | slice | None):  # so NaN equals itself, and -0.0 is not 0.0
         return type(value), repr(value)
     if isinstance(value, Operators) or type(value).__hash__ is _BY_IDENTITY:

@@ -1,7 +1,7 @@
 """Calls of layers and models outside a step, on a machine with GPUs.
 
-A layer whose Python has no effects becomes one program for each shape. Any other runs its Python every time, and
-the layers and ops in it then go to the GPU one by one.
+A layer whose Python has no side effects is compiled to one program for each shape. Any other runs its Python on every
+call, and the layers and ops inside it go to the GPU one by one.
 """
 
 import math
@@ -41,8 +41,8 @@ from mirrored.training.loop.interrupts import InterruptGuard
 from mirrored.training.steps import Trainable
 
 _MOST_VARIANTS = 64
-_MOST_LIGHT_VARIANTS = 8  # beyond these, a light call is not worth compiling for
-_MOST_CHANGES = 8  # of the Python values that a layer reads, after which it runs its Python for good
+_MOST_LIGHT_VARIANTS = 8  # after this many shapes, cheap calls are no longer compiled
+_MOST_CHANGES = 8  # after the Python values that a layer reads change this often, stop compiling it
 _CONSTANTS = type(None), bool, int, float, str
 _READY_DTYPES = frozenset(map(np.dtype, ("bool", "uint8", "int32", "int64", "float16", "float32")))
 
@@ -50,7 +50,7 @@ _Call = Callable[[], Any]
 
 
 def call_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `layer._run` gives, by the quickest way."""
+    """Return the result of `layer._run`, from a compiled program where that is possible and faster."""
     if not offloading.may_offload():
         return layer._run(*args, **kwargs)
     run = partial(layer._run, *args, **kwargs)
@@ -64,7 +64,7 @@ def call_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return run()
         programs = _by_layer().get(layer) or _by_layer().setdefault(layer, _LayerPrograms())
         finish = programs.start(_Invocation(layer, layers, args, kwargs), run)
-        _by_layer()[layer] = programs  # again, since making room for it empties the caches
+        _by_layer()[layer] = programs  # again, since freeing memory for the program may have cleared the cache
         return finish()
 
 
@@ -78,7 +78,7 @@ def _on_host(run: _Call) -> Any:
 
 
 class _Invocation:
-    """One call. Those with equal `key`s differ only in their `inputs`. With no key, it cannot be compiled."""
+    """One call of a layer. Calls with equal `key`s differ only in their `inputs`. With no key it cannot be compiled."""
 
     def __init__(self, layer: Layer, layers: list[Layer], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.layer, self.layers, self.outer = layer, layers, enclosing_call.get()
@@ -97,7 +97,7 @@ class _Invocation:
 
     @property
     def whole_inputs(self) -> frozenset[int]:
-        """The replicas share the rows of an outermost call. Within one, the ops that follow want whole tensors."""
+        """The inputs to replicate. Only an outermost call is split: ops after an inner one need whole tensors."""
         rows = None if self.outer else self.inputs[0].shape[:1]
         return frozenset(number for number, x in enumerate(self.inputs) if not x.shape or x.shape[:1] != rows)
 
@@ -112,7 +112,7 @@ class _Invocation:
         return outputs, [(y.mask, y.logits) for y in tree.flatten(outputs) if isinstance(y, Tensor)], losses
 
     def finish(self, outputs: Any, companions: list[tuple[Any, Any]], losses: list[tuple[Any, list[Tensor]]]) -> Any:
-        """Do with the results of `trace` what the layer's Python would have done."""
+        """Attach the masks and logits to the outputs and record the losses, as the layer's Python would have."""
         for y, pair in zip((y for y in tree.flatten(outputs) if isinstance(y, Tensor)), companions, strict=True):
             y.mask, y.logits = pair
         ledger = added_losses()
@@ -125,7 +125,7 @@ class _Invocation:
 
 
 def _borrowed(leaf: Any) -> Any:
-    """An array as a tensor with no copy, where it needs no conversion. A program has read it when the call returns."""
+    """Wrap an array as a tensor without copying, if it needs no conversion. It is read before the call returns."""
     if type(leaf) is np.ndarray and leaf.dtype in _READY_DTYPES:
         return Tensor(leaf.shape, leaf.dtype.name, leaf)
     with suppress(BufferError, ImportError, TypeError, ValueError):  # then it goes through the host
@@ -158,7 +158,7 @@ def _attached(nest: Any, tensors: Iterator[Tensor]) -> Any:
 
 @dataclass
 class _Variant:
-    """What a trace has shown of the calls with one key, and their program."""
+    """The cost of the calls with one key, as found by a trace, and their program."""
 
     multiply_adds: float
     largest_state: Storage | None
@@ -178,7 +178,7 @@ class _Variant:
 
 
 class _LayerPrograms:
-    """Those of one layer, which it does not keep alive. They take turns, so they share a workspace."""
+    """The programs of one layer, with no strong reference to it. They never overlap, so they share a workspace."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -189,7 +189,7 @@ class _LayerPrograms:
         self._workspace: tuple[Placement, Workspace] | None = None
 
     def start(self, invocation: _Invocation, run: _Call) -> _Call:
-        """Start the program if it should run. What this returns gives the outputs, and must not hold the lock."""
+        """Launch the program if it pays. Returns a function that gives the outputs, to call outside the lock."""
         with self._lock:
             if invocation.key is None or (variant := self._variant_for(invocation)) is None:
                 return run
@@ -228,7 +228,7 @@ class _LayerPrograms:
         self._drop_stale(invocation)
         try:
             trace = with_unrolling_fallback(Trace, partial(self._try_tracing, invocation))
-        except Exception:  # it looks at values, or the arguments are wrong, which running it will say
+        except Exception:  # the layer reads values, or the arguments are wrong, which the eager call will report
             return None
         if not all(y.size for node in all_nodes(trace.nodes) for y in node.outputs):
             return None
@@ -254,7 +254,7 @@ class _LayerPrograms:
         return variant.function
 
     def _run(self, variant: _Variant, invocation: _Invocation, placement: Placement) -> Any:
-        """None if it could not, or if a check has failed. No variable has then changed, and NumPy takes over."""
+        """Run the program. If it cannot load or a check fails, change nothing and return None, so NumPy runs."""
         try:
             function = self._function_for(variant, invocation, placement)
             with function.using(partial(self._trace, invocation)), tracing(None):

@@ -1,6 +1,6 @@
-"""Telling from a layer's code, without running it, that a call does nothing but compute with ops and variables.
+"""Deciding from a layer's bytecode, without running it, whether a call is pure: it only computes with ops.
 
-Only then can a compiled program stand in for its Python. Whatever is not known to be harmless counts as an effect.
+Only then can a compiled program replace its Python. Anything not known to be harmless counts as a side effect.
 """
 
 import argparse
@@ -65,7 +65,7 @@ _MUTATORS = {
     *("add", "append", "clear", "discard", "extend", "fill", "insert", "pop", "popitem", "put", "remove", "resize"),
     *("reverse", "setdefault", "sort", "tofile", "update"),
 }
-# Handling an exception counts too, since a trace raises where values would not.
+# Catching exceptions counts too, since code can raise on placeholders where it would not on values.
 _EFFECTS = {
     *("DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR", "IMPORT_NAME", "PUSH_EXC_INFO"),
     *("STORE_ATTR", "STORE_GLOBAL", "STORE_SLICE"),
@@ -76,7 +76,7 @@ _LITERALS = "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "LIST_EXTEND"
 
 
 class _EffectError(Exception):
-    """Something may have an effect, or change unnoticed."""
+    """The code may have a side effect, or depend on a value whose changes we cannot detect."""
 
 
 def pure_functions(layer: Layer) -> list[types.FunctionType] | None:
@@ -101,7 +101,7 @@ def _is_users(member: Any) -> bool:
 
 
 class _Search:
-    """Bytecode does not say whose attribute it reads, so each name that it has counts for every object."""
+    """Walks all that a call can reach. Bytecode does not say whose attribute it reads, so names count for all."""
 
     def __init__(self) -> None:
         self._names = set(_IMPLICIT)
@@ -120,7 +120,7 @@ class _Search:
         return self._functions
 
     def _parts(self, value: Any) -> list[Any]:
-        """What else must be pure, if `value` is to be."""
+        """The other values that must be pure for `value` to be."""
         if isinstance(value, (*_VALUES, np.ufunc)) or id(value) in _PURE_IDS:
             return []
         match value:
@@ -188,7 +188,7 @@ class _Search:
 
 
 def _reads(function: types.FunctionType, steps: Sequence[dis.Instruction]) -> tuple[list[Any], list[int]]:
-    """The values that it takes from outside, with `ops.nn.relu` as one, and where it reads other attributes."""
+    """The outside values that a function loads, with `ops.nn.relu` resolved, and where it loads other attributes."""
     scopes = {"LOAD_GLOBAL": ChainMap(function.__globals__, vars(builtins)), "LOAD_DEREF": _closure(function)}
     values: list[Any] = []
     attributes, latest = [], None  # the step that gave the last of the values
@@ -199,7 +199,7 @@ def _reads(function: types.FunctionType, steps: Sequence[dis.Instruction]) -> tu
                 values[-1], latest = getattr(last, step.argval, last), at
             else:
                 attributes.append(at)
-        elif step.opname in scopes and last is not super:  # which is followed by a class that it does not call
+        elif step.opname in scopes and last is not super:  # `super` is followed by a class, which is not called
             values.append(scopes[step.opname].get(step.argval))
             latest = at
     return values, attributes
@@ -214,7 +214,7 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _loaded(step: dis.Instruction) -> str | None:
-    """The local variable that it leaves on top of the stack."""
+    """The local variable that an instruction leaves on top of the stack, if any."""
     return variable_names(step)[-1] if any(kind in step.opname for kind in _LOCAL_LOADS) else None
 
 
@@ -228,7 +228,7 @@ def _assignments(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, dis.In
 
 
 def _own_containers(code: types.CodeType, steps: Sequence[dis.Instruction]) -> set[str]:
-    """The variables that only ever hold a list or dict which the function has made, and so may change."""
+    """The local variables that only hold lists or dicts which the function creates, and so may mutate."""
     made = {(name, bool(source and source.opname in _LITERALS)) for name, source in _assignments(steps)}
     given = {*code.co_freevars, *_parameters(code)}
     return {name for name, _ in made if (name, False) not in made} - given
@@ -242,7 +242,7 @@ def _parameters(code: types.CodeType) -> Iterator[str]:
 
 
 def _check_changes(code: types.CodeType, steps: Sequence[dis.Instruction], attributes: list[int]) -> None:
-    """It may change nothing but its own variables, lists and dicts."""
+    """Refuse a function that mutates anything but its own local variables, lists and dicts."""
     own, assignments = _own_containers(code, steps), list(_assignments(steps))
     aliases = {name for name, source in assignments if source and source.opname in ("LOAD_ATTR", "LOAD_GLOBAL")}
     for name, source in assignments:

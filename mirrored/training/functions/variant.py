@@ -29,7 +29,10 @@ from mirrored.variables import recording_assignments
 
 
 class Variant:
-    """It keeps no argument alive. Its steps return `(results, masks)`, with a mask or None for each tensor."""
+    """The programs for one set of constant arguments, to which it holds no strong references.
+
+    Its steps return `(results, masks)`, with a mask or None for each tensor.
+    """
 
     def __init__(self, body: Callable[..., Any]) -> None:
         self._body = body
@@ -56,7 +59,7 @@ class Variant:
         return [self._body, *(used_by(self._body, name, value) for name, value in arguments.objects.items())]
 
     def placement(self, latest: Placement | None) -> Placement:
-        """The innermost scope's, or else that of a model which it uses, or else the function's `latest`."""
+        """Where to run: in the innermost scope, or else where one of its models runs, or else on `latest`."""
         models = [model for reference in self._models if (model := reference()) is not None]
         remembered = next((model._placement for model in models if model._placement), None)
         placement = placement_in_force() or remembered or latest or unscoped.placement()

@@ -17,7 +17,7 @@ from mirrored.training.loop.interrupts import InterruptGuard
 from mirrored.training.loop.lockstep import Lockstep
 from mirrored.training.loop.polling import ErrorPoller
 
-_GROUP_SECONDS = 0.08  # the host is at most two stretches of steps ahead
+_GROUP_SECONDS = 0.08  # the target time of a group of steps; the host is at most two groups ahead
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _CHANGED_MIDWAY = (
     "A Python value that the model reads was changed between two batches. A compiled step keeps the old one until "
@@ -41,7 +41,7 @@ def run_batches(
     poller.start(first)
     function, feed, model, flag = poller.function, poller.feed, poller.programs.model, _STOP_FLAGS[poller.mode]
     before, after = callbacks.batch_hooks(poller.mode)
-    # Compiled before the feed takes any memory, so that it sees what is really left.
+    # Compile before the feed allocates, so that the feed sees how much memory is really left.
     specs, last, pacer = feed.specs, None, _Pacer(poller)
     step = None if specs is None else function.step_for(specs)
     others = Lockstep(poller, flag) if feed.backend.group.size > 1 else None
@@ -87,7 +87,7 @@ def read_logs(poller: ErrorPoller, step: Step) -> dict[str, Any]:
     if not isinstance(logs, dict):
         raise TypeError(f"A training or test step must return a dict of logs, but returned a {type(logs).__name__}.")
     logs = dict(_flat(logs))
-    # The bad step was undone, metrics and all, so the steps behind it do not show it.
+    # The failed step was rolled back along with its metrics, so put its NaN back in the logs.
     return logs | {"loss": math.nan} if poller.ended and math.isfinite(logs.get("loss", 0)) else logs
 
 
@@ -100,7 +100,7 @@ def _flat(logs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class _Logs(Mapping[str, Any]):
-    """A batch's logs, fetched only if someone looks."""
+    """A batch's logs, fetched from the device only when a callback reads them."""
 
     def __init__(self, poller: ErrorPoller, step: Step) -> None:
         self._poller, self._step = poller, step
@@ -135,12 +135,12 @@ def _report(hooks: list[Callable[..., None]], number: int, logs: _Logs) -> None:
         hook(number, logs)
     reference = weakref.ref(logs)
     del logs
-    if (kept := reference()) is not None:  # a callback will look later, when the next step has overwritten them
+    if (kept := reference()) is not None:  # a callback kept them, so fetch them before they are overwritten
         kept.copy()
 
 
 class _Pacer:
-    """Keeps the queue short, so that Ctrl-C, bad data and the progress bar are seen promptly."""
+    """Limits how far the host runs ahead of the devices, so that Ctrl-C, errors and progress show promptly."""
 
     def __init__(self, poller: ErrorPoller) -> None:
         self._poller = poller

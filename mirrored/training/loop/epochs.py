@@ -32,7 +32,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class Position:
-    """A place in a fit. With the data, it decides every batch from there on."""
+    """A position in a fit. Together with the data, it determines every later batch."""
 
     seed: int | None  # of the shuffling, if there is any
     epoch: int
@@ -40,7 +40,7 @@ class Position:
 
 
 class Recovery:
-    """Where a fit starts, and hooks for the moments at which it could be backed up or restored. These do nothing."""
+    """A fit's starting position, and hooks for backing it up and restoring it. In this base they do nothing."""
 
     is_resumed = False
 
@@ -52,7 +52,7 @@ class Recovery:
         """After `on_train_begin`."""
 
     def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """After `on_epoch_begin` of an epoch that is taken up halfway. Returns the batches."""
+        """After `on_epoch_begin` of an epoch that is resumed partway. Returns the batches to run."""
         return batches
 
     def after_step(self, step: Step, rows: int) -> None:
@@ -62,20 +62,21 @@ class Recovery:
         """After `on_test_batch_end`."""
 
     def before_validation(self, logs: dict[str, Any]) -> None:
-        """With the logs of the epoch's training."""
+        """Before validation, with the logs of the epoch's training."""
 
     def after_epoch(self, logs: dict[str, Any]) -> None:
         """After `on_epoch_end`."""
         self.logs = logs
 
     def end(self) -> None:
-        """Before anything that finishes the weights."""
+        """After the last epoch, before moving averages or the best weights replace the trained ones."""
 
 
 @contextmanager
 def reporting(
     model: Any, callbacks: Any, verbose: int | str, feed: Feed, steps: int | None, epochs: int = 1
 ) -> Iterator[CallbackList]:
+    """Yield the callbacks of one run, with a progress bar if `verbose`, and clean up after it."""
     bar = ProgressBar(verbose)
     samples = feed.rows if steps == feed.steps else feed.batch_size and steps and steps * feed.batch_size
     params: dict[str, Any] = {
@@ -101,6 +102,7 @@ def train(
     validation: Validation | None,
     hooks: CallbackList,
 ) -> None:
+    """Run the epochs of `fit`, with their validation and callbacks."""
     model, feed, start = poller.programs.model, poller.feed, recovery.start
     after_step = SlowdownCheck(poller).after(recovery.after_step)
     is_undisturbed = hooks._only_reports() and isinstance(feed, ArrayFeed) and not validation  # between epochs
@@ -154,7 +156,7 @@ def run_epoch(
     after_step: Collect | None = None,
     looks_ahead: bool = False,
 ) -> dict[str, Any] | None:
-    """The logs, or None if there was no batch. An epoch that is taken up halfway keeps its metrics."""
+    """Run the batches and return the logs, or None if there were none. A resumed epoch keeps its metrics."""
     if not first:
         poller.programs.model.reset_metrics()
     last = run_batches(poller, batches, hooks, first, after_step)

@@ -1,4 +1,4 @@
-"""Letting signals through only between steps, so that the weights are always those of a whole step."""
+"""Deferring signals until a step ends, so that the weights are always those of a whole step."""
 
 import os
 import signal
@@ -25,6 +25,7 @@ class InterruptGuard:
             signal.signal(signal.SIGINT, self._handler)
 
     def whole(self, function: Callable[[], None]) -> None:
+        """Call `function`, and deliver any Ctrl-C that arrives meanwhile only after it returns."""
         self._holding = True
         try:
             function()

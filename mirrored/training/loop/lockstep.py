@@ -1,4 +1,4 @@
-"""What workers settle between them as they run a model: that they agree, who has changed what, and when to stop."""
+"""Keeping the workers of a cluster in sync as they run a model: the same calls, the same variables, the same stop."""
 
 import hashlib
 import warnings
@@ -25,7 +25,7 @@ _SAMPLED_ROWS, _SAMPLED_NUMBERS = 4, 64
 
 @contextmanager
 def running(group: ProcessGroup, model: Any, method: str, arguments: Mapping[str, object]) -> Iterator[None]:
-    """A call that starts from the chief's variables, and that fails or returns on all workers alike."""
+    """Wrap a call that all workers make. It starts from the chief's variables, and fails or returns on all alike."""
     with group.together():
         if group.size > 1:
             group.barrier(
@@ -42,7 +42,7 @@ def running(group: ProcessGroup, model: Any, method: str, arguments: Mapping[str
 
 
 def settle(group: ProcessGroup, model: Any) -> None:
-    """Between epochs, what the callbacks of any worker have decided comes to hold for all."""
+    """Between epochs, give all workers the changes that any worker's callbacks made to variables or `stop_training`."""
     if group.size > 1:
         model.stop_training = bool(group.barrier("between epochs", payload=bool(model.stop_training)))
         _share_variables(group, model)
@@ -56,11 +56,12 @@ def _share_variables(group: ProcessGroup, model: Any, only_chiefs: bool = False)
     changes = {rank: numbers for rank, (_, numbers) in payloads.items()}
     if only_chiefs:
         changes = {0: sorted({number for numbers in changes.values() for number in numbers})}
-    if all(other == form for other, _ in payloads.values()):  # or else the first step builds the rest, or objects
+    if all(other == form for other, _ in payloads.values()):  # otherwise the first step builds the rest, or raises
         sharing.share(group, storages, changes)
 
 
 def agree_on_data(feed: Feed, steps: int | None) -> None:
+    """Check that all workers have data of the same size, and warn if samples of their arrays differ."""
     if (group := feed.backend.group).size == 1:
         return
     facts = {
@@ -102,7 +103,7 @@ def describe(tensors: Any) -> str:
 
 
 def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bool = False) -> list[_Status]:
-    """Check that all workers are about to run the same step, and give it the same variables, unless one has `ended`."""
+    """Check that all workers are about to run the same step, and sync its variables, unless one has `ended`."""
     group = step.backend.group
     is_timed = spans.recorder.get() is not None
     own = _Status(sharing.changed(step.state), not step.has_run, step.must_look_ahead, is_timed, ended)
@@ -123,13 +124,13 @@ def agree_on_step(step: Step, doing: str, facts: Mapping[str, object], ended: bo
 
 
 def run(step: Step) -> None:
-    """Start a step that the other workers, if there are any, count on."""
+    """Launch a step. With several workers, a failure here ends the job, since the others wait for its collectives."""
     with step.backend.group.transport.committed() if step.backend.group.size > 1 else nullcontext():
         step.run()
 
 
 class Lockstep:
-    """One pass over batches. The workers' hosts meet before and after they start each step; the devices run on."""
+    """Syncs the workers during one pass. Their hosts have a barrier around each launch, and the devices do not wait."""
 
     def __init__(self, poller: ErrorPoller, flag: str) -> None:
         self._poller, self._group, self._model = poller, poller.feed.backend.group, poller.programs.model
@@ -146,14 +147,14 @@ class Lockstep:
             step.write_inputs(self._group.from_chief(self._doing, lambda: tree.flatten(batch.data.take(batch.rows))))
 
     def run(self) -> None:
-        """If one worker times the step, all do, since that takes a graph of its own."""
+        """Launch the step. If one worker times it, all must, since timing uses a separate CUDA graph."""
         with spans.recording([]) if self._must_time else nullcontext():
             run(self._step)
 
     def after_step(self) -> None:
         raised = [flag for flag in self._flags if getattr(self._model, flag)] + ["ended"] * self._poller.ended
         for flag in {flag for flags in self._group.barrier("after a step", payload=raised).values() for flag in flags}:
-            if flag == "ended":  # one has seen a fault that all have
+            if flag == "ended":  # one worker has read an error that is on every device
                 self._poller.poll()
             else:
                 setattr(self._model, flag, True)

@@ -1,4 +1,4 @@
-"""Polling the devices for a run's errors now and then, and putting those into words."""
+"""Polling the devices for errors during a run, and turning those into messages."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from mirrored.training.data.arrays import Data
 from mirrored.training.data.diagnosis import bad_rows
 from mirrored.training.data.feed import Batch, Feed
 
-# A poll stops a GPU for a moment, so it is rare, unless ready-made batches must be kept until the next one.
+# A poll stalls the GPU, so it is rare. An iterable's batches are kept until the next poll, so they need it sooner.
 _SECONDS = 0.5
 _STEPS = 32
 _KEPT_BYTES = 128 << 20
@@ -25,7 +25,7 @@ _ADVICE_ON_TRAINING = "If training has diverged, lower the learning rate or set 
 
 
 class ErrorPoller:
-    """For the runs of one mode in one call. If `lenient`, a loss that is not finite ends the run without an error."""
+    """Polls for the errors of one mode in one call. If `lenient`, a non-finite loss ends the run without raising."""
 
     def __init__(self, programs: ModelPrograms, mode: str, feed: Feed, lenient: bool = False) -> None:
         self.programs, self.mode, self.feed = programs, mode, feed
@@ -35,11 +35,11 @@ class ErrorPoller:
         self._next_function: StepFunction | None = None
 
     def look_ahead(self) -> None:
-        """Search the model for changes now, while the devices are still busy, and not when the next epoch starts."""
+        """Check for changes to the model now, while the devices are busy, and not when the next epoch starts."""
         self._next_function = self.programs.function(self.mode)
 
     def start(self, first: int = 0) -> None:
-        """Begin an epoch at its step `first`, or whatever else resets the metrics."""
+        """Begin an epoch, or any other run that resets the metrics, at its step `first`."""
         self._first = first
         self.function, self._next_function = self._next_function or self.programs.function(self.mode), None
         self.function.nan_check.reset()
@@ -47,7 +47,7 @@ class ErrorPoller:
         self._seen, self._left, self._polled = 0, 1.0, time.monotonic()
 
     def admit(self, batch: Batch) -> None:
-        """Call this just before the batch's step starts, so that after a poll the device has work at once."""
+        """Record a batch, and poll if that is due. Call it just before the launch, so that the device idles least."""
         if self._left <= 0:
             self.poll()
         elif not self._recent:
@@ -56,6 +56,7 @@ class ErrorPoller:
         self._recent.append(batch)
 
     def hurry(self, now: float) -> None:
+        """Make the next `admit` poll, if the last poll was long ago."""
         if now - self._polled > _SECONDS:
             self._left = 0
 
@@ -81,7 +82,7 @@ class ErrorPoller:
         return self._recent[number - self._seen] if 0 <= number - self._seen < len(self._recent) else None
 
     def _report_loss(self, batch: Batch) -> None:
-        """With finite data, such a loss is a result to log, or an overflow that loss scaling deals with."""
+        """Report a non-finite loss if the data caused it. Any other is logged, or is handled by loss scaling."""
         if self.mode == "test" and (rows := bad_rows(batch, self._has_bad_loss)):
             raise ValueError(f"The loss is NaN or infinite. {rows} {_ADVICE_ON_DATA}")
         if self.mode == "train" and not self._has_warned and (rows := bad_rows(batch)):
@@ -104,7 +105,7 @@ class ErrorPoller:
         warnings.warn(message, stacklevel=2)
 
     def _model_advice(self, batch: Batch | None, number: int) -> str:
-        """The fault has voided every step since, so the variables are still those that the bad step began with."""
+        """Explain a NaN that the data did not cause. Later steps were skipped, so this one can be replayed."""
         is_alone = self.feed.backend.group.size == 1
         cause = self.function.cause_of_nan(batch.data.take(batch.rows)) if batch and is_alone else ""
         has_trained = number or int(getattr(self.programs.model.optimizer, "iterations", 1)) or "optimizer" in cause
@@ -112,7 +113,7 @@ class ErrorPoller:
         return " ".join(filter(None, sentences))
 
     def _has_bad_loss(self, data: Data, row: int) -> bool:
-        """Whether the test loss of this row alone is not finite. A model that cannot be tested clears no row."""
+        """Whether the test loss of this row alone is not finite. True if the model cannot be tested."""
         self.programs.model.reset_metrics()
         try:
             logs = self.programs.function("test")(data.take(range(row, row + 1)))

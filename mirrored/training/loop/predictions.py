@@ -15,7 +15,7 @@ _SEGMENT_BYTES = 64 << 20
 
 
 class Predictions:
-    """If the number of `rows` is known, the results land where they stay. If not, they are joined at the end."""
+    """If the number of `rows` is known, outputs are copied straight into the result. Otherwise segments are joined."""
 
     def __init__(self, rows: int | None) -> None:
         self._rows = rows
@@ -66,7 +66,7 @@ class Predictions:
 
 
 def _empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """What would take over half of the host's memory lies in a temporary file, which goes when the array does."""
+    """Allocate an array. One that would take over half of the host's memory is backed by a temporary file."""
     if math.prod(shape) * dtype.itemsize <= 2 * stored.room_on_host():
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile() as file:

@@ -1,4 +1,4 @@
-"""Noticing that the exchange makes a fit slower than it would be on one device."""
+"""Warning when communication makes a fit slower than it would be on one device."""
 
 import time
 import warnings
@@ -25,7 +25,7 @@ _judged: WeakSet[Function] = WeakSet()
 
 
 class SlowdownCheck:
-    """Times a few of a fit's steps, once for each compiled model. It runs nothing, so the rest is estimated."""
+    """Times a few of a fit's steps, once for each compiled model. The time on one device is estimated, not measured."""
 
     def __init__(self, poller: ErrorPoller) -> None:
         self._poller, self._devices = poller, poller.programs.placement.devices
@@ -36,7 +36,7 @@ class SlowdownCheck:
         self._window = -(-_WINDOW_STEPS // self._cycle) * self._cycle
 
     def after(self, collect: Collect) -> Collect:
-        """`collect`, followed by the check. Replicas on the CPU, or that share a device, are not there for speed."""
+        """Return `collect` followed by the check, unless the replicas are on the CPU or share a device."""
         if self._devices[0].kind == "cpu" or not 1 < len(self._devices) == len(set(self._devices)):
             return collect
 
@@ -96,10 +96,10 @@ def _kernel_seconds(program: Program, topology: Topology) -> list[float]:
 
 
 def _own_seconds(program: Program, topology: Topology, seconds: list[float], measured: float, cycle: int) -> float:
-    """How much of a measured step is a replica's own work, if one step in each `cycle` exchanges.
+    """Estimate how much of a `measured` step is compute, if one step in each `cycle` communicates.
 
-    Whatever the links do not explain counts as work, slow data and callbacks included, so doubt gives no warning.
-    Shorter work hides less of the exchange, so the answer is approached from above.
+    Time that the links do not explain counts as compute, slow data and callbacks included, so doubt gives no warning.
+    Less compute hides less of the communication, so the estimate is iterated down from `measured`.
     """
     network, least, own = network_of(topology), simulate(program, seconds), measured
     while own > least:

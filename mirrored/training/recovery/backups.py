@@ -19,13 +19,13 @@ FORMAT_VERSION = 1
 States = Mapping[str, dict[str, Any]]  # what callbacks remember; each value is ready for JSON, or is a list of arrays
 
 _NAME = re.compile(r"latest\.(\d+)\.weights\.h5(\.bkp)?")
-_finished: Counter[Path] = Counter()  # how many fits of this process have ended well, for each folder
+_finished: Counter[Path] = Counter()  # for each folder, the number of fits that this process has completed
 
 
 class Backup:
-    """The fits that share a folder each have a file, by their order in the process.
+    """One fit's backup file. Fits that share a folder are numbered in the order that the process runs them.
 
-    So when a script is run again, its first fit neither takes nor replaces the backup of its second.
+    So when a script is run again, its first fit neither loads nor overwrites the backup of its second.
     """
 
     def __init__(self, options: BackupAndRestore) -> None:
@@ -51,7 +51,7 @@ class Backup:
         return self._record(self._spare)
 
     def later_records(self) -> Iterator[dict[str, Any]]:
-        """Those of the fits that come after this one."""
+        """The records of this folder's backups from later fits of the script."""
         for path in self._folder.iterdir():
             if (match := _NAME.fullmatch(path.name)) and int(match[1]) > self._number:
                 with suppress(ValueError):  # that fit will report it
@@ -88,7 +88,7 @@ class Backup:
         self._sound = self.path
 
     def finish(self) -> None:
-        """Whatever else is in the folder stays."""
+        """Count this fit as finished, and delete its backup if asked to. Other files in the folder stay."""
         _finished[self._folder] += 1
         if self._options.delete_checkpoint:
             self._spare.unlink(missing_ok=True)

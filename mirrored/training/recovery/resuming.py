@@ -1,4 +1,4 @@
-"""When a fit is backed up, and how it goes on from there."""
+"""When a fit is backed up, and how it resumes from a backup."""
 
 import signal
 import sys
@@ -27,7 +27,7 @@ from mirrored.training.recovery.backups import Backup, States
 from mirrored.training.recovery.shared_backups import SharedBackup, chiefs_options
 from mirrored.variables import Variable
 
-# The sources of batches that unfinished fits of this process have read from. They have no catching up to do.
+# The iterables that unfinished fits in this process have read from. On resuming, they are already in position.
 _under_way: dict[Path, list[Any]] = {}
 
 
@@ -51,7 +51,7 @@ def recovery_for(
     with recovery.signals:
         yield recovery
     if recovery.is_told_to_stop():
-        recovery.signals.exit_if_received()  # before the backup goes: the script has not yet saved its result
+        recovery.signals.exit_if_received()  # keep the backup: the script has not yet saved its result
     recovery.backup.finish()
     _under_way.pop(recovery.backup.path, None)
 
@@ -118,7 +118,7 @@ class _BackupRecovery(Recovery):
         _under_way[self.backup.path] = [poller.feed.source for poller in pollers]
 
     def rejoin(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Restoring only now undoes what `on_epoch_begin` has done for a second time, such as lowering the rate."""
+        """Restore only now, to undo the repeated effects of `on_epoch_begin`, such as lowering the learning rate."""
         specs = self._poller.feed.specs
         ahead = list(islice(batches, 1 if specs is None or self._model.run_eagerly else 0))
         specs = ahead[0].specs if ahead else specs
@@ -130,7 +130,7 @@ class _BackupRecovery(Recovery):
         return chain(ahead, batches)
 
     def _running_sums(self) -> list[Variable]:
-        """Of the metrics that training moves. Those that only validation uses may not be built in a new process."""
+        """The metric variables that training updates. Those of validation alone may not exist yet in a new process."""
         return [v for v in metric_variables(self._model) if self._step and self._step.writes(v.storage)]
 
     def _restore(self) -> None:
@@ -158,7 +158,7 @@ class _BackupRecovery(Recovery):
             feed.catch_up(runs if is_whole else 0, runs * (validation.steps or 0), endless=False)
 
     def _spare_later_checkpoints(self) -> None:
-        """A fit that is run again must not replace the files of a later one, which will not write them again."""
+        """Keep a repeated fit from overwriting a later fit's checkpoints, which that one will not write again."""
         records = list(self.backup.later_records())
         if records and not self.is_resumed:
             warnings.warn(
@@ -187,7 +187,7 @@ class _BackupRecovery(Recovery):
         self._counters = [(variable, variable.numpy()) for variable in counters(self._model)]
 
     def after_test_step(self, step: Step, rows: int) -> None:
-        """Validation may take longer than the notice that a job gets, so it is dropped, and later run again."""
+        """On a stop signal, abandon validation, which may outlast the job's grace period. It runs again on resuming."""
         if self.is_told_to_stop() and not self._model.stop_training:
             for variable, value in self._counters:
                 variable.assign(value)
@@ -208,15 +208,15 @@ class _BackupRecovery(Recovery):
         return bool(self._group.barrier("timing the backups", payload=is_old or self.signals.received))
 
     def is_told_to_stop(self) -> bool:
-        """Whether a signal has come, to any worker."""
+        """Whether any worker has received a stop signal."""
         signals = self._group.barrier("checking for signals", payload=self.signals.received)
         if signals:
             self.signals.received = signals[min(signals)]
         return bool(signals)
 
     def _back_up(self) -> None:
-        """And exit, if a signal asks for that."""
-        if self._poller.ended:  # the steps since the fault were void, so the position is past the weights
+        """Write a backup, and then exit if a stop signal has come."""
+        if self._poller.ended:  # steps since the error were skipped, so the position is ahead of the weights
             return
         record = {
             "plan": self._plan,
@@ -241,7 +241,7 @@ class _BackupRecovery(Recovery):
 
 
 def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
-    """By class and order, so that a script may gain or lose a callback of another class between runs."""
+    """Name callbacks by class and order, so that a script may add or drop one of another class between runs."""
     counts, named = Counter[str](), {}
     for callback in callbacks:
         kind = type(callback).__name__

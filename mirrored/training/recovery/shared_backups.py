@@ -1,4 +1,4 @@
-"""A backup that only the chief needs to see."""
+"""Backups in a cluster, where only the chief needs access to the folder."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,13 +16,13 @@ _PIECE_BYTES = 64 << 20
 
 
 def chiefs_options(own: list[BackupAndRestore], group: ProcessGroup) -> list[BackupAndRestore]:
-    """A script may give the callback to the chief alone, but every worker has a part in it."""
+    """Give every worker the chief's `BackupAndRestore`, since a script may pass the callback to the chief alone."""
     arguments = [(each.backup_dir, each.save_freq, each.double_checkpoint, each.delete_checkpoint) for each in own]
     return [BackupAndRestore(*each) for each in group.from_chief("planning the backups", lambda: arguments)]
 
 
 class SharedBackup(Backup):
-    """The chief reads and writes the folder. The others restore from a passing copy of its file."""
+    """The chief reads and writes the folder. The other workers restore from a temporary copy that it broadcasts."""
 
     def __init__(self, options: BackupAndRestore, group: ProcessGroup) -> None:
         self._group = group
