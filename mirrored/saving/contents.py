@@ -37,7 +37,5 @@ class Contents:
     # The remaining fields are ours, and are not in Keras's files.
     seeds: Arrays = ()
     structure: Config | None = None  # how each nested layer was built, and what is frozen
-    weight_names: dict[Any, str] = field(
-        default_factory=dict
-    )  # the names to write, where a weight's `path` is ambiguous
+    weight_names: dict[Any, str] = field(default_factory=dict)  # to write in place of an ambiguous `path`
     positions: dict[str, list[int]] = field(default_factory=dict)  # of a layer's arrays in its `weights`
