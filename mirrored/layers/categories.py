@@ -122,8 +122,9 @@ class Discretization(Categorical):
     def call(self, inputs: Tensor) -> Tensor:
         if self.bin_boundaries is None and not is_probing():
             raise ValueError("it has no bins yet. Call its `adapt` first.")
-        boundaries = np.array(self.bin_boundaries or [], "float32")
-        return self._encode(_rank(ops.cast(inputs, "float32"), boundaries), self.num_bins or len(boundaries) + 1)
+        boundaries = constant(self.bin_boundaries or [], "float32")
+        bins = ops.searchsorted(boundaries, ops.cast(inputs, "float32"), "right")
+        return self._encode(bins, self.num_bins or len(boundaries) + 1)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -135,8 +136,59 @@ class Discretization(Categorical):
         return layer
 
 
+class Lookup(Categorical):
+    """Base of the layers that map tokens to their indices in a vocabulary.
+
+    The first indices go to `mask_token`, if there is one, and to `num_oov_indices` out-of-vocabulary buckets.
+    """
+
+    mask_token: Any
+    oov_token: Any
+    num_oov_indices: int
+    _awaited_size: int | None = None  # while a Keras file loads: the size of the vocabulary that is still to be read
+
+    @property
+    def _token_count(self) -> int:
+        """The size of the vocabulary without the special tokens."""
+        raise NotImplementedError
+
+    def _set_limit(self, max_tokens: int | None, pad_to_max_tokens: bool) -> None:
+        self.max_tokens = None if max_tokens is None and not pad_to_max_tokens else positive("max_tokens", max_tokens)
+        self.pad_to_max_tokens = pad_to_max_tokens
+
+    def _set_special_tokens(self, mask_token: Any, oov_token: Any, num_oov_indices: int) -> None:
+        self.mask_token, self.oov_token = mask_token, oov_token
+        self.num_oov_indices = 0 if num_oov_indices == 0 else positive("num_oov_indices", num_oov_indices)
+
+    def _checked_invert(self, invert: bool) -> bool:
+        if invert and self.output_mode != "int":
+            raise ValueError(f'`invert` needs `output_mode="int"`, but it is {self.output_mode!r}.')
+        return invert
+
+    @property
+    def _special_tokens(self) -> list[Any]:
+        """The tokens that precede the vocabulary. Only the "int" mode gives the mask token an index."""
+        masks = [self.mask_token] if self.mask_token is not None and self.output_mode == "int" else []
+        return masks + [self.oov_token] * self.num_oov_indices
+
+    def vocabulary_size(self) -> int:
+        """The number of indices, including those of the mask token and the out-of-vocabulary buckets."""
+        return self._awaited_size or len(self._special_tokens) + self._token_count
+
+    @property
+    def _depth(self) -> int:
+        """The width of a one-hot, multi-hot or count vector."""
+        return self.max_tokens if self.max_tokens and self.pad_to_max_tokens else self.vocabulary_size()
+
+    def _require_vocabulary(self) -> None:
+        """Raise if there is no vocabulary. Shape inference needs none, unless the shape depends on its size."""
+        has_shape = self.output_mode == "int" or self.pad_to_max_tokens or self._awaited_size
+        if not self._token_count and not (has_shape and is_probing()):
+            raise ValueError("it has no vocabulary yet. Pass `vocabulary`, or call its `adapt` first.")
+
+
 @catalog.add()
-class IntegerLookup(Categorical):
+class IntegerLookup(Lookup):
     """Numbers any integers, such as product codes, by their place in a `vocabulary` that is given or adapted.
 
     The first places go to `mask_token` if there is one, then to `num_oov_indices` buckets for integers that are
@@ -150,7 +202,6 @@ class IntegerLookup(Categorical):
         "salt": (None,),
     }
     _input_dtype = "int64"
-    _awaited_size: int | None = None  # of a vocabulary that a file is about to give
     _not_in_config = ("vocabulary", "vocabulary_dtype", "idf_weights")
 
     def __init__(
@@ -169,12 +220,9 @@ class IntegerLookup(Categorical):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_mode, sparse, vocabulary_dtype=vocabulary_dtype, idf_weights=idf_weights, **kwargs)
-        if invert and self.output_mode != "int":
-            raise ValueError(f'`invert` needs `output_mode="int"`, but it is {output_mode!r}.')
-        self.max_tokens = None if max_tokens is None and not pad_to_max_tokens else positive("max_tokens", max_tokens)
-        self.num_oov_indices = 0 if num_oov_indices == 0 else positive("num_oov_indices", num_oov_indices)
-        self.mask_token, self.oov_token = mask_token, oov_token
-        self.invert, self.pad_to_max_tokens = invert, pad_to_max_tokens
+        self.invert = self._checked_invert(invert)
+        self._set_limit(max_tokens, pad_to_max_tokens)
+        self._set_special_tokens(mask_token, oov_token, num_oov_indices)
         self._tokens: Array = np.empty(0, "int64")
         if vocabulary is not None:
             self.set_vocabulary(vocabulary)
@@ -184,18 +232,12 @@ class IntegerLookup(Categorical):
         return max(-int(self._tokens.min(initial=0)), int(self._tokens.max(initial=0)))
 
     @property
-    def _special_tokens(self) -> list[int]:
-        """What stands before the vocabulary. Only "int" has a place for the mask."""
-        masks = [self.mask_token] if self.mask_token is not None and self.output_mode == "int" else []
-        return masks + [self.oov_token] * self.num_oov_indices
+    def _token_count(self) -> int:
+        return len(self._tokens)
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[int]:
         """The token at each place. The special ones are `mask_token`, and `oov_token` for each bucket."""
         return (self._special_tokens if include_special_tokens else []) + self._tokens.tolist()
-
-    def vocabulary_size(self) -> int:
-        """The number of places, counting the mask's and the buckets."""
-        return self._awaited_size or len(self._special_tokens) + len(self._tokens)
 
     def set_vocabulary(self, vocabulary: Any) -> None:
         """Take these integers, in this order. They may start with the special tokens, as `get_vocabulary` does."""
@@ -223,20 +265,17 @@ class IntegerLookup(Categorical):
         self.set_vocabulary((self._special_tokens + ranked)[: self.max_tokens])
 
     def call(self, inputs: Tensor) -> Tensor:
-        has_shape = self.output_mode == "int" or self.pad_to_max_tokens or self._awaited_size
-        if not self._tokens.size and not (has_shape and is_probing()):
-            raise ValueError("it has no vocabulary yet. Pass `vocabulary`, or call its `adapt` first.")
+        self._require_vocabulary()
         require_exact(ops.convert_to_tensor(inputs), self)
         x = ops.cast(inputs, "int64")
         if self.invert:
             table = constant([*self.get_vocabulary(), self.oov_token], "int64")
             return take(table, ops.where((x >= 0) & (x < len(table)), x, len(table) - 1), checked=True)
-        depth = self.max_tokens if self.max_tokens and self.pad_to_max_tokens else self.vocabulary_size()
-        return self._encode(self._places(x), depth)
+        return self._encode(self._places(x), self._depth)
 
     def _places(self, x: Tensor) -> Tensor:
         order, start = np.argsort(self._tokens), len(self._special_tokens)
-        rank = _rank(x, self._tokens[order])
+        rank = ops.searchsorted(constant(self._tokens[order], "int64"), x, "right")
         # Rank 0 is for what lies below every token, so both tables start with a filler.
         nearest, place = (
             take(constant(np.append(0, table), "int64"), rank, checked=True)
@@ -271,13 +310,3 @@ class IntegerLookup(Categorical):
                 raise ValueError(f"layer {self.name!r} needs {awaited} tokens, but the file has {size}.")
         elif self._awaited_size:
             raise ValueError(f"it lacks the vocabulary that Keras adapted for {self.name!r}. Save it as `.keras`.")
-
-
-def _rank(x: Tensor, rising: Array) -> Tensor:
-    """How many of `rising` each element has reached, by bisection. NaN is past them all."""
-    table, size = constant(rising, x.dtype), len(rising)
-    rank = ops.zeros(x.shape, "int32")
-    for bit in reversed(range(size.bit_length())):
-        further = ops.minimum(rank + 2**bit, size)
-        rank = ops.where(x < take(table, further - 1, checked=True), rank, further)
-    return rank

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar
 
-from mirrored import activations, constraints, initializers, ops, regularizers
+from mirrored import activations, ops
 from mirrored.graph.indexing import take
 from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor
@@ -35,6 +35,8 @@ class ActivationAttribute:
 class Affine(Layer):
     """The options of every layer that has a kernel and a bias."""
 
+    kernel_initializer: Any
+
     def __init__(
         self,
         use_bias: bool = True,
@@ -49,12 +51,8 @@ class Affine(Layer):
     ) -> None:
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
         self.use_bias = use_bias
-        self.kernel_initializer = initializers.get(kernel_initializer)
-        self.bias_initializer = initializers.get(bias_initializer)
-        self.kernel_regularizer = regularizers.get(kernel_regularizer)
-        self.bias_regularizer = regularizers.get(bias_regularizer)
-        self.kernel_constraint = constraints.get(kernel_constraint)
-        self.bias_constraint = constraints.get(bias_constraint)
+        self._configure("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernel_and_bias(self, kernel_shape: tuple[int, ...], bias_shape: tuple[int, ...]) -> None:
         self.kernel = self._add_configured("kernel", kernel_shape)
@@ -100,6 +98,7 @@ class Embedding(Layer):
 
     _unsupported: ClassVar = _ADAPTERS
     _not_in_config = ("weights",)
+    embeddings_initializer: Any
 
     def __init__(
         self,
@@ -117,9 +116,7 @@ class Embedding(Layer):
         self.autocast = False
         self.input_dim = positive("input_dim", input_dim)
         self.output_dim = positive("output_dim", output_dim)
-        self.embeddings_initializer = initializers.get(embeddings_initializer)
-        self.embeddings_regularizer = regularizers.get(embeddings_regularizer)
-        self.embeddings_constraint = constraints.get(embeddings_constraint)
+        self._configure("embeddings", embeddings_initializer, embeddings_regularizer, embeddings_constraint)
         self.supports_masking = self.mask_zero = mask_zero
         if weights is not None:
             self.build()

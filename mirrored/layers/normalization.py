@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from mirrored import constraints, initializers, ops, regularizers
+from mirrored import initializers, ops
 from mirrored.graph import dtypes
 from mirrored.graph.apart import keeps_apart, normalize_apart
 from mirrored.graph.normalization import moments, normalize, widen
@@ -44,12 +44,8 @@ class Normalizer(Layer):
         super().__init__(**kwargs)
         self.autocast = False
         self.axis, self.epsilon, self.center, self.scale = axis, epsilon, center, scale
-        self.beta_initializer = initializers.get(beta_initializer)
-        self.gamma_initializer = initializers.get(gamma_initializer)
-        self.beta_regularizer = regularizers.get(beta_regularizer)
-        self.gamma_regularizer = regularizers.get(gamma_regularizer)
-        self.beta_constraint = constraints.get(beta_constraint)
-        self.gamma_constraint = constraints.get(gamma_constraint)
+        self._configure("beta", beta_initializer, beta_regularizer, beta_constraint)
+        self._configure("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
 
     def build(self, input_shape: PartialShape) -> None:
         rank = len(input_shape)

@@ -77,12 +77,8 @@ def kl_divergence(y_true: Any, y_pred: Any) -> Tensor:
 @catalog.add()
 def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Tensor:
     """Minus the cosine of the angle between the vectors along `axis`, so -1 is best."""
-    true, pred = (_unit(y, axis) for y in paired("cosine_similarity", y_true, y_pred))
+    true, pred = (ops.normalize(y, axis) for y in paired("cosine_similarity", y_true, y_pred))
     return -ops.sum(true * pred, axis=axis)
-
-
-def _unit(y: Tensor, axis: int) -> Tensor:
-    return y * ops.rsqrt(ops.maximum(ops.sum(ops.square(y), axis=axis, keepdims=True), config.epsilon() ** 2))
 
 
 @catalog.add()

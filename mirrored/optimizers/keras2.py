@@ -5,7 +5,6 @@ from typing import Any
 from mirrored import ops
 from mirrored.graph.tensor import Tensor
 from mirrored.optimizers import more_rules, rules
-from mirrored.optimizers.gradients import clip_together
 from mirrored.optimizers.optimizer import Optimizer, catalog
 from mirrored.serialization import KERAS_2
 from mirrored.variables import Variable
@@ -22,15 +21,6 @@ class _ClippingTwice(Optimizer):
         if self.clip_values_first:
             return self._clip_norms(self._clip_values(gradients))
         return self._clip_values(self._clip_norms(gradients))
-
-    def _clip_values(self, gradients: list[Tensor]) -> list[Tensor]:
-        limit = self.clipvalue
-        return [ops.clip(gradient, -limit, limit) for gradient in gradients] if limit else gradients
-
-    def _clip_norms(self, gradients: list[Tensor]) -> list[Tensor]:
-        if self.clipnorm:
-            return [clip_together([gradient], self.clipnorm)[0] for gradient in gradients]
-        return clip_together(gradients, self.global_clipnorm) if self.global_clipnorm else gradients
 
 
 @catalog.add_variant(KERAS_2)

@@ -312,10 +312,15 @@ class Optimizer(Configurable):
             self.update_step(gradient, weight, rate)
 
     def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
+        return self._clip_values(gradients) if self.clipvalue and not self.clipnorm else self._clip_norms(gradients)
+
+    def _clip_values(self, gradients: list[Tensor]) -> list[Tensor]:
+        limit = self.clipvalue
+        return [ops.clip(gradient, -limit, limit) for gradient in gradients] if limit else gradients
+
+    def _clip_norms(self, gradients: list[Tensor]) -> list[Tensor]:
         if self.clipnorm:
             return [clip_together([gradient], self.clipnorm)[0] for gradient in gradients]
-        if self.clipvalue:
-            return [ops.clip(gradient, -self.clipvalue, self.clipvalue) for gradient in gradients]
         return clip_together(gradients, self.global_clipnorm) if self.global_clipnorm else gradients
 
     def _decays(self, weight: Variable) -> bool:

@@ -91,9 +91,7 @@ class LSTMCell(GatedCell):
             first, rest = (self.bias_initializer((n * self.units,), dtype=dtype) for n in (1, 2))
             return ops.concatenate([first, ops.ones((self.units,), dtype), rest])
 
-        return self.add_weight(
-            (width,), initializer, regularizer=self.bias_regularizer, constraint=self.bias_constraint, name="bias"
-        )
+        return self._add_configured("bias", (width,), initializer=initializer)
 
     def _step(self, feedback: Callable[[range], Feedback]) -> GatedStep:
         recur, gate = feedback(range(4)), self.recurrent_activation

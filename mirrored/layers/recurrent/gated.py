@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from mirrored import activations, constraints, initializers, ops, random, regularizers, tree
+from mirrored import activations, ops, random, tree
 from mirrored.graph.cells import ACTIVATIONS, Cell
 from mirrored.graph.normalization import widen
 from mirrored.graph.tensor import Shape, Tensor
@@ -38,17 +38,11 @@ class GatedCell(Layer):
     gates: ClassVar[int]
     _formula: ClassVar[type[Cell]]
     state_size: int | list[int]
+    bias_initializer: Any
 
     def __init__(self, **options: Any) -> None:
-        self.kernel_initializer = initializers.get(options.pop("kernel_initializer"))
-        self.recurrent_initializer = initializers.get(options.pop("recurrent_initializer"))
-        self.bias_initializer = initializers.get(options.pop("bias_initializer"))
-        self.kernel_regularizer = regularizers.get(options.pop("kernel_regularizer"))
-        self.recurrent_regularizer = regularizers.get(options.pop("recurrent_regularizer"))
-        self.bias_regularizer = regularizers.get(options.pop("bias_regularizer"))
-        self.kernel_constraint = constraints.get(options.pop("kernel_constraint"))
-        self.recurrent_constraint = constraints.get(options.pop("recurrent_constraint"))
-        self.bias_constraint = constraints.get(options.pop("bias_constraint"))
+        for role in ("kernel", "recurrent", "bias"):
+            self._configure(role, *(options.pop(f"{role}_{x}") for x in ("initializer", "regularizer", "constraint")))
         self.state_size = self.output_size = self.units = positive("units", options.pop("units"))
         self.activation = activations.get(options.pop("activation"))
         self.use_bias = options.pop("use_bias")
@@ -64,13 +58,7 @@ class GatedCell(Layer):
     def build(self, input_shape: PartialShape) -> None:
         features, width = known_size(input_shape, -1), self.gates * self.units
         self.kernel = self._add_configured("kernel", (features, width))
-        self.recurrent_kernel = self.add_weight(
-            (self.units, width),
-            self.recurrent_initializer,
-            regularizer=self.recurrent_regularizer,
-            constraint=self.recurrent_constraint,
-            name="recurrent_kernel",
-        )
+        self.recurrent_kernel = self._add_configured("recurrent", (self.units, width), name="recurrent_kernel")
         self.bias = self._add_bias(width) if self.use_bias else None
         self.input_spec = InputSpec(ndim=2, axes={-1: features})
 

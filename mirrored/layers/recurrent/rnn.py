@@ -11,7 +11,7 @@ from mirrored.graph.trace import current_trace, tracing
 from mirrored.layers.context import setting
 from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
-from mirrored.layers.probing import probe
+from mirrored.layers.probing import is_probing
 from mirrored.layers.recurrent import loop
 from mirrored.layers.recurrent.gated import GatedCell
 from mirrored.layers.recurrent.stacked import StackedRNNCells
@@ -106,7 +106,7 @@ class RNN(Recurrent):
         with setting(loop.held_masks, loop.HeldMasks(current_trace(), {})):
             outcome = self._run_cell(self.cell, xs, states, counted, training, self.compute_dtype)
         states = outcome.states
-        if self.states is not None and not _only_shapes():
+        if self.states is not None and not is_probing():
             for variable, state in zip(tree.flatten(self.states), states, strict=True):
                 variable.assign(state)
         output = self._output(outcome, counted, sequences.shape[1])
@@ -114,9 +114,9 @@ class RNN(Recurrent):
         return (output, *last_states) if self.return_state else output
 
     def _starting_states(self, batch: int, given: Any) -> list[Tensor]:
-        if self.stateful and self.states is None and not _only_shapes():  # it was built for any batch size
+        if self.stateful and self.states is None and not is_probing():  # it was built for any batch size
             self._add_states(batch)
-        if self.states is None or _only_shapes():
+        if self.states is None or is_probing():
             states = [ops.convert_to_tensor(state) for state in tree.flatten(self.get_initial_state(batch))]
         else:
             states = [state.value for state in tree.flatten(self.states)]
@@ -142,7 +142,7 @@ class RNN(Recurrent):
 
     def _time_major(self, x: Tensor) -> Tensor:
         """The steps to run, in order. When only shapes are wanted, one tells as much as a thousand."""
-        if _only_shapes():
+        if is_probing():
             x = x[:, :1]
         return ops.swapaxes(ops.flip(x, 1) if self.go_backwards else x, 0, 1)
 
@@ -173,9 +173,3 @@ class RNN(Recurrent):
         if counted is not None and self.zero_output_for_mask:
             y = ops.where(aligned(counted if self.return_sequences else counted[-1], y), y, 0)
         return ops.swapaxes(ops.broadcast_to(y, (length, *y.shape[1:])), 0, 1) if self.return_sequences else y
-
-
-def _only_shapes() -> bool:
-    """Whether this call is traced on sample sizes, to find the shapes of its outputs."""
-    trace = current_trace()
-    return trace is not None and probe in trace.notes

@@ -12,7 +12,6 @@ from mirrored.layers.strings import Text
 from mirrored.layers.text.hashing import bucket, checked_salt
 from mirrored.layers.text.host import number_each, to_utf8
 from mirrored.layers.text.vocabulary import VocabularyLayer
-from mirrored.ops.checks import positive
 
 
 @catalog.add()
@@ -43,12 +42,11 @@ class StringLookup(VocabularyLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_mode, sparse, name=name, **kwargs)
-        if invert and self.output_mode != "int":
-            raise ValueError(f'`invert` needs `output_mode="int"`, but it is {output_mode!r}.')
+        self.invert = self._checked_invert(invert)
         if not isinstance(mask_token, str | None) or not isinstance(oov_token, str):
             raise ValueError(f"`mask_token` and `oov_token` must be strings, but got {mask_token!r} and {oov_token!r}.")
-        self.num_oov_indices = 0 if num_oov_indices == 0 else positive("num_oov_indices", num_oov_indices)
-        self.mask_token, self.oov_token, self.invert, self.salt = mask_token, oov_token, invert, checked_salt(salt)
+        self._set_special_tokens(mask_token, oov_token, num_oov_indices)
+        self.salt = checked_salt(salt)
         if invert:
             self._input_dtype = "int64"
         self._set_up(max_tokens, pad_to_max_tokens, encoding, vocabulary, idf_weights)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.layers.adapting import batches
-from mirrored.layers.probing import is_probing
+from mirrored.layers.categories import Lookup
 from mirrored.layers.strings import Text, holds_text, to_strings
 from mirrored.layers.text.host import HostLayer, from_utf8, to_utf8
 from mirrored.ops.checks import positive
@@ -26,12 +26,11 @@ class Vocabulary:
         self.idf = idf  # the weight of each number, from 0
 
 
-class VocabularyLayer(HostLayer):
+class VocabularyLayer(HostLayer, Lookup):
     """The first numbers go to `mask_token` if there is one, then to `num_oov_indices` buckets for unknown tokens."""
 
     _output_modes: ClassVar = (*HostLayer._output_modes, "tf_idf")
     _not_in_config: tuple[str, ...] = ("vocabulary", "idf_weights")
-    _awaited_size: int | None = None  # of a vocabulary that a file is about to give
     mask_token: str | None = ""
     oov_token = "[UNK]"
     num_oov_indices = 1
@@ -39,14 +38,14 @@ class VocabularyLayer(HostLayer):
     def _set_up(
         self, max_tokens: int | None, pad_to_max_tokens: bool, encoding: str, vocabulary: Any, idf_weights: Any
     ) -> None:
-        self.max_tokens = None if max_tokens is None and not pad_to_max_tokens else positive("max_tokens", max_tokens)
+        self._set_limit(max_tokens, pad_to_max_tokens)
         if self.max_tokens and self.max_tokens <= len(self._special_tokens):
             raise ValueError(f"`max_tokens={max_tokens}` leaves no place beside {self._special_tokens}.")
         try:
             codecs.lookup(encoding)
         except (LookupError, TypeError):
             raise ValueError(f'`encoding` must name an encoding, such as "cp1252", but got {encoding!r}.') from None
-        self.pad_to_max_tokens, self.encoding = pad_to_max_tokens, encoding
+        self.encoding = encoding
         self._vocabulary = Vocabulary()
         if vocabulary is not None:
             self.set_vocabulary(vocabulary, idf_weights)
@@ -54,18 +53,12 @@ class VocabularyLayer(HostLayer):
             raise ValueError("`idf_weights` needs the `vocabulary` that they are for.")
 
     @property
-    def _special_tokens(self) -> list[str]:
-        """What stands before the vocabulary. Only "int" has a place for the mask."""
-        masks = [self.mask_token] if self.mask_token is not None and self.output_mode == "int" else []
-        return masks + [self.oov_token] * self.num_oov_indices
+    def _token_count(self) -> int:
+        return len(self._vocabulary.numbers)
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[str]:
         """The token at each place. The special ones are `mask_token`, and `oov_token` for each bucket."""
         return (self._special_tokens if include_special_tokens else []) + list(map(from_utf8, self._vocabulary.numbers))
-
-    def vocabulary_size(self) -> int:
-        """The number of places, counting the mask's and the buckets."""
-        return self._awaited_size or len(self._special_tokens) + len(self._vocabulary.numbers)
 
     def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
         """Take these tokens, or the lines of this file, in order. They may start with the special tokens.
@@ -137,16 +130,6 @@ class VocabularyLayer(HostLayer):
             raise ValueError(f"Layer {self.name!r} cannot `adapt` to data with no tokens.")
         idf = [np.log1p(documents / (1 + containing[token])) for token in ranked] if containing else None
         self._vocabulary, self._awaited_size = Vocabulary(ranked, start, self._idf(idf, len(ranked), len(ranked))), None
-
-    def _require_vocabulary(self) -> None:
-        """Shapes alone need none, as long as they do not depend on its size."""
-        has_shape = self.output_mode == "int" or self.pad_to_max_tokens or self._awaited_size
-        if not self._vocabulary.numbers and not (has_shape and is_probing()):
-            raise ValueError("it has no vocabulary yet. Pass `vocabulary`, or call its `adapt` first.")
-
-    @property
-    def _depth(self) -> int:
-        return self.max_tokens if self.max_tokens and self.pad_to_max_tokens else self.vocabulary_size()
 
     def _look_up(self, inputs: Text) -> Tensor:
         self._require_vocabulary()
