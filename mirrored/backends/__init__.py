@@ -47,7 +47,18 @@ def gpu_interchange() -> Any:
 
 
 def release_memory() -> None:
-    """Hand back what no model or array uses: that of deleted models, of calls' programs, and cached blocks."""
+    """Return unused device memory to the system, so that another library or process can have it.
+
+    This frees the memory of deleted models, the programs that were cached for calls outside a step, and the blocks in
+    CuPy's memory pools. Models and arrays that are still in use keep theirs.
+
+    ```pycon
+    >>> model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(2)])
+    >>> del model
+    >>> mirrored.release_memory()
+
+    ```
+    """
     memory.caches().clear()
     _recent().clear()
     gc.collect()

@@ -13,16 +13,17 @@ _ARRIVED = 0  # in a note, in place of a file's digest
 
 
 class ChiefFirst:
-    """The chief posts a note of each file that it is done with, which holds until the next barrier."""
+    """Orders file accesses by notes from the chief, one for each access. A note is valid until the next barrier."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._is_chief = transport, transport.rank == 0
-        self._barriers = 0  # that are over
+        self._barriers = 0  # how many have been passed
         self._announced = -1  # the last barrier at which the chief has said that it is waiting
         self._notes: Counter[Note] = Counter()
 
     @contextmanager
     def take(self, action: str, path: Path) -> Iterator[None]:
+        """A block in which to access the file. Other workers enter it only after the chief has left its own."""
         note = self._barriers, digest(action, os.fspath(path))
         if not self._is_chief:
             self._transport.wait(lambda: self._has_come(note), f"to {action} {path}", idle=nap)
@@ -37,7 +38,7 @@ class ChiefFirst:
                 self._transport.post(note)
 
     def idle(self) -> None:
-        """For a long wait at a barrier. Its cause may be a worker that waits for a file which the chief has skipped."""
+        """Poll during a long wait at a barrier. The chief then releases workers that wait for a file it has skipped."""
         if self._is_chief and self._announced < self._barriers:
             self._announced = self._barriers
             self._transport.post((self._barriers, _ARRIVED))

@@ -16,7 +16,7 @@ _LONGEST_SECONDS, _STANDARD_ERROR = 1e8, 2
 
 
 def abort(message: str = "", status: int = 1) -> NoReturn:
-    """From any thread."""
+    """Print the message, and end every worker of the job. Any thread may call this."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
     with suppress(OSError, ValueError):
@@ -30,7 +30,7 @@ def abort(message: str = "", status: int = 1) -> NoReturn:
 
 
 def status_of(error: BaseException) -> int:
-    """Never zero."""
+    """The exit status for an exception, which is never zero."""
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code % 256 or 1
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
@@ -41,6 +41,7 @@ def described(error: BaseException) -> str:
 
 
 def overdue(seconds: float, what: str) -> str:
+    """The message for a wait that has timed out."""
     return f"Timed out after {seconds:g} s of waiting {what}, so the job ends. If that is no fault, raise `timeout`."
 
 
@@ -51,7 +52,7 @@ def exit_after(seconds: float) -> None:
 
 @contextmanager
 def deadline(seconds: float, what: str, advice: str = "") -> Iterator[None]:
-    """For calls that cannot be interrupted, and that never return if another worker is gone."""
+    """Abort the job if the block takes longer. This guards calls that hang for ever if another worker is gone."""
     watchdog = threading.Timer(min(seconds, threading.TIMEOUT_MAX), abort, [f"{overdue(seconds, what)} {advice}"])
     watchdog.daemon = True
     watchdog.start()

@@ -12,12 +12,14 @@ from mirrored.cluster.ending import abort, status_of
 
 
 class Exit(NamedTuple):
+    """How a script ended: its exit status, and the traceback of where."""
+
     status: int = 0
     traceback: str = ""
 
     @staticmethod
     def of(code: Any, traceback: str) -> "Exit":
-        """`code` is what `sys.exit` takes."""
+        """The exit that `sys.exit(code)` leads to."""
         return Exit(0 if code is None or code == 0 else status_of(SystemExit(code)), traceback)
 
 
@@ -42,7 +44,7 @@ class Exits:
             abort(status=status_of(error))
 
     def _noting(self, leave: Callable[[Any], object]) -> Callable[[Any], None]:
-        """Python tells no hook where a script has exited, or with what status."""
+        """Wrap an exit function to record its status and stack, which Python passes to no hook."""
 
         def noting_exit(code: Any = None) -> None:
             if threading.current_thread() is threading.main_thread():

@@ -16,11 +16,12 @@ _group: ProcessGroup = ALONE
 
 
 def joined() -> ProcessGroup:
-    """The group that this process has joined, for good."""
+    """The process group that this process has joined, or `ALONE`. It never leaves a group."""
     return _group
 
 
 def join(timeout: float) -> ProcessGroup:
+    """Join the MPI job that launched this process, if there is one, and set the time limit for its waits."""
     global _group
     if _group is ALONE and (mpi := _start(timeout)):
         _group = MpiProcessGroup(Transport(mpi, timeout))
@@ -30,7 +31,7 @@ def join(timeout: float) -> ProcessGroup:
 
 
 def _start(timeout: float) -> Any:
-    """`mpi4py.MPI`, if there are other workers."""
+    """Initialize MPI and return `mpi4py.MPI`, or return None if there are no other workers."""
     launch = launchers.detect()
     if launch is None and "mpi4py.MPI" not in sys.modules:
         if idle := launchers.idle_tasks():
@@ -62,7 +63,7 @@ def _load(timeout: float) -> Any:
 
 
 def _wait_for_all_workers_to_start(mpi: Any, timeout: float) -> None:
-    """No Python thread can run meanwhile. So a timeout prints only the stack, with this function's name in it."""
+    """Initialize MPI. No Python thread runs meanwhile, so a timeout prints only a stack with this name in it."""
     exit_after(timeout)
     try:
         mpi.Init_thread()

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 
 class LaunchInfo(NamedTuple):
+    """What the environment says about the launcher that started this process."""
+
     launcher: str
-    variable: str  # which gave it away
-    size: int | None  # not all of them say
-    rank: int = 0  # where they do not
+    variable: str  # the environment variable that identified it
+    size: int | None  # the number of processes, if the launcher sets it
+    rank: int = 0  # used only if the size is unknown
 
     def matches(self, world_size: int) -> bool:
         """Whether an MPI library that counts so many processes can have understood the launcher."""
@@ -27,6 +29,7 @@ _RANKS = {"PMIX_RANK": "a PMIx launcher", "PMI_RANK": "a PMI launcher", "PALS_RA
 
 
 def detect() -> LaunchInfo | None:
+    """The launcher that started this process, or None if there is no sign of one."""
     launch = _by_size_or_rank()
     if launch and launch.size != 1:
         return launch

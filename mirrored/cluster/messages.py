@@ -11,17 +11,20 @@ FAILING, EXITING = "failing", "at the end of the script"
 
 
 class Message(NamedTuple):
+    """What one worker brings to a barrier: where it is, the facts that must agree, and a payload."""
+
     doing: str
     facts: dict[str, str]
     payload: Any
 
 
 def digest(*parts: object) -> int:
-    """Above zero."""
+    """A positive hash of the parts, which is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) + 1
 
 
 def disagreement(messages: list[Message]) -> Exception | None:
+    """The error to raise if a worker has failed, is at another barrier or has other facts, or else None."""
     for rank, message in enumerate(messages):
         if message.doing == FAILING:
             is_value_error, text = message.payload  # all see bad data, but one may be the first to look

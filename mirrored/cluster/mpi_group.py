@@ -28,6 +28,8 @@ _EXIT_HANDLER_TIMEOUTS = 10
 
 
 class MpiProcessGroup(ProcessGroup):
+    """The process group of an MPI job."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
         self._process = os.getpid()
@@ -60,7 +62,7 @@ class MpiProcessGroup(ProcessGroup):
             raise
 
     def _messages(self, own: Message, idle: Callable[[], None], limit: float | None = None) -> list[Message]:
-        """Everyone's, or none if all agree and have no payload."""
+        """Run one barrier. Returns every worker's message, or none if all agree and have no payload."""
         word = digest(own.doing, own.facts)
         words = np.array([word, -word, bool(own.payload)], np.int64)
         self.transport.wait(self.transport.start_maximum(words), own.doing, limit=limit, idle=idle)
@@ -92,6 +94,7 @@ class MpiProcessGroup(ProcessGroup):
             exit_after(_EXIT_HANDLER_TIMEOUTS * self.transport.timeout)
 
     def _end_early(self, messages: list[Message]) -> NoReturn:
+        """Abort the job, because some workers have exited while others still run."""
         if not self.is_chief:
             time.sleep(_REPORT_SECONDS)
         exits: dict[int, Exit] = {
@@ -108,5 +111,6 @@ def _abort_for(rank: int, failure: Exit) -> NoReturn:
 
 
 def _known_to_all(error: BaseException) -> BaseException:
+    """Mark an error that every worker has seen, so that `together` does not report it again."""
     vars(error)["_is_known_to_all"] = True
     return error

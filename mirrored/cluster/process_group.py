@@ -29,7 +29,7 @@ class ProcessGroup:
         return {0: payload} if payload else {}
 
     def from_chief(self, doing: str, make: Callable[[], T]) -> T:
-        """A barrier at which all get what the chief alone makes."""
+        """A barrier that broadcasts the result of `make()`, which only the chief (rank 0) calls."""
         return self.barrier(doing, payload=[make()] if self.is_chief else None)[0][0]
 
     def together(self) -> AbstractContextManager[object]:

@@ -25,7 +25,7 @@ _NOTE, _PRESENT, _QUESTION, _ANSWER = range(4)  # tags
 
 
 class Transport:
-    """All workers must make the collective calls in one order, which `MpiProcessGroup.barrier` makes sure of."""
+    """MPI's calls. All workers must make the collective ones in one order, as `MpiProcessGroup.barrier` ensures."""
 
     def __init__(self, mpi: Any, timeout: float) -> None:
         self.timeout, self._mpi = timeout, mpi
@@ -42,7 +42,7 @@ class Transport:
 
     @contextmanager
     def committed(self) -> Iterator[None]:
-        """A block that the other workers count on this one to finish. Nothing can be mended if it does not."""
+        """A block that other workers wait for. An exception in it cannot be recovered from, so it aborts the job."""
         try:
             yield
         except BaseException as error:
@@ -57,9 +57,10 @@ class Transport:
         idle: Callable[[], None] | None = None,
         in_step: bool = False,
     ) -> None:
-        """The job ends after `limit` seconds, or else `timeout`. `idle` is called between the polls of a long wait.
+        """Poll until `is_done()`. The job is aborted after `limit` seconds, by default `timeout`.
 
-        Meanwhile it answers `fetch`, but not `in_step`: whoever asks has finished that step, and wants its results.
+        `idle` is called between the polls of a long wait. Meanwhile other workers' `fetch` requests are answered,
+        except `in_step`: a worker that asks has finished that step, and wants its results.
         """
         if is_done():
             return
@@ -76,7 +77,7 @@ class Transport:
                 (idle or os.sched_yield)()
 
     def _give_up(self, where: str, limit: float) -> None:
-        """Every worker that is waiting answers this roll call, so those that do not are the cause."""
+        """Abort after a timeout. Every waiting worker answers a roll call, so the message can name the missing ones."""
         requests = [self._world.Isend(b"", rank, _PRESENT) for rank in self._others]
         time.sleep(_ROLL_CALL_SECONDS / 2)
         until, missing = time.monotonic() + _ROLL_CALL_SECONDS / 2, self._others
@@ -89,19 +90,20 @@ class Transport:
         abort(overdue(limit, f"for {named(missing) if missing else 'the network'} {where}"))
 
     def start_maximum(self, values: Array) -> Callable[[], bool]:
-        """Like the other `start_` calls, it works in place, and returns a function that tells when it is done."""
+        """Start an all-reduce of the maximum, in place. Each `start_` call returns a function that polls it."""
         return self._world.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.MAX).Test
 
     def start_sum(self, values: Array) -> Callable[[], bool]:
+        """Start an all-reduce of the sum, in place."""
         pieces, operation = _pieces(_as_mpi_knows(values)), self._sum(values.dtype)
         return self._all([self._world.Iallreduce(self._mpi.IN_PLACE, piece, operation) for piece in pieces])
 
     def start_scattered_sum(self, rows: Array, own: Array) -> Callable[[], bool]:
-        """Fill `own` with the sum of every worker's row for this one. This call is not in place."""
+        """Start a reduce-scatter, which fills `own` with the sum of every worker's row for this rank."""
         return self._world.Ireduce_scatter_block(_as_mpi_knows(rows), _as_mpi_knows(own), self._sum(own.dtype)).Test
 
     def start_gather(self, rows: Array) -> Callable[[], bool]:
-        """`rows` are bytes, and each worker brings the row of its rank."""
+        """Start an all-gather of rows of bytes, in place. Each worker supplies the row of its rank."""
         if rows.nbytes <= _PIECE_BYTES:
             return self._world.Iallgather(self._mpi.IN_PLACE, rows).Test
         return self._all([self._world.Ibcast(piece, rank) for rank, row in enumerate(rows) for piece in _pieces(row)])
@@ -111,7 +113,7 @@ class Transport:
         self.wait(self._all([self._world.Ibcast(piece, root) for piece in _byte_pieces(array)]), "in a broadcast")
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """Every worker's, by rank."""
+        """All-gather a picklable value. Returns every worker's, by rank."""
         own, ends = pickle.dumps(value), np.zeros(self.size + 1, np.int64)
         ends[self.rank + 1 :] = len(own)
         self.wait(self.start_sum(ends), "in an exchange")
@@ -138,12 +140,12 @@ class Transport:
         self._answering = [(is_sent, array) for is_sent, array in self._answering if not is_sent()]
 
     def post(self, note: Note) -> None:
-        """To all the others, from the chief. MPI sends so few bytes without waiting for a receiver."""
+        """Send a note from the chief to all other workers. MPI sends so few bytes without waiting for a receiver."""
         words = np.array(note, np.int64)
         self.wait(self._all([self._world.Isend(words, rank, _NOTE) for rank in self._others]), "to take a message")
 
     def notes(self) -> Iterator[Note]:
-        """Those that have arrived."""
+        """The notes that have arrived from the chief."""
         while self._world.Iprobe(0, _NOTE):
             words = np.empty(2, np.int64)
             self._world.Recv(words, 0, _NOTE)
@@ -153,7 +155,7 @@ class Transport:
         return partial(self._mpi.Request.Testall, requests)
 
     def _sum(self, dtype: np.dtype[Any]) -> Any:
-        """MPI knows no halves. These are added in float32, and rounded to travel on."""
+        """The MPI operation that adds this dtype. MPI has no 16-bit floats, so ours adds in float32 and rounds."""
         if dtype.name not in _HALVES:
             return self._mpi.SUM
 
@@ -172,6 +174,7 @@ def nap() -> None:
 
 
 def named(ranks: list[int]) -> str:
+    """A phrase such as "workers 1, 3", for messages."""
     listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"worker{'s' * (len(ranks) > 1)} {listed}"
 

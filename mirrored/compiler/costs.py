@@ -31,19 +31,19 @@ class Costs:
         self.replicas, self.processor = len(topology.names), topology._speeds.processor
         self.are_alike = topology._speeds.alike
         pairs = combinations(range(self.replicas), 2)
-        self._wire = min((link_model(topology, *pair) for pair in pairs), default=topology._speeds.within_device)
+        self._link = min((link_model(topology, *pair) for pair in pairs), default=topology._speeds.within_device)
 
     @property
     def bucket_bytes(self) -> float:
         """Large enough that latency matters little. The last bucket hides behind nothing, so no larger."""
-        return min(4 * self.replicas * self._wire.latency * self._wire.bytes_a_second, _MOST_BUCKET_BYTES)
+        return min(4 * self.replicas * self._link.latency * self._link.bytes_a_second, _MOST_BUCKET_BYTES)
 
     def step_seconds(self, program: Program) -> float:
         """The first replica's kernels, and the part of its transfers that does not hide behind them."""
         own = [(i, times) for i, times in with_repeats(program.instructions) if i.stream.replica == 0]
         pulled = sum(n * (i.outputs[0].nbytes if i.op == "copy" else i.attrs.get("bytes_sent", 0)) for i, n in own)
         work = sum(times * instruction_seconds(i, self.processor) for i, times in own if i.op != "copy")
-        return work + self._EXPOSED * pulled / self._wire.bytes_a_second
+        return work + self._EXPOSED * pulled / self._link.bytes_a_second
 
     def passing(self, nbytes: float) -> float:
         """Reading or writing so much memory."""
@@ -51,8 +51,8 @@ class Costs:
 
     def pulling(self, nbytes: float, in_bucket: bool = False) -> float:
         """The others' shards of something this large, hidden or not. A bucket's latency is paid anyway."""
-        latency = 0 if in_bucket else self._wire.latency
-        return (self.replicas - 1) * (latency + nbytes / self.replicas / self._wire.bytes_a_second)
+        latency = 0 if in_bucket else self._link.latency
+        return (self.replicas - 1) * (latency + nbytes / self.replicas / self._link.bytes_a_second)
 
     def gathering(self, nbytes: float, in_bucket: bool = False) -> float:
         return self._EXPOSED * self.pulling(nbytes, in_bucket)

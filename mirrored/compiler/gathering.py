@@ -28,7 +28,7 @@ class _Group(NamedTuple):
     products: dict[Node | None, None]  # None stands for a part that is no product
 
 
-def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bool) -> set[Tensor]:
+def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_compressed: bool) -> set[Tensor]:
     """The results of those products of a partitioned graph that should run on gathered operands."""
     chosen, update_bytes, makers = set[Tensor](), _bytes_to_update(graph), graph.producers()
     for gradients, parts in _groups(graph, makers):
@@ -37,7 +37,7 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_narrowed: bo
         if len(products) < len(parts) or not (costs.are_alike or is_table):
             continue
         size = sum(x.size for x in gradients)
-        sent = 2 * size if is_narrowed else sum(x.nbytes for x in gradients)
+        sent = 2 * size if is_compressed else sum(x.nbytes for x in gradients)
         scattered = min(sent, sum(unwidened(makers[x], makers).nbytes for x in gradients))
         update = costs.passing(size * update_bytes)
         read = size * products[0].inputs[0].nbytes / max(products[0].inputs[0].size, 1)  # in the products' dtype

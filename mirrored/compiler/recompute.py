@@ -19,7 +19,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 
 def recompute_activations(graph: Graph, choice: Recomputation) -> Graph:
-    lives = _Lives(graph)
+    lives = _Liveness(graph)
     if not lives.saved:
         return graph
     cuts = _cuts(lives)
@@ -41,7 +41,7 @@ def _can_repeat(node: Node, products: bool) -> bool:
     return node.output.size > 1 and (products or not node.op.is_heavy)
 
 
-class _Lives:
+class _Liveness:
     """When the activations are needed. They are the tensors that lead to a product, which weights' gradients do not."""
 
     def __init__(self, graph: Graph) -> None:
@@ -94,7 +94,7 @@ def _feeding_heavy_nodes(nodes: Sequence[Node]) -> set[Tensor]:
     return wanted
 
 
-def _cuts(lives: _Lives) -> list[int]:
+def _cuts(lives: _Liveness) -> list[int]:
     """Positions between the segments. With S bytes saved and cuts of c, segments of sqrt(S c) need least in all."""
     crossing, made = lives.live_bytes(lives.turn), [0] * (lives.turn + 1)
     for y in lives.saved:

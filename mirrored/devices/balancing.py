@@ -13,14 +13,14 @@ EVEN: tuple[float, ...] = ()
 
 
 class Capacity(NamedTuple):
-    """Of one replica."""
+    """The relative speed and the bytes of memory that one replica has."""
 
     speed: float | None  # only its ratio to another's means anything
     memory: float
 
 
 def checked(batch_split: object, replicas: int) -> str | tuple[float, ...]:
-    """The argument of a strategy."""
+    """Validate a strategy's `batch_split` argument."""
     if isinstance(batch_split, str) and batch_split == "auto":
         return batch_split
     shares = list(batch_split) if isinstance(batch_split, Iterable) and not isinstance(batch_split, dict | set) else []
@@ -37,7 +37,7 @@ def _is_share(value: object) -> bool:
 
 
 def shares_of(placement: Placement) -> tuple[float, ...]:
-    """Without `sync_batch_norm` the result would depend on them, so then "auto" is even."""
+    """Each replica's share of a batch. Without `sync_batch_norm` they would affect results, so "auto" is then even."""
     if not isinstance(placement.batch_split, str):
         return placement.batch_split
     if speeds.are_alike(placement.devices) or not placement.sync_batch_norm:
@@ -51,13 +51,13 @@ def shares_of(placement: Placement) -> tuple[float, ...]:
 
 
 def capacity_of(device: Device, on_device: int = 1, on_card: int = 1) -> Capacity:
-    """That of one of so many replicas on the device, and on its whole card."""
+    """The capacity of one replica, when `on_device` replicas share the device and `on_card` share its card."""
     speed = speeds.relative_speed(device)
     return Capacity(speed and speed / on_device, (device.memory_total or 1) / on_card)
 
 
 def balanced(capacities: Sequence[Capacity]) -> tuple[float, ...]:
-    """In proportion to speed, as far as memory allows.
+    """Shares in proportion to speed, as far as memory allows.
 
     No card gets more rows for each byte that it has than the smallest one gets of an even split. So a batch that fits
     when it is split evenly still fits.

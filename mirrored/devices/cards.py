@@ -29,6 +29,7 @@ _startup = per_process(_Startup)
 
 
 def forked_after_start() -> bool:
+    """Whether this process was forked from one that had initialized CUDA, and so cannot use it."""
     return _startup().pid not in (None, os.getpid())
 
 
@@ -57,6 +58,7 @@ def gpus_in_use() -> list[Device]:
 
 
 def has_context(gpu: Device) -> bool:
+    """Whether the card's primary context is active in this process."""
     driver, flags, active = libcuda(), ctypes.c_uint(), ctypes.c_int()
     card = _ask(driver.cuDeviceGet, gpu.index)
     has_failed = driver.cuDevicePrimaryCtxGetState(card, ctypes.pointer(flags), ctypes.pointer(active))
@@ -69,7 +71,7 @@ def can_access_peer(gpu: Device, peer: Device) -> bool:
 
 
 def attributes(gpu: Device, *numbers: int) -> list[int]:
-    """By their numbers in CUdevice_attribute."""
+    """The card's values for these members of CUdevice_attribute."""
     driver = libcuda()
     return [_ask(driver.cuDeviceGetAttribute, number, _ask(driver.cuDeviceGet, gpu.index)) for number in numbers]
 
@@ -81,7 +83,7 @@ def driver_version() -> int | None:
 
 
 def installation_advice() -> str | None:
-    """What to do, if there is a card but not the libraries to use it."""
+    """The command to suggest if there is a card but not the libraries to use it, or else None."""
     driver = libcuda()
     if not driver or has_libraries() or not (gpus := _start(driver)):
         return None
@@ -119,6 +121,7 @@ def libcuda() -> Any:
 
 
 def _start(driver: Any) -> tuple[Device, ...]:
+    """Initialize the driver, and list its cards."""
     status = driver.cuInit(0)
     if status == _NOT_INITIALIZED and os.getpid() != _IMPORTED_IN:  # another library started CUDA in the parent
         raise fork_error()
@@ -142,6 +145,7 @@ def _describe(driver: Any, index: int) -> Device:
 
 
 def _ask(function: Any, *arguments: int, result: Any = ctypes.c_int) -> int:
+    """Call a driver function that returns its answer through its first argument."""
     answer = result()
     if status := function(ctypes.pointer(answer), *arguments):
         raise RuntimeError(f"NVIDIA's driver failed with error {status} while listing the cards.")

@@ -18,13 +18,14 @@ _QUIET_SECONDS = 2.0  # a longer wait is announced
 
 
 class Claim(Sequence[Device]):
-    """Cards that this process holds until `release`, the end of a `with` block, or its own end."""
+    """GPUs that this process holds until it calls `release`, leaves the `with` block or exits."""
 
     def __init__(self, devices: Iterable[Device]) -> None:
         self.devices = tuple(devices)
         self._held = True
 
     def release(self) -> None:
+        """Let other processes claim the cards. A second call does nothing."""
         if self._held:
             self._held = False
             claims = discovery.selection().claims
@@ -56,8 +57,20 @@ def claim_devices(
 ) -> Claim:
     """Wait until `count` GPUs are free, and hold them against other processes. They become the visible ones.
 
-    They are taken all at once, from `devices` if given, and are the best-linked of those that are free. A card
-    is free if nobody else has claimed it or computes on it. After `timeout` seconds this raises TimeoutError.
+    A card is free if no other process has claimed it or computes on it. The cards are taken all at once, and are the
+    best-linked of the free ones. Claims are advisory: they keep out only processes that claim too. They need Linux.
+
+    - `count`: how many GPUs to claim. Asking for more than there are raises ValueError.
+    - `timeout`: the seconds to wait before raising TimeoutError. None waits for ever.
+    - `devices`: the GPUs to choose from, by default all the visible ones.
+
+    Returns a `Claim`, a sequence of devices that is also a context manager.
+
+    ```pycon
+    >>> with mirrored.claim_devices(2, timeout=600) as gpus:  # doctest: +SKIP
+    ...     strategy = mirrored.MirroredStrategy(gpus)
+
+    ```
     """
     check_count("count", count)
     if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
@@ -73,6 +86,7 @@ def claim_devices(
 
 
 def release_all() -> None:
+    """Release every claim that `claim_devices` has made in this process."""
     for claim in discovery.selection().claims.copy():
         claim.release()
 
@@ -98,19 +112,20 @@ def hold(gpus: Sequence[Device], count: int, timeout: float | None, obstacle: Ca
 
 
 def claimant(gpu: Device) -> str | None:
-    """Which other process has claimed the card, in words."""
+    """A phrase that names the other process that has claimed the card, or None if there is none."""
     pid = locks.holder(gpu)
     return None if pid is None else f"is claimed by {_process(pid)}"
 
 
 def occupant(gpu: Device) -> str | None:
-    """Which other process has claimed the card or computes on it, in words."""
+    """A phrase that names another process that has claimed the card or computes on it, or None."""
     if locks.is_ours(gpu):
         return None
     return claimant(gpu) or next((f"is in use by {_process(pid)}" for pid in _other_programs(gpu)), None)
 
 
 def warn_if_taken(devices: Iterable[Device], obstacle: Callable[[Device], str | None], stacklevel: int = 3) -> None:
+    """Warn about each of these GPUs for which `obstacle` gives a reason."""
     gpus = dict.fromkeys(device.whole for device in devices if device.kind == "gpu")
     if taken := [f"{gpu.name} {reason}" for gpu in gpus if (reason := obstacle(gpu))]:
         warnings.warn(
@@ -121,7 +136,7 @@ def warn_if_taken(devices: Iterable[Device], obstacle: Callable[[Device], str | 
 
 
 def environment_for(devices: Sequence[Device]) -> dict[str, str]:
-    """For a child process that is to see only these devices, which this one holds, numbered from 0."""
+    """The environment for a child process that is to see only these devices, numbered from 0, under our claim."""
     uuids = list(dict.fromkeys(device.uuid for device in devices if device.uuid))
     environment = {name: value for name, value in os.environ.items() if name != "MIRRORED_DEVICES"}
     if any(device.part for device in devices):
@@ -131,7 +146,7 @@ def environment_for(devices: Sequence[Device]) -> dict[str, str]:
 
 
 def best_linked(gpus: Sequence[Device], count: int) -> tuple[Device, ...]:
-    """The `count` of them whose worst link is best."""
+    """The `count` GPUs whose worst link is best."""
     if count in (1, len(gpus)):
         return tuple(gpus[:count])
     ranks = {(a, b): nvml.LINKS.index(nvml.link(gpus[a], gpus[b])) for a, b in combinations(range(len(gpus)), 2)}
@@ -141,7 +156,7 @@ def best_linked(gpus: Sequence[Device], count: int) -> tuple[Device, ...]:
 
 
 def _lock_all(gpus: Sequence[Device]) -> dict[Device, str]:
-    """All or none. Returns the card that stood in the way and why, if one did."""
+    """Lock all the cards or none. Returns the card that could not be locked and why, or an empty dict."""
     held: list[Device] = []
     try:
         for gpu in sorted(gpus, key=lambda gpu: str(gpu.uuid)):  # in one order, so that of two rivals one wins
@@ -159,6 +174,7 @@ def _lock_all(gpus: Sequence[Device]) -> dict[Device, str]:
 
 
 def _other_programs(gpu: Device) -> list[int]:
+    """The ids of the other processes that compute on the card."""
     pids = nvml.computing_processes(gpu)
     if os.getpid() in pids:
         return [pid for pid in pids if pid != os.getpid()]

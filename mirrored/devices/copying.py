@@ -9,9 +9,21 @@ from mirrored.devices.device import CPU, Device, api_of
 
 
 def copy(destination: Any, source: Any) -> None:
-    """Fill one NumPy or CuPy array from another of its shape and dtype, by the best path that has been verified.
+    """Fill one NumPy or CuPy array from another, on any two devices.
 
-    It waits for the work that is queued on their cards, and has finished when it returns.
+    Between two GPUs it uses a peer link that has passed a test with random bytes, or else pinned host memory. It waits
+    for the work that is queued on both devices, and the copy is complete when it returns.
+
+    - `destination`: the array to overwrite.
+    - `source`: an array of the same shape and dtype. Arrays on a GPU must be contiguous.
+
+    ```pycon
+    >>> destination = np.zeros(3)
+    >>> mirrored.copy(destination, np.arange(3.0))
+    >>> destination
+    array([0., 1., 2.])
+
+    ```
     """
     target, origin = device_of(destination, "destination"), device_of(source, "source")
     if (destination.shape, destination.dtype) != (source.shape, source.dtype):
@@ -31,6 +43,7 @@ def to_host(value: Any) -> Any:
 
 
 def device_of(array: Any, argument: str = "array") -> Device:
+    """The device that holds a NumPy or CuPy array. `argument` names it in the error for any other type."""
     if isinstance(array, np.ndarray):
         return CPU
     if not (hasattr(array, "__cuda_array_interface__") and hasattr(getattr(array, "device", None), "id")):

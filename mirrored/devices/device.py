@@ -13,7 +13,7 @@ from mirrored.devices.interconnect import Topology
 
 
 class Placement(NamedTuple):
-    """Where a model runs, and how its replicas exchange."""
+    """The devices that a model runs on, and the strategy's options for its replicas."""
 
     devices: tuple["Device", ...]
     all_reduce: str = "auto"
@@ -35,6 +35,7 @@ class Scope:
 
     @property
     def devices(self) -> tuple["Device", ...]:
+        """The devices that models run on inside the block, one for each replica."""
         raise NotImplementedError
 
     @property
@@ -57,7 +58,7 @@ class Scope:
 
 
 def placement_in_force() -> Placement | None:
-    """That of the innermost scope, if there is one."""
+    """The placement of the innermost scope, or None outside any."""
     scopes = _scopes.get()
     return scopes[-1][0] if scopes else None
 
@@ -69,15 +70,30 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 @dataclass(frozen=True)
 class UserStream:
+    """A CUDA stream that another library owns."""
+
     handle: int
     owner: object = field(compare=False)  # which keeps the handle valid
 
 
 @dataclass(frozen=True, repr=False)
 class Device(Scope):
-    """The CPU, a GPU or a slice of one. Get one from `list_devices` or `device`.
+    """The CPU, a GPU or a slice of a GPU. Get one from `list_devices` or `device`.
 
     Inside `with device:`, this thread's models run on it, and it is CuPy's current device and stream.
+
+    - `kind`: "cpu" or "gpu".
+    - `index`: CUDA's number for the card.
+    - `uuid`, `model`: the card's UUID and product name.
+    - `memory_total`: its memory in bytes.
+    - `capability`: its compute capability, such as (9, 0).
+
+    ```pycon
+    >>> cpu = mirrored.device("cpu")
+    >>> cpu.name, cpu.put([1, 2])
+    ('cpu', array([1, 2]))
+
+    ```
     """
 
     kind: str
@@ -91,16 +107,18 @@ class Device(Scope):
 
     @property
     def name(self) -> str:
+        """The name that `device` accepts: "cpu", "gpu:1", or "gpu:1/2of4" for the second of four slices."""
         part = f"/{self.part[0] + 1}of{self.part[1]}" if self.part else ""
         return "cpu" if self.kind == "cpu" else f"gpu:{self.index}{part}"
 
     @property
     def devices(self) -> tuple["Device", ...]:
+        """A tuple of this device alone, so that a device can stand wherever a strategy can."""
         return (self,)
 
     @property
     def whole(self) -> "Device":
-        """The card itself, of a slice or of a device on the user's stream."""
+        """The whole card that this slice, or this device on a user's stream, belongs to."""
         return replace(self, part=None, user_stream=None) if self.part or self.user_stream else self
 
     @property
@@ -114,7 +132,7 @@ class Device(Scope):
         return api_of(self).stream(self)
 
     def split(self, count: int) -> list["Device"]:
-        """Equal slices of a card, which have their own processors and share its memory.
+        """Split a GPU into `count` equal slices, which have their own multiprocessors and share its memory.
 
         The CPU gives itself `count` times, so that a script runs with or without a card.
         """
@@ -127,7 +145,7 @@ class Device(Scope):
         return [replace(self.whole, part=(number, int(count))) for number in range(count)]
 
     def put(self, array: Any) -> Any:
-        """A finished copy on this device: a CuPy array on a GPU, a NumPy array on the CPU."""
+        """Copy `array` to this device, and wait for the copy. Returns a CuPy array on a GPU, or else a NumPy one."""
         return api_of(self).put(self, array)
 
     def synchronize(self) -> None:
@@ -152,10 +170,10 @@ class DeviceApi(Protocol):
     def put(self, device: Device, array: Any) -> Any: ...
 
     def copy(self, destination: Any, source: Any) -> None:
-        """Between two like arrays, of which one at least is on a device of this kind."""
+        """Copy between two arrays of one shape and dtype, at least one of which is on a device of this kind."""
 
     def connect(self, first: Device, second: Device) -> str | None:
-        """Turn on and try the peer path between two devices. Returns what is wrong with it, if anything."""
+        """Enable and test peer access between two devices. Returns what is wrong with it, if anything."""
 
     def prepare_slices(self, device: Device, count: int) -> None:
         """Raises if the device cannot be split that way."""
@@ -171,6 +189,7 @@ _api_loaders: dict[str, Callable[[], DeviceApi]] = {}
 
 
 def register(kind: str, load: Callable[[], DeviceApi]) -> None:
+    """Name the function that imports the `DeviceApi` for this kind of device."""
     _api_loaders[kind] = load
 
 

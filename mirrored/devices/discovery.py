@@ -17,14 +17,23 @@ Name = Device | int | str
 @dataclass
 class _Selection:
     chosen: tuple[Device, ...] | None = None  # by `set_visible_devices`
-    claims: list[Any] = field(default_factory=list)  # the open ones of `claim_devices`, latest last
+    claims: list[Any] = field(default_factory=list)  # the open claims, latest last
 
 
 selection = per_process(_Selection)
 
 
 def list_devices(kind: str | None = None) -> list[Device]:
-    """The visible devices: the GPUs, then the CPU. `kind` is "gpu" or "cpu"."""
+    """The visible devices, as a list: the GPUs, then the CPU. This creates no CUDA context.
+
+    `kind` is "gpu" or "cpu" to list only those.
+
+    ```pycon
+    >>> mirrored.list_devices("cpu")
+    [<Device cpu>]
+
+    ```
+    """
     wanted = kind.lower() if isinstance(kind, str) else kind
     if wanted not in (None, "gpu", "cpu"):
         raise ValueError(f"kind must be 'gpu', 'cpu' or None, but got {kind!r}.")
@@ -32,21 +41,31 @@ def list_devices(kind: str | None = None) -> list[Device]:
 
 
 def device(name: Name, stream: Any = None) -> Device:
-    """A device from a GPU's number, a name ("cpu", "gpu:1", "/GPU:1") or a UUID, on your `stream` if given.
+    """Look up a device. Inside `with mirrored.device("gpu:1"):`, this thread's models run on that device alone.
 
-    `with mirrored.device("gpu:1"):` runs the models inside on that device alone, and makes it CuPy's current
-    device and stream, for this thread.
+    The block also makes it CuPy's current device and stream.
+
+    - `name`: a GPU's number, a name such as "cpu", "gpu:1" or "/GPU:1", a UUID, or a `Device`.
+    - `stream`: a CuPy or PyTorch stream of that GPU, to order mirrored's work with your own.
+
+    ```pycon
+    >>> with mirrored.device("cpu") as cpu:
+    ...     cpu.name
+    'cpu'
+
+    ```
     """
     found = CPU if _means_cpu(name) else _find_gpu(name, _visible_gpus())
     return found if stream is None else replace(found, user_stream=_user_stream(stream, found))
 
 
 def resolve(names: Iterable[Name]) -> tuple[Device, ...]:
-    """The devices for an argument that lists some."""
+    """The devices that a `devices` argument lists."""
     return tuple(map(device, _listed(names)))
 
 
 def default_device() -> Device:
+    """The first visible GPU, or the CPU if there is none."""
     return list_devices()[0]
 
 
@@ -60,9 +79,18 @@ def may_have_gpus() -> bool:
 
 
 def set_visible_devices(devices: Iterable[Name] | None) -> None:
-    """Use only these GPUs, of those that CUDA_VISIBLE_DEVICES allows. Numbers keep their meaning.
+    """Use only these GPUs, of those that CUDA_VISIBLE_DEVICES allows. The GPUs keep their numbers.
 
-    An empty list leaves the CPU. None goes back to MIRRORED_DEVICES or, if that is not set, to every card.
+    `devices` is a list of numbers, names or devices. An empty list leaves only the CPU. None goes back to
+    MIRRORED_DEVICES or, if that is not set, to every card. While a claim is held, this raises RuntimeError.
+
+    ```pycon
+    >>> mirrored.set_visible_devices([])
+    >>> mirrored.list_devices()
+    [<Device cpu>]
+    >>> mirrored.set_visible_devices(None)
+
+    ```
     """
     if selection().claims:
         raise RuntimeError("While a claim is held, its cards are the visible ones. Choose before `claim_devices`.")
@@ -70,7 +98,14 @@ def set_visible_devices(devices: Iterable[Name] | None) -> None:
 
 
 def synchronize() -> None:
-    """Wait for every device that this process uses."""
+    """Wait for all the work that this process has queued on its GPUs. Call it before reading a clock.
+
+    ```pycon
+    >>> y = ops.matmul(ops.ones((8, 8)), ops.ones((8, 8)))
+    >>> mirrored.synchronize()
+
+    ```
+    """
     for gpu in cards.gpus_in_use():
         gpu.synchronize()
 
@@ -101,6 +136,7 @@ def _listed(names: Iterable[Name]) -> list[Name]:
 
 
 def _text(name: Name) -> str:
+    """A device's name or UUID in lower case, without TensorFlow's "/device:" prefix."""
     if isinstance(name, Device):
         return (name.uuid or name.name).lower()
     if not isinstance(name, str) and (isinstance(name, bool) or not hasattr(name, "__index__")):
@@ -127,6 +163,7 @@ def _find_gpu(name: Name, gpus: Sequence[Device]) -> Device:
 
 
 def _answers_to(gpu: Device, text: str) -> bool:
+    """Whether `text` is the GPU's number, one of its names, or a prefix of its UUID."""
     if text.startswith(("gpu-", "mig-")):
         return len(text) > 4 and str(gpu.uuid)[4:].startswith(text[4:])
     return text in (f"gpu:{gpu.index}", str(gpu.index), f"cuda:{gpu.index}")

@@ -7,7 +7,7 @@ from mirrored.presentation import format_table
 
 
 class Processor(NamedTuple):
-    """What large kernels reach in a second."""
+    """The rates that large kernels reach on a device, in operations or bytes a second."""
 
     half_flops: float
     float_flops: float  # with TF32, where there is any
@@ -28,7 +28,7 @@ ETHERNET_OR_INFINIBAND = LinkModel(1.25e10, 2e-5)  # 100 Gbit/s, for all the car
 
 
 class Speeds(NamedTuple):
-    """Of a group of replicas. They are `alike` if the same kernel is sure to give them all the same bits."""
+    """The speeds of a group's devices and links. The devices are `alike` if a kernel gives the same bits on all."""
 
     processor: Processor = TYPICAL_CARD
     pcie: LinkModel = PCIE[4]
@@ -38,16 +38,19 @@ class Speeds(NamedTuple):
 
     @property
     def within_device(self) -> LinkModel:
-        """Such a copy reads and writes the one memory."""
+        """A copy within one device, which both reads and writes its memory and so gets half the bandwidth."""
         return LinkModel(self.processor.memory_bytes / 2, 4e-6)
 
     def with_timings(self, through_host: float, peers: dict[str, float]) -> "Speeds":
-        """Latencies stay nominal: a copy that the host starts by itself tells little of one in a graph."""
+        """These speeds with measured bandwidths.
+
+        Latencies stay nominal: a copy that the host starts by itself tells little about one in a CUDA graph.
+        """
         return self._replace(pcie=self.pcie._replace(bytes_a_second=2 * through_host), timed=tuple(peers.items()))
 
     @property
     def through_host(self) -> LinkModel:
-        """Out to pinned memory and in again."""
+        """A copy out to pinned host memory, and from there into the other card."""
         return LinkModel(self.pcie.bytes_a_second / 2, 2 * self.pcie.latency)
 
 
@@ -58,19 +61,19 @@ class Topology:
     names: tuple[str, ...]
     links: tuple[tuple[str, ...], ...]
     _speeds: Speeds = field(default_factory=Speeds, compare=False)
-    _nodes: tuple[int, ...] = ()  # where each replica is, if each is a process with a program of its own
-    _rank: int = 0  # then, which of them to compile for
+    _nodes: tuple[int, ...] = ()  # each worker's node, in a cluster
+    _rank: int = 0  # the worker to compile for
+    _shares: tuple[float, ...] = ()  # each replica's share of a batch, or empty for an even split
 
     @property
     def _spans_processes(self) -> bool:
+        """Whether the replicas are the workers of a cluster, each with a program of its own."""
         return bool(self._nodes)
 
     @property
     def _ranks(self) -> range:
         """The replicas that one program runs."""
         return range(self._rank, self._rank + 1) if self._spans_processes else range(len(self.names))
-
-    _shares: tuple[float, ...] = ()  # each replica's, of a batch. Empty if they are even.
 
     def __repr__(self) -> str:
         rows = [("peer links", *self.names)]

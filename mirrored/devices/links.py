@@ -25,27 +25,44 @@ _lock = threading.Lock()
 
 @per_process
 def _works() -> dict[frozenset[Device], bool]:
-    """For each pair of cards that has been tried, whether its peer copies do."""
+    """Whether peer copies work, for each pair of cards that has been tested."""
     return {}
 
 
 def topology(devices: Iterable[discovery.Name] | None = None) -> Topology:
-    """The links between `devices`, by default the visible GPUs. This creates no context, and tries no link.
+    """How devices are linked to each other, as a `Topology`, which prints as a table.
 
-    A pair that has failed `enable_peer_access` has "no access".
+    `devices` is a list of devices or their names, by default the visible GPUs. This creates no context and tests no
+    link. A pair that has failed `enable_peer_access` shows "no access".
+
+    ```pycon
+    >>> mirrored.topology(["cpu", "cpu"])
+    peer links  cpu          cpu
+    cpu         -            same device
+    cpu         same device  -
+
+    ```
     """
     return _described(_chosen(devices))
 
 
 def enable_peer_access(devices: Iterable[discovery.Name] | None = None) -> Topology:
-    """Turn on every possible peer path between `devices`, try each with random bytes, and return the links.
+    """Enable peer-to-peer copies between devices, test each link with random bytes, and return the `Topology`.
 
-    A pair that fails gets one warning, and from then on goes through pinned host memory.
+    `devices` is a list of devices or their names, by default the visible GPUs. A pair that fails gets one warning, and
+    from then on copies through pinned host memory. A strategy does this itself when it first compiles a step.
+
+    ```pycon
+    >>> mirrored.enable_peer_access(["cpu", "cpu"]).links[0][1]
+    'same device'
+
+    ```
     """
     return verified(_chosen(devices))
 
 
 def verified(devices: Sequence[Device]) -> Topology:
+    """The topology of these devices, after testing each peer link that has not been tested yet."""
     failures = []
     try:
         with _lock:
@@ -70,7 +87,10 @@ def has_faulty_link(devices: Sequence[Device]) -> bool:
 
 
 def usable(placement: Placement, machine: str | None = None) -> Topology:
-    """The links that programs may copy over, there or on a named machine. "host" has none, so it tries none."""
+    """The topology to compile for: the placement's own, or that of a named `machine`.
+
+    With `all_reduce="host"` it has no peer links, so none is tested.
+    """
     described = placement.topology if machine is None else _named(machine, placement.devices[0])
     if described and described._spans_processes:
         return described
@@ -95,18 +115,19 @@ def link_model(topology: Topology, a: int, b: int) -> LinkModel:
 
 
 def uniform(names: Sequence[str], link: str) -> Topology:
+    """A topology in which every pair of devices has the same kind of link."""
     return _tabulated(names, lambda i, j: link)
 
 
 def of_workers(nodes: Sequence[int], link: str, speeds: Speeds, rank: int = 0) -> Topology:
-    """One on each of `nodes`. Those that share a node have that `link`."""
+    """The topology of a cluster. `nodes` has each worker's node, and workers on one node have that `link`."""
     names = [f"worker {number}" for number in range(len(nodes))]
     table = _tabulated(names, lambda i, j: link if nodes[i] == nodes[j] else NETWORK)
     return replace(table, _speeds=speeds, _nodes=tuple(nodes), _rank=rank)
 
 
 def _named(machine: str, at_hand: Device) -> Topology:
-    """A machine such as "4xpcie4", or nodes such as "2x8xnvlink". Its cards are like the GPU at hand, if any."""
+    """The topology of a machine such as "4xpcie4" or "2x8xnvlink". Its cards are like the GPU at hand, if any."""
     found = _MACHINE.fullmatch(machine.lower()) if isinstance(machine, str) else None
     nodes, count = (int(found[1] or 0), int(found[2])) if found else (0, 0)
     if not found or count > _MOST_NAMED_CARDS or nodes * count > _MOST_NAMED_WORKERS or (found[4] and not nodes):
@@ -134,7 +155,7 @@ def _described(devices: Sequence[Device]) -> Topology:
 
 
 def _with_timings(nominal: Speeds, devices: Sequence[Device]) -> Speeds:
-    """Only if every path has been timed, and if results may depend on the cache."""
+    """The speeds with measured links in place of nominal ones, if all were measured and autotuning is on."""
     gpus = dict.fromkeys(device.whole for device in devices if device.kind == "gpu")
     if len(gpus) < 2 or not config.current().autotune:
         return nominal

@@ -24,11 +24,12 @@ _counts: Counter[str | None] = Counter()
 
 
 def is_ours(gpu: Device) -> bool:
+    """Whether this process holds the card, or its parent holds it on its behalf."""
     return gpu.uuid in _counts or gpu.uuid in os.environ.get(INHERITED, "").split(",")
 
 
 def holder(gpu: Device) -> int | None:
-    """The other process that holds the card, if any. One that cannot be seen from this container is 0."""
+    """The id of the other process that holds the card, if any. It is 0 if this container cannot see that process."""
     with _guard:
         if sys.platform != "linux" or is_ours(gpu):
             return None
@@ -47,7 +48,7 @@ def holder(gpu: Device) -> int | None:
 
 
 def acquire(gpu: Device) -> bool:
-    """Whether the card is now held. Raises OSError if its lock file is not fit for use."""
+    """Try to lock the card, and return whether it is now held. Raises OSError if its lock file is unusable."""
     if sys.platform != "linux":
         raise NotImplementedError("Claiming GPUs needs Linux or WSL. Choose cards with `set_visible_devices` instead.")
     import fcntl
@@ -76,7 +77,7 @@ def release(gpu: Device) -> None:
 
 
 def path_of(gpu: Device) -> Path:
-    """Not under TMPDIR, which differs between users, nor in a subfolder, which one of them would own."""
+    """The card's lock file. It is not under TMPDIR, which differs between users, nor in a folder that one would own."""
     return Path(os.environ.get("MIRRORED_LOCKS") or "/tmp", f"mirrored-{gpu.uuid}.lock")
 
 

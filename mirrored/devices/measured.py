@@ -11,7 +11,7 @@ _REAL_CHANGE = 1.25  # a smaller ratio between two timings is taken for noise
 
 @per_process
 def _recalled() -> dict[tuple[frozenset[Device], str], float | None]:
-    """So that another process's `doctor` does not change this one's plans while it runs."""
+    """The speeds read so far, so that a `doctor` in another process does not change this one's plans."""
     return {}
 
 
@@ -24,7 +24,7 @@ def speed(first: Device, second: Device, link: str) -> float | None:
 
 
 def remember(first: Device, second: Device, link: str, bytes_a_second: float) -> None:
-    """An earlier figure stays unless this one is far from it, so that timing a link again changes no result."""
+    """Store a measured speed, unless it is close to the stored one: measuring again should change no result."""
     known = speed(first, second, link)
     if known is None or max(known / bytes_a_second, bytes_a_second / known) > _REAL_CHANGE:
         cache.remove(_KIND, key := _key(first, second, link))
@@ -33,5 +33,5 @@ def remember(first: Device, second: Device, link: str, bytes_a_second: float) ->
 
 
 def _key(first: Device, second: Device, link: str) -> str:
-    """A card that moves to another slot may get another link, or another generation of PCIe."""
+    """The cache key. It has the PCIe generation, since a card that moves to another slot may get another link."""
     return f"{sorted((str(gpu.uuid), nvml.pcie_generation(gpu)) for gpu in (first, second))} {link}"

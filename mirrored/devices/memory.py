@@ -17,19 +17,21 @@ _WORTH_COLLECTING = 4 << 20
 
 
 class OutOfMemoryError(MemoryError):
+    """A `device` has only `free` of the `needed` bytes. The message says what would fit."""
+
     device: Device
     needed = free = 0  # bytes
     batch_size: int | None = None  # one that would fit, if that is known
 
 
 class MemoryBudget:
-    """What a card's slices and replicas hold together, and may hold."""
+    """The bytes that this process has allocated on one card, over all its slices and replicas, and their limit."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.limit: int | None = None
         self.used = 0
-        self._lock = threading.RLock()  # a collection may bring a refund in the middle of a charge
+        self._lock = threading.RLock()  # the garbage collector may free a block during `_add`
 
     def room(self) -> int:
         """Bytes that could still be allocated."""
@@ -38,7 +40,7 @@ class MemoryBudget:
         return allowed if free is None else min(allowed, free)
 
     def allocate(self, nbytes: int, make: Callable[[], _Block]) -> _Block:
-        """`make()`, whose result is counted as `nbytes` for as long as it lives."""
+        """Call `make()`, and count `nbytes` against the budget for as long as its result lives."""
         if (block := self._try(nbytes, make)) is None:
             caches().clear()
             gc.collect()  # a deleted model may be waiting for it
@@ -48,6 +50,7 @@ class MemoryBudget:
         return block
 
     def shortage(self, needed: int, what: str, advice: str) -> OutOfMemoryError:
+        """The error to raise when `what` needs more bytes than are free."""
         free, limit = self.room(), "" if self.limit is None else f" under the limit of {self.limit:,}"
         figures = f"{what} needs {needed:,} bytes, and {free:,} are free{limit}"
         error = OutOfMemoryError(f"{self.device.name} is out of memory: {figures}. {advice}")
@@ -78,19 +81,29 @@ def _budgets() -> dict[Device, MemoryBudget]:
 
 @per_process
 def caches() -> dict[type, Any]:
-    """The programs of calls outside a step, by their kind. They go when memory runs out."""
+    """The cached programs of calls outside a step, by their kind. They are dropped when memory runs out."""
     return {}
 
 
 def budget_of(device: Device) -> MemoryBudget:
+    """The budget of the whole card that `device` is, or is a slice of."""
     whole = device.whole
     return _budgets().get(whole) or _budgets().setdefault(whole, MemoryBudget(whole))
 
 
 def set_memory_limit(limit: float | None, devices: Iterable[discovery.Name] | None = None) -> None:
-    """Cap what this process's models take on each of `devices`, by default every visible one and the CPU.
+    """Limit the memory that this process's models may take on each device.
 
-    `limit` is in bytes, or is a float up to 1.0 for that fraction of the device. None lifts the cap.
+    A step that does not fit within the limit is compiled to save memory or, failing that, raises a MemoryError.
+
+    - `limit`: a number of bytes, or a float up to 1.0 for that fraction of the device. None lifts the limit.
+    - `devices`: a list of devices or their names, by default every visible GPU and the CPU.
+
+    ```pycon
+    >>> mirrored.set_memory_limit(0.5, ["cpu"])
+    >>> mirrored.set_memory_limit(None, ["cpu"])
+
+    ```
     """
     chosen = discovery.list_devices() if devices is None else discovery.resolve(devices)
     for device in chosen:
@@ -108,7 +121,10 @@ def _as_bytes(limit: object, device: Device) -> int:
 
 
 def collect_deleted_models() -> None:
-    """Layers refer to each other in cycles, and Python's collector does not know how much memory they hold."""
+    """Run the garbage collector if models hold much memory.
+
+    Layers refer to each other in cycles, and Python's collector does not know how much device memory they hold.
+    """
     if sum(budget.used for budget in list(_budgets().values())) > _WORTH_COLLECTING:
         gc.collect()
 

@@ -1,4 +1,4 @@
-"""What NVIDIA's management library knows of the whole machine. It needs no context, and may know nothing."""
+"""Queries to NVML, NVIDIA's management library. They need no context, and give a default if NVML cannot answer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ def bindings() -> Any:
 
 
 def _ask(question: Callable[..., Any], *gpus: Device) -> Any:
-    """`question(library, *handles)`, or None. NVML numbers the cards in its own way, so they go by UUID."""
+    """Return `question(library, *handles)`, or None if it fails. Cards go by UUID, as NVML numbers them differently."""
     if (library := bindings()) is None:
         return None
     try:
@@ -47,12 +47,12 @@ def memory_free(gpu: Device) -> int | None:
 
 
 def computing_processes(gpu: Device) -> list[int]:
-    """Programs that only draw, such as a display server, are not among them."""
+    """The ids of the processes that compute on the card. Graphics clients, such as a display, are left out."""
     return _ask(lambda library, card: [p.pid for p in library.nvmlDeviceGetComputeRunningProcesses(card)], gpu) or []
 
 
 def pcie_generation(gpu: Device) -> int | None:
-    """The highest that both the card and its slot have. An idle card drops to a lower one."""
+    """The highest PCIe generation that both the card and its slot have. An idle card drops to a lower one."""
     return _ask(lambda library, card: int(library.nvmlDeviceGetMaxPcieLinkGeneration(card)), gpu)
 
 

@@ -22,7 +22,7 @@ _SATURATING_SLICES = 2  # half of a card's processors can keep its memory busy
 
 
 def speeds_of(devices: Sequence[Device]) -> Speeds:
-    """The slowest sets the pace."""
+    """The speeds of a group of devices, which are those of its slowest."""
     if not devices:
         return Speeds()
     gpus = dict.fromkeys(device.whole for device in devices if device.kind == "gpu")
@@ -32,7 +32,7 @@ def speeds_of(devices: Sequence[Device]) -> Speeds:
 
 
 def are_alike(devices: Sequence[Device]) -> bool:
-    """cuBLAS and cuDNN give the same bits only with the same architecture and number of processors."""
+    """Whether the devices have one model and SM count, without which cuBLAS and cuDNN may give different bits."""
     return len({(device.model, device.capability, device.part and device.part[1]) for device in devices}) == 1
 
 

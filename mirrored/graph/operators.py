@@ -8,7 +8,7 @@ import numpy as np
 
 from mirrored.omitted import omits
 
-# What each operator computes. `methods.py` and `mirrored.ops`, which are defined above the tensors, fill this in.
+# What each operator computes. `methods.py` and `mirrored.ops`, which import this module, fill it in.
 METHODS: dict[str, Callable[..., Any]] = {}
 
 
@@ -26,7 +26,7 @@ def _method(op: str, summary: str, **defaults: Any) -> Callable[..., Any]:
     signature = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=names[name]) for name in names])
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:  # `np.mean(x)` and its kin hand their work to the method, and should still give arrays
+        if "out" in kwargs:  # `np.mean(x)` and the like call this method, and should still return arrays
             return getattr(np.asarray(self), op)(*args, **kwargs)
         arguments = signature.bind(self, *args, **kwargs)
         arguments.apply_defaults()
@@ -50,7 +50,7 @@ def _reduction(op: str, summary: str) -> Callable[..., Any]:
 class Operators:
     """Sends each operator to `_operate`, under the name that it has in `mirrored.ops`."""
 
-    # Makes `array + tensor` ours. Between two of us, the higher priority handles the operator.
+    # NumPy then leaves `array + tensor` to us. Of two `Operators`, the higher priority handles the operator.
     __array_priority__ = 100
 
     def _operate(self, op: str, *operands: Any) -> Any:
@@ -58,15 +58,15 @@ class Operators:
 
     @property
     def T(self) -> Any:
-        """The axes in reverse order."""
+        """The transpose, with the axes in reverse order."""
         return self._operate("transpose", self)
 
     def astype(self, dtype: Any) -> Any:
-        """The values as `dtype`."""
+        """The values, cast to `dtype`."""
         return self._operate("cast", self, dtype)
 
     def reshape(self, *shape: Any) -> Any:
-        """The sizes come one by one, or as one tuple."""
+        """The same values in a new shape, given as one tuple or as separate sizes. One size may be -1."""
         return self._operate("reshape", self, shape[0] if len(shape) == 1 and hasattr(shape[0], "__iter__") else shape)
 
     def flatten(self) -> Any:
@@ -88,7 +88,7 @@ class Operators:
     round = _method("round", "Rounded to so many decimals, with halves to even.", decimals=0)
 
     def clip(self, min: Any = None, max: Any = None, **numpy_options: Any) -> Any:
-        """The values, brought within the bounds that are given."""
+        """The values, clipped to lie between `min` and `max`. Either bound may be None."""
         if numpy_options:
             return np.asarray(self).clip(min, max, **numpy_options)
         raised = self if min is None else self._dispatch("maximum", self, min)
@@ -138,5 +138,5 @@ def _is_keras_symbol(other: object) -> bool:
 
 
 def _is_foreign(other: object) -> bool:
-    """Whether `==` should fall back on Python's own answer, as for `tensor == None`."""
+    """Whether `other` is no array or number, so that `==` should give Python's own answer, as for `tensor == None`."""
     return not isinstance(other, Operators | int | float | list | tuple) and not hasattr(other, "__array__")

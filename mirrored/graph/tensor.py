@@ -1,4 +1,4 @@
-"""Tensors and the nodes that join them."""
+"""Tensors, and the nodes of the graph that computes them."""
 
 from __future__ import annotations
 
@@ -24,9 +24,20 @@ class NoValueError(TypeError):
 
 
 class Tensor(Operators):
-    """An array that is either known (`data`) or computed when a traced step runs.
+    """An immutable array with a static `shape` and a `dtype`, which is a name such as "float32".
 
-    `==` compares elements, so keep tensors in sets and dicts, never search a list for one.
+    Ops and layers return tensors. Outside a compiled step a tensor has values, which `numpy()` returns. While a step is
+    traced it has none (`data` is None), and stands for what the step will compute.
+
+    It has Python's arithmetic operators and NumPy's indexing. `==` compares elements, so keep tensors in sets and
+    dicts, and never search a list for one.
+
+    ```pycon
+    >>> x = ops.convert_to_tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> (2 * x).sum(axis=0).tolist()
+    [8.0, 12.0]
+
+    ```
     """
 
     mask: Tensor | None = None  # set by layers: which time steps count
@@ -42,24 +53,29 @@ class Tensor(Operators):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take."""
         return self.size * dtypes.ITEMSIZE[self.dtype]
 
     def numpy(self) -> Array:
-        """A copy of the values."""
+        """A copy of the values, as a NumPy array. If they are on a GPU, this waits for them."""
         return np.array(self._known())
 
     def item(self, *index: int) -> Any:
+        """One element as a Python number: the only one, or the one at `index`."""
         return self._known().item(*index)
 
     def tolist(self) -> Any:
+        """The values as nested Python lists."""
         return self._known().tolist()
 
     @property
@@ -87,7 +103,7 @@ class Tensor(Operators):
         return self._known().__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Host values may be a variable's own, so they are shared only on request, and then to be read."""
+        """Export a copy, since the values may be a variable's own. `copy=False` gives a read-only view."""
         values = self._known().view() if options.get("copy") is False else self.numpy()
         values.flags.writeable = values.flags.owndata
         return values.__dlpack__(**options)
@@ -126,7 +142,7 @@ class Tensor(Operators):
 
 @dataclass(eq=False)
 class Node:
-    """One use of a primitive."""
+    """One application of a primitive: its operands, its results and its static attributes."""
 
     op: Primitive
     inputs: tuple[Tensor, ...]
@@ -135,7 +151,7 @@ class Node:
 
     @staticmethod
     def of(op: Primitive, inputs: Iterable[Tensor], **attrs: Any) -> Node:
-        """With new tensors for its results, as the primitive's shape rule gives them."""
+        """A node with new tensors for its results, whose shapes and dtypes come from the primitive's shape rule."""
         operands = tuple(inputs)
         outputs = tuple(Tensor(*spec) for spec in op.result_specs(operands, attrs))
         for output in outputs:

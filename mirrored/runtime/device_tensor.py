@@ -147,10 +147,16 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def from_dlpack(array: Any) -> Tensor:
-    """A tensor that shares the GPU memory of an array of CuPy, PyTorch, JAX or Numba. Host arrays are copied.
+    """Wrap another library's array as a tensor. One on a GPU is shared without a copy, and one on the host is copied.
 
-    The array needs `__dlpack__` or `__cuda_array_interface__`, and must be contiguous. It keeps its dtype.
-    Do not change it while the tensor is in use.
+    `array` may come from CuPy, PyTorch, JAX, Numba or NumPy: it needs `__dlpack__` or `__cuda_array_interface__`. It
+    keeps its dtype. An array on a GPU must be contiguous, and must not change while the tensor is in use.
+
+    ```pycon
+    >>> mirrored.from_dlpack(np.arange(3, dtype="int32"))
+    Tensor([0, 1, 2], dtype=int32)
+
+    ```
     """
     if isinstance(array, Tensor):
         return array

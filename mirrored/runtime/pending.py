@@ -34,11 +34,11 @@ _lock = threading.RLock()
 
 
 @dataclass(eq=False)
-class _Term:
+class _LazyNode:
     """A node of a pending graph. Later nodes refer to it and not to its tensor, which only the user keeps alive."""
 
     op: Primitive
-    operands: Sequence[_Term | Tensor]
+    operands: Sequence[_LazyNode | Tensor]
     attrs: dict[str, Any]
     tensor: ref[PendingTensor]
     value: Tensor | None = None
@@ -64,7 +64,7 @@ class _Structure(NamedTuple):
 class PendingTensor(OffHostTensor):
     """The result of an op that has yet to run."""
 
-    _term: _Term
+    _term: _LazyNode
 
     def __init__(
         self, spec: Tensor, placement: Placement, op: Primitive, inputs: Sequence[Tensor], attrs: dict[str, Any]
@@ -72,9 +72,9 @@ class PendingTensor(OffHostTensor):
         super().__init__(spec)
         self._placement = placement
         operands = [x._term if isinstance(x, PendingTensor) else x for x in inputs]
-        term = self._term = _Term(op, operands, attrs, ref(self))
+        term = self._term = _LazyNode(op, operands, attrs, ref(self))
         for given, operand in zip(inputs, operands, strict=True):
-            if isinstance(operand, _Term) and operand.value is None:
+            if isinstance(operand, _LazyNode) and operand.value is None:
                 term.depth = max(term.depth, operand.depth + 1)
                 term.held |= operand.held
             else:
@@ -132,7 +132,7 @@ def _can_wait(op: Primitive, tensors: Sequence[Tensor], attrs: dict[str, Any]) -
     return is_known and all(0 < x.size < _MOST_ELEMENTS for x in tensors)
 
 
-def _compute(target: _Term, placement: Placement, on_gpu: bool) -> None:
+def _compute(target: _LazyNode, placement: Placement, on_gpu: bool) -> None:
     """Give a value to `target`, and to whichever terms before it the user could still read."""
     if target.value is not None:  # another thread was first
         return
@@ -154,18 +154,18 @@ def _compute(target: _Term, placement: Placement, on_gpu: bool) -> None:
         term.value, term.operands, term.held = value, (), {}
 
 
-def _settled(operand: _Term | Tensor) -> _Term | Tensor:
-    return operand.value if isinstance(operand, _Term) and operand.value is not None else operand
+def _settled(operand: _LazyNode | Tensor) -> _LazyNode | Tensor:
+    return operand.value if isinstance(operand, _LazyNode) and operand.value is not None else operand
 
 
-def _in_order(target: _Term) -> tuple[list[_Term], list[Tensor]]:
+def _in_order(target: _LazyNode) -> tuple[list[_LazyNode], list[Tensor]]:
     """The terms that have yet to run, each after its operands, and the values that they start from."""
-    terms: dict[_Term, None] = {}
+    terms: dict[_LazyNode, None] = {}
     inputs: dict[Tensor, None] = {}
     stack = [target]
     while stack:
         operands = list(map(_settled, stack[-1].operands))
-        if waiting := [x for x in operands if isinstance(x, _Term) and x not in terms]:
+        if waiting := [x for x in operands if isinstance(x, _LazyNode) and x not in terms]:
             stack += waiting
         else:
             terms[stack.pop()] = None

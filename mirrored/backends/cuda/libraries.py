@@ -124,7 +124,7 @@ def _kept_or_chosen(
                 partial(spot_check.agrees, instruction, addresses, stream),
                 settings.is_thorough,
             )
-            if choice.is_makeshift:
+            if choice.is_fallback:
                 return choice.kernel
             kept[key] = choice.kernel
         except tuning.UnsupportedError as refusal:

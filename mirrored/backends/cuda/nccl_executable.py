@@ -21,7 +21,7 @@ from mirrored.compiler.program import Buffer, Instruction, Program
 from mirrored.config import Settings
 
 
-class _Stretch(NamedTuple):
+class _Segment(NamedTuple):
     positions: range
     run: Callable[[], None]
 
@@ -32,9 +32,9 @@ class NcclExecutable:
     ) -> None:
         self._program, self._blocks, self._queues = program, blocks, queues
         self._cards = nccl.local_communicator(tuple(queue.context for queue in queues))
-        self._stretches: list[_Stretch] = []
+        self._segments: list[_Segment] = []
         under_way: list[int] = []
-        for is_collective, positions in _stretches(program.instructions):
+        for is_collective, positions in _segments(program.instructions):
             if is_collective:
                 run: Callable[[], None] = partial(self._cards.start, self._calls(positions), queues)
                 under_way += positions
@@ -42,22 +42,22 @@ class NcclExecutable:
                 run = Executable(_part(program, positions), blocks, workspace, settings, queues).run
                 if _needs(program.instructions, positions, under_way):
                     run, under_way = partial(_after, self._cards, queues, run), []
-            self._stretches.append(_Stretch(positions, run))
+            self._segments.append(_Segment(positions, run))
 
     def run(self) -> None:
         if (runs := spans.recorder.get()) is not None:
             runs.append(spans.Run(self._program, tuple(q.context.device for q in self._queues), [*self._run_timed()]))
             return
         try:
-            for stretch in self._stretches:
-                stretch.run()
+            for segment in self._segments:
+                segment.run()
         finally:
             self._cards.join(self._queues)
 
     def _run_timed(self) -> Iterator[spans.Span]:
-        """One stretch at a time, so nothing overlaps a collective."""
+        """One segment at a time, so nothing overlaps a collective."""
         now = 0.0
-        for positions, run in self._stretches:
+        for positions, run in self._segments:
             own, start = list[spans.Run](), time.perf_counter()
             with spans.recording(own):
                 run()
@@ -83,7 +83,7 @@ class NcclExecutable:
         return driver.address_on(context, self._blocks[buffer.replica, home]) + offset + buffer.offset
 
 
-def _stretches(instructions: Sequence[Instruction]) -> Iterator[tuple[bool, range]]:
+def _segments(instructions: Sequence[Instruction]) -> Iterator[tuple[bool, range]]:
     for is_collective, run in groupby(range(len(instructions)), lambda at: instructions[at].primitive.is_collective):
         positions = list(run)
         yield is_collective, range(positions[0], positions[-1] + 1)

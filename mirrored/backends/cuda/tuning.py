@@ -47,7 +47,7 @@ class Candidates(NamedTuple):
 
 class Choice(NamedTuple):
     kernel: LibraryKernel  # which has run once, so that it has nothing left to load during a capture
-    is_makeshift: bool  # whether a better one has failed, as it may not next time or on another card
+    is_fallback: bool  # whether a better one has failed, as it may not next time or on another card
 
 
 def choose(
