@@ -22,7 +22,7 @@ def _backends() -> WeakValueDictionary[tuple[tuple[Device, ...], ProcessGroup], 
 
 @per_process
 def _recent() -> deque[Backend]:
-    """Kept for the next model, since pinning their host memory is slow."""
+    """The latest back ends, kept alive for the next model because pinning their host memory is slow."""
     return deque(maxlen=8)
 
 
@@ -33,7 +33,7 @@ def backend_for(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Bac
 
 
 def shared_backend(devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> Backend:
-    """The same, for a user that takes no memory, and so need not wait for a collection."""
+    """As `backend_for`, without collecting deleted models first. It is for callers that allocate nothing."""
     with _lock:
         if (backend := _backends().get((devices, group))) is None:
             backend = _backends()[devices, group] = _new_backend(devices, group)

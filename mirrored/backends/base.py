@@ -1,4 +1,4 @@
-"""What every back end offers."""
+"""The interface that the NumPy and CUDA back ends implement."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ Rows = range | Array  # which rows of an array, in which order
 
 CHUNK_BYTES = 4 << 20  # small batches are uploaded several at a time
 CHUNKS_IN_FLIGHT = 3
-_LONGEST_ROW = 1 << 31  # in bytes, that `gather` takes
+_LONGEST_ROW = 1 << 31  # the limit, in bytes, on a row in `gather`
 
 
 class Transfer(NamedTuple):
@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
 
 class Workspace:
-    """Memory that means nothing between steps, so that programs that never run at once can share it."""
+    """Scratch memory that holds nothing between steps, so programs that never run at once can share it."""
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
@@ -52,24 +52,25 @@ class Workspace:
         return sum(block.nbytes for (owner, slot), block in self._blocks.items() if owner == replica and slot != HOST)
 
     def clear(self) -> None:
-        """Give up all its memory, and the steps that are bound to it."""
+        """Free all the memory, and unload the steps that are bound to it."""
         self.backend.synchronize()
         for user in self.users:
             user.forget_steps()
         self._blocks = {}
 
     def copy(self) -> "Workspace":
-        """One with the same blocks, which grows by itself."""
+        """A workspace with the same blocks, which can grow without changing this one."""
         other = Workspace(self.backend)
         other.adopt(self)
         return other
 
     def adopt(self, other: "Workspace") -> None:
+        """Replace this workspace's blocks with those of `other`."""
         self._blocks = dict(other._blocks)
 
 
 class Backend(ABC):
-    """A group of replicas. Calls may return early, but take effect in order, except where they say otherwise."""
+    """Memory and execution for a group of replicas. Calls may be asynchronous, but take effect in order."""
 
     def __init__(self, devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> None:
         self.devices = devices
@@ -77,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def has_kernel(self, node: Node) -> bool:
-        """Whether a fused primitive can run as it is, and not as its pieces."""
+        """Whether the node can run as it is. If not, the compiler uses its primitive's decomposition."""
 
     @abstractmethod
     def room_for_data(self) -> int:
@@ -89,15 +90,15 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, replica: int, nbytes: int) -> Block:
-        """Memory that any replica on the same device can use."""
+        """Allocate device memory, which any replica on the same device can use."""
 
     def allocate_for_program(self, replica: int, nbytes: int) -> Block:
-        """The same, for variables and programs, which count towards the memory limit even on the CPU."""
+        """Allocate memory for variables or programs, which counts towards the limit even on the CPU."""
         return self.allocate(replica, nbytes)
 
     @abstractmethod
     def allocate_on_host(self, replica: int, nbytes: int) -> Block:
-        """Memory that a program can copy to and from on every replica."""
+        """Allocate host memory that a program can copy to and from on every replica."""
 
     @abstractmethod
     def view(self, replica: int, block: Block, shape: Shape, dtype: str) -> Any:
@@ -108,7 +109,7 @@ class Backend(ABC):
         """A function that runs the program once on these blocks, and times it if there is a `spans.recorder`."""
 
     def solver(self, instruction: Instruction, blocks: Blocks) -> Callable[[], bool] | None:
-        """A function that makes this call of the host's on the device, if there is one. It says whether it could."""
+        """A function that runs this host call on the device and returns whether it could, or None if there is none."""
         return None
 
     def run_now(self, instruction: Instruction, blocks: Mapping[Slot, Block]) -> None:
@@ -156,6 +157,7 @@ class Backend(ABC):
                 self.gather(replica, [Transfer(source, target, row_bytes)], range(source.nbytes // row_bytes), None)
 
     def read(self, replica: int, block: Block, shape: Shape, dtype: str) -> Array:
+        """Download a block as a new array, and wait for it."""
         out = np.empty(shape, dtypes.to_numpy(dtype))
         self.download(replica, block, out)
         self.synchronize()

@@ -10,7 +10,7 @@ from mirrored.graph.tensor import Array
 
 
 class BranchingProgram:
-    """`load(part, blocks)` gives the function that runs one basic block."""
+    """Runs a program's basic blocks from the host. `load(part, blocks)` gives the function that runs one."""
 
     def __init__(
         self,
@@ -38,11 +38,11 @@ class BranchingProgram:
 
     @property
     def selector(self) -> Block:
-        """The memory in which a block leaves its choice of the next."""
+        """The memory in which a basic block stores which of its successors is next."""
         return self._blocks[SELECTOR.replica, SELECTOR.slot]
 
     def run(self) -> None:
-        """This waits for the devices at each choice."""
+        """Run the program. This waits for the devices at each branch."""
         if (runs := spans.recorder.get()) is None:
             for number in self._path():
                 self._runs[number]()

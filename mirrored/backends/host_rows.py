@@ -19,7 +19,7 @@ def copy_rows(out: Array, array: Array, rows: Rows) -> None:
 
 
 def start_copying_rows(out: Array, array: Array, rows: Rows) -> list[Future[None]]:
-    """The same while the caller goes on, unless it is too little to be worth a thread."""
+    """Start `copy_rows` in the background. A copy that is too small for a thread is done at once."""
     if threads := _best_threads(out):
         return start_parts(partial(_copy_part, out, array, rows), len(out), threads)
     _copy(out, array, rows)
@@ -27,7 +27,7 @@ def start_copying_rows(out: Array, array: Array, rows: Rows) -> list[Future[None
 
 
 def _best_threads(out: Array) -> int:
-    """They wake one after another, so n of them take n wakings and an n-th of the copy."""
+    """The thread count that minimizes the time: n threads cost n wake-ups, plus an n-th of the copy."""
     return math.isqrt(out.nbytes // _BYTES_A_WAKING)
 
 

@@ -18,6 +18,8 @@ class Span(NamedTuple):
 
 
 class Run(NamedTuple):
+    """The timings of one run of a program."""
+
     program: Program
     devices: tuple[Device, ...]
     spans: list[Span]

@@ -1,4 +1,4 @@
-"""Sharing NumPy's work among threads. It lets go of the interpreter inside each call."""
+"""Running NumPy's work on several threads. NumPy releases the GIL inside each call."""
 
 import os
 from collections.abc import Callable
@@ -11,25 +11,25 @@ _MOST_THREADS = 8
 
 
 def core_count() -> int:
-    """How many this process may use."""
+    """How many CPU cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def thread_count() -> int:
-    """One for each core, unless OMP_NUM_THREADS gives this process another share."""
+    """How many threads to use: one for each core, or OMP_NUM_THREADS if that is set, up to a limit."""
     share = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(_MOST_THREADS, int(share) if share.isdigit() else core_count()))
 
 
 @cache
 def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
-    """One for each process, because a forked child has none of its parent's threads."""
+    """The thread pool and its size. It is cached by process id, as a forked child has none of its parent's threads."""
     count = thread_count()
     return ThreadPoolExecutor(count, thread_name_prefix="mirrored"), count
 
 
 def start_parts(function: Callable[[slice], None], total: int, most: int) -> list[Future[None]]:
-    """As `in_parts`, but the caller goes on meanwhile."""
+    """As `in_parts`, but return the futures without waiting for them."""
     pool, count = _pool(os.getpid())
     return [pool.submit(function, slice(part.start, part.stop)) for part in even_parts(total, min(most, count))]
 

@@ -12,7 +12,7 @@ from mirrored.graph.tensor import Node, Tensor, constant
 
 
 def linear_operands(node: Node) -> Sequence[int]:
-    """The operands that can be the replicas' parts, so that the result is such a part too."""
+    """The positions of the operands in which the node is linear, so that partial sums can pass through it."""
     if node.output.dtype in dtypes.HALF_PRECISION:
         return ()
     if node.op in (ADD, SUBTRACT, STORE):
@@ -50,7 +50,7 @@ def accumulate_early(graph: Graph) -> Graph:
 
 
 def only_accumulating(graph: Graph, due: Collection[Tensor]) -> Graph:
-    """The step in which none of these flags holds. It has no update, and so no need for the totals."""
+    """The graph with the `due` flags set to false. It has no update, and so needs no all-reduce of gradients."""
     never = (constant(False),)
     nodes = [each for node in graph.nodes for each in (aliasing(never, node.outputs) if node.output in due else [node])]
     graph = simplify(graph.with_nodes(nodes))

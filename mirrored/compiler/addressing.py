@@ -32,7 +32,7 @@ class Addressing:
         self.numbers = count()
 
     def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
-        """Set up what belongs to one graph. The rest is shared with the bodies of its loops and branches."""
+        """Set up the state that belongs to one graph. The rest is shared with the bodies of its loops and branches."""
         self.graph = graph
         self.homes: dict[Tensor, tuple[Slot, int]] = {x: (slot, 0) for x, slot in slots.items()}
         self.known: list[dict[Tensor, Buffer]] = [{} for _ in self.replicas]
@@ -46,7 +46,7 @@ class Addressing:
     def nested(
         self, body: Graph, arguments: Sequence[Places], homes: dict[Tensor, Places], keep_whole: set[Tensor]
     ) -> Self:
-        """The lowering of a body, whose inputs are at `arguments`, and which computes some tensors in `homes`."""
+        """A copy for a body, whose inputs are at `arguments`, and which computes some tensors directly in `homes`."""
         inner = copy(self)
         inner.start_on(body, {}, keep_whole)
         for replica, known in enumerate(inner.known):
@@ -59,11 +59,12 @@ class Addressing:
         return Slot(kind, next(self.numbers))
 
     def wholes(self, x: Tensor, slot: Slot) -> tuple[Buffer, ...]:
-        """All that each replica has of a variable."""
+        """A flat buffer on each replica, over all the memory that it has for this variable."""
         parts = self.graph.sharded_state[slot.number].parts[self.first :] if self.is_compact(slot) else None
         return tuple(Buffer.dense(r, slot, (len(parts[r]) if parts else x.size,), x.dtype) for r in self.replicas)
 
     def is_compact(self, slot: Slot) -> bool:
+        """Whether the slot has memory only for the replica's own shard."""
         return slot.kind == "state" and slot.number in self.graph.sharded_state
 
     def shape(self, x: Tensor, replica: int) -> Shape:
@@ -76,7 +77,7 @@ class Addressing:
         return tuple(self.in_slot(x, replica, slot) for replica in self.replicas)
 
     def in_slot(self, x: Tensor, replica: int, slot: Slot, offset: int = 0) -> Buffer:
-        """A bucket, or a variable that is not kept in shards, has room for all the shards, each in its own place."""
+        """The buffer for `x` in a slot. In a bucket or a whole variable, a shard lies at its offset in the whole."""
         layout = self.graph.layouts.get(x)
         if isinstance(layout, Sharded) and slot.kind != "temporary" and not self.is_compact(slot):
             return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[self.first + replica])
@@ -88,6 +89,7 @@ class Addressing:
         return found
 
     def place(self, x: Tensor, replica: int) -> Buffer:
+        """Choose the buffer for `x`: inside the concatenation or padding that it feeds, a view, or a new slot."""
         if x in self.parts and (place := self.in_concatenation(x, replica)):
             return place
         if x in self.graph.views:
@@ -137,7 +139,7 @@ class Addressing:
 
 
 def _split_strides(base: Buffer, old: Shape, new: Shape, local: Shape) -> Shape:
-    """After a reshape that merges no axes. `old` and `new` are the whole batch's shapes, and `local` the replica's."""
+    """The strides after a reshape that merges no axes. `old` and `new` are global shapes; `local` is per replica."""
     sizes = (size for size, whole in zip(local, new, strict=True) if whole != 1)
     strides = (
         stride * step
@@ -148,6 +150,7 @@ def _split_strides(base: Buffer, old: Shape, new: Shape, local: Shape) -> Shape:
 
 
 def sliced(buffer: Buffer, ranges: Iterable[range | None]) -> Buffer:
+    """The view of a buffer at these indices of each axis. None leaves an axis whole."""
     for axis, picked in enumerate(ranges):
         buffer = buffer if picked is None else buffer.along(axis, picked)
     return buffer

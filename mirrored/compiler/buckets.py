@@ -14,7 +14,7 @@ _Key = tuple[str, str, bool, str | None, Layout]
 
 
 def bucket(graph: Graph, full_bytes: float) -> Graph:
-    """Afterwards an "all_reduce" node has any number of operands, and one result for each."""
+    """Merge the all-reduces into buckets. Afterwards each has any number of operands, and one result for each."""
     reduces = {graph.base(node.inputs[0]): node for node in graph.nodes if node.op is ALL_REDUCE}
     made = graph.producers()
     ahead = {graph.base(n.inputs[0]): n for n in graph.nodes if n.attrs.get("background")}  # gathers start at once too

@@ -14,7 +14,7 @@ class UnsafeProgramError(Exception):
 
 
 class _Use(NamedTuple):
-    """Bytes of one block of memory."""
+    """One instruction's access to a range of bytes in a block of memory."""
 
     start: int
     stop: int
@@ -24,7 +24,7 @@ class _Use(NamedTuple):
 
 
 def check(program: Program, topology: Topology) -> None:
-    """Raises unless every order that the streams and waits allow is possible there, and gives one result."""
+    """Raise unless the program is valid on this machine, and gives one result in every order that its waits allow."""
     for position, instruction in enumerate(program.instructions):
         _check_devices(position, instruction, topology)
     earlier = _ancestors(program)
@@ -69,7 +69,7 @@ def _ancestors(program: Program) -> list[int]:
 
 
 def _check_paths(program: Program) -> None:
-    """Whichever way the host goes, each choice has its selector, and each temporary is written before it is read."""
+    """Check that on every path a branch has its selector, and each temporary is written before it is read."""
     written: dict[int, set[tuple[int, Slot]]] = {0: set()}  # on every way into a block
     for number, block in enumerate(program.basic_blocks):
         known = written[number] - {(SELECTOR.replica, SELECTOR.slot)}
@@ -85,7 +85,7 @@ def _check_paths(program: Program) -> None:
 
 
 def _needed_next_iteration(program: Program, uses: list[_Use]) -> Iterator[_Use]:
-    """What a loop reads of slots from before it must last to its end, as if it were read again there."""
+    """Extra reads at the end of each loop, of the temporaries from before it that the next iteration needs."""
     for number, block in enumerate(program.basic_blocks):
         for first in (program.basic_blocks[n] for n in block.successors if n <= number):
             loop = range(first.positions.start, block.positions.stop)
@@ -113,6 +113,7 @@ def _overlapping(uses: list[_Use]) -> Iterator[tuple[_Use, _Use]]:
 
 
 def _check_order(uses: list[_Use], earlier: list[int]) -> None:
+    """Check that of any two accesses that conflict, one is sure to finish before the other starts."""
     for first, second in _overlapping(uses):
         conflict = (first.writes or second.writes) and first.position != second.position
         if conflict and not earlier[second.position] >> first.position & 1:
@@ -120,7 +121,7 @@ def _check_order(uses: list[_Use], earlier: list[int]) -> None:
 
 
 def _check_contents(uses: list[_Use], size: int) -> None:
-    """This memory means nothing when a step starts."""
+    """Check that accesses are in bounds, and that nothing is read before it is written in this step."""
     fed = {b for a, b in _overlapping(uses) if a.writes and a.slot == b.slot and a.position < b.position}
     for use in uses:
         if use.start < 0 or use.stop > size:
@@ -130,7 +131,7 @@ def _check_contents(uses: list[_Use], size: int) -> None:
 
 
 def _check_reuse(uses: list[_Use]) -> None:
-    """No write may come between two uses of another slot that has those bytes."""
+    """Check that no slot's bytes are overwritten by another slot while they are still needed."""
     around: dict[tuple[_Use, Slot], list[int]] = defaultdict(list)
     for pair in _overlapping(uses):
         for write, other in (pair, pair[::-1]):

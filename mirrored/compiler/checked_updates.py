@@ -15,11 +15,12 @@ from mirrored.graph.shapes import RESHAPE, barrier_attrs
 from mirrored.graph.tensor import Node, Tensor, constant
 
 _CHECKS = (ALL_FINITE, MAX_ABS)
-_LEAST_BYTES = 2 << 20  # to write and read so many takes as long as one more kernel takes to start
+_LEAST_BYTES = 2 << 20  # writing and reading this many bytes takes as long as one more launch
 _LEAST_BYTES_IF_SHORT = 16 << 10
 
 
 def reduce_checked_updates(graph: Graph, is_memory_short: bool) -> Graph:
+    """Give each check the largest magnitude of a large new value, in place of the value itself."""
     return _Reducer(graph, _LEAST_BYTES_IF_SHORT if is_memory_short else _LEAST_BYTES).run()
 
 
@@ -27,8 +28,8 @@ class _Reducer(GraphRewriter):
     def __init__(self, graph: Graph, least_bytes: int) -> None:
         super().__init__(graph)
         self.state = {x for x, slot in graph.sources.items() if slot.kind == "state" and x.nbytes >= least_bytes}
-        self.updates = set[Tensor]()  # what follows from those variables element by element
-        self.repeatable: dict[Tensor, Node] = {}  # those, and what takes no more to read than its result would
+        self.updates = set[Tensor]()  # elementwise functions of those variables
+        self.repeatable: dict[Tensor, Node] = {}  # the nodes that are cheap enough to compute twice
         self.order = {node: position for position, node in enumerate(graph.nodes)}
 
     def run(self) -> Graph:
@@ -63,7 +64,7 @@ class _Reducer(GraphRewriter):
         return (checked & operands & computed) - self.updates
 
     def add_apart(self, node: Node) -> None:
-        """Otherwise the update would join its kernel, which runs before the check."""
+        """Add the node with a barrier after it. Otherwise the update would fuse with it, and run before the check."""
         y = node.output
         inner = self.add(node.op, node.inputs, self.graph.layouts.get(y), **node.attrs)
         self.nodes.append(Node(RESHAPE, (inner,), (y,), barrier_attrs(y)))

@@ -1,8 +1,8 @@
 """Computing a large vocabulary's logits a chunk of rows at a time, so that they are never held whole.
 
-A chunk goes through the product, the loss, the metrics and the gradient before the next is made. Chunks are to this
-pass what replicas are to the partitioner: the primitives' own axes say how a node splits, so it knows no particular
-loss. Results for each row are concatenated, and those for all rows, such as the kernel's gradient, are added up.
+A chunk goes through the matmul, the loss, the metrics and the gradient before the next is made. The primitives'
+partition rules say how each node splits, as they do for replicas, so this pass knows no particular loss. Per-row
+results are concatenated, and results over all rows, such as the kernel's gradient, are added up.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ _MOST_PASSES = 2  # a gradient that depends on the loss of all the rows needs th
 
 
 def chunk_logits(graph: Graph, replicas: int) -> Graph:
-    """The same graph, if it has no such logits or needs them whole, as `predict` does."""
+    """Rewrite large logits in chunks. The graph is unchanged if it has none, or needs them whole, as in `predict`."""
     consumers = graph.consumers()
     for product in (node for node in graph.nodes if node.op is MATMUL and node.output.ndim == 2):
         logits = product.output
@@ -41,7 +41,7 @@ def chunk_logits(graph: Graph, replicas: int) -> Graph:
 
 
 def _chunk_count(product: Node, replicas: int) -> int:
-    """Each chunk costs passes over the kernel's gradient, so none is smaller than that."""
+    """How many chunks to use. Each costs a pass over the kernel's gradient, so none is smaller than that."""
     (rows, classes), kernel = product.output.shape, product.inputs[1]
     is_wide = classes >= 4 * kernel.size // max(classes, 1)
     chunks = product.output.nbytes // replicas // max(4 * kernel.size, _LEAST_CHUNK_BYTES)
@@ -57,7 +57,7 @@ def _length(x: Tensor, split: Split) -> int:
 
 
 def _row_splits(graph: Graph, logits: Tensor, wide: Sequence[Tensor]) -> list[Split]:
-    """Ways to cut the rows, the finest first. None cuts the batch if replicas share that."""
+    """The ways to cut the rows, finest first. The batch axis is not cut if it is split between replicas."""
     found = []
     for x in wide:
         batch = graph.layouts.get(x)
@@ -70,7 +70,7 @@ def _row_splits(graph: Graph, logits: Tensor, wide: Sequence[Tensor]) -> list[Sp
 
 
 def _in_chunks(graph: Graph, logits: Tensor, split: Split, count: int) -> Graph | None:
-    """None if something would still need the whole."""
+    """The graph with these logits computed in chunks, or None if something would still need them whole."""
     chunks = even_parts(length := _length(logits, split), min(count, length // 2))
     for _ in range(_MOST_PASSES):
         graph = _Chunker(graph, logits, split).run(chunks)
@@ -131,12 +131,12 @@ class _Chunker(GraphRewriter):
         return self.graph.with_nodes(self.in_place())
 
     def results(self, node: Node) -> Iterator[tuple[Tensor, Layout]]:
-        """Those that are smaller than the logits. The others keep their nodes, for a later pass that needs them."""
+        """The node's results that are smaller than the logits. Larger ones keep their nodes, for a later pass."""
         pairs = zip(node.outputs, self.members[node][len(node.inputs) :], strict=True)
         return iter(pairs if not any(_is_like(y, self.logits) for y in node.outputs) else ())
 
     def in_place(self) -> list[Node]:
-        """The chunks go where the product was, after whatever else they need, such as the weights of the samples."""
+        """The new list of nodes. The chunks go where the matmul was, after their other inputs, such as weights."""
 
         def still_to_come(x: Tensor) -> Node | None:
             return node if (node := self.makers.get(x)) and self.order[node] >= self.start else None
@@ -177,7 +177,7 @@ class _Chunker(GraphRewriter):
         return self.reshaped(part, local_shape(x.shape, split, 0, len(chunk)))
 
     def summed(self, pieces: list[Tensor], how: Partial) -> list[Tensor]:
-        """At once, in a kernel of its own. Fusion would otherwise keep every piece for one sum at the end."""
+        """Add the pieces now, in a kernel of their own. Fusion would otherwise keep them all for one sum at the end."""
         if len(pieces) == 1:
             return pieces
         layout = self.graph.layouts[pieces[0]]
@@ -185,7 +185,7 @@ class _Chunker(GraphRewriter):
         return [self.add(CAST, [total], layout, dtype=total.dtype, alone=True)]
 
     def define(self, y: Tensor, how: Layout, pieces: list[Tensor]) -> None:
-        """Make `y` of its pieces, or of their total."""
+        """Define `y` as the concatenation of its pieces, or as their total."""
         if isinstance(how, Split):
             parts = [self.reshaped(x, _unfolded(y.shape, how, _length(x, how))) for x in pieces]
             pieces = [self.add(CONCATENATE, parts, self.graph.layouts[parts[0]], axis=how.axis + 1)]

@@ -18,11 +18,13 @@ from mirrored.graph.tensor import Node, Shape, Tensor
 
 
 def unify_shapes(graph: Graph) -> Graph:
+    """Put each connected group of fusible nodes in the finest of its shapes."""
     targets = _targets(graph)
     return _Rewriter(graph, targets).run() if targets else graph
 
 
 def _domain(node: Node) -> Tensor:
+    """The tensor whose elements the node iterates over."""
     return node.inputs[0] if node.op.is_reduction else node.output
 
 
@@ -75,7 +77,7 @@ def _finest(shapes: set[Shape]) -> Shape | None:
 
 
 def _can_take(node: Node, shape: Shape, graph: Graph) -> bool:
-    """A variable's update keeps the variable's shape, in which it is done in place."""
+    """Whether the node can be put in this shape. A variable's update cannot, since it is done in place."""
     domain = _domain(node)
     layout = graph.layouts.get(domain)
     if node.op is STORE or isinstance(layout, Sharded):
@@ -104,7 +106,7 @@ class _Rewriter(GraphRewriter):
         return self.graph.with_nodes(self.nodes)
 
     def splits_of_totals(self, node: Node) -> Splits | None:
-        """Arithmetic on a row's totals has to follow them, or it would leave the row's kernel."""
+        """How to split a node that reads a rewritten reduction. It must follow, or it would leave that kernel."""
         if not node.op.is_elementwise or node.op is STORE:
             return None
         splits = next((self.totals[x] for x in node.inputs if x in self.totals and x.shape == node.output.shape), None)
@@ -113,7 +115,7 @@ class _Rewriter(GraphRewriter):
         return splits
 
     def add_unsplit(self, node: Node) -> None:
-        """It reads straight from a tensor that has been put in its shape."""
+        """Add a node that keeps its shape. Where reshapes cancel, it reads their source directly."""
         inputs = tuple(y if (y := self.sources.get(x, x)).shape == x.shape else x for x in node.inputs)
         self.nodes.append(
             node if all(map(is_, inputs, node.inputs)) else Node(node.op, inputs, node.outputs, node.attrs)
@@ -134,7 +136,7 @@ class _Rewriter(GraphRewriter):
         self.nodes += [split, reshaping(split.output, y)]
 
     def in_shape(self, x: Tensor, splits: Splits) -> Tensor:
-        """An operand, as it broadcasts against a domain that is split so."""
+        """The operand, reshaped to broadcast against a domain with these splits."""
         source, shape = self.sources.get(x, x), _joined(_fitted(splits, x.shape))
         if source.shape == shape:
             return source
@@ -151,7 +153,7 @@ class _Rewriter(GraphRewriter):
 
 
 def _fitted(splits: Splits, shape: Shape) -> Splits:
-    """Those of a tensor that broadcasts against the domain."""
+    """The splits for a tensor of this shape, which broadcasts against the domain."""
     own = splits[len(splits) - len(shape) :]
     return tuple(sizes if size > 1 else (1,) * len(sizes) for size, sizes in zip(shape, own, strict=True))
 

@@ -12,7 +12,7 @@ _LEAST_ELEMENTS = 1024  # a smaller one saves no time, and may be a count that t
 
 
 def gradient_sums(graph: Graph) -> list[Node]:
-    """The last all-reduces on the way to the weights' updates, in order, less the small ones."""
+    """The last all-reduces before the weights' updates, in order. Small ones are left out."""
     wanted: set[Tensor] = set()
     found = []
     for node in reversed(graph.nodes):
@@ -36,6 +36,7 @@ def unwidened(total: Node, makers: Mapping[Tensor, Node]) -> Tensor:
 
 
 def compress_gradients(graph: Graph, dtype: str) -> Graph:
+    """Mark the all-reduces of float32 gradients to be sent as `dtype`."""
     if graph.accumulators and dtype == "float16":  # they hold unscaled gradients, which would vanish
         return graph
     narrow = {node for node in gradient_sums(graph) if node.output.dtype == "float32"}

@@ -13,6 +13,7 @@ _COPYING = (PAD, CONCATENATE, RETURN, UPDATE_SLICE)
 
 
 def make_contiguous(graph: Graph) -> Graph:
+    """Insert a contiguous copy before each node that cannot read its operand's strides."""
     consumers, makers = graph.consumers(), graph.producers()
     strided: set[Tensor] = set()
     turned: set[Tensor] = set()

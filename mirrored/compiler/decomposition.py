@@ -12,7 +12,7 @@ from mirrored.graph.trace import ScratchTrace, scoped, tracing
 
 
 def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) -> Graph:
-    """If the batch `is_split` between replicas, a primitive also needs a partition rule to stay whole."""
+    """Expand the primitives that have no kernel, or no partition rule if the batch `is_split`. Apply rewrites too."""
     used = {x for node in graph.nodes for x in node.inputs}
 
     def applied(rule: Callable[..., Sequence[Tensor] | None], node: Node) -> list[Node]:

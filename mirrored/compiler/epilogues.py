@@ -25,7 +25,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 
 def _absorbing(product: Node | None, x: Tensor, node: Node, graph: Graph) -> Node | None:
-    """A product that also does what `node` does to its result `x`."""
+    """A matmul like `product` with `node` as its epilogue, or None if `node` cannot be one. `x` is its result."""
     if product is None or node.output.shape != x.shape or product.attrs.get("relu"):
         return None
     old, layout = product.output, graph.layouts.get(product.output)

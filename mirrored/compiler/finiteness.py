@@ -17,7 +17,10 @@ _BYTES_A_KERNEL = 4 << 20  # what could be read in the time that one more kernel
 
 
 def cheapen_checks(graph: Graph, is_memory_short: bool) -> Graph:
-    """If memory is short, no check reads a product's operands, which would then last until the end of the step."""
+    """Rewrite the "all_finite" and "max_abs" nodes to read less.
+
+    If memory is short, no check reads a matmul's operands, which would then stay live until the end of the step.
+    """
     checks = _Checks(graph, is_memory_short)
     rewrites = {ALL_FINITE: checks.all_finite, MAX_ABS: checks.max_abs}
     nodes = [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]
@@ -31,6 +34,7 @@ class _Checks:
         self.measures = {node: self.measure(node) for node in graph.nodes if node.op is MAX_ABS}
 
     def origin(self, x: Tensor) -> Tensor:
+        """The tensor that `x` is only a rearrangement or a widening of."""
         while (node := self.makers.get(x)) and _keeps_every_value(node):
             x = node.inputs[0]
         return x
@@ -48,7 +52,7 @@ class _Checks:
         return [*measures, Node(check.op, inputs, check.outputs)]
 
     def measures_within(self, check: Node, checked: Mapping[Tensor, None]) -> list[Node]:
-        """Take the later nodes that read some of these tensors for their magnitude, which is finite if they are."""
+        """Claim the later "max_abs" nodes over some of these tensors. Checking their result checks those too."""
         layouts = self.graph.layouts
         found = [
             node
@@ -72,7 +76,10 @@ class _Checks:
         return self.measures.pop(check, [])
 
     def measure(self, check: Node) -> list[Node]:
-        """An element of a product is at most its number of terms times the largest element of each operand."""
+        """Rewrite a "max_abs" to bound large matmuls from their operands, without reading their results.
+
+        An element of a matmul is at most its number of terms times the largest element of each operand.
+        """
         measured = self.rejoined(list(dict.fromkeys(map(self.origin, check.inputs))))
         products = {x: found for x in measured if (found := self.factors(x))}
         saved = sum(x.nbytes - _nbytes(factors) for x, (factors, _) in products.items())
@@ -91,7 +98,7 @@ class _Checks:
         return [*nodes, Node(PRIMITIVES["maximum"], (bound, rest), check.outputs)]
 
     def rejoined(self, tensors: list[Tensor]) -> list[Tensor]:
-        """With the whole in place of slices that make it up, as the gradients of a joint projection do."""
+        """The tensors, with slices that make up a whole replaced by it, as for the gradients of a joint projection."""
         wholes = {x: node.inputs[0] for x in tensors if (node := self.makers.get(x)) and node.op is SLICE}
         covered: Counter[Tensor] = Counter()
         for x, whole in wholes.items():

@@ -16,15 +16,15 @@ from mirrored.graph.tensor import Node, Tensor
 
 _MOST_BUFFERS = 48
 _MOST_OPS = 192
-_LONGEST_ROW = 1 << 16  # that one block of threads should reduce and then go over again
-_LONGEST_SUMMED_ROW = 4096  # whose kernel can also hold a sum for each column in its registers
+_LONGEST_ROW = 1 << 16  # that one thread block may reduce and then read a second time
+_LONGEST_SUMMED_ROW = 4096  # for which a kernel can also keep each column's sum in registers
 _LEAST_SUMMED_ELEMENTS = 1 << 20  # below this, joining the blocks' sums takes as long as a pass of their own
 _MOST_COLUMN_SUMS = 4
 _RECENT_READERS = 3
 
 
 def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
-    """Afterwards the nodes are "fused" ones, collectives, and primitives that have kernels of their own.
+    """Group the fusible nodes. What remains is "fused" nodes, collectives, and primitives with their own kernels.
 
     With `sums_columns`, a kernel that reduces rows may also sum down its columns, as the gradient of layer
     normalization does for its weights. That saves a GPU a pass, but would keep NumPy from working block by block.
@@ -49,6 +49,8 @@ def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
 
 
 class _Grouper:
+    """Puts each node, in order, in an existing group that admits it, or else in a new one."""
+
     def __init__(self, graph: Graph, sums_columns: bool) -> None:
         self.graph, self.sums_columns = graph, sums_columns
         self.groups: list[FusionGroup] = []
@@ -87,10 +89,10 @@ class _Grouper:
                 self.readers[key].append(group)
 
     def absorb_makers(self, group: FusionGroup, tree: ExpressionTree) -> None:
-        """Join other open groups that the tree reads.
+        """Merge into `group` other open groups that the tree reads.
 
-        Those that read nothing large, as for a dropout mask, gain nothing by being apart. In a loop none does, since
-        launches there cost more than arithmetic.
+        Those that read nothing large, such as a dropout mask's, gain nothing from a kernel of their own. In a loop no
+        pointwise group does, since launches there cost more than arithmetic.
         """
         viewed = {self.makers.get(self.graph.base(x)) for x in tree.leaves if x in self.graph.views}
         for other in dict.fromkeys(self.makers[x] for x in tree.leaves if x in self.makers):
@@ -111,23 +113,25 @@ class _Grouper:
         return small and (other.reads_nothing_large or (self.in_body and is_pointwise))
 
     def consume(self, tensors: tuple[Tensor, ...], consumer: FusionGroup) -> None:
+        """Close the other groups that produce these tensors."""
         for base in map(self.graph.base, tensors):
             if (maker := self.makers.get(base)) and maker is not consumer:
                 maker.open = False
 
     def sharing_keys(self, tree: ExpressionTree, domain: Tensor) -> Sequence[Hashable]:
-        """Groups gain from merging if they read the same large operand, or are so small that the launch is all."""
+        """Keys shared by groups that gain from merging: they read one large operand, or only their launch costs."""
         if domain.size == 1:  # those that need no batch stay apart, so that they can start with the step
             return [(domain.shape, tree.node.output in self.from_batch)]
         return [self.shared_as(x) for x in tree.leaves if x.size == domain.size]
 
     def shared_as(self, x: Tensor) -> Tensor:
-        """Its base, but not past a barrier: work that is recomputed must not move up into the forward pass."""
+        """The tensor that `x` is a view of, but not past a barrier: recomputation must stay in the backward pass."""
         while x in self.graph.views and not is_barrier(self.graph.views[x]):
             x = self.graph.views[x].inputs[0]
         return x
 
     def candidates(self, tree: ExpressionTree, domain: Tensor) -> Iterator[FusionGroup]:
+        """The groups that the tree might join, best first."""
         if not tree.node.attrs.get("alone"):
             makers = {self.makers[x] for x in tree.leaves if x in self.makers}
             yield from sorted(makers, key=lambda group: (group.reads_nothing_large, -group.position))
@@ -140,6 +144,7 @@ class _Grouper:
         return small and self.fits(group, tree, domain) and self.is_ready(group, tree, domain)
 
     def fits(self, group: FusionGroup, tree: ExpressionTree, domain: Tensor) -> bool:
+        """Whether the tree's shape and reduction agree with those of the group's kernel."""
         node, reduction = tree.node, group.reduction
         if group.domain is None:
             return False
@@ -167,11 +172,11 @@ class _Grouper:
         return a.shape == b.shape and self.graph.layouts.get(a) == self.graph.layouts.get(b)
 
     def is_ready(self, group: FusionGroup, tree: ExpressionTree, domain: Tensor) -> bool:
-        """Whether all that the tree reads is at hand inside the group."""
+        """Whether all that the tree reads is available inside the group."""
         y = tree.node.output
         is_total = group.reduction is not None and y.shape == group.reduction.output.shape
         costs_a_write = y.size > 1 and not tree.in_memory and y.size == domain.size and not is_total
-        # Moving up would part it from its readers. And variables must change at the end, after theirs.
+        # Moving up would separate it from its readers. And a variable must be stored last, after its readers.
         if not group.open and (costs_a_write or tree.node.op is STORE):
             return False
         for x in tree.leaves:

@@ -1,4 +1,4 @@
-"""The body of a fused kernel. It names no size and no number, so one kernel serves them all."""
+"""The body of a fused kernel. It holds no size and no constant, so one compiled kernel serves for all of those."""
 
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ def _instruction(
 
 
 def fill(output: Buffer, value: float) -> Instruction:
+    """An instruction that sets every element of `output` to `value`."""
     return _instruction([Expression("literal", (0,), output.dtype)], StreamId(output.replica), [], output, value)
 
 
@@ -58,7 +59,7 @@ def assign(output: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> Instruc
 
 
 def fold(op: str, stream_id: StreamId, inputs: list[Buffer], output: Buffer) -> Instruction:
-    """Join the inputs with a binary primitive, strictly from left to right. Halves are rounded only at the end."""
+    """Join the inputs with a binary primitive, strictly left to right. 16-bit floats are rounded only at the end."""
     expressions: list[Expression] = []
     dtype = dtypes.widened(output.dtype) if len(inputs) > 1 else output.dtype
 

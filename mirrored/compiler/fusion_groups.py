@@ -26,7 +26,7 @@ class FusionGroup:
     members: dict[Tensor, ExpressionTree] = field(default_factory=dict)
     leaves: set[Tensor] = field(default_factory=set)
     reduction: Node | None = None  # any one: they all have the same axes
-    column_sums: set[Tensor] = field(default_factory=set)  # but for these, which are over all the other axes
+    column_sums: set[Tensor] = field(default_factory=set)  # the exceptions, which reduce all the other axes
     ops: int = 0
     open: bool = True
 
@@ -40,7 +40,7 @@ class FusionGroup:
 
     @property
     def totals(self) -> list[Tensor]:
-        """The members that are smaller than the domain."""
+        """The members that are smaller than the domain: reductions, and what follows from them."""
         return [y for y in self.members if self.domain is not None and y.shape != self.domain.shape]
 
     @property
@@ -55,6 +55,7 @@ def crosses(reduction: Node, node: Node) -> bool:
 
 
 def fused_node(group: FusionGroup, inlined: Mapping[Tensor, Node], used: set[Tensor]) -> Node:
+    """The "fused" node for a group. Its results are the members that are stored, or `used` by later nodes."""
     expressions: list[Expression] = []
     numbers: dict[Tensor, int] = {}
     operands: list[Tensor] = []
@@ -94,7 +95,7 @@ def fused_node(group: FusionGroup, inlined: Mapping[Tensor, Node], used: set[Ten
 
 
 def recomputed_operands(group: FusionGroup, roots: dict[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
-    """Operands that follow cheaply from others that the group reads anyway, such as a ReLU's mask."""
+    """The operands that are cheaper to recompute from others that the group reads, such as a ReLU's mask."""
     found = {}
     for y in group.leaves - group.members.keys():
         if y in roots and y.size > 1 and not roots[y].node.op.is_reduction and roots[y].is_cheaper_than_memory:

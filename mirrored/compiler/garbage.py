@@ -1,4 +1,4 @@
-"""Compiling makes many objects and few cycles, so Python's collector would only go over them again and again."""
+"""Pausing Python's garbage collector. Compiling makes many objects and few cycles, so collecting only wastes time."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """This leaves `gc.enable` to those who need it for more than speed."""
+    """Pause the collector by its threshold. That leaves `gc.disable` to graph capture, which needs it to be safe."""
     thresholds = gc.get_threshold()
     if not thresholds[0]:  # another thread, or the user, has paused it
         yield

@@ -29,7 +29,7 @@ class _Group(NamedTuple):
 
 
 def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_compressed: bool) -> set[Tensor]:
-    """The results of those products of a partitioned graph that should run on gathered operands."""
+    """The results of those matmuls and convolutions that are cheaper to run on all-gathered operands."""
     chosen, update_bytes, makers = set[Tensor](), _bytes_to_update(graph), graph.producers()
     for gradients, parts in _groups(graph, makers):
         products = [node for node in parts if node]
@@ -57,7 +57,7 @@ def worth_gathering(graph: Graph, costs: Costs, may_shard: bool, is_compressed: 
 
 
 def _bytes_to_update(graph: Graph) -> float:
-    """For each element of a weight: its gradient is read, and the optimizer's state is read and written."""
+    """The memory traffic of updating one element of a weight: its gradient, and the optimizer's state twice."""
     stores = [node for node in graph.nodes if stored_state(node) is not None]
     sizes = {stored_state(node): node.output.size for node in stores if stored_state(node) in graph.weights}
     return 4 + 2 * sum(node.output.nbytes for node in stores) / max(sum(sizes.values()), 1)

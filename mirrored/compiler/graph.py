@@ -16,26 +16,28 @@ from mirrored.graph.tensor import Node, Tensor
 
 
 def stored_state(node: Node) -> int | None:
-    """The number of the state slot that the node stores to, if it does."""
+    """The number of the variable that the node stores to, or None if it stores to none."""
     return node.attrs["slot"].number if node.op is STORE and node.attrs["slot"].kind == "state" else None
 
 
 @dataclass(eq=False)
 class Graph:
+    """A step's nodes in order, with what the passes have decided about its tensors."""
+
     nodes: list[Node]
-    sources: dict[Tensor, Slot]  # what is there before the step
+    sources: dict[Tensor, Slot]  # the inputs and variables, which no node computes
     weights: frozenset[int] = frozenset()  # the state slots whose gradients were taken
     accumulators: frozenset[int] = frozenset()  # those that sum gradients, of which each replica keeps its own part
     results: tuple[Tensor, ...] = ()  # of the stores to its outputs in order or, in a body, of its return
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     sharded_state: dict[int, Sharded] = field(default_factory=dict)  # the slots of which a replica has only its part
     views: dict[Tensor, Node] = field(default_factory=dict)  # fusion moves them here, out of `nodes`
-    aside: set[Node] = field(default_factory=set)  # nodes that run beside the others, not between them
+    aside: set[Node] = field(default_factory=set)  # the nodes that run on a side stream
     whole_inputs: frozenset[int] = frozenset()  # the input slots that are not batches, and that every replica gets
     has_chunks: bool = False  # whether its logits are computed a chunk of rows at a time
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
-        """This graph with other nodes, less those that nothing stored depends on."""
+        """This graph with other nodes, after dead code elimination."""
         needed: set[Tensor] = set()
         live = []
         for node in reversed(nodes):
@@ -59,7 +61,7 @@ class Graph:
         return self.new_node(RESHAPE, [x], self.layouts.get(x), **barrier_attrs(x))
 
     def checked_by_all(self, tensors: tuple[Tensor, ...], verdict: Tensor) -> list[Node]:
-        """An "all_finite" of tensors that differ between the replicas."""
+        """The nodes that define `verdict` as whether these tensors are finite on every replica."""
         own = self.new_node(ALL_FINITE, tensors, Partial("min"))
         number = self.new_node(CAST, own.outputs, Partial("min"), dtype="int32")
         least = self.new_node(ALL_REDUCE, number.outputs, None, reduction="min")

@@ -20,7 +20,7 @@ class ExpressionTree:
     node: Node
     nodes: set[Node]  # all of them
     leaves: dict[Tensor, None] = field(default_factory=dict)  # what it reads, as an ordered set
-    in_memory: bool = False  # whether something that does not fuse reads it
+    in_memory: bool = False  # whether a node that cannot fuse reads it
 
     @property
     def ops(self) -> int:
@@ -34,6 +34,7 @@ class ExpressionTree:
 
 
 def is_literal(tensor: Tensor) -> bool:
+    """Whether the tensor is a scalar constant, which a kernel takes as an argument."""
     return tensor.data is not None and tensor.size == 1
 
 

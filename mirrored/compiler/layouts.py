@@ -12,7 +12,7 @@ from mirrored.graph.tensor import Shape
 
 @dataclass(frozen=True)
 class Split:
-    """`axis` is outer x batch x inner, and each replica has its own rows of the batch."""
+    """Split along the batch. `axis` has the size outer x batch x inner, and each replica has its own rows."""
 
     axis: int
     outer: int = 1
@@ -21,7 +21,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Partial:
-    """The tensor is this reduction of what the replicas have."""
+    """Each replica holds one term, and the tensor is their reduction by `op`."""
 
     op: str = "sum"
 
@@ -43,6 +43,7 @@ Layout = Split | Partial | Sharded | Own | None  # None: every replica has all o
 
 
 def local_shape(shape: Shape, layout: Layout, replica: int, rows: int) -> Shape:
+    """The shape of one replica's part, when it has `rows` rows of the batch."""
     if isinstance(layout, Sharded):
         return replaced(shape, layout.axis, len(layout.parts[replica]))
     return replaced(shape, layout.axis, layout.outer * rows * layout.inner) if isinstance(layout, Split) else shape

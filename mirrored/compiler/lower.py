@@ -31,6 +31,7 @@ from mirrored.graph.updating import UPDATE_SLICE
 
 
 def lower(graph: Graph, shards: tuple[range, ...], topology: Topology, algorithm: str) -> Program:
+    """The program for a fused graph, in which each replica has its `shards` of the batch. It has no memory plan yet."""
     return _Lowering(graph, shards, topology, algorithm).run()
 
 
@@ -68,9 +69,10 @@ class _Lowering(Addressing):
     def completions(
         self, spread: Mapping[int, Layout], instructions: Sequence[Instruction]
     ) -> tuple[list[Instruction], list[Instruction], frozenset[Slot]]:
-        """Copies that gather the state that is updated in shards but read whole: before the step, and after its update.
+        """The all-gathers of the variables that are updated in shards but read whole.
 
-        Also returns the slots of the second kind, which are whole between steps.
+        Returns those that go before the step, those that go after the updates, and the slots of the latter, which are
+        whole between steps.
         """
         copies, sizes = {}, {}
         for x in dict.fromkeys(self.graph.base(x) for node in self.graph.nodes for x in node.inputs):
@@ -106,7 +108,7 @@ class _Lowering(Addressing):
                     yield instruction
 
     def widths(self, matrix: Tensor) -> list[int]:
-        """How many of its columns each replica has, those of other processes included."""
+        """How many of the matrix's columns each replica has, including those of other workers."""
         layout = self.graph.layouts[matrix]
         return [local_shape(matrix.shape, layout, rank, len(rows))[1] for rank, rows in enumerate(self.all_shards)]
 
@@ -116,7 +118,7 @@ class _Lowering(Addressing):
         return is_repeated and not self.topology._speeds.alike and not self.has_nothing_to_read(node, 0)
 
     def computed_once(self, node: Node) -> Iterator[Instruction]:
-        """By the first replica, which sends the others its results."""
+        """Run the node on the first replica alone, and broadcast its results."""
         results = [self.buffers(y, self.new_slot("temporary")) for y in node.outputs]
         if self.first == 0:
             inputs = tuple(self.buffer(x, 0) for x in node.inputs)
@@ -138,6 +140,7 @@ class _Lowering(Addressing):
         return instructions
 
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
+        """One replica's instructions for a node that needs no communication."""
         inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
         if node.op is CONCATENATE:
             yield from concatenate(inputs, node.attrs["axis"], outputs[0])

@@ -16,6 +16,7 @@ _SMALL_BYTES = 1 << 14
 
 
 def plan_memory(program: Program) -> Program:
+    """Give the program its `offsets` and `arena_bytes`."""
     instructions = list(_in_line(program.instructions))
     sizes, lives = _lives(instructions, len(program.shards), bool(program.sharded_state))
     offsets = (_in_order_of_birth if program.policy == FASTEST else _largest_first)(sizes, lives)
@@ -25,7 +26,7 @@ def plan_memory(program: Program) -> Program:
 
 
 def _largest_first(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
-    """Each goes as low as those that live at the same time allow. That is slower to plan, but leaves fewer gaps."""
+    """Place the largest first, each as low as those live with it allow. That plans slower, but leaves fewer gaps."""
     offsets: dict[_Key, int] = {}
     for replica in sorted({key[0] for key in sizes}):
         keys = sorted((key for key in sizes if key[0] == replica), key=lambda key: -sizes[key])
@@ -45,6 +46,7 @@ def _lowest_gap(starts: Array, sizes: Array, wanted: int) -> int:
 
 
 def _in_order_of_birth(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]]) -> dict[_Key, int]:
+    """Place temporaries in program order, with a best-fit allocator."""
     born: dict[int, list[_Key]] = defaultdict(list)
     dying: dict[int, list[_Key]] = defaultdict(list)
     for key, (birth, death) in lives.items():
@@ -61,7 +63,7 @@ def _in_order_of_birth(sizes: dict[_Key, int], lives: dict[_Key, tuple[int, int]
 
 
 def _in_line(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
-    """A loop or a branch comes both before and after its bodies, so that its own buffers last through them."""
+    """Flatten the instructions. A loop or a branch is listed before and after its bodies, to keep its buffers live."""
     for instruction in instructions:
         yield instruction
         if instruction.bodies:
@@ -72,7 +74,7 @@ def _in_line(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
 def _lives(
     instructions: list[Instruction], replicas: int, saves_memory: bool
 ) -> tuple[dict[_Key, int], dict[_Key, tuple[int, int]]]:
-    """Each temporary's size, and the first and last positions at which it needs its memory."""
+    """Each temporary's size, and its live range: the first and last positions at which it needs its memory."""
     sizes: dict[_Key, int] = {}
     lives: dict[_Key, tuple[int, int]] = {}
     never = len(instructions)
@@ -87,7 +89,7 @@ def _lives(
         if instruction.bodies and position >= loop[1]:
             loop = position, ends[instruction]
         travels = instruction.stream.role not in (MAIN_STREAM, SIDE_STREAM)
-        if instruction.stream.role == SIDE_STREAM and position < loop[1]:  # it keeps no pace with the body's others
+        if instruction.stream.role == SIDE_STREAM and position < loop[1]:  # not ordered with the main stream
             birth, death = loop
         elif instruction.stream.role != MAIN_STREAM:
             # It may run at any time between the products around it. Sharing memory with them would prevent that.
@@ -108,11 +110,13 @@ def _lives(
 
 @dataclass
 class _Arena:
+    """A best-fit allocator of offsets."""
+
     size: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)  # (start, stop), in order
 
     def take(self, nbytes: int) -> int:
-        """From the smallest gap that will do, or else from the end."""
+        """Allocate from the smallest gap that is large enough, or else grow the arena."""
         fitting = [gap for gap in self.gaps if gap[1] - gap[0] >= nbytes]
         if not fitting:
             start = self.gaps.pop()[0] if self.gaps and self.gaps[-1][1] == self.size else self.size

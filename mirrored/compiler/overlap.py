@@ -1,7 +1,7 @@
-"""Taking work off the chain of products, so that it runs beside that chain on a stream of its own.
+"""Moving kernels that are off the critical path to a side stream.
 
-That hides the launches of small kernels, and pairs weight gradients, which are bound by arithmetic, with the
-passes over memory that follow them.
+The critical path is the chain of matmuls and other heavy primitives. Running the rest beside it hides the launches of
+small kernels, and overlaps weight gradients, which are compute-bound, with the memory-bound kernels that follow.
 """
 
 import math
@@ -21,7 +21,7 @@ _HUGE_ELEMENTS = 1 << 24  # so many keep a card busy by themselves
 
 
 def overlap(graph: Graph, is_memory_short: bool) -> Graph:
-    """What runs early or aside keeps its memory longer, so if that is short, large results stay in line."""
+    """Reorder the nodes, and fill `aside`. That keeps results live longer, so large ones stay if memory is short."""
     nodes = [map_bodies([node], on_two_streams)[0] if node.op is SCAN else node for node in graph.nodes]
     graph = replace(graph, nodes=nodes)
     feeding = _feeding_products(graph)
@@ -38,7 +38,7 @@ def overlap(graph: Graph, is_memory_short: bool) -> Graph:
 
 
 def _after_the_exchange(graph: Graph, feeding: set[Node]) -> dict[Node, None]:
-    """The nodes that need what travels in the background, in order. Any sooner, they would hold up their stream."""
+    """The nodes that need a background collective. They go last, as waiting for it would block their stream."""
     travelling: set[Tensor] = set()
     last: dict[Node, None] = {}
     for node in graph.nodes:
@@ -50,7 +50,7 @@ def _after_the_exchange(graph: Graph, feeding: set[Node]) -> dict[Node, None]:
 
 
 def _feeding_products(graph: Graph) -> set[Node]:
-    """The nodes that some product, or other heavy primitive, has to wait for."""
+    """The critical path: the nodes that a matmul, or another heavy primitive, has to wait for."""
     wanted: set[Tensor] = set()
     feeding = set()
     for node in reversed(graph.nodes):
@@ -64,7 +64,7 @@ def _feeding_products(graph: Graph) -> set[Node]:
 
 
 def _in_clusters(nodes: list[Node], feeding: set[Node]) -> list[Node]:
-    """Branching off costs the chain more than a small kernel does, so those wait for a large one to go with."""
+    """Delay small side-stream nodes until a large one comes, since forking a stream costs more than a small kernel."""
     ordered: list[Node] = []
     held: list[Node] = []
     for node in nodes:

@@ -17,11 +17,11 @@ from mirrored.graph.tensor import Node, Tensor
 _MULTIPLE = 8
 _SLOWDOWN = 5  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
 _COPY_LAUNCH_SECONDS = 4e-6
-_Places = tuple[tuple[range, int] | None, ...]  # as a padding has them
+_Places = tuple[tuple[range, int] | None, ...]  # as in the attributes of `pad`
 
 
 def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
-    """Wherever the copies that this takes cost less than it saves."""
+    """Pad each misaligned matmul for which the copies cost less than the padding saves."""
     padder = _Padder(graph)
     for node in graph.nodes:
         odd = _odd_labels(node, graph) if node.op is MATMUL and node.inputs[0].dtype in dtypes.HALF_PRECISION else set()
@@ -33,14 +33,14 @@ def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
 
 
 def _labels(product: Node) -> list[Sequence[Hashable]]:
-    """Of its operands, and then of its result. A bias goes with the result's columns."""
+    """The axis labels of a matmul's operands, and then of its result. A bias has those of the result's columns."""
     attrs = {key: product.attrs[key] for key in ("flip", "dtype")}
     a, b, y = axes.labels(Node(MATMUL, product.inputs[:2], product.outputs, attrs))
     return [a, b, *([*[None] * (bias.ndim - 1), y[-1]] for bias in product.inputs[2:]), y]
 
 
 def _odd_labels(product: Node, graph: Graph) -> set[Hashable]:
-    """The axes that give a row an odd length. None, if one of them is split between the replicas or has size 1."""
+    """The labels of the axes that misalign a row. Empty if one of them is split between replicas, or has size 1."""
     rows = list(zip((*product.inputs, product.output), _labels(product), strict=True))
     odd = {labels[-1] for x, labels in rows if x.shape[-1] % _MULTIPLE}
     split = {labels[layout.axis] for x, labels in rows if isinstance(layout := graph.layouts.get(x), Split | Sharded)}
@@ -64,10 +64,10 @@ class _Padder:
         self.graph, self.nodes = graph, list[Node]()
         self.makers = graph.producers()
         self.padded: dict[tuple[Tensor, Hashable], Tensor] = {}
-        self.wider: dict[Tensor, Tensor] = {}  # for results whose rows are the starts of longer ones: those
+        self.wider: dict[Tensor, Tensor] = {}  # the padded tensor that each result is a slice of
 
     def add(self, node: Node) -> None:
-        """A reshape that keeps the rows is done on the padded ones, or else it would need a copy."""
+        """Add a node. A reshape that keeps the last axis is done on the padded tensor, or it would need a copy."""
         if (wide := self.wider.get(node.inputs[0]) if _keeps_rows(node) else None) is None:
             self.nodes.append(node)
             return
@@ -93,7 +93,7 @@ class _Padder:
         return self.padded.get((x, places), x)
 
     def pad_at_source(self, x: Tensor, places: _Places) -> Tensor:
-        """Before a reshape that keeps the rows, so that the kernel that makes them can write them in place."""
+        """Pad `x` above any reshape that keeps the last axis, so that its kernel can write into the padded tensor."""
         maker, layout = self.makers.get(x), self.graph.layouts.get(x)
         if maker and _keeps_rows(maker) and not any(places[:-1]):
             source = maker.inputs[0]

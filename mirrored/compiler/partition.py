@@ -26,7 +26,9 @@ _RECOMPUTE_DEPTH = 32
 def partition(
     graph: Graph, shards: tuple[range, ...], whole_outputs: bool = False, gathered: Collection[Tensor] = ()
 ) -> Graph:
-    """Axis 0 of an input is the batch, unless it is whole. Products whose results are `gathered` run on all rows.
+    """Give every tensor a layout, and insert the collectives.
+
+    Axis 0 of an input is the batch, unless it is a whole input. Nodes whose results are in `gathered` run on all rows.
 
     With `whole_outputs`, each replica ends with every row of the step's results, and not only its own.
     """
@@ -39,6 +41,8 @@ def partition(
 
 
 class Partitioner(GraphRewriter):
+    """Propagates layouts through a graph in order, converting operands where a node needs another layout."""
+
     def __init__(
         self, graph: Graph, shards: tuple[range, ...], gathered: Collection[Tensor], whole_outputs: bool
     ) -> None:
@@ -73,7 +77,7 @@ class Partitioner(GraphRewriter):
         return inner.run()
 
     def keep_apart(self, node: Node) -> None:
-        """The two primitives of `graph/apart.py`."""
+        """Replace one of the primitives of `graph/apart.py`, which give each replica its own batch statistics."""
         x, layout = node.inputs[0], self.layouts.get(node.inputs[-1])
         if node.op is OWN_TOTAL and isinstance(layout, Partial):
             x, layout = self.weighted(x, [self.batch / len(rows) if rows else 0 for rows in self.shards], Own()), Own()
@@ -89,6 +93,7 @@ class Partitioner(GraphRewriter):
         self.producers[node.output] = self.nodes[-1]
 
     def choose(self, node: Node) -> list[Layout]:
+        """The layouts in which to run the node: those of its operands, and then of its results."""
         given = [self.layouts.get(x) for x in node.inputs]
         whole: list[Layout] = [None] * (len(node.inputs) + len(node.outputs))
         if node.output in self.gathered:
@@ -114,7 +119,7 @@ class Partitioner(GraphRewriter):
         return [*whole[1:], Own()] if Own() in given else whole
 
     def stays_partial(self, node: Node, given: list[Layout]) -> bool:
-        """Whether the node commutes with the exchange, which can then wait and serve more at once."""
+        """Whether the node commutes with the all-reduce, which can then be postponed and merged with others."""
         if len(set(given)) != 1 or not isinstance(given[0], Partial):
             return False
         if any((id(x), None) in self.converted for x in node.inputs):
@@ -138,6 +143,7 @@ class Partitioner(GraphRewriter):
         return None if label is None else split_along(node, label, split)
 
     def convert(self, x: Tensor, wanted: Layout, depth: int = 0) -> Tensor:
+        """`x` in the `wanted` layout. Each conversion is made only once."""
         layout = self.layouts.get(x)
         if layout == wanted or (layout == Own() and wanted is None):  # it stands in for a replicated value
             return x
@@ -154,7 +160,7 @@ class Partitioner(GraphRewriter):
         return self.converted[id(x), wanted]
 
     def as_part(self, x: Tensor) -> Tensor:
-        """The first replica holds all of it."""
+        """A replicated tensor as a partial sum: the first replica's term is `x`, and the others' are zero."""
         is_zero = x.data is not None and not x.data.any()
         return x if is_zero else self.weighted(x, [1] + [0] * (len(self.shards) - 1), Partial())
 

@@ -51,7 +51,7 @@ observers: list[Callable[[Graph, str], None]] = []
 
 
 def shard_rows(batch: int, replicas: int, shares: Sequence[float] = ()) -> tuple[range, ...]:
-    """Each replica's rows. A single row goes to all of them: there, a broadcast looks like the batch axis."""
+    """Each replica's rows. A batch of one row goes to them all, since its axis cannot be told from a broadcast."""
     if batch == 1:
         return (range(batch),) * replicas
     return weighted_parts(batch, shares) if shares else even_parts(batch, replicas)
@@ -66,7 +66,7 @@ def compile_graph(
     has_kernel: Callable[[Node], bool],
     policy: MemoryPolicy = FASTEST,
 ) -> Program:
-    """For a replica on each device of `topology`.
+    """Compile a traced graph for a replica on each device of `topology`.
 
     The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
     """
@@ -82,7 +82,7 @@ def optimize(
     has_kernel: Callable[[Node], bool],
     policy: MemoryPolicy = FASTEST,
 ) -> Graph:
-    """The passes up to fusion, after which each node is one kernel or one exchange."""
+    """Run the passes up to fusion, after which each node is one kernel or one collective."""
     shards = shard_rows(batch, len(topology.names), topology._shares)
     is_split = len(shards) > 1 and batch > 1
     if topology._spans_processes and not (is_split or topology._speeds.alike):
@@ -122,7 +122,7 @@ def optimize(
 def lay_out(
     graph: Graph, batch: int, topology: Topology, placement: Placement, policy: MemoryPolicy = FASTEST
 ) -> Program:
-    """The passes that give those nodes their streams and their memory."""
+    """Run the passes that assign streams, lower to instructions and plan memory."""
     shards = shard_rows(batch, len(topology.names), topology._shares)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph, policy != FASTEST), Costs(topology).bucket_bytes)
     if topology._spans_processes:
@@ -148,6 +148,7 @@ def _schedule(program: Program, topology: Topology) -> Program:
 
 
 def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
+    """Partition the graph, and choose how its gradients are exchanged."""
     # Short of sharding, a worker holds whole weights, so that reading or saving them waits for no other.
     may_spread_state = not topology._spans_processes
     whole = _run(accumulate_early, whole)

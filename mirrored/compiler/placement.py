@@ -51,7 +51,7 @@ def direct_results(body: Graph, carries: int, aligned: Sequence[bool]) -> dict[T
 
 
 def _with_later_reads(graph: Graph) -> Iterator[tuple[Node, set[Slot | Tensor]]]:
-    """Each node, from the last, with what is still read once it has begun to write. A source is named by its slot."""
+    """Each node, last first, with the tensors that are still read after it starts to write. Sources go by slot."""
     read_later: set[Slot | Tensor] = set()
     for node in reversed(graph.nodes):
         read = [graph.sources.get(base, base) for base in map(graph.base, node.inputs)]
@@ -74,7 +74,7 @@ def bucket_offsets(bucket: Node) -> list[int]:
 
 
 def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Part]:
-    """The results that can be written into the concatenation that they feed. Those in `placed` have a home."""
+    """The results that can be written straight into their concatenation. Those in `placed` have a slot."""
     made = {y for node in graph.nodes if not node.op.is_collective for y in node.outputs}
     dense = _read_or_written_densely(graph)
     parts = {}
@@ -93,7 +93,7 @@ def concatenated_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor,
 
 
 def _read_or_written_densely(graph: Graph) -> set[Tensor]:
-    """Generated kernels take any strides. So does one concatenation, even through a reshape."""
+    """The tensors that must be contiguous. Generated kernels take any strides, as does one concatenation."""
     dense, joined = set[Tensor](), set[Tensor]()
     for node in graph.nodes:
         for x in node.inputs:
@@ -107,7 +107,7 @@ def _read_or_written_densely(graph: Graph) -> set[Tensor]:
 
 
 def padded_parts(graph: Graph, placed: Collection[Tensor]) -> dict[Tensor, Node]:
-    """The results that a generated kernel can write between the margins of a padding, and that padding."""
+    """The results that a generated kernel can write straight into a padded tensor, each with its "pad" node."""
     pads = {node.inputs[0]: node for node in graph.nodes if node.op is PAD and node.output not in placed}
     made = {y for node in graph.nodes if node.op is FUSED for y in node.outputs if y in pads and y not in placed}
     for node in graph.nodes if made else ():

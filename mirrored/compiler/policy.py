@@ -20,7 +20,7 @@ RECOMPUTATIONS = (Recomputation(1, False), *(Recomputation(share, True) for shar
 
 
 class MemoryPolicy(NamedTuple):
-    """None of these choices changes a result, except for rounding."""
+    """How a step saves memory. None of these choices changes a result, except for rounding."""
 
     shards_state: bool = False  # whether each replica keeps only its own part of the large variables
     chunks_logits: bool = False  # whether a large vocabulary's logits are made a few rows at a time

@@ -21,13 +21,13 @@ STORE = Primitive(
 RETURN = Primitive("return", Kind.LIGHT, lambda *results: [(y.shape, y.dtype) for y in results])
 # The last node of a step's head. Its results are the inputs of the step's tail: see `splicing.py`.
 HAND_OVER = Primitive("hand_over", Kind.LIGHT, RETURN.infer)
-# What a graph is for. Any other node is dropped unless one of these depends on it.
+# The roots of dead code elimination. Any other node is dropped unless one of these depends on it.
 SINKS = frozenset({STORE, RETURN, HAND_OVER})
 # A replica's part of a replicated tensor. The result's layout says which part.
 SHARD = Primitive("shard", Kind.VIEW, like_first)
 # A scalar that is `values[r]` on replica r.
 PER_REPLICA = Primitive("per_replica", Kind.LIGHT, lambda values, dtype: ((), dtype))
-# Takes any number of operands, which travel as one bucket. Halves may be summed into a wider `dtype`.
+# Takes any number of operands, which travel as one bucket. 16-bit floats may be summed into a wider `dtype`.
 ALL_REDUCE = Primitive(
     "all_reduce", Kind.COLLECTIVE, lambda *operands, dtype=None, **_: [(x.shape, dtype or x.dtype) for x in operands]
 )

@@ -34,11 +34,13 @@ HOST = Slot("host")  # pinned memory, where a replica leaves data for those that
 
 
 def aligned(nbytes: int) -> int:
+    """`nbytes`, rounded up to a multiple of ALIGNMENT."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 @lru_cache(1024)
 def dense_strides(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor in C order, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -83,7 +85,7 @@ class Buffer(NamedTuple):
         return tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def span(self) -> tuple[int, int]:
-        """From its first byte in the slot to just past its last."""
+        """The range of bytes that it covers in its slot, as start and stop."""
         low, high = _reach(self.shape, self.strides, self.dtype)
         return self.offset + low, self.offset + high
 
@@ -132,12 +134,12 @@ class Instruction:
 
     @property
     def bodies(self) -> Sequence[list["Instruction"]]:
-        """Those of a loop or a branch. Only a program that has not been linearized has such instructions."""
+        """The bodies of a loop or a branch. A linearized program has no such instructions."""
         return self.attrs.get("bodies", ())
 
     @property
     def has_effect(self) -> bool:
-        """A replica that has no rows has nothing to write for most nodes."""
+        """Whether it writes anything. On a replica that has no rows, most instructions do not."""
         return any(0 not in y.shape for y in self.outputs)
 
     def accesses(self) -> list[tuple[Buffer, bool]]:
@@ -146,11 +148,12 @@ class Instruction:
         return read + [(buffer, True) for buffer in self.outputs if 0 not in buffer.shape]
 
     def after(self, waits: Iterable[int]) -> "Instruction":
+        """A copy with these `waits`."""
         work = self.op, self.stream, self.inputs, self.outputs, self.attrs
         return Instruction(*work, tuple(waits), self.is_replicated, self.scope)
 
     def shifted(self, places: int) -> "Instruction":
-        """For a list in which every position is that much greater."""
+        """A copy for a list in which every position is greater by `places`."""
         return self.after(position + places for position in self.waits) if self.waits and places else self
 
 
@@ -179,6 +182,8 @@ def with_repeats(instructions: Iterable[Instruction], times: int = 1) -> Iterato
 
 @dataclass(eq=False)
 class Program:
+    """The instructions of all the replicas in one process, and the memory that they use."""
+
     instructions: list[Instruction]  # in one legal order
     shards: tuple[range, ...]  # each replica's rows of the batch
     constants: dict[Slot, Array]
@@ -204,11 +209,11 @@ class Program:
         return (buffer.slot, 0) if offset is None else (ARENA, offset)
 
     def state_bytes(self, replica: int) -> int:
-        """What the variables take on a replica's device, with their 16-bit copies."""
+        """The bytes that the variables take on a replica's device, with their 16-bit copies."""
         return sum(buffers[replica].nbytes for slot, buffers in self.bound.items() if slot.kind == "state")
 
     def bytes_held(self, replica: int) -> int:
-        """What the program and its variables take on a replica's device."""
+        """The bytes that the program and its variables take on a replica's device."""
         constants = sum(value.nbytes for value in self.constants.values())
         return self.arena_bytes[replica] + constants + sum(buffers[replica].nbytes for buffers in self.bound.values())
 

@@ -19,6 +19,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 
 def recompute_activations(graph: Graph, choice: Recomputation) -> Graph:
+    """Drop the activations that `choice` names, and recompute them in the backward pass."""
     lives = _Liveness(graph)
     if not lives.saved:
         return graph
@@ -42,7 +43,7 @@ def _can_repeat(node: Node, products: bool) -> bool:
 
 
 class _Liveness:
-    """When the activations are needed. They are the tensors that lead to a product, which weights' gradients do not."""
+    """The live ranges of the activations: the tensors that feed a heavy node, which weights' gradients do not."""
 
     def __init__(self, graph: Graph) -> None:
         self.bases: dict[Tensor, Tensor] = {}

@@ -19,7 +19,7 @@ _MOST_MULTIPLY_ADDS = 400_000_000
 
 
 def prepare_recurrences(graph: Graph, has_kernel: Callable[[Node], bool], replicas: int) -> Graph:
-    """Bodies are subgraphs, before and after."""
+    """Pair the recurrences, and decompose those that no kernel runs well. Bodies stay subgraphs."""
     if not any(node.op in _RECURRENCES for node in all_nodes(graph.nodes)):
         return graph
 
@@ -37,6 +37,7 @@ def prepare_recurrences(graph: Graph, has_kernel: Callable[[Node], bool], replic
 
 
 def _saving_if_used(node: Node, used: set[Tensor]) -> Node:
+    """Drop the results that a recurrence saves for its gradient, if nothing reads them."""
     attrs: dict[str, Any] = node.attrs | {"saves": False}
     count = len(result_roles(**attrs))
     return Node(node.op, node.inputs, node.outputs[:count], attrs) if used.isdisjoint(node.outputs[count:]) else node
@@ -47,7 +48,7 @@ def _step_cost(node: Node) -> float:
 
 
 def _form(node: Node) -> Hashable:
-    """Two of one form can share a kernel, or the launches of a scan."""
+    """A key that is equal for two recurrences that can share a kernel, or the launches of a scan."""
     if node.op not in _RECURRENCES:
         return None
     return node.op, tuple(node.attrs.items()), tuple((x.shape, x.dtype) for x in node.inputs)

@@ -1,4 +1,4 @@
-"""Ordering the streams.
+"""Adding the waits that order instructions on different streams.
 
 Waits come from the bytes that instructions touch after memory is planned, not from what the instructions
 mean. So no collective and no reuse of memory can forget one.
@@ -15,6 +15,7 @@ from mirrored.devices.interconnect import Topology
 
 
 def add_waits(program: Program) -> Program:
+    """Make each instruction wait for the earlier ones that it conflicts with. Vector clocks prune implied waits."""
     streams = {
         stream_id: number for number, stream_id in enumerate(dict.fromkeys(i.stream for i in program.instructions))
     }
@@ -57,7 +58,7 @@ def in_order_of_time(program: Program, topology: Topology) -> Program:
 
 
 class _History:
-    """A block of memory as runs of bytes. Each has the position of its last writer, and then those of later readers."""
+    """The accesses to a block of memory. Each run of bytes has the positions of its last writer and later readers."""
 
     def __init__(self) -> None:
         self._starts = [0]
@@ -75,7 +76,7 @@ class _History:
             self._users[run] += (position,)
 
     def _cut(self, at: int) -> int:
-        """The number of the run that starts there."""
+        """Split the runs at this byte, and return the index of the run that starts there."""
         run = bisect_left(self._starts, at)
         if run == len(self._starts) or self._starts[run] != at:
             self._starts.insert(run, at)

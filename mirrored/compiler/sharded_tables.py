@@ -22,12 +22,12 @@ _Add = Callable[..., Tensor]
 
 
 def look_up_in_shards(graph: Graph, shards: tuple[range, ...], tables: Mapping[int, Sharded]) -> Graph:
-    """`tables` has the layouts of the variables that this may be done for, by their numbers."""
+    """Rewrite lookups so that they read only shards. `tables` has those variables' layouts, by number."""
     return _Lookups(replace(graph, sources=dict(graph.sources)), shards, (), False).run_for(tables)
 
 
 def as_lookups(readers: Iterable[Node], layout: Sharded, consumers: Mapping[Tensor, list[Node]]) -> list[Node] | None:
-    """The lookups that these readers of a table lead to, if they lead only to such as can be made in its shards."""
+    """The lookups that these readers of a table lead to, or None if any of them needs the whole table."""
     found, left = [], list(readers)
     while left:
         node = left.pop()
@@ -41,7 +41,7 @@ def as_lookups(readers: Iterable[Node], layout: Sharded, consumers: Mapping[Tens
 
 
 def _rows_to_look_in(lookup: Node, layout: Sharded) -> Sharded | None:
-    """None unless the table is sharded by rows and far larger than the result."""
+    """The table's layout by rows, or None unless it is sharded by rows and far larger than the result."""
     table = lookup.inputs[0]
     return by_rows(layout, table) if 2 * lookup.output.size < table.size else None
 
@@ -63,7 +63,7 @@ def scatter_into_own_rows(node: Node, rows: Sharded, add: _Add) -> Tensor:
 
 
 def _own_indices(indices: Tensor, rows: Sharded, add: _Add) -> tuple[Tensor, Tensor]:
-    """The indices within each replica's part, and for each row whether it is there. The others are spread evenly."""
+    """The indices within each replica's shard, and whether each is really there. The others are spread evenly."""
 
     def apply(name: str, *operands: Tensor) -> Tensor:
         return add(PRIMITIVES[name], operands, Own())
@@ -90,7 +90,7 @@ class _Lookups(Partitioner):
         return self.graph.with_nodes(self.nodes)
 
     def look_up(self, node: Node, source: Tensor, tables: Mapping[int, Sharded]) -> bool:
-        """Returns False, having done nothing, if the whole table is to be read."""
+        """Rewrite one lookup. Returns False, having done nothing, if it has to read the whole table."""
         table, slot = node.inputs[0], self.graph.sources.get(source)
         layout = tables.get(slot.number) if slot and slot.kind == "state" else None
         if not slot or not layout or not (rows := _rows_to_look_in(node, layout)):

@@ -1,4 +1,4 @@
-"""Putting the optimizer inside the all-reduce: each replica sums one shard of a gradient and updates only that.
+"""Sharding the optimizer's update, as ZeRO does: each replica sums one shard of a gradient, and updates only that.
 
 Adam moves some 30 bytes a parameter, and otherwise that time would not shrink with more replicas. The new state stays
 in shards. What the forward pass reads is gathered beside the remaining updates, or else beside the next step's first
@@ -31,7 +31,7 @@ _ALIGNED_ROWS = 8  # for the tensor cores
 
 
 def shard_updates(graph: Graph, rows: tuple[range, ...], costs: Costs) -> Graph:
-    """For each weight whose update works element by element, if that saves time. Replicas have these `rows`.
+    """Shard each elementwise update of a weight for which that saves time. Replicas have these `rows`.
 
     A table of which a step only looks up a few rows is never gathered.
     """
@@ -48,7 +48,7 @@ def shard_updates(graph: Graph, rows: tuple[range, ...], costs: Costs) -> Graph:
 
 
 def state_layout(shape: Shape, replicas: int) -> Sharded | None:
-    """That of a variable where state is kept in shards. It depends only on the shape, so all programs agree."""
+    """A variable's layout under sharded state, or None if it is small. All programs agree, as only shape counts."""
     return sharded_layout(shape, replicas) if math.prod(shape) >= _LEAST_SHARDED_ELEMENTS else None
 
 
@@ -60,7 +60,7 @@ def with_sharded_state(graph: Graph, replicas: int) -> Graph:
 
 
 def shard_all_updates(graph: Graph) -> Graph:
-    """Store each of those variables in shards, whatever that costs.
+    """Store each variable of `sharded_state` in shards, whatever that costs.
 
     An update that needs all of a weight, as a constraint does, is done on every replica, and each keeps its part.
     """
@@ -73,7 +73,7 @@ def shard_all_updates(graph: Graph) -> Graph:
 
 
 def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, int], costs: Costs) -> list[Slot]:
-    """Those sharded variables that can be gathered, one after another, before the step would end anyway."""
+    """The sharded variables whose all-gathers can overlap the remaining updates without lengthening the step."""
     now, ready = 0.0, {}
     for instruction in instructions:
         if instruction.stream == StreamId(0):
@@ -88,7 +88,7 @@ def hidden_by_updates(instructions: Sequence[Instruction], sizes: Mapping[Slot, 
 
 
 def sharded_layout(shape: Shape, replicas: int) -> Sharded:
-    """They depend on nothing else, so programs for other batch sizes find the state as they want it."""
+    """The shards of a flat variable. They depend only on these arguments, so all batch sizes share them."""
     size, rows = math.prod(shape), math.lcm(math.prod(shape[-1:]) * _ALIGNED_ROWS, _ALIGNED_ELEMENTS)
     unit = rows if size % (rows * replicas) == 0 or size >= 16 * rows * replicas else _ALIGNED_ELEMENTS
     parts = even_parts(-(-size // max(unit, 1)), replicas)
@@ -105,11 +105,14 @@ def _is_sum(node: Node) -> bool:
 
 
 def _takes_shards(node: Node) -> bool:
+    """Whether the node can work on shards of its operands: it stores a variable, or reduces to one number."""
     is_total = node.op in (ALL_FINITE, MAX_ABS) or (node.op.is_reduction and node.output.size == 1)
     return is_total or stored_state(node) is not None
 
 
 class _Update(NamedTuple):
+    """The elementwise computation from a weight's gradients to its new value."""
+
     gradients: list[Node]
     values: dict[Tensor, None]  # the gradients, and all that follows from them element by element
     operands: dict[Tensor, None]  # what the new weight is made of
@@ -121,7 +124,7 @@ class _Finder:
         self.sources = {slot: x for x, slot in graph.sources.items()}
 
     def update(self, weight: Tensor) -> _Update | None:
-        """How this new value comes about, unless something needs the whole of it or of its gradient."""
+        """The update that gives this new value, or None if something needs all of it or of its gradient."""
         operands = closure([weight], self._operands)
         gradients = [node for x in operands if (node := self.makers.get(x)) and not _is_pointwise(node)]
         if any(node.op.is_elementwise for node in gradients):  # a broadcast, as of a constraint's norms
@@ -141,11 +144,12 @@ class _Finder:
         return [node.output for node in self.consumers[x] if _is_pointwise(node)]
 
     def other_readers(self, store: Node, update: _Update) -> list[Node]:
-        """Those of the variable's old value that are no part of the update."""
+        """The readers of the variable's old value that are no part of the update."""
         readers = self.consumers[self.sources[store.attrs["slot"]]]
         return [node for node in readers if node.output not in update.values and node.output not in update.operands]
 
     def saving(self, update: _Update, layout: Sharded, costs: Costs) -> float:
+        """The estimated seconds that sharding this update saves. It is negative if sharding costs more."""
         stores = [node for x in update.values for node in self.consumers[x] if node.op is STORE]
         others = 1 - 1 / costs.replicas
         saving = others * costs.passing(sum(2 * node.output.nbytes for node in stores))
@@ -166,7 +170,7 @@ class _Finder:
 
 
 class _Rewriter(GraphRewriter):
-    """Computes shards beside the whole tensors. Whichever of those nothing needs any more is then dropped."""
+    """Adds the computation of shards beside that of whole tensors. Dead code elimination drops what is unused."""
 
     def __init__(self, graph: Graph, shards: dict[Tensor, Sharded]) -> None:
         super().__init__(replace(graph, sources=dict(graph.sources)))
@@ -197,12 +201,12 @@ class _Rewriter(GraphRewriter):
         return self.graph.with_nodes(self.nodes)
 
     def is_one_number(self, x: Tensor) -> bool:
-        """Or its broadcast, as the gradient of a penalty's sum is."""
+        """Whether `x` is a scalar or the broadcast of one, as the gradient of a penalty's sum is."""
         node = self.makers.get(x)
         return (node.inputs[0] if node and node.op is BROADCAST else x).size == 1
 
     def operand_layouts(self, node: Node) -> list[Sharded | None]:
-        """For a node that can take its operands in shards: those that it should."""
+        """For a node that can work on shards: the layout in which to take each operand, or None for whole."""
         if (number := stored_state(node)) is not None and self.graph.sharded_state:
             return [self.graph.sharded_state.get(number)]
         return [self.shards.get(x) or self.from_state.get(x) for x in node.inputs]
@@ -221,7 +225,7 @@ class _Rewriter(GraphRewriter):
             self.nodes.append(reshaping(total, y))
 
     def shard(self, x: Tensor, layout: Sharded) -> Tensor:
-        """`x`, flat, of which each replica has its own part."""
+        """`x`, flattened and sharded in this layout."""
         if x.size == 1:
             return x if x.ndim < 2 else self.add(RESHAPE, [x], None, shape=())
         if (id(x), layout) not in self.known:

@@ -16,7 +16,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 
 def simplify(graph: Graph) -> Graph:
-    """Drop nodes that do nothing, and compute each distinct value once."""
+    """Drop the nodes that do nothing, and eliminate common subexpressions."""
     same: dict[Tensor, Tensor] = {}
     constants: dict[Hashable, Tensor] = {}
     kept: dict[Hashable, Node] = {}
@@ -43,7 +43,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _composed(maker: Node, transpose: Node, uses: Mapping[Tensor, int]) -> Node:
-    """A transpose of a transpose is one node: a mere reshape, if they cancel. That of a product is another product."""
+    """Merge a transpose into its `maker`: with another transpose, or into a matmul by swapping its operands."""
     if maker.op is MATMUL and _swaps_matrix_axes(transpose) and uses[maker.output] == 1:
         flips = tuple(not flip for flip in maker.attrs["flip"][::-1])
         return Node(MATMUL, maker.inputs[::-1], transpose.outputs, maker.attrs | {"flip": flips})
@@ -54,7 +54,7 @@ def _composed(maker: Node, transpose: Node, uses: Mapping[Tensor, int]) -> Node:
 
 
 def _flipping(product: Node, makers: Mapping[Tensor, Node]) -> Node:
-    """A product reads a transposed matrix as it lies, as when an embedding table also gives the logits."""
+    """Fold transposes of a matmul's operands into its `flip`, as when an embedding table also gives the logits."""
     inputs, flips = list(product.inputs), list(product.attrs["flip"])
     for side, x in enumerate(inputs):
         if (maker := makers.get(x)) and _swaps_matrix_axes(maker):
@@ -68,7 +68,7 @@ def _swaps_matrix_axes(node: Node) -> bool:
 
 
 def _bypassing(maker: Node, reshape: Node) -> Node:
-    """A reshape of a reshape, or of a broadcast scalar, is one node."""
+    """Merge a reshape into its `maker`, if that is a reshape or the broadcast of a scalar."""
     if is_barrier(maker) or is_barrier(reshape) or not maker.inputs:
         return reshape
     source = maker.inputs[0]
@@ -78,6 +78,7 @@ def _bypassing(maker: Node, reshape: Node) -> Node:
 
 
 def _identity(node: Node) -> Hashable:
+    """A key that is equal for nodes that compute the same value."""
     if node.op.has_effects or (node.op.is_control_flow and has_effects(node)):
         return node
     return node.op, tuple(map(id, node.inputs)), node.output.dtype, tuple(node.attrs.items())

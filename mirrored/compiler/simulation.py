@@ -12,7 +12,7 @@ from mirrored.devices.interconnect import LinkModel, Topology
 
 
 class Passage(NamedTuple):
-    """A transfer's way. Transfers that have a port in common take turns to move their bytes."""
+    """One transfer over a link. Transfers that have a port in common move their bytes one after the other."""
 
     wire: LinkModel
     nbytes: int
@@ -24,7 +24,7 @@ Network = Callable[[Instruction], Passage | None]
 
 
 def network_of(topology: Topology) -> Network:
-    """Each card has one port in and one out, for peers and the host alike. Its slices share those, and its memory."""
+    """The network model of a machine. Each card has one port in and one out, for its peers, slices and the host."""
     if topology._spans_processes:
         return _between_workers(topology)
     cards = [name.partition("/")[0] for name in topology.names]
@@ -48,7 +48,7 @@ def network_of(topology: Topology) -> Network:
 
 
 def _between_workers(topology: Topology) -> Network:
-    """A collective's bytes go round a ring, at the pace of its slowest link. Its latency is that of a tree of nodes."""
+    """The network model of a cluster: a ring at the speed of its slowest link, with the latency of a tree."""
     nodes, neighbours = len(set(topology._nodes)), topology._nodes.count(topology._nodes[0])
     near, far = (links.link_model(topology, 0, other) for other in (neighbours - 1, len(topology.names) - 1))
     speed = min(far.bytes_a_second, near.bytes_a_second if neighbours > 1 else math.inf)
@@ -64,7 +64,7 @@ def _between_workers(topology: Topology) -> Network:
 
 
 def simulate(program: Program, seconds: Sequence[float], network: Network | None = None) -> float:
-    """When the last stream ends. `seconds` has each instruction's time, which a `network` replaces for transfers."""
+    """The program's duration. `seconds` has each instruction's time, which a `network` replaces for transfers."""
     return max(timetable(program, seconds, network).values(), default=0.0)
 
 
@@ -102,7 +102,7 @@ def _order(program: Program) -> tuple[list[list[int]], list[int]]:
 
 
 def _transfer(passage: Passage, start: float, free_at: dict[Hashable, float]) -> float:
-    """When it ends. Its latency holds up nobody else."""
+    """Occupy the transfer's ports, and return the time at which it ends. Its latency delays no other transfer."""
     moved = max([start, *(free_at[port] for port in passage.ports)]) + passage.nbytes / passage.wire.bytes_a_second
     free_at.update(dict.fromkeys(passage.ports, moved))
     return moved + passage.wire.latency

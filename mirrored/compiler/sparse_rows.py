@@ -32,7 +32,7 @@ def _sum_rows_specs(rows: Tensor | Buffer, *indices: Tensor, size: int) -> list[
 
 
 def _sum_rows(rows: Array, indices: Array, size: int) -> tuple[Array, Array]:
-    """Each sum goes in the row of the last lookup that has its index."""
+    """The NumPy rule of "sum_rows". Each sum goes in the row of the last lookup that has its index."""
     named, row_map = np.clip(indices[0], 0, size - 1), np.zeros(size, np.int32)
     np.maximum.at(row_map, named, np.arange(1, 1 + len(named)))
     sums = np.zeros((1 + len(named), rows.shape[2]), rows.dtype)
@@ -71,7 +71,7 @@ def _before_widening(x: Tensor, makers: dict[Tensor, Node]) -> Tensor | None:
 
 
 def keep_rows_sparse(program: Program) -> Program:
-    """For each "scatter_add" whose result is smaller that way, unless something needs it dense."""
+    """Make each "scatter_add" row-sparse if that is smaller, unless something needs its result dense."""
     tables = {_place(i.outputs[0]): (i, table) for i in program.instructions if (table := _sparse_result(i))}
     if not tables:
         return program
@@ -109,7 +109,7 @@ def _place(buffer: Buffer) -> _Place:
 
 
 def _sparse_result(instruction: Instruction) -> SparseTable | None:
-    """Its two parts take the dense result's slot, one after the other."""
+    """The sparse form of a "scatter_add" result, if it is smaller. Its two parts share the dense result's slot."""
     if instruction.op != SCATTER_ADD.name or instruction.inputs[0].shape[0] > 1:
         return None
     dense = instruction.outputs[0]

@@ -15,6 +15,7 @@ _LEAST_FACTORS = 2
 
 
 def stage_sums(graph: Graph) -> Graph:
+    """Split each large sum over batch and pixels in two, if its terms have factors for each sample."""
     factors: dict[Tensor, frozenset[Tensor]] = {}  # the small operands of the elementwise work behind a large tensor
     nodes = []
     for node in graph.nodes:

@@ -19,6 +19,7 @@ _DEPTH = 16  # of the elementwise work, such as a dropout mask, that is redone w
 
 
 def sink_transposes(graph: Graph) -> Graph:
+    """Sink the transposes, and keep the result only if it transposes fewer bytes."""
     if not any(map(_puts_channels_first, graph.nodes)):
         return graph
     sinker = _Sinker(graph)
@@ -38,7 +39,7 @@ def _first(rank: int) -> tuple[int, ...]:
 
 
 def _last(items: Sequence[Any]) -> tuple[Any, ...]:
-    """Sizes, or anything else that there is one of for each axis, with the second moved to the end."""
+    """One item for each axis, such as a shape, with the second moved to the end."""
     return (items[0], *items[2:], items[1])
 
 
@@ -47,7 +48,7 @@ def _puts_channels_first(node: Node) -> bool:
 
 
 def _attributes(node: Node) -> dict[str, Any] | None:
-    """Those with which the node does the same on operands that have their channels last, if there are any."""
+    """The node's attributes for channels-last operands, or None if it cannot work on those."""
     op, attrs, moved = node.op, node.attrs, _first(node.output.ndim)
     if op.is_reduction:
         return attrs | {"axes": tuple(sorted(moved[axis] for axis in attrs["axes"]))}

@@ -12,10 +12,11 @@ from mirrored.compiler.primitives import ALL_GATHER, STORE
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
-_MOST_IDLE_NODES = 2  # for how many products, and other heavy nodes, a gathered variable is kept for another use
+_MOST_IDLE_NODES = 2  # for how many heavy nodes a gathered variable is kept for another use
 
 
 def gather_weights(graph: Graph) -> Graph:
+    """Insert an all-gather ahead of each use of a sharded variable that needs it whole."""
     return _Gatherer(graph).run()
 
 
@@ -49,6 +50,7 @@ class _Gatherer(GraphRewriter):
         return is_cheap and bool(large) and all(x in self.whole or x in self.derived for x in large)
 
     def _at_hand(self, x: Tensor) -> Tensor:
+        """A whole copy of `x`: the latest, if it was used recently, or else a new one."""
         if x not in self.whole and x not in self.derived:
             return x
         copy, last_use = self.latest.get(x, (x, None))

@@ -1,1 +1,1 @@
-"""Finding devices, naming them, and knowing which are in force."""
+"""Finding and naming devices, choosing among them, claiming them, and the links between them."""

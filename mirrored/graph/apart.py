@@ -1,7 +1,8 @@
-"""Normalizing by each replica's own rows, for `sync_batch_norm=False`.
+"""Batch normalization with each replica's own statistics, for `sync_batch_norm=False`.
 
-Only here does a step's result depend on the replicas, by two primitives that the partition removes. "own_total" is a
-replica's part of a sum over the batch, scaled up to stand in for the whole. "laid_like" spreads a tensor like another.
+Only here does a step's result depend on the replicas, through two primitives that the partition pass removes.
+"own_total" is a replica's term of a sum over the batch, scaled up to stand in for the whole sum. "laid_like" gives a
+tensor the layout of another.
 """
 
 import math
@@ -17,6 +18,7 @@ from mirrored.graph.trace import active_trace, current_trace
 
 
 def keeps_apart() -> bool:
+    """Whether the active trace normalizes by each replica's own statistics."""
     trace = current_trace()
     return trace is not None and trace.keeps_apart
 

@@ -48,7 +48,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = Fals
 def attention_and_weights(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """From its pieces. The weights are (batch, heads, queries, keys), as they were before dropout."""
+    """Unfused attention, and its weights before dropout, which are (batch, heads, queries, keys)."""
     weighting = _checked(Weighting(scale, causal, **options), q, k)
     scores = weighting.scores(weighting.products(_swap(q), _swap(k)))
     weights = weighting.weights(weighting.probabilities(scores), v.dtype)
@@ -64,9 +64,9 @@ def _swap(x: Tensor) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor, **attrs: Any) -> Sequence[Tensor]:
-    """The result, the logarithm of each softmax's denominator, and perhaps a reserve.
+    """The decomposition: the result, each softmax's log-denominator, and perhaps a buffer for dropout's bits.
 
-    A bias may be so large that the logarithm would lose its digits. With one, it is given as two terms.
+    A bias may be so large that the logarithm would lose its digits, so with a bias it is returned as two terms.
     """
     keys, values, in_blocks = _swap(k), _swap(v), _needs_blocks(q, k)
 
@@ -110,7 +110,7 @@ def _backward(*inputs: Tensor, of_bias: bool = False, **attrs: Any) -> Sequence[
 
 
 def _is_compiled() -> bool:
-    """Only a compiled step has loops and fused kernels, and an exported model must have one form for all lengths."""
+    """Whether loops and fused kernels may be used: in a compiled step, but not in an export for any length."""
     return compiling() and not is_general()
 
 
@@ -122,7 +122,7 @@ def _needs_blocks(q: Tensor, k: Tensor) -> bool:
 def _over_blocks(
     block: _Block, weighting: Weighting, rows: Tensors, sums_like: Tensors, in_blocks: bool
 ) -> tuple[Tensors, Tensors]:
-    """What `block` gives for all the queries, which are axis 2 of `rows` and of its first results."""
+    """Apply `block` to all queries, perhaps in a scan. They are axis 2 of `rows` and of its first results."""
     if not in_blocks:
         return block(weighting, *rows)
     queries = rows[0].shape[2]
@@ -155,7 +155,7 @@ def _joined(stack: Tensor, queries: int) -> Tensor:
 
 
 def _reserve_specs(q: Tensor, k: Tensor, dropout: float = 0.0, **_: Any) -> list[Spec]:
-    """Where a kernel may leave dropout's draws for its gradient's kernel. The decomposition draws them again."""
+    """The buffer in which a kernel saves dropout's bits for the gradient, if any. The decomposition redraws them."""
     lengths = q.shape[1], k.shape[1]
     if not dropout or any(length not in _RESERVED_LENGTHS for length in lengths):
         return []
@@ -184,7 +184,7 @@ def _vjp(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:
 
 
 def _axes(*tensors: Tensor, **_: Any) -> list[Labels]:
-    """Row by row. The gradient of a bias that the rows share is then a partial sum."""
+    """The partition rule: only the batch splits. The gradient of a bias that the rows share is then a partial sum."""
     return ["b---"[: x.ndim] for x in tensors]
 
 

@@ -1,4 +1,4 @@
-"""Taking apart a mask of attention that was put together from a causal one and some for queries or for keys.
+"""Factoring an attention mask into a causal mask, and masks for the queries and for the keys.
 
 The parts take memory that is linear in the length, and a kernel skips the blocks that a causal mask hides.
 """
@@ -23,7 +23,7 @@ _COMPARISONS: dict[str, tuple[bool, Literal["left", "right"]]] = {
 
 
 class _Part(NamedTuple):
-    """True where `x` is above `threshold`. `axes` say where each of its axes lies in the whole mask."""
+    """One factor of a mask: true where `x` exceeds `threshold`. `axes` places its axes among those of the mask."""
 
     x: Tensor
     threshold: float
@@ -38,12 +38,12 @@ class _Part(NamedTuple):
         return reshape(self.x if self.x.dtype == "bool" else self.x > self.threshold, self.shape)
 
     def behind(self, x: Tensor, threshold: float | None = None) -> "_Part":
-        """For an operand that broadcasts to this part."""
+        """The part for `x`, an operand that broadcasts to this one."""
         return _Part(x, self.threshold if threshold is None else threshold, self.axes[len(self.axes) - x.ndim :])
 
 
 def separated(mask: Tensor, queries: int, keys: int) -> tuple[tuple[Tensor, ...], bool]:
-    """Masks of four axes that all hold just where this boolean one does, and whether the causal one is among them."""
+    """Factor a boolean mask into 4-D masks whose logical and it is. Returns them, and whether it is also causal."""
     trace = current_trace()
     if trace is None or not trace.recognizes or mask.ndim != 4:
         return (mask,), False
@@ -55,6 +55,7 @@ def separated(mask: Tensor, queries: int, keys: int) -> tuple[tuple[Tensor, ...]
 
 
 def _parts(part: _Part) -> Iterator[_Part]:
+    """Follow a mask back through its broadcasts, casts and conjunctions, and yield its factors."""
     node = part.x.node
     if node is None:
         yield part

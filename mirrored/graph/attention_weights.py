@@ -35,7 +35,7 @@ class Weighting:
     masks: tuple[Tensor, ...] = ()  # true where a query may look
     bias: Tensor | None = None
     soft_cap: float | None = None  # scores are squeezed into this range, before the bias
-    blind_looks_everywhere: bool = False  # whether a query that may look nowhere weighs all keys alike, or none
+    blind_looks_everywhere: bool = False  # whether a fully masked query weighs all keys equally, or gets 0
     dropout: float = 0.0
     random_key: Tensor | None = None  # given if there is dropout
     # With dropout: a number for each (batch, head, 1, 1). It is an operand, so a replica draws for its own rows.
@@ -45,16 +45,17 @@ class Weighting:
 
     @property
     def is_plain(self) -> bool:
+        """Whether it has no option but the scale and `causal`."""
         return not self.tensors and self.soft_cap is None and self.window is None
 
     @property
     def tensors(self) -> list[Tensor]:
-        """As a primitive's operands, after its own."""
+        """The options that are tensors, which follow a primitive's own operands."""
         return [x for x in (self.bias, *self.masks, self.random_key, self.matrices) if x is not None]
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The rest, as a primitive's attributes. A plain one has only two."""
+        """The other options, as a primitive's attributes. A plain weighting has only two."""
         names = ("scale", "causal") + ("soft_cap", "blind_looks_everywhere", "dropout") * (not self.is_plain)
         names += ("window",) * (self.window is not None)
         return {name: getattr(self, name) for name in names} | ({} if self.bias is None else {"has_bias": True})
@@ -68,11 +69,11 @@ class Weighting:
         return Weighting(masks=tuple(masks), bias=bias, random_key=random_key, matrices=matrices, **attrs)
 
     def for_block(self, tensors: Sequence[Tensor], positions: Tensor, queries: int) -> "Weighting":
-        """With the block's own parts of `tensors`."""
+        """The weighting for a block of queries at these `positions`, given the block's slices of `tensors`."""
         return replace(Weighting.of(tensors, **self.attrs), block=(positions, queries))
 
     def fitted(self, pairs: Shape) -> "Weighting":
-        """Ready for (batch, heads, queries, keys). A mask or a bias that does not fit those is refused."""
+        """The weighting for scores of shape (batch, heads, queries, keys). Raises if a mask or bias does not fit."""
         for x in self.masks if self.bias is None else (self.bias, *self.masks):
             if x.ndim != 4 or any(size not in (1, wanted) for size, wanted in zip(x.shape, pairs, strict=True)):
                 raise ValueError(
@@ -84,24 +85,25 @@ class Weighting:
         return replace(self, matrices=iota((*pairs[:2], 1, 1), "int64"))
 
     def products(self, q: Tensor, k: Tensor) -> Tensor:
-        """Scaled and capped, in at least float32."""
+        """The scaled and soft-capped products of queries and keys, in at least float32."""
         products = by_groups(q, k, flip=True, dtype=dtypes.widened(q.dtype)) * self.scale
         return products if self.soft_cap is None else apply("tanh", products / self.soft_cap) * self.soft_cap
 
     def scores(self, products: Tensor) -> Tensor:
+        """The products plus the bias, with a very low value wherever a key is masked."""
         scores = products if self.bias is None else products + cast(self.bias, products.dtype)
         visible = self._visible(scores.shape)
         return scores if visible is None else where(visible, scores, _HIDDEN)
 
     def probabilities(self, scores: Tensor, log_total: Tensor | None = None) -> Tensor:
-        """Their softmax, with zeros where a key is hidden. The logarithm of its denominator saves two passes."""
+        """The softmax of the scores, with zeros for masked keys. A known `log_total` saves two passes."""
         # A bias such as -1e9 on a whole row leaves too few digits in that logarithm.
         shares = softmax(scores) if log_total is None or self.bias is not None else apply("exp", scores - log_total)
         visible = self._visible(scores.shape) if self._may_blind or self.bias is not None else None
         return shares if visible is None else where(visible, shares, 0)
 
     def weights(self, probabilities: Tensor, dtype: str) -> Tensor:
-        """Before dropout."""
+        """The weights before dropout, in this dtype."""
         visible = self._visible(probabilities.shape) if self.blind_looks_everywhere and self._may_blind else None
         if visible is not None:
             sees = reduce("sum", visible, -1, keepdims=True) > 0
@@ -109,7 +111,7 @@ class Weighting:
         return cast(probabilities, dtype)
 
     def dropped(self, x: Tensor) -> Tensor:
-        """Just what `random.dropout` would make of this part of all the weights, or of their gradient."""
+        """Dropout on this block of the weights or of their gradient, with the draws of `random.dropout`."""
         if self.random_key is None or self.matrices is None:
             return x
         (rows, keys), queries = x.shape[2:], self.block[1] if self.block else x.shape[2]

@@ -18,7 +18,7 @@ Gradients = Sequence[Tensor | None]
 def differentiate(
     nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor | None]], sources: Sequence[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """Carry the gradients in `seeds`, each paired with its tensor, back through `nodes`, tracing the backward pass.
+    """Backpropagate the gradients in `seeds`, each paired with its tensor, through `nodes`, in the active trace.
 
     Returns a gradient for each of the `sources` that the seeded tensors depend on.
     """
@@ -92,7 +92,7 @@ def gradients_of(
 
 
 def _fitted(gradient: Tensor, operand: Tensor, node: Node) -> Tensor:
-    """The gradient in the operand's shape and dtype."""
+    """The gradient, summed over any broadcast and cast to the operand's dtype."""
     if node.op is CAST and _may_be_weight(operand):  # for an activation, that would cost twice the memory
         return unrounded(gradient, operand.dtype)
     return cast(sum_to(gradient, operand.shape), operand.dtype)

@@ -17,7 +17,7 @@ ACTIVATIONS = ("tanh", "relu")
 
 @dataclass(frozen=True)
 class Cell:
-    """Its gates are sigmoids, and its `activation` is one of `ACTIVATIONS`."""
+    """A built-in recurrent cell. Its gates are sigmoids, and its `activation` is one of `ACTIVATIONS`."""
 
     activation: str
 
@@ -26,6 +26,7 @@ class Cell:
     sum_count: ClassVar[int]
 
     def sums(self, x: Tensors, u: Tensors) -> Tensors:
+        """The gates' pre-activations, from the blocks of the input's product, `x`, and of the state's, `u`."""
         return [a + b for a, b in zip(x, u, strict=True)]
 
     def advance(self, sums: Tensors, memory: Tensor) -> Tensors:
@@ -33,7 +34,7 @@ class Cell:
         raise NotImplementedError
 
     def pull_back(self, sums: Tensors, memory: Tensor, d_states: Tensors) -> tuple[Tensors, Sequence[Tensor | None]]:
-        """The gradients of the sums, and those of the old states but for what comes through the product."""
+        """The gradients of the sums, and those of the old states, leaving out the path through the recurrent matmul."""
         raise NotImplementedError
 
     def _activated(self, x: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class Lstm(Cell):
 
 
 class Gru(Cell):
-    """With `reset_after`. The candidate's two terms stay apart, since the reset gate scales the second."""
+    """A GRU with `reset_after`. The candidate's two terms stay apart, since the reset gate scales the second."""
 
     gates, sum_count = 3, 4
 

@@ -46,7 +46,7 @@ def conv_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int = 1) -> 
 
 
 def _chunks(batch: int, channels: int, window: Window) -> Iterator[tuple[slice, list[slice]]]:
-    """A few samples at a time, and the parts of their result: all of it, or each plane of one large volume."""
+    """Cut the work to fit the cache: a few samples at a time, and all their result or each plane of a large one."""
     step = _PATCH_ELEMENTS // max(1, math.prod((*window.result, *window.size, channels)))
     parts = [slice(None)] if step or window.rank == 2 else [slice(at, at + 1) for at in range(window.result[0])]
     return ((slice(start, start + max(step, 1)), parts) for start in range(0, batch, max(step, 1)))
@@ -124,6 +124,7 @@ def _has_odd_channels(like: Tensor, groups: int, *channels: int) -> bool:
 
 
 def _widened(x: Tensor, axes: tuple[int, ...] = (-1,)) -> Tensor:
+    """Pad these axes with zeros, to a whole number of 16-byte loads."""
     shape = list(x.shape)
     for axis in axes:
         shape[axis] += -shape[axis] % _HALVES_A_LOAD
@@ -131,7 +132,7 @@ def _widened(x: Tensor, axes: tuple[int, ...] = (-1,)) -> Tensor:
 
 
 def _narrowed(x: Tensor, first: int, last: int) -> Tensor:
-    """With those sizes at its ends."""
+    """Undo `_widened`: slice the first and last axes to these sizes."""
     return slice_(x, list(map(range, (first, *x.shape[1:-1], last))))
 
 

@@ -17,7 +17,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 
 def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule) -> tuple[Tensor, ...]:
-    """`outputs`, already computed from `inputs`, whose gradients `rule` turns into those of the inputs."""
+    """`outputs`, already computed from `inputs`, with `rule` to turn their gradients into those of the inputs."""
     trace = current_trace()
     if trace is None or all(map(trace.is_constant, inputs)):
         return tuple(outputs)

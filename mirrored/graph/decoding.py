@@ -31,6 +31,7 @@ def is_decoding(q: Tensor, k: Tensor, v: Tensor, weighting: Weighting) -> bool:
 
 
 def decoding_attention(q: Tensor, k: Tensor, v: Tensor, weighting: Weighting) -> Tensor:
+    """Attention for one query a row. Call it only if `is_decoding` holds."""
     mask = reduce(and_, weighting.masks) if weighting.masks else constant(np.ones((1, 1, 1, 1), bool))
     return emit(DECODING_ATTENTION, [q, k, v, mask], scale=weighting.scale)
 

@@ -20,7 +20,7 @@ from mirrored.graph.window_views import add_taps, pad_image, patch_view, taps
 
 
 def depthwise_conv(x: Tensor, filters: Tensor, window: Window) -> Tensor:
-    """These three take and give filters as `convolution.py` has them: (out, height, width, 1)."""
+    """A depthwise convolution. Here and in the gradients, filters are (out, height, width, 1)."""
     return emit(DEPTHWISE_CONV, [_repeated(x, len(filters)), _channels_last(filters)], window=window)
 
 
@@ -37,7 +37,7 @@ def depthwise_filter_grad(x: Tensor, dy: Tensor, window: Window) -> Tensor:
 
 
 def _channels_last(filters: Tensor) -> Tensor:
-    """The transpose cancels the one by which a layer's kernel became these filters."""
+    """The filters as (height, width, channels). This cancels the transpose that made them of a layer's kernel."""
     return reshape(transpose(filters, (1, 2, 3, 0)), (*filters.shape[1:3], len(filters)))
 
 

@@ -40,6 +40,7 @@ def promote(*operands: Any, at_least: str = "bool") -> list[Tensor]:
 
 
 def joint_shape(op: str, tensors: Sequence[Tensor]) -> Shape:
+    """The shape that the tensors broadcast to. `op` names the operation in the error if they do not."""
     shapes = {tensor.shape for tensor in tensors} - {()}
     if len(shapes) < 2:
         return shapes.pop() if shapes else ()
@@ -51,7 +52,7 @@ def joint_shape(op: str, tensors: Sequence[Tensor]) -> Shape:
 
 
 def apply(op: str, *operands: Any) -> Tensor:
-    """Any elementwise primitive but those that have a function below, by its name."""
+    """Apply an elementwise primitive by name, after promoting the operands. A few have their own functions below."""
     if op == "power" and _is_scalar(operands[1]) and operands[1] in (2, 3):
         square = apply("multiply", *promote(*operands)[:1] * 2)  # exact, and far cheaper than pow
         return square if operands[1] == 2 else square * operands[0]
@@ -105,7 +106,7 @@ def _define(
     infer: Callable[..., Spec] | None = None,
     instructions: int = 1,
 ) -> Primitive:
-    """By default it computes NumPy's function of that name, and its result has the dtype of its last operand."""
+    """Register an elementwise primitive: by default NumPy's function of that name, in its last operand's dtype."""
     _LEAST_DTYPES[name] = least_dtype
     return Primitive(
         name,

@@ -23,7 +23,7 @@ def slogdet(a: Tensor) -> list[Tensor]:
 
 
 def cholesky(a: Tensor) -> list[Tensor]:
-    """Each round takes one column of the factor, and subtracts its share from what is left of the matrix."""
+    """The Cholesky factor. Each round takes one column, and subtracts its outer product from the rest of the matrix."""
     size, columns = a.shape[-1], []
     for k in range(size):
         column = a[..., k : k + 1] * apply("rsqrt", a[..., k : k + 1, k : k + 1])
@@ -37,7 +37,7 @@ def _row_numbers(size: int) -> Tensor:
 
 
 def _reduced(matrix: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Gauss and Jordan's reduced form, with partial pivoting, and the pivots, negated where two rows were swapped."""
+    """Gauss-Jordan elimination with partial pivoting. Returns the matrix, and the pivots, negated at row swaps."""
     rows, pivots = _row_numbers(size), [full((*matrix.shape[:-2], 0), 0, matrix.dtype)]
     for k in range(size):
         sizes = where(rows >= k, abs(matrix[..., k : k + 1]), -1)

@@ -23,7 +23,7 @@ def is_worth_folding(x: Tensor, window: Window) -> bool:
 
 
 def folded(x: Tensor, window: Window) -> tuple[Tensor, Window]:
-    """The new image, which has the padding in it, and the window over that."""
+    """The space-to-depth image, which includes the padding, and the window over that."""
     size, ones = _size(window), (1, 1)
     image = tuple(count + cells - 1 for count, cells in zip(window.result, size, strict=True))
     axes = zip(image, window.strides, window.before, window.image, strict=True)
@@ -33,6 +33,7 @@ def folded(x: Tensor, window: Window) -> tuple[Tensor, Window]:
 
 
 def folded_filters(filters: Tensor, window: Window, width: int) -> Tensor:
+    """The filters for the space-to-depth image, whose pixels have `width` channels."""
     (count, *_, channels), (rows, columns), (down, across) = filters.shape, _size(window), window.strides
     whole = _padded(filters, (count, rows * down, columns * across, channels))
     blocks = transpose(reshape(whole, (count, rows, down, columns, across, channels)), _SWAPPED)
@@ -50,6 +51,7 @@ def unfolded_filters(filters: Tensor, window: Window, channels: int) -> Tensor:
 
 
 def _size(window: Window) -> Sizes:
+    """The size of the window over the space-to-depth image."""
     return tuple(-(-size // stride) for size, stride in zip(window.size, window.strides, strict=True))
 
 

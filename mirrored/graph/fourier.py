@@ -25,7 +25,7 @@ def dft(real: Tensor, imag: Tensor, sign: int) -> Complex:
 
 
 def _paired(real: Tensor, imag: Tensor) -> Tensor:
-    """The primitive takes the two parts of each number side by side, as libraries do."""
+    """Interleave the real and imaginary parts along a new last axis, as the primitive and cuFFT take them."""
     return concatenate([reshape(part, (*part.shape, 1)) for part in (real, imag)], -1)
 
 
@@ -41,12 +41,12 @@ def _evaluate(x: Array, sign: int) -> Array:
 
 
 def _by_products(x: Tensor, sign: int) -> list[Tensor]:
-    """For ONNX, or a GPU with no cuFFT. In float64, since a GPU may round a float32 product's operands to 10 bits."""
+    """The DFT by matmuls, for ONNX or a GPU with no cuFFT. It uses float64, since float32 may round to TF32."""
     return [cast(_paired(*_transform(*_parts(cast(x, "float64")), sign)), x.dtype)]
 
 
 def _transform(a: Tensor, b: Tensor, sign: int) -> Complex:
-    """Cooley and Tukey's split: transform the columns of a matrix, turn each entry, and transform the rows."""
+    """Cooley-Tukey: transform the columns of a matrix, multiply by the twiddle factors, and transform the rows."""
     *stack, length = a.shape
     rows = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
     if length <= _LARGEST_MATRIX or rows == 1:

@@ -19,7 +19,7 @@ Action = Callable[..., None]
 
 
 def start_tail(key: Hashable, operands: Sequence[Tensor], action: Action) -> None:
-    """`action(*operands)`, which assigns and checks. With an equal `key` and like operands, it must trace the same."""
+    """Trace `action(*operands)` as part of the tail. With an equal `key` and like operands, it must trace the same."""
     if isinstance(trace := current_trace(), HeadTrace):
         trace.hand_over(key, operands, action)
     else:
@@ -27,7 +27,7 @@ def start_tail(key: Hashable, operands: Sequence[Tensor], action: Action) -> Non
 
 
 def in_tail(key: Hashable, operands: Sequence[Tensor], action: Action) -> None:
-    """The same, for an action that belongs in the tail only if there is one already."""
+    """As `start_tail`, for an action that belongs in the tail only if there is one already."""
     if isinstance(trace := current_trace(), HeadTrace) and trace.tail:
         trace.hand_over(key, operands, action)
     else:
@@ -36,7 +36,7 @@ def in_tail(key: Hashable, operands: Sequence[Tensor], action: Action) -> None:
 
 @contextmanager
 def revising_effects() -> Iterator[None]:
-    """For code whose assignments and checks the caller goes on to change. It would miss those in a tail."""
+    """A block whose assignments and checks the caller will change. If any are in a tail, the step is not split."""
     trace = current_trace()
     stages = trace._stages if isinstance(trace, HeadTrace) else 0
     yield
@@ -53,28 +53,30 @@ class Stage(NamedTuple):
 
 @dataclass(eq=False)
 class Tail:
+    """The traced end of a step, which heads for several shapes can share."""
+
     trace: Trace = field(default_factory=Trace)
-    inputs: list[Tensor] = field(default_factory=list)  # its names for what it is handed, in order
+    inputs: list[Tensor] = field(default_factory=list)  # placeholders for what the head passes, in order
     stages: list[Stage] = field(default_factory=list)
     is_complete: bool = False
 
 
 @dataclass
 class HeadTrace(Trace):
-    """If it has a tail that is among the `known` ones, by the signature of its first stage, no action is traced."""
+    """The trace of a step's head. If its tail is among the `known` ones, the tail's actions are not traced again."""
 
     known: dict[Hashable, Tail] = field(default_factory=dict)
     tail: Tail | None = None
     handed: dict[Tensor, int] = field(default_factory=dict)  # each with the number of the tail's input
-    origins: list[Tensor] = field(default_factory=list)  # those of them from which the actions' operands follow
+    origins: list[Tensor] = field(default_factory=list)  # the passed tensors behind the actions' operands
     _stages: int = 0
     _is_separable: bool = True
-    _off_limits: set[VariableStorage] = field(default_factory=set)  # the tail has changed them, which the head misses
+    _off_limits: set[VariableStorage] = field(default_factory=set)  # assigned in the tail, so stale in the head
     _writes: dict[VariableStorage, tuple[Tensor, bool]] = field(default_factory=dict)  # since the last stage
 
     @property
     def fits_tail(self) -> bool:
-        """Once it has ended. If not, the step must be traced again, in one piece."""
+        """Whether the finished head matches its tail. If not, the step must be traced again, in one piece."""
         return self._is_separable and self.tail is not None and self._stages == len(self.tail.stages)
 
     def read(self, storage: VariableStorage) -> Tensor:
@@ -90,6 +92,7 @@ class HeadTrace(Trace):
         super().commit(condition)
 
     def hand_over(self, key: Hashable, operands: Sequence[Tensor], action: Action) -> None:
+        """Pass the operands, assignments and checks so far to the next stage of the tail, tracing that if it is new."""
         signature = self._signature(key, operands)
         self.tail = tail = self.tail or self.known.get(signature) or Tail()
         if not tail.is_complete:
@@ -115,7 +118,7 @@ class HeadTrace(Trace):
         return x.node.op, tuple(x.node.attrs.items()), self._form(x.node.inputs[0])
 
     def _trace_stage(self, tail: Tail, operands: Sequence[Tensor], action: Action) -> frozenset[VariableStorage]:
-        """Returns what the action assigns."""
+        """Trace the action into the tail, and return the variables that it assigns."""
         trace = tail.trace
         tail.inputs += [trace.placeholder(x.shape, x.dtype) for x in list(self.handed)[len(tail.inputs) :]]
         for storage, (x, revocable) in self._writes.items():
@@ -137,5 +140,5 @@ class HeadTrace(Trace):
 
 
 def _is_free(x: Tensor) -> bool:
-    """Whether the tail should compute it. Its kernels then read just what they would in a step of one piece."""
+    """Whether `x` is a view or a cast, which the tail redoes so that its kernels read as in a step of one piece."""
     return x.node is not None and x.data is None and (x.node.op.is_view or x.node.op in (CAST, STOP_GRADIENT))

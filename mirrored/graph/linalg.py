@@ -22,7 +22,7 @@ _FIRST, _SECOND = (True, False), (False, True)  # which operand of a product is 
 
 
 def solve(a: Tensor, b: Tensor) -> Tensor:
-    """The two stacks have one shape. A singular matrix gives values that are not finite."""
+    """Solve a x = b, for stacks of one shape. A singular matrix gives values that are not finite."""
     return emit(SOLVE, [a, b])
 
 
@@ -58,7 +58,7 @@ def _inverse_gaps(values: Tensor) -> Tensor:
 
 
 def _nan_on_failure(function: Callable[..., Array]) -> Callable[..., Array]:
-    """LAPACK's error would cut a step short, whereas a NaN voids it. The result is shaped like the last operand."""
+    """Wrap a LAPACK call to give NaN, shaped like its last operand. An error would cut the step short."""
 
     def evaluate(*arrays: Array) -> Array:
         try:
@@ -72,7 +72,7 @@ def _nan_on_failure(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _on_finite(function: Callable[..., Any]) -> Callable[..., tuple[Array, ...]]:
-    """The iterative methods raise on a matrix that is not finite. Its results are NaN here."""
+    """Wrap an iterative method to give NaN for a matrix that is not finite, on which it would raise."""
 
     def evaluate(a: Array, **attrs: Any) -> tuple[Array, ...]:
         finite = np.asarray(np.isfinite(a).all((-2, -1)))

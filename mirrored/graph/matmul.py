@@ -18,7 +18,7 @@ from mirrored.graph.trace import emit
 def stacked_matmul(a: Tensor, b: Tensor, flip: tuple[bool, bool] = (False, False), dtype: str | None = None) -> Tensor:
     """The primitive: two matrices, or two equal stacks of them, each transposed first if `flip` says so.
 
-    Halves accumulate in float32, and `dtype="float32"` keeps the result unrounded.
+    16-bit floats accumulate in float32, and `dtype="float32"` keeps the result unrounded.
     """
     return emit(MATMUL, [a, b], flip=flip, dtype=dtype or a.dtype)
 
@@ -40,7 +40,7 @@ def matmul(left: Any, right: Any) -> Tensor:
 
 
 def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The GPU's libraries multiply only floats. As in a sum, the result has at least 32 bits."""
+    """A matmul of integers, which the GPU's libraries lack. As in a sum, the result has at least 32 bits."""
     dtype = dtypes.accumulator(a.dtype)
     if dtype == "int32":  # float64 holds these exactly
         return cast(matmul(cast(a, "float64"), cast(b, "float64")), dtype)
@@ -83,7 +83,7 @@ def _axes(a: Tensor, b: Tensor, y: Tensor, flip: tuple[bool, bool], dtype: str) 
 
 
 def _cost(a: Tensor, b: Tensor, *rest: Tensor) -> float:
-    """For a stack of s products, the three sizes multiply to s^3 (mkn)^2, whichever operands are flipped."""
+    """The multiply-adds. For a stack of s matmuls the three sizes multiply to s^3 (mkn)^2, whichever are flipped."""
     y = rest[-1]
     return math.sqrt(a.size * b.size * y.size / max(math.prod(y.shape[:-2]), 1))
 

@@ -26,14 +26,14 @@ def _total(x: Tensor, axis: Axes) -> Tensor:
 
 
 def _staged_total(x: Tensor, axis: Axes) -> Tensor:
-    """Over pixels and then over a group's channels, since the first sum can then read whole rows of memory."""
+    """Sum over pixels and then over a group's channels, since the first sum can then read whole rows of memory."""
     axes = axes_of(axis, x.ndim)
     row = _row_axes(axes, x.ndim)
     return _total(x, axes) if 0 in axes else _total(_total(x, [a for a in axes if a not in row]), row)
 
 
 def _row_axes(axes: Sequence[int], ndim: int) -> list[int]:
-    """Those of the axes that lie together at the end."""
+    """Those of the axes that are contiguous at the end of the shape."""
     return [a for a in axes if set(range(a, ndim)) <= set(axes)]
 
 
@@ -42,7 +42,7 @@ def _shifted(x: Tensor, axis: Axes) -> Tensor:
 
 
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    """In at least float32, whatever `x` is."""
+    """The softmax along `axis`, in at least float32."""
     x = widen(x)
     powers = apply("exp", _shifted(x, axis))
     y = powers / _total(powers, axis)
@@ -50,7 +50,7 @@ def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
 
 
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    """In at least float32, whatever `x` is."""
+    """The logarithm of the softmax along `axis`, in at least float32."""
     x = widen(x)
     shifted = _shifted(x, axis)
     y = shifted - apply("log", _total(apply("exp", shifted), axis))
@@ -117,7 +117,7 @@ def _by_element(
 def _by_channel(
     centered: Tensor, spread: Tensor, scale: Tensor, offset: Tensor, axes: Sequence[int], share: float, shared: Axes
 ) -> tuple[Tensor, Rule]:
-    """The same, where the weights do not vary along the `shared` axes, as in batch and group normalization.
+    """As `_by_element`, where the weights are constant along the `shared` axes, as in batch normalization.
 
     Two sums over those axes then give all three gradients, and the rest is arithmetic on one number a channel.
     """

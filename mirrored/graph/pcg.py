@@ -10,12 +10,12 @@ from mirrored.graph.tensor import Array
 
 
 def generator_at(seed: int, start: int) -> np.random.PCG64:
-    """Each step gives two floats. Its next step gives number `start`, first if that is even and else second."""
+    """The generator, advanced to float number `start`. A step gives two floats, so an odd `start` is the second."""
     return np.random.PCG64(seed).advance(start // 2)
 
 
 def rescaled(values: Array, scale: float, offset: float) -> Array:
-    """In place, since a new array of a large weight costs as much as drawing it."""
+    """`values * scale + offset`, in place, since a new array for a large weight costs as much as drawing it."""
     values *= scale
     values += offset
     return values

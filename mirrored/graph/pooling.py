@@ -15,12 +15,12 @@ from mirrored.graph.window_views import add_taps, pad_image, taps
 
 
 def max_pool(x: Tensor, window: Window) -> Tensor:
-    """Padding never wins. The node's second result says which cell of the window did, the first in a tie."""
+    """Max pooling, which ignores the padding. The node's second result is the index of each window's first maximum."""
     return emit(MAX_POOL, [x], window=window)
 
 
 def average_pool(x: Tensor, window: Window) -> Tensor:
-    """Padding is left out of each average."""
+    """Average pooling, which leaves the padding out of each average."""
     return emit(AVERAGE_POOL, [x], window=window)
 
 
@@ -76,7 +76,7 @@ def _pool_pick(x: Array, winner: Array, window: Window) -> Array:
 
 
 def _define(name: str, *rules: Callable[..., Any]) -> Primitive:
-    """`rules` are those for the shape, NumPy and the gradient."""
+    """Register a pooling primitive. `rules` are its shape rule, NumPy rule and gradient."""
     infer, evaluate, gradient = rules
     return Primitive(name, Kind.KERNEL, infer, evaluate, gradient, axes=row_by_row)
 

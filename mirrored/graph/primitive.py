@@ -32,7 +32,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """Each rule takes the node's attributes as keywords, after the arguments that are named here."""
+    """An operation of the graph, with its rules. Each rule takes the node's attributes as keywords."""
 
     name: str
     kind: Kind

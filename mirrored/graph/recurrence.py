@@ -61,7 +61,7 @@ def by_role(items: Sequence[Item], roles: Sequence[str]) -> list[dict[str, Item]
 
 
 def result_roles(cell: Cell, roles: Sequence[str], saves: bool = False) -> tuple[str, ...]:
-    """If a recurrence `saves`, its last results are for its gradient."""
+    """The names of a recurrence's results. If it `saves`, the last ones are residuals for its gradient."""
     if "x" not in roles:
         return "dx", *["du"] * isinstance(cell, Gru), *_gradient_roles(cell)
     return "ys", *cell.states, *["sums", *["cs"] * isinstance(cell, Lstm)] * saves
@@ -81,7 +81,7 @@ def _apply(op: Primitive, operands: _Named, **attrs: Any) -> _Named:
 
 
 def _blocks(x: Tensor, count: int) -> Tensors:
-    """Split before anything is computed from it, so that all that follows fuses into one kernel."""
+    """Split the last axis into one block for each gate. Splitting first lets all that follows fuse into one kernel."""
     return [widen(block) for block in split(x, [x.shape[-1] // count] * count, -1)]
 
 
@@ -96,7 +96,7 @@ def _unless_masked(now: _Named, new: Tensor, old: Tensor | int) -> Tensor:
 def _scan(
     step: Callable[[Tensors, _Named], tuple[Tensors, Tensors]], init: Tensors, given: _Named, reverse: bool = False
 ) -> tuple[Tensors, Tensors]:
-    """Over those of the operands that are sequences."""
+    """Scan `step` over those of the operands that have a time axis."""
     roles = [role for role in given if "t" in _AXES[role]]
     xs = [given[role] for role in roles]
     return scan_once(lambda carries, now: step(carries, by_role(now, roles)[0]), init, xs, len(xs[0]), reverse)
@@ -137,7 +137,7 @@ def _backward(given: _Named, cell: Cell) -> _Named:
 
 
 def _side_by_side(run: Callable[..., _Named], *operands: Tensor, roles: Sequence[str], **attrs: Any) -> Tensors:
-    """A node's results. Small recurrences are stacked, so that they share each step's launches."""
+    """The decomposition of a node. A small pair of recurrences is stacked, to share each step's launches."""
     sets = by_role(operands, roles)
     if len(sets) == 1 or operands[0].size // len(operands[0]) > _MOST_STACKED_GATES:
         return [y for given in sets for y in run(given, **attrs).values()]
@@ -146,7 +146,7 @@ def _side_by_side(run: Callable[..., _Named], *operands: Tensor, roles: Sequence
 
 
 def _stacked(role: str, parts: Tensors) -> Tensor:
-    """Along a new axis, which comes after time."""
+    """Stack one operand of a pair of recurrences along a new axis, which comes after any time axis."""
     axis, shape = _AXES[role].count("t"), (1, *parts[0].shape) if role == "bias" else parts[0].shape
     return concatenate([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
@@ -188,7 +188,7 @@ def _axes(*tensors: Tensor, **attrs: Any) -> list[Labels]:
 
 
 def multiply_adds(sequence: Tensor, weights: Tensor, *others: Tensor) -> float:
-    """Those of a node with these operands. A second recurrence shows by starting as the first does."""
+    """The multiply-adds of a node. A second recurrence is recognized by its sequence and weights' shapes."""
     count = 1 + any((a.shape, b.shape) == (sequence.shape, weights.shape) for a, b in pairwise(others))
     return count * sequence.shape[0] * sequence.shape[1] * weights.size
 

@@ -16,7 +16,7 @@ Axes = int | Sequence[int] | None
 
 
 def reduce(op: str, x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """`op` is "sum", "prod", "max" or "min". Halves and small integers accumulate in 32 bits."""
+    """Reduce by "sum", "prod", "max" or "min". 16-bit floats and small integers accumulate in 32 bits."""
     axes = axes_of(axis, x.ndim)
     wide = cast(x, dtypes.accumulator(x.dtype))
     if long_axes := tuple(a for a in axes if x.shape[a] != 1):
@@ -101,12 +101,12 @@ def _define(name: str, joined_by: str, gradient: Callable[..., list[Tensor]]) ->
 
 
 def _extreme_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
-    """Ties share the gradient."""
+    """The gradient of a maximum or a minimum, which ties share equally."""
     return [where(x == y, g / reduce("sum", x == y, axes, keepdims=True), 0)]
 
 
 def _prod_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> list[Tensor]:
-    """The product of the others, without dividing by zero."""
+    """The gradient of a product: that of the other elements, computed without dividing by zero."""
     nonzero = where(x == 0, 1, x)
     other_zeros = reduce("sum", x == 0, axes, keepdims=True) - (x == 0)
     return [where(other_zeros > 0, 0, g * reduce("prod", nonzero, axes, keepdims=True) / nonzero)]

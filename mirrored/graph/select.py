@@ -6,7 +6,7 @@ from mirrored.graph.tensor import Array
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:
-    """`a` and `b` have one dtype."""
+    """`numpy.where(condition, a, b)`, for `a` and `b` of one dtype."""
     if condition.size == 1 and a.shape == b.shape and a.ndim >= condition.ndim:
         return a if condition else b
     if condition.size < 1024:

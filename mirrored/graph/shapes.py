@@ -21,25 +21,26 @@ Splits = tuple[Shape, ...]  # for each axis, the sizes into which it is split
 
 
 def axis_of(axis: int, ndim: int) -> int:
-    """`axis` counted from the front."""
+    """`axis` as a non-negative index. Raises if it is out of range."""
     if not -ndim <= axis < ndim:
         raise ValueError(f"Axis {axis} is out of range for a tensor with {ndim} axes.")
     return operator.index(axis) % ndim
 
 
 def axes_of(axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
-    """Sorted and counted from the front. None means all."""
+    """The axes as sorted, non-negative indices. None means all of them."""
     if axes is None:
         return tuple(range(ndim))
     return tuple(sorted({axis_of(a, ndim) for a in (axes if isinstance(axes, Sequence) else [axes])}))
 
 
 def replaced(shape: Shape, axis: int, size: int) -> Shape:
+    """`shape`, with this size along one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """One size may be -1."""
+    """`x` in a new shape, of which one size may be -1."""
     new = tuple(operator.index(size) for size in shape)
     known = math.prod(size for size in new if size != -1)
     if new.count(-1) == 1 and known and x.size % known == 0:
@@ -70,7 +71,7 @@ def is_barrier(node: Node) -> bool:
 
 
 def splits_of(shape: Shape, finer: Shape) -> Splits | None:
-    """For each axis, the sizes that it becomes in `finer`, but for 1s. None if that also merges axes, or is empty."""
+    """The sizes, without 1s, that each axis splits into in `finer`. None if that merges axes, or is empty."""
     if 0 in shape:
         return None
     sizes, splits = (size for size in finer if size != 1), []
@@ -105,7 +106,7 @@ def _moves_elements(x: Tensor, order: Sequence[int]) -> bool:
 
 
 def _unless_whole(picked: range, size: int) -> range | None:
-    """An axis that is left whole has no size in the node, so replicas can split it."""
+    """The range, or None if it is the whole axis. The node then holds no size for it, so replicas can split it."""
     return None if picked == range(size) else picked or range(0)
 
 
@@ -140,7 +141,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
-    """Along a new first axis."""
+    """Stack tensors of one shape along a new first axis."""
     return concatenate([reshape(part, (1, *part.shape)) for part in parts], 0)
 
 

@@ -1,4 +1,4 @@
-"""The order of the last axis. With no kernel, a bitonic network finds it in about log(n)^2 / 2 rounds."""
+"""Argsort along the last axis. With no kernel, a bitonic sorting network does it in about log(n)^2 / 2 rounds."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -25,7 +25,7 @@ class Subgraph:
         return f"<{len(self.nodes)} nodes>"
 
     def inline(self, *operands: Tensor) -> list[Tensor]:
-        """Record its nodes in the trace in force, applied to these operands. Returns its results."""
+        """Record the nodes in the active trace, applied to these operands, and return the results."""
         copies = copy_nodes(self.nodes, dict(zip(self.inputs, operands, strict=True)))
         return [copies.get(y, y) for y in self.results]
 
@@ -48,7 +48,7 @@ class Subgraph:
 
 
 def copy_nodes(nodes: Iterable[Node], copies: MutableMapping[Tensor, Tensor]) -> MutableMapping[Tensor, Tensor]:
-    """Record the nodes again, on the tensors that `copies` puts in place of theirs. It gains their results."""
+    """Record the nodes again, with operands replaced as `copies` says. Their new results are added to `copies`."""
     trace = active_trace()
     for node in nodes:
         attrs = node.attrs

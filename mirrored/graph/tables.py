@@ -29,5 +29,6 @@ def iota(shape: Shape, dtype: str) -> Tensor:
 
 
 def wants_shapes_only() -> bool:
+    """Whether the active trace only infers shapes, and will never run."""
     trace = current_trace()
     return trace is not None and SHAPES_ONLY in trace.notes

@@ -1,4 +1,4 @@
-"""Recording a step. With no trace in force, primitives simply run, unless they are bound for a GPU."""
+"""Recording a step. With no active trace, primitives run at once, unless they are deferred for a GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,10 @@ class VariableStorage(Protocol):
 
 
 class Cycle(NamedTuple):
-    """A step adds at most one to `counter`, and `due` holds only if that would make it a multiple of `steps`."""
+    """A cycle of gradient accumulation.
+
+    A step adds at most one to `counter`, and `due` holds only if that would make it a multiple of `steps`.
+    """
 
     counter: VariableStorage
     steps: int
@@ -52,11 +55,11 @@ class Trace:
     watched: dict[Tensor, Tensor] = field(default_factory=dict)
 
     is_eager: ClassVar[bool] = False  # whether its tensors have values, so that loops and branches run in Python
-    is_immediate: ClassVar[bool] = False  # whether it also is no step, so that its effects need no commit
+    is_immediate: ClassVar[bool] = False  # whether assignments and checks take effect at once, as outside a step
     recognizes: ClassVar[bool] = False  # whether it rewrites patterns such as attention into fused primitives
 
     def nested(self) -> "Trace":
-        """One for a body, which may use this trace's tensors."""
+        """A trace for the body of a loop or a branch, which may use this trace's tensors."""
         inner = Trace(differentiated=self.differentiated, keeps_apart=self.keeps_apart, notes=self.notes, outer=self)
         inner.watched = dict(self.watched)
         return inner
@@ -68,10 +71,11 @@ class Trace:
         return nodes
 
     def is_constant(self, tensor: Tensor) -> bool:
-        """Whether what follows from it may be computed while tracing."""
+        """Whether the tensor can take part in constant folding."""
         return tensor.data is not None and tensor not in self.watched
 
     def watch(self, tensor: Tensor) -> None:
+        """Give a constant a traced stand-in, so that a gradient can be taken for it."""
         if self.is_constant(tensor):
             self.watched[tensor] = self.record(PRIMITIVES["stop_gradient"], [tensor]).output
 
@@ -92,11 +96,13 @@ class Trace:
         return Tensor(tuple(shape), dtype, origin=self.token)
 
     def read(self, storage: VariableStorage) -> Tensor:
+        """The variable's latest value in this trace."""
         if storage not in self.versions:
             self.versions[storage] = [self.placeholder(storage.shape, storage.dtype)]
         return self.versions[storage][-1]
 
     def write(self, storage: VariableStorage, value: Tensor, revocable: bool = True) -> None:
+        """Assign to a variable. A `revocable` write is undone if the next `commit` skips the update."""
         old = self.read(storage)
         if revocable:
             self.uncommitted.setdefault(storage, old)
@@ -114,15 +120,16 @@ class Trace:
         self.write(storage, chosen.output, revocable=False)
 
     def discard(self, error: Exception) -> None:
-        """Raise the error, unless the step can be traced again.
+        """Raise the error or, if the step can be traced again, only mark this trace as discarded.
 
-        Then it goes on, since the user's Python may reset a counter or a cache at its end.
+        Tracing then goes on to the end, since the user's Python may reset a counter or a cache there.
         """
         if IS_DISCARDED not in self.notes:
             raise error
         self.notes[IS_DISCARDED] = True
 
     def record(self, op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> Node:
+        """Append a node, with new placeholders for its results."""
         inputs = [self.watched.get(x, x) for x in inputs] if self.watched else inputs
         for tensor in inputs:
             if tensor.origin is not self.token and not self.can_use(tensor):
@@ -135,7 +142,7 @@ class Trace:
 
 
 class ScratchTrace(Trace):
-    """Nodes on the tensors of any trace, which the caller then puts where they belong."""
+    """A trace that accepts the tensors of any other. The caller moves its nodes to where they belong."""
 
     def can_use(self, tensor: Tensor) -> bool:
         return True
@@ -144,8 +151,8 @@ class ScratchTrace(Trace):
         return self.outer.read(storage) if self.outer else super().read(storage)
 
 
-GENERAL = "stands for other sizes too"  # a key among the notes
-IS_DISCARDED = "is discarded"  # another, which only a trace that has a fallback has
+GENERAL = "stands for other sizes too"  # a key of `Trace.notes`
+IS_DISCARDED = "is discarded"  # a key that is present only if the step can be traced again
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 current_scope: ContextVar[str] = ContextVar("scope", default="")  # see `Tensor.scope`
@@ -156,7 +163,7 @@ _defer: Callable[[Primitive, Sequence[Tensor], dict[str, Any], Spec], Tensor | N
 
 
 def defer_with(defer: Callable[[Primitive, Sequence[Tensor], dict[str, Any], Spec], Tensor | None]) -> None:
-    """The runtime, which lies above this package, puts itself in here."""
+    """Register the function that defers ops to a GPU. The runtime does this, as this package cannot import it."""
     global _defer
     _defer = defer
 
@@ -171,7 +178,7 @@ def current_trace() -> Trace | None:
 
 
 def is_general() -> bool:
-    """Whether the trace in force stands for other sizes too, as when a model is exported.
+    """Whether the active trace stands for other sizes too, as when a model is exported.
 
     It then keeps the nodes that do nothing at its own sizes, and each folded constant knows the node that made it.
     """
@@ -180,13 +187,13 @@ def is_general() -> bool:
 
 
 def compiling() -> bool:
-    """Whether a trace is in force whose tensors have no values."""
+    """Whether a trace is active whose tensors have no values."""
     trace = _current.get()
     return trace is not None and not trace.is_eager
 
 
 def active_trace() -> Trace:
-    """The trace in force, for code that only ever runs inside one."""
+    """The active trace, for code that only ever runs inside one."""
     trace = _current.get()
     assert trace is not None
     return trace
@@ -205,7 +212,7 @@ def tracing(trace: Trace | None) -> Iterator[None]:
 
 @contextmanager
 def scoped(name: str) -> Iterator[None]:
-    """Label what is recorded inside."""
+    """Label the tensors that are recorded in the block with a layer's name, for profiles."""
     previous = current_scope.set(name)
     try:
         yield
@@ -214,7 +221,7 @@ def scoped(name: str) -> Iterator[None]:
 
 
 def emit_many(op: Primitive, inputs: Sequence[Tensor], **attrs: Any) -> tuple[Tensor, ...]:
-    """Apply a primitive: record it in the trace in force, or else compute it at once."""
+    """Apply a primitive: record it in the active trace, or else compute it at once."""
     trace = _current.get()
     if trace is not None and not _worth_folding(trace, op, inputs, attrs):
         return trace.record(op, inputs, **attrs).outputs

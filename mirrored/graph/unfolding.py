@@ -36,7 +36,7 @@ def is_worth_unfolding(x: Tensor, window: Window) -> bool:
 
 
 def conv(x: Tensor, filters: Tensor, window: Window) -> Tensor:
-    """These three take and give filters as `convolution.py` has them."""
+    """A convolution as a matmul. Here and in the gradients, filters are (out, *window, in)."""
     rows, matrix = _rows(x, window), _matrix(filters)
     matrix = pad(matrix, (rows.shape[1], len(filters)), list(map(range, matrix.shape)))
     return reshape(stacked_matmul(rows, matrix), (len(x), *window.result, len(filters)))
@@ -60,7 +60,7 @@ def _pixels(x: Tensor) -> Tensor:
 
 
 def _matrix(filters: Tensor) -> Tensor:
-    """The transpose cancels the one by which a layer's kernel became these filters."""
+    """The filters as a matrix. This cancels the transpose that made them of a layer's kernel."""
     return _pixels(transpose(filters, (*range(1, filters.ndim), 0)))
 
 

@@ -15,7 +15,10 @@ from mirrored.graph.trace import current_trace, emit, is_general
 
 
 def update_slice(x: Tensor, block: Tensor, starts: Sequence[Tensor], axes: tuple[int, ...]) -> Tensor:
-    """`block` is as long as `x` except along `axes`. Each of those has an int32 start, from which the block fits."""
+    """`x` with `block` written at `starts`: an int32 for each of `axes`, from which the block must fit.
+
+    Along the other axes, `block` is as long as `x`.
+    """
     trace = current_trace()
     if trace is not None and trace.outer is not None and axes and block.size and not is_general():
         return emit(UPDATE_SLICE, [x, block, *starts], axes=axes)

@@ -60,5 +60,5 @@ def _unpadded(window: Window) -> range:
 
 
 def _placed(x: Tensor, depths: range, window: Window) -> Tensor:
-    """At those depths of a padded volume of zeros."""
+    """A padded volume of zeros, with the planes of `x` at those depths."""
     return pad(x, replaced(x.shape, 1, window.padded[0]), [range(len(x)), depths, *map(range, x.shape[2:])])

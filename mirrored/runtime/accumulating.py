@@ -18,12 +18,18 @@ class AccumulateOnly(NamedTuple):
     cycles: Sequence[tuple[Storage, int]]  # an update is due in the step that makes a counter a multiple of its number
 
     def length(self) -> int:
-        """The steps left before an update can be due. One that overflows only puts the update off. This waits."""
+        """How many steps can run before an update may be due. Reading the counters waits for the devices.
+
+        A step that overflows only postpones the update, so this is a safe lower bound.
+        """
         return min(steps - 1 - int(counter.get()) % steps for counter, steps in self.cycles)
 
 
 class AccumulatingStep(Step):
-    """Its own program decides on the device whether to update, so it is right at any time."""
+    """A step that runs the accumulate-only program for as long as no update can be due.
+
+    The full program decides on the device whether to update, so it is correct to run at any time.
+    """
 
     def __init__(
         self,
@@ -58,7 +64,7 @@ class AccumulatingStep(Step):
         return not self._light.is_undisturbed
 
     def look_ahead(self) -> None:
-        """This waits for the devices, once in a cycle."""
+        """Read how many accumulate-only steps are left. This waits for the devices, once in each cycle."""
         self._left = self._accumulate_only.length()
 
     def run(self) -> None:

@@ -17,7 +17,10 @@ _STATE = Slot("state")
 
 
 class AllGather:
-    """Gathers variables. It has a workspace of its own, because they keep it, and may outlive their model's arenas."""
+    """Loads all-gathers of sharded variables.
+
+    It has its own workspace, because the variables keep it and may outlive their model's arenas.
+    """
 
     def __init__(self, backend: Backend, topology: Topology, algorithm: str) -> None:
         self._workspace, self._topology, self._algorithm = Workspace(backend), topology, algorithm

@@ -23,7 +23,7 @@ class Room(NamedTuple):
 
     @staticmethod
     def on(backend: Backend, held: Iterable[int] = ()) -> "Room":
-        """On the back end's devices, where the step has `held` bytes for each replica already."""
+        """The room on the back end's devices, counting the bytes that the step already `held` on each replica."""
         cards = [device.whole for device in backend.devices]
         free = Counter[Hashable]({card: budget_of(card).room() for card in cards})
         for card, nbytes in zip(cards, held, strict=False):
@@ -32,19 +32,21 @@ class Room(NamedTuple):
 
     @staticmethod
     def on_cards_like(backend: Backend, count: int) -> "Room":
-        """On that many empty cards, each with the memory or the limit of the back end's first device."""
+        """The room on `count` empty cards, each with the memory or the limit of the back end's first device."""
         device = backend.devices[0]
         total = device.memory_total if device.kind == "gpu" else None
         each = min(size or sys.maxsize for size in (budget_of(device).limit, total))
         return Room(range(count), Counter(dict.fromkeys(range(count), each)), backend.bytes_to_feed)
 
     def needed(self, per_replica: Callable[[int], int]) -> Counter[Hashable]:
+        """The bytes that each card needs, given a function for those of each replica."""
         total: Counter[Hashable] = Counter()
         for replica, card in enumerate(self.cards):
             total[card] += per_replica(replica)
         return total
 
     def holds(self, program: Program, with_headroom: bool = False) -> bool:
+        """Whether the program and its variables fit on every card."""
         spare = self.headroom(program) if with_headroom else Counter()
         return self.needed(program.bytes_held) + spare <= self.free
 
@@ -52,7 +54,7 @@ class Room(NamedTuple):
         return self.needed(program.state_bytes) <= self.free
 
     def headroom(self, program: Program) -> Counter[Hashable]:
-        """What a run needs beside its main program."""
+        """The bytes that a run needs besides its main program: for input batches, results and smaller programs."""
 
         def on_replica(replica: int) -> int:
             inputs, outputs = (
@@ -88,6 +90,7 @@ def shortage(
 
 
 def _without_a_smaller_batch(backend: Backend, program: Program, fits_on: Callable[[int], bool]) -> str:
+    """The advice for a step that does not fit at any batch size."""
     # Cards that cannot even hold one replica's variables between them are not worth a compilation.
     too_few = max(
         len({d.whole for d in backend.devices}), program.state_bytes(0) // Room.on_cards_like(backend, 1).free[0]

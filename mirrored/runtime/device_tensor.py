@@ -17,10 +17,12 @@ from mirrored.graph.tensor import Array, Tensor, constant
 from mirrored.runtime.step import Step
 
 _MOST_SPARE = 2  # sets of blocks that are kept for each output
-_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13  # its numbers for kinds of memory
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13  # values of DLDeviceType
 
 
 class _Memory(NamedTuple):
+    """The device memory that holds a tensor's values."""
+
     backend: Backend
     blocks: list[Block]  # one for each replica
     shards: tuple[range, ...] | None  # each replica's rows, unless all have the whole tensor
@@ -28,12 +30,12 @@ class _Memory(NamedTuple):
 
     @property
     def is_on_the_only_replica(self) -> bool:
-        """Then a replica's rows are all the rows. A worker of a cluster has one block too, but takes only some."""
+        """Whether one replica has every row. A cluster's worker has one block too, but only some of the rows."""
         return len(self.blocks) == 1 and self.backend.group.size == 1
 
 
 class OffHostTensor(Tensor):
-    """A known tensor whose values may be elsewhere. Reading `data` waits for them, and copies them to the host.
+    """A tensor whose values may be on a device. Reading `data` waits for them, and copies them to the host.
 
     While they are whole on a GPU, other libraries can use them there, through DLPack or the CUDA Array Interface.
     """
@@ -49,12 +51,12 @@ class OffHostTensor(Tensor):
         raise NotImplementedError
 
     def _computed(self, on_gpu: bool = False) -> Tensor:
-        """The same values, as a `DeviceTensor` or a plain one. `on_gpu` asks for the first, if there is a choice."""
+        """The tensor once computed: a `DeviceTensor` or a plain one. `on_gpu` prefers the former."""
         return self
 
     @property
     def _gpus(self) -> tuple[Device, ...] | None:
-        """Those that have the values, or will."""
+        """The GPUs that hold the values or will compute them, or None for the CPU."""
         raise NotImplementedError
 
     @property
@@ -62,6 +64,7 @@ class OffHostTensor(Tensor):
         raise NotImplementedError
 
     def _shareable(self) -> "DeviceTensor | None":
+        """The tensor as one that other libraries can use on the GPU, or None if it is on the host or sharded."""
         value = self._computed(on_gpu=True)
         return value if isinstance(value, DeviceTensor) and value._gpus and not value._is_sharded else None
 
@@ -92,7 +95,7 @@ class OffHostTensor(Tensor):
 
 
 class DeviceTensor(OffHostTensor):
-    """One whose values are on the replicas. `check()` comes before any use, and raises if their step has failed."""
+    """A tensor in the replicas' memory. `check()` is called before each use, and raises if its step has failed."""
 
     def __init__(self, spec: Tensor, memory: _Memory, check: Callable[[], None]) -> None:
         super().__init__(spec)
@@ -125,7 +128,7 @@ class DeviceTensor(OffHostTensor):
         return self._memory.shards is not None and len(self._memory.shards[0]) < len(self)
 
     def _lend(self) -> Block:
-        """The first replica's block, ready for any stream. Others' work on it goes unseen, so it is never reused."""
+        """The first replica's block, for another library. We cannot see that library's work, so it is never reused."""
         self._check()
         self._memory.backend.synchronize()
         if self._recycling:
@@ -189,10 +192,12 @@ def write_input(step: Step, number: int, value: Tensor, is_whole: bool) -> None:
 
 
 def is_resident(value: Tensor, backend: Backend) -> bool:
+    """Whether the tensor is in the memory of this back end's replicas."""
     return isinstance(value, DeviceTensor) and value._memory.backend is backend
 
 
 def _fits(value: DeviceTensor, shards: tuple[range, ...] | None) -> bool:
+    """Whether each replica already has the rows that `shards` gives it."""
     return value._memory.is_on_the_only_replica or value._memory.shards in (None, shards)
 
 
@@ -207,7 +212,7 @@ def _copy_input(step: Step, number: int, value: DeviceTensor, shards: tuple[rang
 
 
 class ResultPool:
-    """Memory for the results of one step. It is reused, since allocating and freeing stop a GPU."""
+    """A pool of memory for one step's results. Allocating and freeing would stall a GPU, so blocks are reused."""
 
     def __init__(self) -> None:
         self._spare: dict[int, deque[list[Block]]] = defaultdict(partial(deque, maxlen=_MOST_SPARE))
@@ -223,7 +228,7 @@ class ResultPool:
         return [step.backend.allocate_for_program(replica, nbytes) for replica, nbytes in enumerate(sizes)]
 
     def keep(self, step: Step, reserved: list[list[Block]], check: Callable[[], None]) -> list[DeviceTensor]:
-        """Copy the results of the step's latest run out of the way of the next."""
+        """Copy the latest results into the `reserved` blocks, where the next run will not overwrite them."""
         slots = [Slot("output", number) for number in range(len(reserved))]
         for replica in range(len(step.backend.devices)):
             pairs = [(step.blocks[replica, slot], own[replica]) for slot, own in zip(slots, reserved, strict=True)]

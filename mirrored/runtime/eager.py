@@ -13,7 +13,10 @@ from mirrored.runtime.storage import exclusive
 
 @dataclass
 class EagerTrace(Trace):
-    """Every tensor has its value, so Python may look at it. Assignments and checks wait for `store` and a guard."""
+    """A trace that computes each node as it records it, so Python may read any value.
+
+    Assignments take effect only at `store`, and checks are collected as in a compiled step.
+    """
 
     is_eager = True
 
@@ -33,6 +36,7 @@ class EagerTrace(Trace):
         return node
 
     def store(self) -> None:
+        """Write the values that were assigned to their variables."""
         assigned = self.assigned()
         with exclusive(assigned):
             for storage, value in assigned.items():
@@ -41,13 +45,13 @@ class EagerTrace(Trace):
 
 @dataclass
 class TapeTrace(EagerTrace):
-    """That of a `GradientTape` outside any step. As there, assignments and checks take effect at once."""
+    """The trace of a `GradientTape` outside any step. Assignments and checks take effect at once."""
 
     is_immediate = True
     _up_to_date: set[Any] = field(default_factory=set)
 
     def resume(self) -> None:
-        """The variables may have changed since it was last in force."""
+        """Forget the variables' values, which may have changed while the trace was not active."""
         self._up_to_date.clear()
 
     def read(self, storage: Any) -> Tensor:
@@ -63,7 +67,7 @@ class TapeTrace(EagerTrace):
 
 @contextmanager
 def running(trace: EagerTrace) -> Iterator[None]:
-    """Afterwards its results are plain tensors, so that keeping one does not keep all that led to it."""
+    """Activate the trace. Afterwards its results drop their nodes, so that none keeps the whole graph alive."""
     try:
         with tracing(trace):
             yield
@@ -73,7 +77,7 @@ def running(trace: EagerTrace) -> Iterator[None]:
 
 @contextmanager
 def linked(nodes: Sequence[Node]) -> Iterator[None]:
-    """Inside, the results of these nodes know again what computed them, as some gradients need."""
+    """Inside the block, these nodes' results point to their nodes again, as some gradient rules need."""
     loose = [node for node in nodes if node.output.node is None]
     for node in loose:
         for output in node.outputs:

@@ -11,7 +11,7 @@ from mirrored.runtime.storage import Storage
 
 
 class Faults:
-    """The first failed `require` of a function's steps. While one is recorded, steps change no variable."""
+    """A sticky record, on the device, of the first failed `require`. While it is set, steps change no variable."""
 
     def __init__(self) -> None:
         self._messages: list[str] = []
@@ -50,14 +50,14 @@ class Faults:
         return None
 
     def raise_first(self) -> None:
-        """This waits for the device."""
+        """Raise the recorded fault as a ValueError, if there is one, and clear it. This waits for the device."""
         if self._messages and (number := int(self._number.get())) >= 0:
             self.clear()
             raise_if_failed(float(self._value.get()), self._messages[number])
 
 
 class StepOutcome:
-    """Whether one run of a step failed. It must be asked before the next run starts, and it then waits for this one."""
+    """Whether one run of a step failed. Ask before the next run starts; asking waits for the device."""
 
     def __init__(self, faults: Faults | None = None) -> None:
         self._faults, self._lock = faults, threading.Lock()
@@ -73,6 +73,6 @@ class StepOutcome:
             raise ValueError(self._message)
 
     def raise_once(self) -> None:
-        """The same, unless the failure has been raised already."""
+        """As `raise_if_failed`, unless the failure has been raised already."""
         if not self._is_reported:
             self.raise_if_failed()

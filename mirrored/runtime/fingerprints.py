@@ -13,7 +13,7 @@ from mirrored.graph.tensor import Tensor
 
 
 def fingerprint(graph: Graph, program: Program) -> str:
-    """Of the traced `graph` of the whole batch, and of what one worker's `program` exchanges."""
+    """A readable hash of the traced `graph` and of the collectives in a worker's `program`."""
     digest = hashlib.blake2b(digest_size=6)
     for part in _parts(graph):
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
@@ -39,7 +39,7 @@ def _parts(graph: Graph) -> Iterator[object]:
 
 
 def _plain(value: Any) -> Any:
-    """Without what prints its address."""
+    """An attribute in a form that is the same in every process. An object's repr may hold its address."""
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, int | float | str | range | np.generic | None) else type(value).__name__

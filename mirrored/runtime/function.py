@@ -42,10 +42,12 @@ from mirrored.runtime.varying import SizeClasses, reserve_ahead
 
 
 class Function:
-    """`body(data)` for the whole batch, run on one replica for each device of `where`.
+    """A Python function, `body(data)`, that is traced and compiled for each shape of its data.
+
+    It is written for the whole batch, and runs with one replica on each device of `where`.
 
     `data` is a nest of arrays, with the batch as axis 0, except in the leaves whose numbers are in `whole_inputs`.
-    Functions that share a workspace must take turns.
+    Functions that share a workspace must not run at the same time.
     """
 
     def __init__(
@@ -75,7 +77,7 @@ class Function:
 
     @contextmanager
     def using(self, body: Callable[[Any], Any]) -> Iterator[None]:
-        """Trace `body` inside, and let go of it afterwards, with whatever it refers to."""
+        """Set the function to trace for the length of the block. Dropping it afterwards frees what it refers to."""
         self._body = body
         try:
             yield
@@ -96,7 +98,7 @@ class Function:
         return bool(self._steps)
 
     def forget_steps(self) -> None:
-        """Let go of their memory. They are compiled again when they are next needed."""
+        """Unload the compiled steps to free their memory. They are compiled again when they are next needed."""
         self._steps.clear()
 
     def program_for(self, specs: Any, topology: Topology, rolled: bool = False) -> Program:
@@ -113,6 +115,7 @@ class Function:
 
     @without_collecting()
     def _compile(self, specs: Any) -> Step:
+        """Trace, plan and load a step, trying the programs that save memory in turn until one fits."""
         may_splice = self._sizes.are_varied and self._tails.suit(self.placement)
         traced, reached = self._traced(specs, as_head=may_splice), Counter[Hashable]()
         if has_tail(traced.trace):
@@ -126,12 +129,12 @@ class Function:
             except MemoryError as error:  # its traceback holds what was allocated, so it must go before any trial
                 known = (error.device, error.needed - error.free) if isinstance(error, OutOfMemoryError) else None
             reached = Counter({known[0]: budget_of(known[0]).room() + known[1]} if known else {})
-        self.workspace.clear()  # as another batch size would, if it needed the memory
+        self.workspace.clear()  # so that the trials of other batch sizes have all the memory
         fits_with = partial(self._fits_with, specs) if planner.room.holds_variables(program) else lambda _: False
         raise capacity.shortage(self.backend, program, traced.batch, reached, fits_with, partial(self._fits_on, specs))
 
     def _load_spliced(self, head: Traced) -> Step | None:
-        """None at any obstacle, since a step in one piece has the means to deal with those."""
+        """Load a head with a cached tail. None on any obstacle: compiling in one piece can deal with those."""
         if (program := self._tails.program(head)) and planner_for(head, self.workspace).room.holds(program):
             with suppress(MemoryError):
                 return self._load(head.loadable(program), self.workspace)
@@ -143,7 +146,7 @@ class Function:
         return load_with_eviction(load, self.workspace, sharded) if may_evict else load()
 
     def _load(self, loadable: Loadable, workspace: Workspace) -> Step:
-        """A failure leaves the workspace as it was."""
+        """Bind a program to memory. If that fails, the workspace is left as it was."""
         grown, (program, state, returned, topology, accumulate_only, mark) = workspace.copy(), loadable
         if self._sizes.are_varied:
             reserve_ahead(grown, program)
@@ -157,7 +160,7 @@ class Function:
         return step
 
     def _fits_with(self, specs: Any, batch: int) -> bool:
-        """Only loading tells how much scratch memory the libraries want."""
+        """Whether this batch size would fit. Only loading the step shows how much scratch memory libraries want."""
         resized = {x: Tensor((batch, *x.shape[1:]), x.dtype) for x in self._batches(specs)}
         try:
             traced = self._traced(tree.map_structure(lambda x: resized.get(x, x), specs))
@@ -168,6 +171,7 @@ class Function:
         return left.headroom(step.program) <= left.free
 
     def _fits_on(self, specs: Any, cards: int) -> bool:
+        """Whether the step would fit on this many cards like the present ones."""
         traced = self._traced(specs, links.usable(self.placement, f"{cards}xpcie4"))
         return planner_for(traced, self.workspace).can_fit()
 

@@ -1,6 +1,7 @@
-"""Initial values that are not made until they are needed, so that the host never holds a whole new model.
+"""Lazy initial values, so that the host never holds a whole new model.
 
-A device makes its own part of those that can start anywhere. Threads make the others just ahead of their upload.
+Where a value can be generated from any offset, each device generates its own shard. Host threads generate the other
+values just ahead of their upload.
 """
 
 import math
@@ -24,18 +25,18 @@ _SHARE_AHEAD = 1 / 8  # of all the values that are wanted, how much may wait on 
 
 
 class Recipe(ABC):
-    """How to make a value. It gives the same one at any time, in any thread. So does any recipe with its `repr`."""
+    """How to generate a value. Recipes with the same `repr` give the same value, at any time and in any thread."""
 
     @abstractmethod
     def array(self, shape: Shape, dtype: str) -> Array: ...
 
 
 class DeviceRecipe(Recipe):
-    """One that a device can follow, for floats."""
+    """A recipe that a device can run, for floats."""
 
     @abstractmethod
     def instruction(self, target: Buffer, part: range) -> Instruction:
-        """Fills `target` with that part of the flattened value."""
+        """The instruction that fills `target` with that part of the flattened value."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Uniform(DeviceRecipe):
 
 @dataclass(frozen=True)
 class Normal(Recipe):
-    """NumPy rejects some of its draws, so where a shard starts among them is not known beforehand."""
+    """Normal values, for the host only: NumPy rejects some draws, so where a shard starts is not known beforehand."""
 
     seed: int
     mean: float
@@ -104,7 +105,7 @@ class Deferred(NamedTuple):
 
 
 def made_ahead(values: Sequence[Deferred]) -> Generator[Array]:
-    """Each value in turn, while threads make the next ones."""
+    """Yield each value in turn, while threads generate the next few."""
     room, jobs = _SHARE_AHEAD * sum(value.nbytes for value in values), deque[Future[Array]]()
     with ThreadPoolExecutor(count := thread_count(), thread_name_prefix="mirrored") as pool:
         for number, value in enumerate(values):

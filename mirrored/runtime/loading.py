@@ -28,7 +28,7 @@ def assigner(storages: Sequence[Storage], placement: Placement | None) -> Callab
 
 
 def _will_be_sharded(storages: Sequence[Storage], placement: Placement) -> bool:
-    """Under "auto", only where that is certain: they are sharded already, or whole copies would not fit."""
+    """Whether steps will shard these variables. Under "auto": if they are sharded, or whole copies cannot fit."""
     if placement.shard_weights != "auto":
         return bool(placement.shard_weights)
     nbytes = sum(Tensor(storage.shape, storage.dtype).nbytes for storage in storages)

@@ -25,12 +25,12 @@ models_placement: ContextVar[Placement | None] = ContextVar("models_placement", 
 
 
 def may_offload() -> bool:
-    """Not on a cluster, where one worker may make a call that the others do not."""
+    """Whether ops outside a step may use a GPU. Not on a cluster, where one worker may make a call alone."""
     return discovery.may_have_gpus() and joined().size == 1
 
 
 def chosen_placement(homes: Iterable[tuple[Device, ...] | None] = ()) -> Placement | None:
-    """That of the innermost scope, or else of the model that is being called, or else the first of the `homes`."""
+    """The placement of the innermost scope, else of the model being called, else of the first of the `homes`."""
     chosen = placement_in_force() or models_placement.get() or next((Placement(at) for at in homes if at), None)
     return chosen and chosen._replace(sync_batch_norm=True)  # a call's result never depends on the replicas
 
@@ -47,7 +47,7 @@ def is_gpu(placement: Placement) -> bool:
 
 
 def multiply_adds(op: Primitive, tensors: Sequence[Tensor]) -> float:
-    """Given its operands and results. Only products and convolutions count: other ops take as long as a copy."""
+    """The work of a matmul or convolution, from its operands and results. Other ops cost like a copy, and give 0."""
     return op.cost(*tensors) if op.cost and op.is_library_call else 0
 
 
@@ -69,7 +69,7 @@ def _moved() -> WeakValueDictionary[int, Tensor | Storage]:
 
 
 def return_before_fork(values: Iterable[Tensor | Storage]) -> None:
-    """A forked child cannot reach the GPU, so what a call has left there is first copied to the host."""
+    """Have these values copied to the host before any fork, since a forked child cannot reach the GPU."""
     _moved().update({id(value): value for value in values})
 
 

@@ -1,4 +1,4 @@
-"""Ops outside a step that are bound for a GPU. They are recorded, and compiled when one of their values is read.
+"""Lazy evaluation of ops outside a step: they are recorded, and compiled for a GPU when a value is read.
 
 A pending graph holds only values, never variables, so it gives the same result whenever it runs.
 """
@@ -24,10 +24,10 @@ from mirrored.runtime import offloading
 from mirrored.runtime.device_tensor import OffHostTensor, ResultPool, gpus_of, write_input
 from mirrored.runtime.function import Function
 
-_LARGE = 1 << 16  # elements, below which a GPU's tensor is downloaded sooner than a program is started for it
+_LARGE = 1 << 16  # elements: a smaller tensor is quicker to download than to start a program for
 _MOST_ELEMENTS = 1 << 31  # that every kernel takes
 _MOST_GRAPHS = 128
-# Past these a graph runs unread, so that a running total does not keep all its terms.
+# A graph that exceeds these is computed at once, so that a running total does not keep all its terms.
 _MOST_DEPTH, _MOST_HELD, _MOST_HELD_BYTES = 512, 1024, 1 << 30
 
 _lock = threading.RLock()
@@ -35,7 +35,7 @@ _lock = threading.RLock()
 
 @dataclass(eq=False)
 class _LazyNode:
-    """A node of a pending graph. Later nodes refer to it and not to its tensor, which only the user keeps alive."""
+    """A node of a pending graph. Later nodes refer to it, so its tensor lives only while the user keeps it."""
 
     op: Primitive
     operands: Sequence[_LazyNode | Tensor]
@@ -47,6 +47,8 @@ class _LazyNode:
 
 
 class _Application(NamedTuple):
+    """A node of a `_Structure`, in a form that can be hashed."""
+
     op: Primitive
     operands: tuple[int, ...]  # numbers among the graph's inputs, followed by its applications
     attrs: tuple[tuple[str, Any], ...]
@@ -54,7 +56,7 @@ class _Application(NamedTuple):
 
 
 class _Structure(NamedTuple):
-    """A graph without its values. Equal ones share a program."""
+    """A pending graph without its values: the key under which its program is cached."""
 
     inputs: tuple[tuple[tuple[int, ...], str], ...]
     applications: tuple[_Application, ...]
@@ -122,6 +124,7 @@ def _stays_on_gpu(x: Tensor) -> bool:
 
 
 def _can_wait(op: Primitive, tensors: Sequence[Tensor], attrs: dict[str, Any]) -> bool:
+    """Whether the op can be part of a pending graph."""
     if op.runs_on_host or op.has_effects or op.is_control_flow:
         return False
     try:
@@ -133,7 +136,7 @@ def _can_wait(op: Primitive, tensors: Sequence[Tensor], attrs: dict[str, Any]) -
 
 
 def _compute(target: _LazyNode, placement: Placement, on_gpu: bool) -> None:
-    """Give a value to `target`, and to whichever terms before it the user could still read."""
+    """Compute `target`, and those nodes before it whose tensors the user could still read."""
     if target.value is not None:  # another thread was first
         return
     terms, inputs = _in_order(target)
@@ -159,7 +162,7 @@ def _settled(operand: _LazyNode | Tensor) -> _LazyNode | Tensor:
 
 
 def _in_order(target: _LazyNode) -> tuple[list[_LazyNode], list[Tensor]]:
-    """The terms that have yet to run, each after its operands, and the values that they start from."""
+    """The nodes that have yet to run, in topological order, and the values that they start from."""
     terms: dict[_LazyNode, None] = {}
     inputs: dict[Tensor, None] = {}
     stack = [target]
@@ -198,7 +201,7 @@ def _is_heavy(structure: _Structure) -> bool:
 
 
 class _Programs:
-    """The latest graphs' programs. They take turns, so those on one placement share a workspace."""
+    """An LRU cache of pending graphs' programs. They run one at a time, so a placement needs one workspace."""
 
     def __init__(self) -> None:
         self._known: OrderedDict[Hashable, tuple[Function, ResultPool] | None] = OrderedDict()
@@ -207,7 +210,10 @@ class _Programs:
     def run(
         self, structure: _Structure, inputs: list[Tensor], placement: Placement, on_gpu: bool
     ) -> Sequence[Tensor] | None:
-        """None leaves it to NumPy. A light graph is compiled only when it comes again: many never do, as `y[i]`."""
+        """Run the graph, or return None to leave it to NumPy.
+
+        A light graph is compiled only the second time that it is seen, since many never recur, such as `y[i]`.
+        """
         key = structure, placement, config.current()
         is_new, program = key not in self._known, self._known.pop(key, None)
         self._known[key] = program

@@ -14,7 +14,7 @@ from mirrored.runtime.traced import Traced
 
 
 def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool) -> list[list[MemoryPolicy]]:
-    """Without sharding and with it, each from the most activations in memory to the fewest.
+    """The memory policies to try: a list without sharding and one with it, each from the fastest down.
 
     Once a variable `is_sharded` it stays so, since whole copies would take memory beside the shards.
     """
@@ -29,7 +29,7 @@ def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool)
 
 
 class Planner:
-    """`build` compiles the step under a policy. Nothing but the first policy is tried unless that does not fit."""
+    """Chooses a step's memory policy. `build` compiles under one, and only the first is tried if that fits."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Planner:
         self._build, self._policies, self._topology, self.room = cache(build), policies, topology, room
 
     def best(self) -> Program:
-        """The fastest that fits or, if none does, the smallest."""
+        """The fastest program that fits or, if none does, the smallest."""
         return next(self.programs())
 
     def can_fit(self) -> bool:
@@ -49,7 +49,7 @@ class Planner:
         return self.room.holds(self._build(self._policies[-1][-1]), with_headroom=True)
 
     def programs(self) -> Iterator[Program]:
-        """Each is for the case that those before it fail to load, as the libraries' scratch memory may make them."""
+        """The programs to try in turn. One that fits on paper may fail to load, for the libraries' scratch memory."""
         fastest, offered = self._build(self._policies[0][0]), list[Program]()
         if self.room.holds(fastest):
             offered.append(fastest)

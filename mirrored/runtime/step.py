@@ -19,9 +19,9 @@ _OWN_SLOTS = ("input", "output", "constant")
 
 
 class Step:
-    """Fill the inputs, `run`, and read the results before anything else in the workspace runs."""
+    """A loaded program. Fill its inputs, `run` it, and read its results before anything else in the workspace runs."""
 
-    fingerprint = ""  # by which workers tell that they have the same step
+    fingerprint = ""  # workers compare this to check that they have the same step
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Step:
 
     @property
     def own_bytes(self) -> int:
-        """What its results and constants take on the first replica."""
+        """The bytes that its results and constants take on the first replica."""
         return sum(b.nbytes for (r, slot), b in self.blocks.items() if r == 0 and slot.kind in ("output", "constant"))
 
     @property
@@ -60,7 +60,7 @@ class Step:
         return [mirror for _, mirror, _ in self._loans]
 
     def load(self, workspace: Workspace) -> None:
-        """Bind it to its variables and to the workspace's arena."""
+        """Bind the program to its variables and to the workspace's arena."""
         self._loans = self._bind_state(self.state, self._all_gather)
         for replica, nbytes in enumerate(self.program.arena_bytes):
             self.blocks[replica, ARENA] = workspace.reserve(replica, ARENA, nbytes)
@@ -70,12 +70,12 @@ class Step:
         self._workspace, self.has_run = workspace, False
 
     def reload(self) -> None:
-        """Make it as it was before its first run."""
+        """Load the step again, so that it is as it was before its first run."""
         self.backend.synchronize()
         Step.load(self, self._workspace or Workspace(self.backend))
 
     def unload(self) -> None:
-        """Let go of its arena and its variables' memory, whoever still refers to it. Running it loads it again."""
+        """Release the arena and the variables' memory, even if the step is still referenced. `run` loads it again."""
         self._lease.revoke()
         self.blocks = {key: block for key, block in self.blocks.items() if key[1].kind in _OWN_SLOTS}
         self._loans, self._workspace, self.has_run = [], None, False
@@ -114,17 +114,17 @@ class Step:
                 self.backend.write(replica, self.blocks[replica, slot], value)
 
     def divided_mirrors(self) -> dict[int, Mirror]:
-        """By number, the memory of the variables of which it leaves each replica only a shard, or a part of a sum."""
+        """The mirrors of the variables that the step leaves as shards or as partial sums, by their numbers."""
         shards = self.program.sharded_state
         return {n: self.state[n].mirror(self.backend, (), shards.get(n)) for n in (*shards, *self.program.spread)}
 
     @property
     def must_look_ahead(self) -> bool:
-        """Whether it has several programs, and no longer knows which is next."""
+        """Whether the step has several programs, and must call `look_ahead` to know which is next."""
         return False
 
     def look_ahead(self) -> None:
-        """Find that out. The workers of a cluster call this together, so that they run the same one."""
+        """Find out which program is next. A cluster's workers call this together, so that they run the same one."""
 
     def writes(self, storage: Storage) -> bool:
         return any(lent is storage and access.writes for lent, _, access in self._loans)
@@ -176,6 +176,7 @@ class Step:
         return self.pack(arrays)
 
     def pack(self, arrays: Sequence[Any]) -> Any:
+        """The structure that the function returned, with these arrays in place of its tensors."""
         remaining = iter(arrays)
         return tree.map_structure(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, self.returned)
 

@@ -9,12 +9,12 @@ from mirrored.compiler.program import ARENA
 from mirrored.runtime.step import Step
 
 _MOST_BYTES = 1 << 30
-_LEAST_STEPS = 32  # are kept whatever they take
+_LEAST_STEPS = 32  # this many are kept, whatever memory they take
 _BYTES_AN_INSTRUCTION = 2048  # roughly, on the host and in a captured graph
 
 
 class StepCache:
-    """Steps share their workspace's arena. What else they take is bounded, and the least recently used go first."""
+    """An LRU cache of steps, bounded by the memory that they take besides their shared arena."""
 
     def __init__(self) -> None:
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
@@ -57,7 +57,7 @@ class StepCache:
         self._bytes.clear()
 
     def _unload_outgrown(self, newest: Step) -> None:
-        """Steps keep the arenas that the workspace has outgrown. Free those once they outweigh the present one."""
+        """Unload the steps that hold older, smaller arenas, once those add up to more than the present one."""
         arena, loaded = newest.blocks[0, ARENA], (step for step in self.values() if step.is_loaded)
         outgrown = {step: block for step in loaded if (block := step.blocks[0, ARENA]) is not arena}
         if sum({id(block): block.nbytes for block in outgrown.values()}.values()) > arena.nbytes:

@@ -49,14 +49,15 @@ class Mirror:
 
     backend: Backend
     shards: Sharded | None = None
-    key: tuple[int, int] = (0, 0)  # by which the other workers of a cluster know what it holds
+    key: tuple[int, int] = (0, 0)  # identifies it to the other workers of a cluster
     blocks: dict[str, list[Block]] = field(default_factory=dict)
     current: set[str] = field(default_factory=set)  # the dtypes whose blocks hold the present value
-    spread: dict[str, StateAccess] = field(default_factory=dict)  # those that no replica has whole, and why
+    spread: dict[str, StateAccess] = field(default_factory=dict)  # the dtypes that are sharded or partial
     workspaces: WeakSet[Workspace] = field(default_factory=WeakSet)  # those whose steps have been bound to it
     _gathers: dict[tuple[str, Sharded], Callable[[], None]] = field(default_factory=dict)
 
     def layout(self, dtype: str) -> Sharded | Partial | None:
+        """How the copy in this dtype is spread over the replicas, or None if each has all of it."""
         return self.spread[dtype].layout if dtype in self.spread else None
 
     def gather(self, dtype: str) -> None:
@@ -70,6 +71,7 @@ class Mirror:
         del self.spread[dtype]
 
     def fill(self, dtype: str, values: Sequence[Array]) -> None:
+        """Upload one value for each replica. With `shards`, each gets only its part."""
         for replica, (block, value) in enumerate(zip(self.blocks[dtype], values, strict=True)):
             self.backend.write(replica, block, self.own_part(replica, value))
         self.spread.pop(dtype, None)
@@ -84,12 +86,12 @@ class Mirror:
         return [flat[part.start : part.stop] for part in self.shards.parts]
 
     def held_by(self, replica: int, dtype: str) -> Array:
-        """What one replica has, flat: its shard, or its own part of a sum."""
+        """Download one replica's flat block: its shard, or its term of a partial sum."""
         block = self.blocks[dtype][replica]
         return self.backend.read(replica, block, _flat(replica, block, dtype).shape, dtype)
 
     def addends(self, shape: Shape, dtype: str) -> list[Array]:
-        """Each replica's own part of a sum, whether it is in this process or in another."""
+        """Download every replica's term of a partial sum, including those of other workers."""
         found, group = (
             [self.held_by(r, dtype).reshape(shape) for r in range(len(self.backend.devices))],
             self.backend.group,
@@ -110,7 +112,7 @@ class Mirror:
         return value
 
     def make(self, dtype: str, recipe: DeviceRecipe) -> None:
-        """Have each replica make its own part of a value."""
+        """Have each replica generate its own part of an initial value."""
         for replica, block in enumerate(self.blocks[dtype]):
             target = _flat(replica, block, dtype)
             part = self.shards.parts[self.backend.group.rank + replica] if self.shards else range(target.size)
@@ -132,7 +134,7 @@ def _flat(replica: int, block: Block, dtype: str) -> Buffer:
 
 
 class Lease:
-    """A program's right to run without looking at its variables, until one of them is used elsewhere.
+    """A program's right to run without checking where its variables are. Any other use of one revokes it.
 
     The program holds `lock` while it starts a step, so whoever else holds it sees the variables between two steps.
     """
@@ -160,12 +162,12 @@ class Storage:
 
     @property
     def backend(self) -> Backend | None:
-        """The one whose replicas have the value, unless it is on the host."""
+        """The back end whose replicas hold the value, or None if it is on the host."""
         return value.backend if isinstance(value := self._value, Mirror) else None
 
     @property
     def deferred(self) -> Deferred | None:
-        """The value, unless it has been made."""
+        """The lazy initial value, or None once it has been generated."""
         return value if isinstance(value := self._value, Deferred) else None
 
     def get(self) -> Array:
@@ -177,6 +179,7 @@ class Storage:
         return deferred.make() if (deferred := self.deferred) else self.get()
 
     def on_replica(self, replica: int) -> Array:
+        """The value on the host, read from this replica if the replicas each have a copy."""
         with self._lock:
             if isinstance(self._value, Deferred):
                 self._value = self._value.make()
@@ -195,7 +198,7 @@ class Storage:
                 return value.backend.read(replica, value.blocks[self.dtype][replica], self.shape, self.dtype)
 
     def parts(self) -> Sequence[Array]:
-        """What each replica has accumulated, if the value is the sum of that. Their rounding shapes later steps."""
+        """Each replica's term, if the value is a partial sum. Backups keep these, as rounding depends on them."""
         with self._lock:
             if not isinstance(value := self._value, Mirror):
                 return self._parts
@@ -209,13 +212,15 @@ class Storage:
         return isinstance(value := self._value, Mirror) and isinstance(value.layout(self.dtype), Partial)
 
     def set(self, value: Array, parts: Sequence[Array] = ()) -> None:
+        """Replace the value with a host array. `parts` are the replicas' terms, if it is a partial sum."""
         with self._lock:
             self._revoke_lease()
             self._value, self._parts, self.is_shared = value, parts, False
 
     def mark_shared(self) -> None:
+        """Note that all the workers of a cluster have this value."""
         with self._lock:
-            self._revoke_lease()  # so that a program of this worker alone says if it writes
+            self._revoke_lease()  # so that a later write by this worker alone clears the flag
             self.is_shared = True
 
     def _revoke_lease(self) -> None:
@@ -240,7 +245,7 @@ class Storage:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether some devices have memory for its shards."""
+        """Whether some back end has memory for shards of it."""
         with self._lock:
             return any(mirror.shards for mirror in self._mirrors.values())
 
@@ -250,7 +255,7 @@ class Storage:
             self.lend(Lease(), self.mirror(backend, (), shards), StateAccess([self.dtype], ()))
 
     def leave_whole_mirror(self, backend: Backend) -> None:
-        """Move the value to the host if it is whole on these replicas, so that only programs keep that memory."""
+        """Move the value to the host if these replicas hold it whole, so that the storage frees that memory."""
         with self._lock:
             if isinstance(self._value, Mirror) and self._value.backend is backend and not self._value.shards:
                 self.set(self.get())
@@ -271,7 +276,7 @@ class Storage:
         self._value, self._parts, self._lease = mirror, (), lease
 
     def _lend_whole(self, mirror: Mirror, access: StateAccess) -> None:
-        """The all-gather is skipped if the program shards the value in the same way as the last one."""
+        """Lend a value that is no partial sum. Skip the all-gather if this program shards it as the last one did."""
         if self.dtype not in mirror.current or self.is_partial:
             if (deferred := self.deferred) and deferred.on_devices:
                 mirror.make(self.dtype, deferred.on_devices)
@@ -299,7 +304,7 @@ class Storage:
 
 
 def lend_all(lease: Lease, loans: Sequence[tuple[Storage, Mirror, StateAccess]]) -> None:
-    """`Storage.lend` for each. Call this inside `exclusive`."""
+    """Call `Storage.lend` for each variable, generating initial values ahead on threads. Call it inside `exclusive`."""
     for_host = {storage: value for storage, _, _ in loans if (value := storage.deferred) and not value.on_devices}
     with closing(made_ahead(list(for_host.values()))) as values:
         for storage, mirror, access in loans:

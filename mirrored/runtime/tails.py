@@ -1,4 +1,4 @@
-"""Compiling a training step for one more shape with the tail of an earlier one. See `graph/handover.py`."""
+"""Compiling a training step for a new shape by reusing its tail, the optimizer's update. See `graph/handover.py`."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ def has_tail(trace: Trace) -> bool:
 
 
 def graph_of(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
-    """As `as_graph`. A head stores no variable, and ends by giving its tail's inputs their values."""
+    """As `as_graph`, but a head stores no variable: it ends by passing its values to the tail's inputs."""
     if not isinstance(trace, HeadTrace) or trace.tail is None or not trace.fits_tail:
         return as_graph(trace, inputs, outputs)
     storages = dict.fromkeys([*trace.tail.trace.versions, *trace.versions])  # so that both number them alike
@@ -41,13 +41,15 @@ def graph_of(trace: Trace, inputs: list[Tensor], outputs: list[Tensor]) -> Graph
 
 @dataclass
 class _KeptTail:
+    """A traced tail, and its optimized forms."""
+
     graph: Graph
     has_sums: bool
     optimized: dict[frozenset[Slot], Graph]  # by the slots that the head reads, which it must keep up to date
 
 
 class Tails:
-    """Those of one function's steps."""
+    """The cache of one function's tails."""
 
     def __init__(self) -> None:
         self._are_usable = True  # until a step turns out not to be a head and a tail
@@ -55,7 +57,7 @@ class Tails:
         self._kept: dict[Tail, _KeptTail] = {}
 
     def suit(self, placement: Placement) -> bool:
-        """With several replicas, the passes shape the tail to suit the head."""
+        """Whether tails can be reused on this placement. With several replicas, passes fit the tail to its head."""
         is_alone = len(placement.devices) == placement.group.size == 1
         return self._are_usable and is_alone and placement.recompute is not True
 
@@ -63,7 +65,7 @@ class Tails:
         return _RecognizingHeadTrace(known=self._known)
 
     def program(self, traced: Traced) -> Program | None:
-        """For a head that has a tail, under the fastest policy. None if the step must be compiled in one piece."""
+        """The fastest program for a head and its tail, or None if the step must be compiled in one piece."""
         assert isinstance(traced.trace, HeadTrace)
         kept = self._kept_for(traced.trace)
         if kept is None or (kept.has_sums and _ends_elementwise(traced.trace)):
@@ -76,7 +78,7 @@ class Tails:
         return lay_out(splicing.spliced(head, kept.optimized[slots]), *where)
 
     def _kept_for(self, head: HeadTrace) -> _KeptTail | None:
-        """A tail that accumulates gradients would need a second form, for the steps that do only that."""
+        """The head's cached tail. None if it accumulates gradients, which would need an accumulate-only form too."""
         if (tail := head.tail) is None or not head.fits_tail or tail.trace.cycles or head.cycles:
             return None
         if not tail.is_complete and len(self._kept) < _MOST_TAILS:
@@ -87,8 +89,9 @@ class Tails:
 
 
 def _ends_elementwise(head: HeadTrace) -> bool:
-    """Whether a gradient comes from such work. In a step of one piece a sum over it, as in clipping, may join it.
+    """Whether some gradient is the result of an elementwise op.
 
-    That could add in another order, and then a run's bits would depend on the order in which its shapes came.
+    In a step of one piece, a sum over that gradient, as in clipping, may fuse with the op and add in another order. A
+    run's bits would then depend on the order in which its shapes came.
     """
     return any(x.node is not None and x.node.op.is_elementwise and x.size > 1 for x in head.origins)

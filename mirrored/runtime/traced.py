@@ -21,7 +21,7 @@ from mirrored.runtime.fingerprints import fingerprint
 
 
 class Loadable(NamedTuple):
-    """All that a step is made from."""
+    """A finished program, and all else that loading it as a `Step` needs."""
 
     program: Program
     state: list[Any]
@@ -33,6 +33,8 @@ class Loadable(NamedTuple):
 
 @dataclass(frozen=True)
 class Traced:
+    """A function's graph for one shape of its data, and the replicas to compile it for."""
+
     trace: Trace
     graph: Graph
     returned: Any
@@ -50,14 +52,17 @@ class Traced:
         return compile_graph(self.graph, self.batch, self.topology, self.placement, self.has_kernel, policy)
 
     def loadable(self, program: Program) -> Loadable:
-        """With one of the programs that `compile` gave."""
+        """Finish one of the programs that `compile` gave, so that it can be loaded."""
         bare = tree.map_structure(lambda x: Tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x, self.returned)
         light = self._accumulate_only(program.policy)
         mark = fingerprint(self.graph, program) if self.topology._spans_processes else ""
         return Loadable(finish(program, self.topology), self.state, bare, self.topology, light, mark)
 
     def _accumulate_only(self, policy: MemoryPolicy) -> AccumulateOnly | None:
-        """None, too, if an optimizer is applied twice in a step, since its counter then no longer tells."""
+        """The accumulate-only program, if the step accumulates gradients.
+
+        There is none if an optimizer is applied twice in a step, since its counter then does not predict the updates.
+        """
         cycles: dict[Any, int] = {cycle.counter: cycle.steps for cycle in self.trace.cycles}
         if not cycles or len(cycles) < len(self.trace.cycles):
             return None

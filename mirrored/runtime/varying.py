@@ -6,23 +6,23 @@ from mirrored.devices.memory import budget_of
 
 _USUAL_SHAPES = 3  # a full batch, a short last one, and one to spare
 _CLASS_WIDTH = 1.25
-_SHARE_OF_ROOM = 1 / 4  # that an arena may take before it is needed
+_SHARE_OF_ROOM = 1 / 4  # the share of free memory that an arena may reserve ahead of need
 
 
 class SizeClasses:
-    """Libraries' kernels are timed and checked for the first few shapes, and then for one in each class of sizes."""
+    """Decides when to time and check library kernels: for the first few shapes, then once for each class of size."""
 
     def __init__(self) -> None:
         self._shapes = 0
-        self._sizes: list[int] = []  # of those that it was thorough with
-        self.is_thorough = True  # with the latest
+        self._sizes: list[int] = []  # of the shapes whose kernels were timed and checked
+        self.is_thorough = True  # whether to do that for the latest shape
 
     @property
     def are_varied(self) -> bool:
         return self._shapes > _USUAL_SHAPES
 
     def add(self, size: int) -> None:
-        """Count a new shape, which has so many elements."""
+        """Count a new shape, whose batch has `size` elements."""
         self._shapes += 1
         is_near = any(max(size, known) <= _CLASS_WIDTH * min(size, known) for known in self._sizes)
         self.is_thorough = not (self.are_varied and is_near)

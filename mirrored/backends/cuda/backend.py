@@ -1,4 +1,4 @@
-"""Replicas on GPUs. Each has a queue, a stream that orders its transfers with the programs."""
+"""Replicas on GPUs. Each has a queue: a stream that orders its transfers with its programs."""
 
 import math
 import threading
@@ -47,7 +47,7 @@ class _StagedUpload(NamedTuple):
 
 
 class CudaBackend(Backend):
-    """A block is a `driver.DeviceMemory`."""
+    """Replicas on GPUs or slices of them. A block is a `driver.DeviceMemory`."""
 
     def __init__(self, devices: tuple[Device, ...], group: ProcessGroup = ALONE) -> None:
         super().__init__(devices, group)
@@ -144,7 +144,7 @@ class CudaBackend(Backend):
             yield staged
 
     def _sent(self, uploads: Sequence[_StagedUpload]) -> Sequence[Event]:
-        """Returns the events that follow the last copies."""
+        """Enqueue the copies of these uploads. Returns the events that follow the last of them."""
         events: Sequence[Event] = ()
         for jobs, sent in uploads:
             with self._lock:

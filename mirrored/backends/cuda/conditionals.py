@@ -13,13 +13,13 @@ from mirrored.backends.cuda.launches import pack, source_of
 from mirrored.compiler.program import BasicBlock, Program
 from mirrored.devices import cards
 
-_FIRST_DRIVER = 12080  # that has nodes for both loops and switches
+_FIRST_DRIVER = 12080  # the first with conditional nodes for both loops and switches
 
 Parts = Mapping[int, Executable]  # by the number of the basic block
 
 
 def can_hold(program: Program, queues: Sequence[Stream]) -> bool:
-    """All that is inside a conditional node must run on one card, and none of it on the host."""
+    """Whether conditional nodes can run the program: all its work must be on one card, and none on the host."""
     context = queues[0].context
     is_one_card = context.primary is context and all(queue.context is context for queue in queues)
     needs_host = any(instruction.primitive.runs_on_host for instruction in program.instructions)
@@ -27,9 +27,9 @@ def can_hold(program: Program, queues: Sequence[Stream]) -> bool:
 
 
 class ConditionalProgram:
-    """`parts` are the basic blocks that have instructions, and `by_host` runs them in turn.
+    """A program with loops or branches, as one CUDA graph. `parts` are its basic blocks that have instructions.
 
-    That is still the way if the driver refuses the graph, and while each iteration is being timed.
+    `by_host` runs the blocks from the host instead, if the driver refuses the graph or if the run is being timed.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class _Chain:
         self._api, self._last = driver.bindings(), list[Any]()
 
     def add_blocks(self, number: int, stop: int) -> None:
-        """A loop's body and a switch's branches are the blocks that follow the one that chooses."""
+        """Add the basic blocks from `number` up to `stop`. Bodies and branches follow the block that chooses."""
         while number < stop:
             if number in self._parts:
                 part = self._parts[number].as_graph()  # which the driver copies
@@ -93,7 +93,7 @@ class _Chain:
         return after
 
     def _add_conditional(self, kind: Any, bodies: int) -> tuple[Any, list["_Chain"]]:
-        """The handle by which a kernel tells the node what to do, and its bodies."""
+        """Add a conditional node. Returns the handle through which a kernel sets it, and its bodies."""
         api, context = self._api, self._context
         handle = context.call(api.cuGraphConditionalHandleCreate, self._graph, context.handle, 0, 0)
         self._add_choice(handle)
@@ -105,6 +105,7 @@ class _Chain:
         return handle, [_Chain(context, body, self._blocks, self._parts, self._selector) for body in own.phGraph_out]
 
     def _add_choice(self, handle: Any) -> None:
+        """Add the kernel that copies the selector into a conditional node's handle."""
         parameters = self._api.CUDA_KERNEL_NODE_PARAMS()
         pointers = (ctypes.c_char_p * 2)(int(handle).to_bytes(8, "little") + pack(self._selector), bytes(8))
         parameters.func = self._context.kernel(source_of("condition.cu"), "set_condition").handle

@@ -34,6 +34,7 @@ def _handle(context: Context) -> int:
 
 
 def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candidates:
+    """The deterministic kernels that cuBLASLt's heuristics offer for a matmul."""
     problem = _Problem(context, instruction, tf32)
     try:
         found = problem.algorithms()
@@ -54,6 +55,8 @@ def _set(setter: Callable[..., None], target: int, attribute: Any, value: int, d
 
 
 class _Problem:
+    """The cuBLASLt descriptors of one matmul."""
+
     def __init__(self, context: Context, instruction: Instruction, tf32: bool) -> None:
         (a, b, *bias), (y,) = instruction.inputs, instruction.outputs
         self.handle = _handle(context)

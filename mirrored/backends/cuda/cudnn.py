@@ -29,6 +29,7 @@ def _handle(context: Context) -> Any:
 
 
 def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candidates:
+    """The deterministic execution plans that cuDNN offers for a convolution or for attention."""
     dtype, is_conv = instruction.inputs[0].dtype, instruction.op.startswith("conv")
     compute = _type("float64" if dtype == "float64" else "float32")
     graph = api.pygraph(
@@ -89,7 +90,7 @@ def _result(tensor: Any, buffer: Buffer, axes: Sequence[int]) -> Any:
 
 
 def _conv(graph: Any, instruction: Instruction) -> list[Any]:
-    """The operands and the result. cuDNN works out the groups from their shapes."""
+    """Add a convolution to the graph, and return its operands and result. cuDNN infers the groups from the shapes."""
     window = instruction.attrs["window"]
     axes = (0, window.rank + 1, *range(1, window.rank + 1))  # cuDNN lists the channels second
     first, second = (_operand(graph, buffer, axes) for buffer in instruction.inputs)
@@ -105,6 +106,8 @@ def _conv(graph: Any, instruction: Instruction) -> list[Any]:
 
 
 def _attention(graph: Any, instruction: Instruction) -> list[Any]:
+    """Add attention or its gradient to the graph, and return its operands and results."""
+
     def axes(buffer: Buffer) -> Sequence[int]:
         return _SAME_AXES if buffer.dtype == "float32" else _HEAD_AXES  # the softmax's statistics
 

@@ -18,7 +18,7 @@ _KINDS = {"float32": (api.Type.C2C, api.exec_c2c), "float64": (api.Type.Z2Z, api
 
 
 class _Plan:
-    """For so many rows of complex numbers. It has no scratch memory of its own."""
+    """A cuFFT plan for `rows` complex transforms of one `length`. It uses the stream's scratch memory."""
 
     def __init__(self, context: driver.Context, rows: int, length: int, dtype: str) -> None:
         kind, self._execute = _KINDS[dtype]

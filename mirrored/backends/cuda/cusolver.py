@@ -12,7 +12,7 @@ from mirrored.backends.cuda import device_api, driver
 from mirrored.compiler.program import Buffer, Instruction
 from mirrored.graph.host import HOST_CALL
 
-# The sides of the matrices that CuPy takes one at a time, though they are so small that NumPy is far quicker.
+# The matrix sizes for which NumPy is far quicker, because CuPy would solve such small ones one at a time.
 _LEFT_TO_NUMPY = {"qr": range(65), "lu_factor": range(65), "svd": range(33, 65)}
 
 
@@ -24,7 +24,7 @@ def can_solve(instruction: Instruction) -> bool:
 
 
 class Solver:
-    """One such instruction, whose buffers are on the card of `queue`."""
+    """Runs one factorization with CuPy, on buffers that are on the card of `queue`."""
 
     def __init__(self, instruction: Instruction, blocks: Blocks, queue: driver.Stream) -> None:
         self._cupy, self._queue = device_api.cupy_module(), queue
@@ -38,7 +38,7 @@ class Solver:
         queue.context.release_with(self, type(self._pool).free_all_blocks, self._pool)
 
     def __call__(self) -> bool:
-        """False if NumPy has to do it, since only its rules say what becomes of a matrix that is bad."""
+        """Run it, or return False to leave it to NumPy, whose rules define the result for a bad matrix."""
         cupy, device = self._cupy, self._queue.context.device.whole
         self._queue.synchronize()
         with driver.exclusive, device_api.activated(device), cupy.cuda.using_allocator(self._pool.malloc):

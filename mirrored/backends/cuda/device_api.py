@@ -1,4 +1,4 @@
-"""A GPU's side of `Device`, and all that we do with CuPy, which only users' own code and arrays need."""
+"""The `DeviceApi` of a GPU, and our uses of CuPy, which only users' own code and arrays need."""
 
 import math
 import sys
@@ -34,13 +34,13 @@ def _required_cupy(what: str) -> Any:
 
 @cache
 def _borrowed_stream_type() -> Any:
-    """Some versions of CuPy destroy a foreign stream along with their wrapper of it."""
+    """A CuPy stream class that never destroys its stream, as some versions do even with a foreign one."""
     return type("Stream", (cupy_module().cuda.Stream,), {"__del__": lambda self: None})
 
 
 @contextmanager
 def activated(device: Device) -> Iterator[None]:
-    """CuPy follows the driver's current context. Its own `with Device` would end by making a context on card 0."""
+    """Make the card's context and stream current. CuPy's own `with Device` would end by making a context on card 0."""
     own = driver.stream_of(device)
     with own.context.primary, _borrowed_stream_type().from_external(own) if cupy_module() else nullcontext():
         yield
@@ -69,6 +69,7 @@ def put(device: Device, array: Any) -> Any:
 
 
 def view(memory: driver.DeviceMemory, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """A CuPy array over our memory, which it keeps alive."""
     cupy = _required_cupy("An array on a GPU")
     with memory.context.primary:
         borrowed = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, memory, memory.context.device.index)
@@ -82,7 +83,7 @@ def to_dlpack(memory: driver.DeviceMemory, shape: tuple[int, ...], dtype: np.dty
 
 
 class ForeignMemory(NamedTuple):
-    """Another library's, which serves as a block for as long as its `owner` is kept."""
+    """Another library's device memory, which serves as a block for as long as its `owner` is kept."""
 
     context: driver.Context
     address: int

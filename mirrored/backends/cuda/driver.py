@@ -32,7 +32,7 @@ class CudaError(RuntimeError):
 
 
 class _Forked:
-    """The driver, to a child that was forked after CUDA had started."""
+    """Stands in for the driver in a child that was forked after CUDA had started. Every use raises."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise cards.fork_error()
@@ -50,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def bindings() -> Any:
-    """For calls that another module makes through `Context.call`."""
+    """The driver's bindings, for calls that another module makes through `Context.call`."""
     return api
 
 
@@ -85,6 +85,7 @@ class Context:
         api.cuCtxPopCurrent()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a driver function with this context current. Returns its results, and raises if it fails."""
         with self:
             return _checked(function(*arguments), self.device)
 
@@ -109,13 +110,14 @@ class Context:
 
     @cached_property
     def stream(self) -> "Stream":
-        """Ordered with the default stream, so that what is computed inside `with device:` can be read outside."""
+        """The stream for users' work. It is ordered with the default stream, so its results can be read on that."""
         return Stream(self, blocking=True)
 
     def create_stream(self, blocking: bool) -> Any:
         return self.call(api.cuStreamCreate, 0 if blocking else api.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def check_owns(self, stream: Any) -> None:
+        """Raise unless a user's stream belongs to this card."""
         _checked(api.cuCtxPushCurrent(self.primary.call(api.cuStreamGetCtx, stream)), self.device)
         owner = api.cuCtxGetDevice()
         api.cuCtxPopCurrent()
@@ -123,7 +125,7 @@ class Context:
             raise ValueError(f"The stream belongs to gpu:{index}, so it cannot be used on {self.device.name}.")
 
     def sm_partitions(self, count: int) -> list[Any]:
-        """The card's processors in `count` equal groups, as large as it allows."""
+        """The card's multiprocessors in `count` equal groups, as large as it allows."""
         with exclusive:
             if count not in self._sm_partitions:
                 self._sm_partitions[count] = self._split(count)
@@ -143,7 +145,7 @@ class Context:
         raise ValueError(f"The {total} processors of {self.device.name} cannot make {count} slices. Ask for fewer.")
 
     def reach(self, peer: "Context") -> None:
-        """Let copies from `peer` go directly. Raises if the driver refuses, as it does a ninth peer."""
+        """Enable peer access to `peer`. Raises if the driver refuses, as it does for a ninth peer."""
         with self:
             result = api.cuCtxEnablePeerAccess(peer._handle, 0)
         if result[0] not in (api.CUresult.CUDA_SUCCESS, api.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
@@ -164,7 +166,7 @@ class Context:
 
 
 class GreenContext(Context):
-    """A green context: some of a card's processors. Only one thread at a time may have it current."""
+    """A context on some of a card's multiprocessors. Only one thread at a time may have it current."""
 
     def __init__(self, device: Device, primary: Context) -> None:
         assert device.part
@@ -208,6 +210,7 @@ def _contexts() -> dict[Device, Context]:
 
 
 def context_of(device: Device) -> Context:
+    """The context of a card or a slice, which is created on first use."""
     device, contexts = replace(device, user_stream=None), _contexts()
     with exclusive:
         if device not in contexts:
@@ -216,7 +219,7 @@ def context_of(device: Device) -> Context:
 
 
 def stream_of(device: Device) -> "Stream":
-    """The one for users' own work."""
+    """The stream for users' own work on the device: theirs if they gave one, or else the context's."""
     context = context_of(device)
     with exclusive:
         return Stream(context, borrowed=device.user_stream) if device.user_stream else context.stream
@@ -231,11 +234,13 @@ def card_of(address: int, any_gpu: Device) -> int:
 
 
 class Kernel:
+    """A function of a module that is loaded in one context."""
+
     def __init__(self, context: Context, handle: Any) -> None:
         self.context, self.handle, self._most_shared_bytes = context, handle, 0
 
     def allow_shared(self, nbytes: int) -> None:
-        """A kernel must ask before its blocks can have over 48 KiB of shared memory."""
+        """Raise the kernel's limit on dynamic shared memory, which is 48 KiB by default."""
         if nbytes > self._most_shared_bytes:
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.context.call(api.cuFuncSetAttribute, self.handle, limit, nbytes)
@@ -243,6 +248,8 @@ class Kernel:
 
 
 class DeviceMemory:
+    """An allocation on a card. It counts against the card's budget, and is freed with this object."""
+
     def __init__(self, context: Context, nbytes: int) -> None:
         self.context, self.nbytes = context, nbytes
         budget_of(context.device).allocate(nbytes, self._allocate)
@@ -291,6 +298,8 @@ class Event:
 
 
 class Stream:
+    """A CUDA stream of one context: a new one, or one that is `borrowed` from the user."""
+
     def __init__(self, context: Context, blocking: bool = False, borrowed: UserStream | None = None) -> None:
         self.context, self._borrowed = context, borrowed
         if borrowed:
@@ -304,7 +313,7 @@ class Stream:
         return 0, int(self.handle)
 
     def record(self, timed: bool = False, as_node: bool = False) -> Event:
-        """A captured event only orders streams, unless it is recorded `as_node` and kept with the graph."""
+        """Record an event. In a capture it only orders streams, unless `as_node` makes it a node of the graph."""
         return Event(self, timed, as_node)
 
     def wait(self, event: Event) -> None:
@@ -317,7 +326,7 @@ class Stream:
         return self.context.primary.is_ready(api.cuStreamQuery, self.handle)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Between any two addresses, on cards or pinned."""
+        """Enqueue a copy between any two addresses, on cards or in pinned memory."""
         self.context.call(api.cuMemcpyAsync, target, source, nbytes, self.handle)
 
     def zero(self, address: int, nbytes: int) -> None:
@@ -326,7 +335,7 @@ class Stream:
     def launch(
         self, kernel: Kernel, grid: tuple[int, int], block: tuple[int, int], args: bytes, scratch: int, shared: int = 0
     ) -> None:
-        """Each block has `shared` bytes of dynamic shared memory."""
+        """Enqueue a kernel. Each block gets `shared` bytes of dynamic shared memory."""
         _check_context(self.context, kernel.context, "a kernel")
         kernel.allow_shared(shared)
         parameters = args, scratch.to_bytes(8, "little")
@@ -335,14 +344,15 @@ class Stream:
         self.context.call(api.cuLaunchKernel, kernel.handle, *shape, self.handle, ctypes.addressof(pointers), 0)
 
     def capture(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "GraphExec":
-        """As `graph_of`, ready to run."""
+        """Capture as `graph_of` does, and instantiate the graph."""
         with exclusive:
             return GraphExec(self.graph_of(enqueue, revise))
 
     def graph_of(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "Graph":
-        """What `enqueue` puts on this stream, and on those that fork from it and join it again.
+        """Capture what `enqueue` puts on this stream, and on those that fork from it and join it again.
 
-        `revise` may change the driver's graph.
+        `revise` may then edit the driver's graph. The garbage collector is off meanwhile: freeing would spoil the
+        capture.
         """
         with exclusive:
             collecting = gc.isenabled()
@@ -368,7 +378,7 @@ class Stream:
 
 
 class Graph:
-    """A description of work, which can be changed or made a part of another."""
+    """A CUDA graph, which can still be edited or embedded in another."""
 
     def __init__(self, context: Context, handle: Any) -> None:
         self.context, self.handle = context, handle
@@ -376,6 +386,8 @@ class Graph:
 
 
 class GraphExec:
+    """An instantiated CUDA graph, ready to launch."""
+
     def __init__(self, graph: Graph) -> None:
         self.context = graph.context
         self.handle = self.context.call(api.cuGraphInstantiate, graph.handle, 0)

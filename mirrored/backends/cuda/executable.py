@@ -22,7 +22,7 @@ _PAUSE_CYCLES_A_CALL = 20_000  # about 10 microseconds, which is more than the h
 
 
 def load_sources(context: Context, sources: Iterable[str], binaries: dict[str, bytes] | None = None) -> None:
-    """Like cards can share `binaries`, which this adds to."""
+    """Compile and load the sources that the context lacks. Cards of one architecture can share `binaries`."""
     binaries, missing = {} if binaries is None else binaries, [s for s in sources if not context.has_module(s)]
     if unknown := [source for source in missing if source not in binaries]:
         binaries |= nvrtc.compile_all(unknown, context.device.capability)
@@ -31,7 +31,7 @@ def load_sources(context: Context, sources: Iterable[str], binaries: dict[str, b
 
 
 def launch_plainly(program: Program, blocks: Blocks, queues: Sequence[Stream]) -> None:
-    """Put a few kernels straight on the replicas' queues. They may need no library, scratch memory or waits."""
+    """Launch a few kernels directly on the replicas' queues. They must need no library, scratch memory or waits."""
 
     def address(buffer: Buffer) -> int:
         return driver.address_on(queues[buffer.replica].context, blocks[buffer.replica, buffer.slot]) + buffer.offset
@@ -45,7 +45,7 @@ def launch_plainly(program: Program, blocks: Blocks, queues: Sequence[Stream]) -
 
 @contextmanager
 def joined(queues: Sequence[Stream]) -> Iterator[Stream]:
-    """The first queue. What is put on it inside comes after all the queues' earlier work, and before their later."""
+    """Yield the first queue. Work put on it in the block follows all queues' earlier work, and precedes their later."""
     first, *others = queues
     for queue in others:
         first.wait(queue.record())
@@ -57,7 +57,7 @@ def joined(queues: Sequence[Stream]) -> Iterator[Stream]:
 
 
 class Executable:
-    """`queues` are the replicas' own streams, on which their other work is ordered with this program."""
+    """A program captured as a CUDA graph. `queues` are the replicas' streams, which order it with their other work."""
 
     @without_collecting()
     def __init__(
@@ -73,7 +73,7 @@ class Executable:
         self._graph = self._capture(self._enqueue)
 
     def connect(self) -> None:
-        """Get ready to exchange with other processes, of which there are none here. Call it between steps."""
+        """Connect to the other workers, between steps. A program of one process has nothing to do."""
 
     def run(self) -> None:
         if (runs := spans.recorder.get()) is None:
@@ -82,7 +82,7 @@ class Executable:
             runs.append(spans.Run(self._program, tuple(q.context.device for q in self._queues), self._run_timed()))
 
     def _run_timed(self) -> list[spans.Span]:
-        """The pause lets the host get ahead, as it is in a fit, so that no stream is seen waiting for its launches."""
+        """Run with timed events. A pause first lets the host get ahead, as in a fit, so no launch is waited for."""
         graph, first = self._timed_graph, self._queues[0]
         pause = handwritten.pause(_PAUSE_CYCLES_A_CALL * len(self._calls))
         load_sources(first.context, [pause.source])
@@ -146,7 +146,7 @@ class Executable:
         return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
     def as_graph(self) -> driver.Graph:
-        """Its work, to become a part of a larger graph."""
+        """The program as a graph that is not instantiated, to embed in a larger one."""
         return self._graph_of(self._enqueue)
 
     def _graph_of(self, enqueue: Callable[[Stream], object]) -> driver.Graph:
@@ -154,6 +154,7 @@ class Executable:
         return origin.graph_of(lambda: enqueue(origin), partial(replace_memsets, scratches=[*self._scratch.values()]))
 
     def _capture(self, enqueue: Callable[[Stream], object]) -> driver.GraphExec | None:
+        """The instantiated graph, or None, with a warning, if the driver refuses the capture."""
         try:
             with driver.exclusive:
                 return driver.GraphExec(self._graph_of(enqueue))

@@ -1,4 +1,4 @@
-"""Which instructions go to cuBLASLt, cuDNN and cuFFT, the kernels kept for them, and what runs where they have none."""
+"""Which instructions go to cuBLASLt, cuDNN and cuFFT, the cache of their kernels, and the fallback to ours."""
 
 import importlib
 import warnings
@@ -29,13 +29,13 @@ def cublas() -> Any:
 
 @per_process
 def cudnn() -> Any:
-    """Imported on first use: a model with no convolution never loads cuDNN."""
+    """Our cuDNN module. It is imported on first use, so a model with no convolution never loads cuDNN."""
     return importlib.import_module("mirrored.backends.cuda.cudnn")
 
 
 @per_process
 def cufft() -> Any:
-    """None if it is not installed."""
+    """Our cuFFT module, or None if cuFFT is not installed."""
     try:
         return importlib.import_module("mirrored.backends.cuda.cufft")
     except (ImportError, RuntimeError):
@@ -48,6 +48,8 @@ _LIBRARIES = {"matmul": cublas, **dict.fromkeys(("conv", "conv_input_grad", "con
 
 @dataclass
 class _Findings:
+    """The library kernels that this process has chosen, and the fallbacks that it has warned of."""
+
     # By context, settings and problem, least recently used first. None where the library has no kernel.
     kernels: OrderedDict[Hashable, tuning.LibraryKernel | None] = field(default_factory=OrderedDict)
     warned_of: set[Hashable] = field(default_factory=set)
@@ -78,7 +80,7 @@ def _fits_cudnn(attention: Instruction, device: Device) -> bool:
 
 
 def _cudnn_wins(attention: Instruction, device: Device) -> bool:
-    """Against our own kernels. This goes by the shapes alone, so that a rerun makes the same choice."""
+    """Whether cuDNN's attention beats ours. Only the shapes decide, so that a rerun makes the same choice."""
     if device.capability >= (10, 0):  # ours lack these cards' newest instructions
         return cudnn().version() >= support.CUDNN_WITH_REPEATABLE_BLACKWELL_ATTENTION
     # Its deterministic gradient is slower, and so is its forward pass on small heads. Each length also needs a plan.
@@ -90,7 +92,9 @@ def _cudnn_wins(attention: Instruction, device: Device) -> bool:
 def library_call(
     instruction: Instruction, address: Address, stream: driver.Stream, settings: Settings, must_match: bool
 ) -> LibraryCall | None:
-    """None if a kernel of ours has to do it. Choosing runs candidates on `stream`, on the real buffers.
+    """The library call for an instruction, or None if a kernel of ours has to run it.
+
+    Choosing runs candidates on `stream`, on the real buffers.
 
     `must_match` says that other replicas compute the same, and must get the same bits.
     """

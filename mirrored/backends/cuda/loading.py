@@ -13,7 +13,7 @@ _SEARCH_PATH = "LD_LIBRARY_PATH"
 
 
 def cudnn_frontend() -> Any:
-    """The module `cudnn`. With no wheel installed, it uses the system's library."""
+    """Import and return the module `cudnn`. With no wheel installed, it uses the system's library."""
     # cuDNN looks for these by bare name, which finds a wheel's copy only once that is loaded.
     runtime, _, _, library = map(load_nvidia_dynamic_lib, ("cudart", "nvrtc", "cublasLt", "cudnn"))
     if runtime.abs_path:  # or else a system's CUDA 12 would be taken in place of the extra's 13
@@ -25,7 +25,7 @@ def cudnn_frontend() -> Any:
 
 @contextmanager
 def _preferring(folder: Path) -> Iterator[None]:
-    """Hides the search path, where the module looks first whatever is loaded already, if another cuDNN is on it."""
+    """Hide LD_LIBRARY_PATH if it has another cuDNN. The module looks there first, whatever is loaded already."""
     if not _has_rival(folder):
         yield
         return
@@ -45,7 +45,7 @@ def _has_rival(folder: Path) -> bool:
 
 
 def _load_parts(folder: Path) -> None:
-    """They too find each other by bare name, and parts of two releases do not work together."""
+    """Load cuDNN's sub-libraries from this folder. They find each other by bare name, and releases do not mix."""
     needed_by_others = [folder / f"libcudnn_{name}.so.9" for name in ("graph", "ops")]
     for part in (*needed_by_others, *sorted(folder.glob("libcudnn_*.so.9"))):
         ctypes.CDLL(str(part))

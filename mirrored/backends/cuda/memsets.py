@@ -15,7 +15,7 @@ _MOST_BYTES = 1 << 18
 
 
 def replace_memsets(graph: Any, scratches: Sequence[DeviceMemory]) -> None:
-    """Only those of scratch memory, which tells whose they are. Its card has loaded `handwritten.bytes_source()`."""
+    """Replace the memsets of scratch memory, whose address tells their context. That must have `bytes.cu` loaded."""
     if (cards.driver_version() or 0) < 12030:
         return
     api, context = driver.bindings(), scratches[0].context
@@ -47,6 +47,6 @@ def _replace(context: Context, graph: Any, node: Any, address: int, nbytes: int)
 
 
 def _listed(context: Context, function: Callable[..., Any], owner: Any) -> list[Any]:
-    """Such functions say first how many there are."""
+    """Call a driver function that returns a list: once for the length, and once for the items."""
     count = context.call(function, owner, 0)[-1]
     return list(context.call(function, owner, count)[0]) if count else []

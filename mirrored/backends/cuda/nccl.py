@@ -48,6 +48,7 @@ def _local_communicators() -> dict[tuple[Context, ...], "LocalCommunicator"]:
 
 @per_process
 def library() -> Any:
+    """NCCL's bindings. Raises ImportError, with advice, if they are not installed."""
     # With the buffers of a graph registered, NCCL can hang when a large all-gather follows small collectives.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     try:
@@ -63,16 +64,17 @@ def library() -> Any:
 
 
 def communicator(context: Context, group: ProcessGroup) -> "Communicator":
-    """All workers must ask at once."""
+    """This worker's communicator, which is created on first use. All workers must call this together."""
     if group.barrier("connecting the GPUs", payload=context not in _communicators()):
         _communicators()[context] = Communicator(context, group)
     return _communicators()[context]
 
 
 class Communicator:
-    """It lasts as long as the process: destroying it would wait for every graph that has captured it.
+    """One worker's rank in an NCCL communicator, with a watchdog thread.
 
-    Its collectives are enqueued with the context current, and must never run two at a time.
+    It lasts as long as the process, since destroying it would wait for every graph that has captured it. Its
+    collectives are enqueued with the context current, and must never run two at a time.
     """
 
     def __init__(self, context: Context, group: ProcessGroup) -> None:
@@ -98,15 +100,15 @@ class Communicator:
         self._nccl.all_gather(own, address, row_bytes, _TYPES["uint8"], self._handle, stream)
 
     def reduce_scatter(self, source: int, target: int, count: int, dtype: str, stream: int) -> None:
-        """`count` is the target's."""
+        """Enqueue a reduce-scatter. `count` is the number of elements in the target."""
         self._nccl.reduce_scatter(source, target, count, _TYPES[dtype], _SUM, self._handle, stream)
 
     def expect(self, event: Event) -> None:
-        """End the job unless this passes in time. The host may by then be stuck in any call to CUDA."""
+        """Have the watchdog abort the job unless this event passes in time. The host may be stuck in CUDA by then."""
         self._latest = event
 
     def close(self) -> None:
-        """Stop the thread, before CUDA goes."""
+        """Stop the watchdog, before CUDA shuts down."""
         self._closing.set()
         self._watchdog.join()
 
@@ -143,7 +145,7 @@ def local_communicator(contexts: tuple[Context, ...]) -> "LocalCommunicator":
 
 
 class LocalCommunicator:
-    """A rank on each of this process's cards, with a stream on which its collectives take turns."""
+    """An NCCL rank on each of this process's cards, each with one stream for its collectives."""
 
     def __init__(self, contexts: Sequence[Context]) -> None:
         self._nccl, self._streams = library(), [Stream(context) for context in contexts]
@@ -154,7 +156,7 @@ class LocalCommunicator:
         self._try_links()
 
     def collective(self, op: str, root: int | None, like: Buffer, addresses: Sequence[int]) -> Collective:
-        """That of the instructions of `compiler/exchange/nccl.py`, in place on a buffer `like` this on each card."""
+        """The calls for an instruction of `compiler/exchange/nccl.py`, in place at each card's address."""
         nccl, summed = self._nccl, (like.size, _TYPES.get(like.dtype), _SUM)
         how: tuple[int | None, ...]
         if op == "all_gather":
@@ -166,7 +168,7 @@ class LocalCommunicator:
         return [nccl.group_start, *calls, nccl.group_end]
 
     def start(self, collectives: Sequence[Collective], queues: Sequence[Stream]) -> None:
-        """After what is on the queues, and beside what is put there next."""
+        """Start the collectives after the queues' present work. They overlap what is queued next."""
         with driver.exclusive, self._streams[0].context:
             for stream, queue in zip(self._streams, queues, strict=True):
                 stream.wait(queue.record())

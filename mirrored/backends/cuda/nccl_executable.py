@@ -22,11 +22,15 @@ from mirrored.config import Settings
 
 
 class _Segment(NamedTuple):
+    """Consecutive instructions that are all collectives, or that form one graph."""
+
     positions: range
     run: Callable[[], None]
 
 
 class NcclExecutable:
+    """Runs a program as graphs with NCCL's calls between them."""
+
     def __init__(
         self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings, queues: Sequence[Stream]
     ) -> None:
@@ -55,7 +59,7 @@ class NcclExecutable:
             self._cards.join(self._queues)
 
     def _run_timed(self) -> Iterator[spans.Span]:
-        """One segment at a time, so nothing overlaps a collective."""
+        """Run and time one segment at a time, so nothing overlaps a collective."""
         now = 0.0
         for positions, run in self._segments:
             own, start = list[spans.Run](), time.perf_counter()
@@ -90,12 +94,13 @@ def _segments(instructions: Sequence[Instruction]) -> Iterator[tuple[bool, range
 
 
 def _part(program: Program, positions: range) -> Program:
-    """It starts after the graphs before it have ended, so only the waits inside it are left."""
+    """These instructions as a program. It starts after the graphs before it end, so only its inner waits remain."""
     own, start = program.instructions[positions.start : positions.stop], positions.start
     return replace(program, instructions=[each.after(at - start for at in each.waits if at >= start) for each in own])
 
 
 def _needs(instructions: Sequence[Instruction], positions: range, collectives: list[int]) -> bool:
+    """Whether any of these instructions must wait for one of the `collectives` that are under way."""
     streams, awaited = {instructions[at].stream for at in collectives}, set(collectives)
     return any(instructions[at].stream in streams or awaited.intersection(instructions[at].waits) for at in positions)
 

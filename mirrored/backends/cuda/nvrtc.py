@@ -9,18 +9,19 @@ from cuda.bindings import nvrtc as api
 from mirrored import cache
 from mirrored.backends.threads import core_count
 
-# Without contraction a value is the same in every kernel that recomputes it, and the same as in NumPy.
+# Without fused multiply-adds, a value is the same in every kernel that recomputes it, and the same as in NumPy.
 _OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 def compile_all(sources: Iterable[str], capability: tuple[int, int]) -> dict[str, bytes]:
+    """The binary for each source, compiled in parallel or read from the cache."""
     unique = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(min(16, core_count())) as pool:
         return dict(zip(unique, pool.map(lambda source: _cached(source, capability), unique), strict=True))
 
 
 def oldest_capability() -> tuple[int, int]:
-    """Of the cards that this NVRTC can compile for."""
+    """The oldest compute capability that this NVRTC can compile for."""
     return divmod(min(*_checked(api.nvrtcGetSupportedArchs())), 10)
 
 
@@ -31,7 +32,7 @@ def _cached(source: str, capability: tuple[int, int]) -> bytes:
 
 
 def _target(capability: tuple[int, int]) -> str:
-    """Machine code, or PTX for the driver to finish if the card is newer than the compiler."""
+    """The architecture to compile for: machine code, or PTX if the card is newer than the compiler."""
     wanted, (known,) = 10 * capability[0] + capability[1], _checked(api.nvrtcGetSupportedArchs())
     if capability < oldest_capability():
         raise RuntimeError(

@@ -11,11 +11,11 @@ from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
 
-_BYTES_A_LAUNCH = 1 << 20  # a kernel goes through so many in less time than it takes to start
+_BYTES_A_LAUNCH = 1 << 20  # a kernel moves this many bytes in less time than its launch takes
 
 
 class LibraryCall(NamedTuple):
-    """`enqueue(stream, scratch address)` is called with the stream's context current."""
+    """A call to a library. `enqueue(stream, scratch address)` is called with the stream's context current."""
 
     enqueue: Callable[[int, int], None]
     scratch_bytes: int
@@ -36,7 +36,7 @@ class WaitEvent(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Issues nothing. The stream's calls since its last `Finished` carry out these instructions."""
+    """A marker for profiling: the stream's calls since its last `Finished` carry out these instructions."""
 
     positions: tuple[int, ...]
 
@@ -48,7 +48,10 @@ Library = Callable[[Instruction], LibraryCall | None]
 def plan_calls(
     program: Program, address: Address, library: Library, targets: Sequence[Target] = ()
 ) -> Iterator[tuple[StreamId, StreamCall]]:
-    """Every RecordEvent comes before the WaitEvents for it. `targets` has the card of each replica."""
+    """The calls in the order to issue them, each with its stream. `targets` has the card of each replica.
+
+    Every RecordEvent comes before the WaitEvents for it.
+    """
     awaited = {position for instruction in program.instructions for position in instruction.waits}
     groups: dict[StreamId, _PointwiseGroup] = defaultdict(_PointwiseGroup)
 

@@ -1,4 +1,4 @@
-"""Trying a link between two cards, since some report success and deliver other bytes, or never finish."""
+"""Testing the link between two cards, since some report success but corrupt the data, or never finish."""
 
 import time
 
@@ -17,12 +17,12 @@ _SHORT_SUM = 256
 
 @per_process
 def _stuck() -> list[object]:
-    """What a copy that never ends is using: to free it would wait for that copy."""
+    """The buffers of copies that never ended. They are kept, since freeing one would wait for its copy."""
     return []
 
 
 def connect(first: Device, second: Device) -> str | None:
-    """Turn on and try the peer path between two cards, both ways. Returns what is wrong with it, if anything."""
+    """Enable and test peer access between two cards, both ways. Returns what is wrong with it, if anything."""
     try:
         _reach_each_other(first, second)
     except driver.CudaError as error:
@@ -37,7 +37,7 @@ def copy_is_faithful(source: Device, target: Device) -> bool:
 
 
 class TrialCopy:
-    """Fresh random bytes on one card, and the copy by which a step takes them to another. The target issues it."""
+    """A test copy of random bytes from one card to another, issued by the target, as in a step."""
 
     def __init__(self, source: Device, target: Device, nbytes: int, by_host: bool = False) -> None:
         self._name, self._nbytes = f"from {source.name} to {target.name}", nbytes
@@ -57,7 +57,7 @@ class TrialCopy:
         return np.array_equal(self._sent.bytes, self._received.bytes)
 
     def seconds(self) -> float:
-        """The least that it takes, in a few tries."""
+        """The time of the quickest of a few copies."""
         times = []
         for _ in range(_TIMINGS):
             start = self._receiver.record(timed=True)
@@ -79,7 +79,7 @@ class TrialCopy:
 
 
 class TrialSum:
-    """One rank's part in an all-reduce of random integers, whose result it can tell by itself."""
+    """One rank's part in a test all-reduce of random integers, whose correct result every rank knows."""
 
     def __init__(self, stream: Stream, rank: int, ranks: int) -> None:
         self._stream, self._memory = stream, driver.DeviceMemory(stream.context, _BYTES)
@@ -95,14 +95,14 @@ class TrialSum:
         return [(self.address, _SHORT_SUM), (self.address + 4 * _SHORT_SUM, _BYTES // 4 - _SHORT_SUM)]
 
     def is_right(self) -> bool:
-        """Once the sums are on the stream. This waits for them."""
+        """Wait for the sums, which must be on the stream by now, and return whether they are correct."""
         self._stream.copy(self._host.address, self.address, _BYTES)
         self._stream.synchronize()
         return np.array_equal(self._host.bytes.view(np.uint32), self._wanted)
 
 
 def finish(stream: Stream, what: str, in_use: object) -> None:
-    """Wait for a trial of a link, but not for ever."""
+    """Wait for a test of a link, or raise TimeoutError. `in_use` is then kept alive for good."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not stream.is_idle():
         if time.monotonic() > deadline:

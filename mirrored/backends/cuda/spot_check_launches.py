@@ -22,7 +22,7 @@ def source() -> str:
 
 
 def fills(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    """Of the results too, so that no earlier kernel's right answer is left there."""
+    """The launches that fill the buffers with random values. Results too, so no earlier right answer is left there."""
     for seed, (buffer, _) in enumerate(instruction.accesses()):
         size = (buffer.span()[1] - buffer.offset) // buffer.itemsize
         fields = pack(*_array(buffer, address), size, seed, _halvings(instruction))
@@ -30,7 +30,7 @@ def fills(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
 
 
 def comparison(instruction: Instruction, address: Address, flag: int) -> KernelLaunch:
-    """It sets the int32 at the address `flag` if a result is wrong."""
+    """The launch that recomputes a sample of the results, and sets the int32 at `flag` if one is wrong."""
     check = _attention if instruction.op.startswith("attention") else _contraction
     return check(instruction, address, flag)
 
@@ -62,7 +62,7 @@ def _attention(instruction: Instruction, address: Address, flag: int) -> KernelL
 
 
 class _Loop(NamedTuple):
-    """As in the kernel, which explains the fields."""
+    """One loop of a contraction. `Loop` in the kernel explains the fields."""
 
     kept: int = 1
     summed: int = 1

@@ -34,7 +34,7 @@ class _Unsent(NamedTuple):
 
 
 class StagingRing:
-    """A ring. A chunk comes round again only after the copies that use it."""
+    """A ring buffer of pinned memory. A chunk is reused only after the copies that use it have finished."""
 
     def __init__(self, context: Context) -> None:
         self._memory = PinnedMemory(context, _RING_BYTES)
@@ -43,7 +43,7 @@ class StagingRing:
         self._end = 0
 
     def take(self, nbytes: int) -> PinnedChunk:
-        """At most PINNED_CHUNK_BYTES."""
+        """The next chunk, of at most PINNED_CHUNK_BYTES. This waits if its memory is still in use."""
         start = self._end
         if start % _RING_BYTES + nbytes > _RING_BYTES:
             start += -start % _RING_BYTES
@@ -80,6 +80,7 @@ class StagingRing:
             self._unsent.popleft()
 
     def drain(self) -> None:
+        """Send every chunk that is waiting, and wait for all the copies."""
         while self._pending:
             self._retire()
 

@@ -9,7 +9,7 @@ from mirrored.compiler.program import StreamId
 
 
 class Stopwatch:
-    """For one pass over the calls. If that is `captured`, each replay of the graph sets the events anew.
+    """Times one pass over a program's calls. If that is `captured`, each replay of the graph sets the events anew.
 
     Only events of one context can be compared, and each card or slice has its own. So the origin first sends each a
     signal and waits for the answer, and takes it to have arrived halfway. That is off by under half the round trip.
@@ -27,7 +27,7 @@ class Stopwatch:
         self._spans: list[tuple[tuple[int, ...], Event, Event]] = []
 
     def note(self, stream_id: StreamId, call: StreamCall) -> None:
-        """Just before the call is issued."""
+        """Record the events for a call, just before it is issued."""
         if isinstance(call, WaitEvent):
             self._latest.pop(stream_id, None)
         elif stream_id not in self._latest and not isinstance(call, RecordEvent):
@@ -37,7 +37,7 @@ class Stopwatch:
             self._spans.append((call.positions, start, self._latest[stream_id]))
 
     def read(self) -> list[Span]:
-        """Once the program has finished."""
+        """The spans of the instructions, once the program has finished."""
         zeros = {self._start.context: (self._start, 0.0)}
         for context, (sent, arrived, answered) in self._trips.items():
             zeros[context] = arrived, -answered.seconds_since(sent) / 2 - self._start.seconds_since(answered)

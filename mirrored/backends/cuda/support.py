@@ -25,7 +25,7 @@ _BAD_RELEASES = (
 
 
 def release_name(library: str, version: int) -> str:
-    """Both libraries give 9.19.1 as 91901."""
+    """A name such as "cuDNN 9.19.1". Both libraries report that version as 91901."""
     return f"{library} {version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
@@ -43,6 +43,7 @@ def _described(device: Device) -> str:
 
 
 def check_card(device: Device) -> None:
+    """Raise if the card is too old for mirrored."""
     if device.capability < _OLDEST:
         raise RuntimeError(
             f"{device.name} is too old: {_described(device)}, and mirrored needs {_OLDEST[0]}.{_OLDEST[1]} (Pascal) or "

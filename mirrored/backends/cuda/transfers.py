@@ -1,4 +1,4 @@
-"""Copies of users' arrays. CuPy's own would turn on peer access without trying it."""
+"""Copies of users' arrays. CuPy's own copies would enable peer access without testing it."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class _DeviceArray:
 
 
 def copy(destination: Any, source: Any) -> None:
-    """The arrays are alike, and at least one is on a card."""
+    """Copy between two arrays of one shape and dtype, at least one of which is on a card."""
     if not source.nbytes:
         return
     if isinstance(destination, np.ndarray):

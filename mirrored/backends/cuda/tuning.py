@@ -18,7 +18,7 @@ class UnsupportedError(Exception):
 
 
 class LibraryKernel(NamedTuple):
-    """`run(addresses of the operands and results, stream, scratch address)`."""
+    """One of a library's kernels. It runs as `run(addresses of operands and results, stream, scratch address)`."""
 
     run: Callable[[Sequence[int], int, int], None]
     scratch_bytes: int
@@ -31,7 +31,7 @@ class Candidates(NamedTuple):
     build: Callable[[int], LibraryKernel]
 
     def checked(self, key: str, agrees: Callable[[LibraryKernel], bool | None]) -> "Candidates":
-        """The same, but a kernel that gives wrong results is unsupported. Verdicts are kept on disk, under `key`."""
+        """These candidates, except that one with wrong results is unsupported. Verdicts are cached under `key`."""
 
         def build(number: int) -> LibraryKernel:
             kernel, subject = self.build(number), f"{key} {number}"
@@ -60,7 +60,7 @@ def choose(
     agrees: Callable[[LibraryKernel], bool | None],
     is_thorough: bool = True,
 ) -> Choice:
-    """Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
+    """Choose a kernel. Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
 
     If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
     Unless it `is_thorough`, a new problem gets the library's first choice, which is neither timed nor checked.
@@ -93,7 +93,7 @@ class _Trials:
         self.refusal = "it has no deterministic kernel"
 
     def of(self, numbers: Iterable[int], repeats: int) -> Iterator[_Trial]:
-        """Each of these candidates that runs."""
+        """Run these candidates in turn, and yield those that work, timed over `repeats` runs."""
         for number in numbers:
             try:
                 kernel = self.candidates.build(number)
@@ -108,9 +108,9 @@ class _Trials:
 
 
 def _fastest_known(key: str, trials: _Trials, is_thorough: bool) -> list[int]:
-    """Its number, which is kept on disk so that reruns, and all cards of one model, use the same kernel.
+    """The number of the fastest candidate, cached on disk so that reruns and like cards use the same kernel.
 
-    With no cache there is none, since only the library's own choice would repeat.
+    With no cache the list is empty, since only the library's own choice would repeat.
     """
     known = cache.load("choices", key)
     if known is None and not is_thorough:  # this is kept too, since a resumed run meets its shapes in another order
@@ -132,9 +132,9 @@ def _fastest(trials: _Trials) -> _Trial | None:
 
 
 def _time(kernel: LibraryKernel, addresses: Sequence[int], stream: Stream, repeats: int) -> float:
-    """Seconds for the quickest of so many runs.
+    """The seconds that the quickest of `repeats` runs takes.
 
-    They and their clock are inside one graph, so a busy host adds nothing, and another process on the card can
+    The runs and their events are one graph, so a busy host adds nothing, and another process on the card can
     interrupt only some of them.
     """
     scratch = DeviceMemory(stream.context, kernel.scratch_bytes)

@@ -16,7 +16,7 @@ from mirrored.config import Settings
 
 
 class WorkerExecutable(Executable):
-    """Loading involves no other worker. The first run captures the graph, and must be the first on all of them."""
+    """A worker's program. Loading is local, but the first run connects and captures, on all workers together."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class WorkerExecutable(Executable):
         return True
 
     def _settings_for(self, instruction: Instruction) -> Settings:
-        """Timing may favour another kernel on each node, and what every worker computes must have the same bits."""
+        """No autotuning for replicated work: nodes might choose different kernels, and get different bits."""
         return replace(self._settings, autotune=False) if instruction.is_replicated else self._settings
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:

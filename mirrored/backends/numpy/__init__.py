@@ -1,1 +1,1 @@
-"""The CPU back end, which is also the reference for the other."""
+"""The CPU back end, which is also the reference for the CUDA one."""

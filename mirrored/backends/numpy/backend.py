@@ -22,7 +22,7 @@ from mirrored.graph.tensor import Array, Node, Shape
 
 
 class NumpyBackend(Backend):
-    """A block is an array of bytes."""
+    """Replicas on the CPU. A block is a NumPy array of bytes."""
 
     def has_kernel(self, node: Node) -> bool:
         return node.op.evaluate is not None
@@ -91,7 +91,7 @@ class NumpyBackend(Backend):
         return self.synchronize
 
     def synchronize(self) -> None:
-        """Every call has finished when it returns."""
+        """There is nothing to wait for, since every call is synchronous."""
 
 
 def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable[[], object]:
@@ -118,7 +118,7 @@ def bind(instruction: Instruction, program: Program, blocks: Blocks) -> Callable
 
 
 def _run_sparse_fused(fused: Instruction, view: Callable[[Buffer], Array]) -> None:
-    """Only programs for GPUs have these, so this is the kernels' reference and need not be quick."""
+    """Run a "sparse_fused" on dense copies. Only GPU programs have these, so this is just a test reference."""
     attrs = dict(fused.attrs)
     tables = {x: view(rows)[view(row_map)] for x, (rows, row_map) in attrs.pop("tables").items()}
     operands = [tables[x].ravel()[: x.size].reshape(x.shape) if x in tables else view(x) for x in fused.inputs]

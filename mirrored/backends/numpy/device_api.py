@@ -1,4 +1,4 @@
-"""The CPU's side of `Device`."""
+"""The `DeviceApi` of the CPU."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -49,4 +49,4 @@ def release_memory(device: Device) -> None:
 
 
 def synchronize(device: Device) -> None:
-    """Every call has finished when it returns."""
+    """There is nothing to wait for, since every call is synchronous."""

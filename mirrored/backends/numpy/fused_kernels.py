@@ -25,6 +25,7 @@ class _Block(NamedTuple):
 def bind_fused(
     operands: list[Array], outputs: list[Array], kernel: FusedKernel, literals: Sequence[float], shape: Shape
 ) -> Callable[[], None]:
+    """A function that evaluates the kernel on these arrays."""
     evaluator, whole = _Evaluator(kernel, literals), _Block(shape, operands, outputs)
     blocks = [whole] if kernel.column_sums else _blocks(whole, kernel.axes)
 
@@ -37,6 +38,7 @@ def bind_fused(
 
 
 def _blocks(whole: _Block, axes: tuple[int, ...]) -> list[_Block]:
+    """Cut the work along its first long axis into blocks that fit in the cache, unless that axis is reduced."""
     shape = whole.shape
     axis = next((axis for axis, size in enumerate(shape) if size > 1), None)
     if axis is None or axis in axes or math.prod(shape) <= _BLOCK_ELEMENTS:

@@ -17,12 +17,12 @@ _Call = Callable[[], Any]
 def worker_calls(
     program: Program, blocks: Blocks, transport: Transport, bind: Callable[[Instruction, Program, Blocks], _Call]
 ) -> list[_Call]:
-    """One for each instruction. A collective goes on beside those that follow it, until one of them needs it."""
+    """A call for each instruction. A collective overlaps the calls after it, until one of them needs its result."""
     under_way: dict[StreamId, Callable[[], bool]] = {}
 
     def advance(needed: set[StreamId]) -> None:
         for stream_id, is_done in list(under_way.items()):
-            if is_done() or stream_id in needed:  # MPI moves on only when it is asked
+            if is_done() or stream_id in needed:  # MPI makes progress only while it is polled
                 transport.wait(under_way.pop(stream_id), "in a step", in_step=True)
 
     def call_for(instruction: Instruction) -> _Call:

@@ -12,7 +12,7 @@ from mirrored.graph.tensor import Node
 
 
 def as_graph(body: Subgraph) -> Graph:
-    """Its last node is a "return", which passes see as an ordinary use of the results."""
+    """The body as a graph. Its last node is a "return", which passes see as an ordinary use of the results."""
     last = Node.of(RETURN, body.results)
     sources = {x: Slot("argument", number) for number, x in enumerate(body.inputs)}
     return Graph([*body.nodes, last], sources, results=last.outputs)

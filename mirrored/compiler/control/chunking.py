@@ -18,7 +18,7 @@ _MOST_NODES = 2048
 
 
 def in_chunks(node: Node, makers: dict[Tensor, Node]) -> Sequence[Tensor] | None:
-    """One scan over whole chunks and, if they leave some steps over, another with a single chunk of those."""
+    """Partially unroll a scan: one scan over whole chunks of steps, and another for any steps that are left over."""
     if node.op is not SCAN or (steps := _steps_per_chunk(node.attrs["bodies"][0], node.attrs["length"])) == 1:
         return None
     length, order = node.attrs["length"], slice(None, None, -1 if node.attrs["reverse"] else 1)
@@ -30,7 +30,7 @@ def in_chunks(node: Node, makers: dict[Tensor, Node]) -> Sequence[Tensor] | None
 
 
 def _steps_per_chunk(body: Subgraph, length: int) -> int:
-    """As many as may be, but down to half of that if the length then divides evenly."""
+    """The unroll factor: the largest allowed, or down to half of that if it then divides the length."""
     if any(node.op.is_control_flow for node in body.nodes):
         return 1
     most = max(min(length, _MOST_STEPS, _MOST_NODES // (len(body.nodes) + 1)), 1)

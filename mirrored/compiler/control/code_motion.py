@@ -1,8 +1,8 @@
-"""Moving work out of loops.
+"""Loop-invariant code motion, and its counterparts for scans.
 
-What is the same in every iteration is done once, before. In a scan, a matrix product that does not need the carries is
-done before for all the steps at once, and one that the carries do not need is done after. So is a sum of products over
-the steps, which is what a weight's gradient is.
+What is the same in every iteration is done once, before the loop. In a scan, a matmul that does not need the carries is
+done before it, for all the steps at once, and one that the carries do not need is done after it. So is a sum of matmuls
+over the steps, which is what a weight's gradient is.
 """
 
 from collections import Counter
@@ -40,7 +40,7 @@ def move_out_of_loop(node: Node, makers: dict[Tensor, Node]) -> Sequence[Tensor]
 
 
 def _without_invariants(nodes: Sequence[Node], fixed: dict[Tensor, Tensor]) -> list[Node]:
-    """Record outside the nodes that need only `fixed` tensors, which then has their results too. Returns the others."""
+    """Hoist the nodes that read only `fixed` tensors, and add their results to `fixed`. Returns the other nodes."""
     left = []
     for node in nodes:
         # A broadcast is cheaper to repeat in the kernel that uses it than to read from memory.
@@ -53,6 +53,8 @@ def _without_invariants(nodes: Sequence[Node], fixed: dict[Tensor, Tensor]) -> l
 
 
 class _ScanRewriter:
+    """Hoists work out of one scan, and sinks work below it."""
+
     def __init__(self, node: Node, outer_makers: dict[Tensor, Node]) -> None:
         self.node, self.outer_makers, self.body = node, outer_makers, node.attrs["bodies"][0]
         self.carries, self.length = node.attrs["carries"], node.attrs["length"]
@@ -82,7 +84,7 @@ class _ScanRewriter:
         return [*(last[n] for n in range(self.carries)), *stacked]
 
     def _record_scan(self, nodes: list[Node], carried: list[int], stacks: dict[Tensor, Tensor]) -> list[Tensor]:
-        """Returns its last carries, and defines the tensors that `ys` has promised."""
+        """Record the remaining scan. This returns its last carries, and defines the stacks in `ys`."""
         starts, results = [self.body.inputs[n] for n in carried], [*(self.body.results[n] for n in carried), *self.ys]
         nodes = pruned(nodes, results)
         free = free_tensors(nodes, results, starts)
@@ -96,7 +98,7 @@ class _ScanRewriter:
         return last
 
     def _hoist(self, node: Node) -> bool:
-        """Record the node for all the steps, if it needs no carry. Returns whether the body should use that."""
+        """Compute the node for all steps before the loop, if it needs no carry. Returns whether the body drops it."""
         changing = self._changing_operands(node)
         return (
             bool(changing) and all(x in self.stacks for x in changing) and self._vectorize(node) and node.op is MATMUL
@@ -115,10 +117,11 @@ class _ScanRewriter:
         return stack is not None
 
     def _fits(self, x: Tensor) -> bool:
+        """Whether stacking `x` over all the steps takes little enough memory."""
         return x in self.stacks or (not self.recomputes and self.length * x.size <= self.most_elements)
 
     def _find_sinking(self, nodes: list[Node], carries: list[Tensor]) -> None:
-        """The products with a fixed matrix that no carry needs, and what follows from them."""
+        """Mark what can move below the loop: matmuls with a fixed matrix that no carry needs, and their users."""
         needed = {y for node in pruned(nodes, carries) for y in node.outputs}
         for node in nodes:
             is_product = node.op is MATMUL and node.inputs[1] in self.fixed
@@ -138,7 +141,7 @@ class _ScanRewriter:
         return self.stacks[x]
 
     def _history(self, x: Tensor) -> Tensor | None:
-        """What a carry holds before each step, if what it holds after each is stacked: the same, one step apart."""
+        """A carry's value before each step, made by shifting the stack of its values after each, if there is one."""
         n = next((n for n in range(self.carries) if self.body.inputs[n] is x), None)
         if n is None or self.body.results[n] not in self.ys:
             return None
@@ -146,7 +149,7 @@ class _ScanRewriter:
         return concatenate([later[1:], first] if self.node.attrs["reverse"] else [first, later[:-1]], 0)
 
     def _sink_sums(self) -> dict[int, Tensor]:
-        """By number, the last values of the carries that only add up what can be summed after the loop."""
+        """Replace carries that only accumulate by sums after the loop. Returns their last values, by position."""
         totals: dict[int, Tensor] = {}
         for n in [*range(self.carries)] * 2:  # a bias's gradient needs the stack that its kernel's asks for
             term = self._term_added_to(n)

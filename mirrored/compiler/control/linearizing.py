@@ -1,4 +1,4 @@
-"""From nested instructions to plain ones, which is all that a back end runs.
+"""Flattening loops and branches into plain instructions, which are all that a back end runs.
 
 A scan's body is repeated for each step, with its cursors resolved, so a GPU replays the whole loop as one graph.
 A `while` or a `switch` cuts the program into basic blocks, between which a graph's conditional nodes or the host
@@ -14,7 +14,7 @@ from mirrored.compiler.program import SELECTOR, BasicBlock, Buffer, Instruction,
 
 
 def linearize(program: Program, schedule: Callable[[Program], Program]) -> Program:
-    """`schedule` orders the streams of one basic block. Each block ends before the next starts."""
+    """Unroll the scans, and cut the program into basic blocks. `schedule` adds the waits within each block."""
     if not any(i.primitive.is_control_flow or i.primitive.runs_on_host for i in program.instructions):
         return schedule(program)
     unroller = _Unroller(program)
@@ -29,7 +29,7 @@ def linearize(program: Program, schedule: Callable[[Program], Program]) -> Progr
 
 
 class _Unroller:
-    """Each step's temporaries get new slots at the old offsets, so that no slot is used again once it is dead."""
+    """Unrolls scans. Each step's temporaries get new slots at the old offsets, so no dead slot is used again."""
 
     def __init__(self, program: Program) -> None:
         self.offsets = dict(program.offsets)
@@ -123,7 +123,7 @@ class _Blocks:
             self.successors[end] = [after]
 
     def _end_by_selecting(self, control: Instruction) -> int:
-        """Leave the first replica's condition or index for the host. Returns the number of the block."""
+        """End the block by storing the first replica's condition or index in SELECTOR. Returns its number."""
         self.contents[-1].append(fused_kernels.assign(SELECTOR, control.inputs[0]))
         return len(self.contents) - 1
 

@@ -38,6 +38,7 @@ class _Target(NamedTuple):
 
 
 def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
+    """The instructions for a loop or a branch: copies of the initial carries, then one that holds the bodies."""
     carries = node.attrs.get("carries", 0)
     operands, results = (list(map(outer.buffers, tensors)) for tensors in (node.inputs, node.outputs))
     for result, init in zip(results[:carries], operands, strict=False):
@@ -53,7 +54,10 @@ def lower_control(node: Node, outer: Lowering) -> Iterator[Instruction]:
 
 
 def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
-    """The host reads and writes whole slots, of the first replica. That sends the others its results."""
+    """The instructions for a primitive that the host runs.
+
+    The host reads and writes whole slots of the first replica, which then broadcasts the results.
+    """
 
     def in_own_slot(x: Tensor) -> Buffer:
         place = outer.buffers(x)[0]
@@ -70,7 +74,7 @@ def lower_host_call(node: Node, outer: Lowering) -> Iterator[Instruction]:
 
 
 def _scan(node: Node, operands: list[Places], results: list[Places], outer: Lowering) -> dict[str, object]:
-    """Its instruction's attributes. `cursors` has the sequence that each cursor moves along."""
+    """The attributes of a scan's instruction. `cursors` maps each cursor to the sequence that it moves along."""
     carries, length = node.attrs["carries"], node.attrs["length"]
     cursors: dict[Slot, Places] = {}
 
@@ -92,6 +96,7 @@ def _scan(node: Node, operands: list[Places], results: list[Places], outer: Lowe
 def _body(
     body: Graph, arguments: list[Places], targets: list[_Target], carries: int, outer: Lowering
 ) -> list[Instruction]:
+    """Lower a body, and copy to their `targets` the results that it cannot compute there directly."""
     *nodes, last = body.nodes
     direct = placement.direct_results(body, carries, [target.is_aligned for target in targets])
     # The parts of a concatenation are written early, perhaps while the old carry is still needed.
@@ -109,7 +114,7 @@ def _body(
 
 
 def _copied(places: Places, new_slot: Callable[[str], Slot], instructions: list[Instruction]) -> Places:
-    """A new temporary, which is filled by what this adds to `instructions`."""
+    """Copy into a new temporary, by appending to `instructions`, and return its buffers."""
     slot = new_slot("temporary")
     copies = tuple(Buffer.dense(place.replica, slot, place.shape, place.dtype) for place in places)
     instructions += map(fused_kernels.assign, copies, places)

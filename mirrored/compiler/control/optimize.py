@@ -15,12 +15,12 @@ from mirrored.graph.control.switch import SWITCH, is_cheap, select_among_all
 from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Tensor
 
-# A rule gets a node and what makes each tensor around it. It records another way to the node's results, or declines.
+# A rule gets a node and each tensor's producer. It traces another way to the node's results, or returns None.
 _Rule = Callable[[Node, dict[Tensor, Node]], Sequence[Tensor] | None]
 
 
 def optimize_control_flow(graph: Graph) -> Graph:
-    """Afterwards bodies are graphs, not subgraphs."""
+    """Apply the rewrites. Afterwards each body is a `Graph`, and no longer a `Subgraph`."""
     if not any(node.op.is_control_flow for node in graph.nodes):
         return graph
     graph = _applied(move_out_of_loop, _applied(_select_if_cheap, _tidied(graph)))

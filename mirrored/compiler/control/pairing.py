@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 1 << 18  # in the result of a step's product. Larger ones fill 
 def paired(
     nodes: Sequence[Node], form: Callable[[Node], Hashable], joined: Callable[[Node, Node], list[Node]]
 ) -> list[Node]:
-    """Among the nodes that have a `form`, neighbours of one form are `joined`, unless the second needs the first."""
+    """Replace each two consecutive, independent nodes that have the same `form` by `joined(first, second)`."""
     done: list[Node] = []
     single, last_form = 0, None  # of the last such node, unless it has a partner
     for node in nodes:
@@ -42,7 +42,7 @@ def as_one(first: Node, second: Node) -> Node:
 
 
 def _made_way(first: Node, between: Sequence[Node], second: Node) -> tuple[list[Node], list[Node]] | None:
-    """The nodes in between that go before the pair, and those that go after it."""
+    """Divide the nodes in between into those that go before the pair and those after it. None if it cannot form."""
     # Behind a barrier comes a recomputation, which would save no memory if it ran any sooner.
     if any(is_barrier(node) or node.op.has_effects or node.op.runs_on_host for node in all_nodes(between)):
         return None
@@ -57,7 +57,7 @@ def _made_way(first: Node, between: Sequence[Node], second: Node) -> tuple[list[
 
 
 def pair_scans(graph: Graph) -> Graph:
-    """While bodies are subgraphs."""
+    """Merge independent scans of one length whose steps are small. The bodies must still be subgraphs."""
 
     def form(node: Node) -> Hashable:
         is_small = node.op is SCAN and _has_small_steps(node.attrs["bodies"][0].nodes)
@@ -76,7 +76,7 @@ def _has_small_steps(body: Sequence[Node]) -> bool:
 
 
 def _fused(first: Node, second: Node) -> Tensors:
-    """The results of both scans, from one."""
+    """Trace one scan that computes both, and return the results of both."""
     (init, xs, fixed), (other_init, other_xs, other_fixed) = (
         in_groups(node.inputs, node.attrs["carries"], node.attrs["sequences"]) for node in (first, second)
     )
@@ -92,7 +92,7 @@ def _fused(first: Node, second: Node) -> Tensors:
 
 
 def on_two_streams(body: Graph) -> Graph:
-    """A scan's body after fusion. Every second chain of products that shares no result with the others runs aside."""
+    """Put every second independent chain of matmuls in a fused scan body on the side stream."""
     if not _has_small_steps(nodes := body.nodes[:-1]):
         return body
     linked: dict[Tensor, list[Tensor]] = defaultdict(list)

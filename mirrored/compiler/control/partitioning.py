@@ -33,6 +33,7 @@ def _switch(node: Node, given: list[Layout], partition: PartitionBody) -> tuple[
 
 
 def _common(layouts: Sequence[Layout]) -> Layout:
+    """A layout that all of these can be converted to."""
     if len(set(layouts)) == 1:
         return layouts[0]
     return next((layout for kind in (Split, Own) for layout in layouts if isinstance(layout, kind)), None)
@@ -69,7 +70,7 @@ def _fixed_point(
 
 
 def _next_guess(start: Layout, end: Layout) -> Layout:
-    """A guess only ever moves from partial to replicated to split, so the search ends."""
+    """The next layout to try for a carry. It only moves from partial to replicated to split, so the search ends."""
     return None if isinstance(start, Partial) and end != start else _common([start, end])
 
 
@@ -88,7 +89,7 @@ def _result_layouts(body: Graph) -> list[Layout]:
 
 
 def _summed(layout: Layout) -> Layout:
-    """A partial sum is completed once before the node, not each time a body needs it."""
+    """Replicated in place of partial: a sum is all-reduced once before the node, not each time a body needs it."""
     return None if isinstance(layout, Partial) else layout
 
 

@@ -11,7 +11,7 @@ Parts = Sequence[range]  # of a flat buffer, one for each replica
 
 
 class Channel(ABC):
-    """It serves one program, whose replicas are those with these `ranks` among all. It leaves them the same bits."""
+    """Makes the collectives of one program, which runs the replicas with these `ranks`. All get the same bits."""
 
     def __init__(self, ranks: range, new_slot: Callable[[str], Slot]) -> None:
         self.ranks, self.new_slot = ranks, new_slot
@@ -19,13 +19,13 @@ class Channel(ABC):
 
     @abstractmethod
     def reduce(self, buckets: Places, op: str, stream: int, full_bytes: int) -> tuple[list[Instruction], Slot]:
-        """Also returns the slot that then holds the result. `full_bytes` is a bucket's size before any compression."""
+        """An all-reduce, and the slot that then holds its result. `full_bytes` is the size before any compression."""
 
     @abstractmethod
     def gather(
         self, pieces: Places, results: Places, widths: Sequence[int], stream: int
     ) -> tuple[list[Instruction], Sequence[Places]]:
-        """Bring all the pieces to each replica, and say where they then are. Some may be in its result already."""
+        """An all-gather, and where the pieces then are on each replica. Some may be in its result already."""
 
     @abstractmethod
     def broadcast(self, places: Places, owner: int) -> list[Instruction]: ...
@@ -41,7 +41,7 @@ class Channel(ABC):
     def converted(
         self, buckets: Places, dtype: str, stream: int, kind: str = "exchange"
     ) -> tuple[list[Instruction], Places]:
-        """The buckets in the dtype in which they are to travel, in a slot of that `kind`."""
+        """Cast the buckets to the dtype to send, in a new slot of that `kind`. Returns the casts and the copies."""
         if buckets[0].dtype == dtype:
             return [], buckets
         slot = self.new_slot(kind)
@@ -50,11 +50,12 @@ class Channel(ABC):
 
 
 def concatenate(parts: Places, axis: int, result: Buffer, stream: int = MAIN_STREAM) -> Iterator[Instruction]:
-    """Copies of the parts that are not in their places yet."""
+    """The copies that concatenate the parts into `result`. A part that is already in its place needs none."""
     pairs = zip(parts, places_in(result, axis, parts), strict=True)
     return (fused_kernels.assign(place, part, stream) for part, place in pairs if not part.is_at(place))
 
 
 def places_in(result: Buffer, axis: int, parts: Places) -> Iterator[Buffer]:
+    """The view of `result` that each part of a concatenation fills."""
     for part, stop in zip(parts, accumulate(part.shape[axis] for part in parts), strict=True):
         yield result.along(axis, range(stop - part.shape[axis], stop))

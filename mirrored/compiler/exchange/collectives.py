@@ -1,4 +1,4 @@
-"""The collectives. Which stream they take, how they are compressed and how pieces are joined is decided here, once."""
+"""The collectives: their stream, their compression and the joining of their pieces, whatever the channel."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ from mirrored.devices.interconnect import Topology
 
 
 class Collectives:
-    """Those of one program. One that is in the `background` travels on a stream of its own, beside the computing.
+    """Makes one program's collectives. A `background` one has its own stream, and overlaps the computation.
 
     With `saves_memory`, buffers are free again soon after an exchange, even if that may make a replica wait.
     """
@@ -52,20 +52,20 @@ class Collectives:
     def reduce_scatter(
         self, buckets: Places, parts: Parts, background: bool, sent_as: str | None
     ) -> tuple[list[Instruction], Slot]:
-        """Give each replica its own part of the sum, never in half precision: in its place, or alone in a temporary."""
+        """Give each replica its part of the sum, in at least float32. Returns the instructions and its slot."""
         return self._channel.reduce_scatter(buckets, parts, _stream(background), sent_as)
 
     def all_gather(
         self, pieces: Places, results: Places, widths: Sequence[int], background: bool = False
     ) -> list[Instruction]:
-        """Join the replicas' matrices side by side, on every replica. `widths` has one entry for each of them all."""
+        """Join the replicas' matrices side by side, on every replica. `widths` covers other workers' too."""
         stream = _stream(background)
         instructions, received = self._channel.gather(pieces, results, widths, stream)
         joins = (concatenate(parts, 1, result, stream) for parts, result in zip(received, results, strict=True))
         return [*instructions, *(instruction for join in joins for instruction in join)]
 
     def all_gather_in_place(self, places: Places, parts: Parts) -> list[Instruction]:
-        """Each replica has its own part of a flat buffer, and gets the others beside it, in the background."""
+        """Fill in the other replicas' `parts` of a flat buffer on each replica, in the background."""
         return self._channel.gather_in_place(places, parts, EXCHANGE_STREAM)
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:

@@ -40,7 +40,7 @@ _Journey = tuple[Places, routes.Route]
 
 
 class CopyChannel(Channel):
-    """For replicas in one process. "host" is the direct algorithm on a topology with no links."""
+    """Collectives between replicas in one process. "host" is the direct algorithm on a topology with no links."""
 
     def __init__(self, topology: Topology, new_slot: Callable[[str], Slot], algorithm: str, saves_memory: bool) -> None:
         super().__init__(topology._ranks, new_slot)
@@ -48,7 +48,7 @@ class CopyChannel(Channel):
         self._host_offsets = [0 for _ in self.ranks]  # where each replica stages next
 
     def reduce(self, buckets: Places, op: str, stream: int, full_bytes: int) -> tuple[list[Instruction], Slot]:
-        """The way is chosen for the size in full precision, so that a narrower dtype always sends less."""
+        """The algorithm is chosen by the size in full precision, so that a narrower dtype always sends less."""
         algorithm, inbox = self._algorithm_for(full_bytes), self._inbox(stream)
         if algorithm == "direct" and full_bytes <= routes.ONE_ROUND_BYTES:
             slot = self.new_slot("exchange")
@@ -61,7 +61,7 @@ class CopyChannel(Channel):
     def reduce_scatter(
         self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
     ) -> tuple[list[Instruction], Slot]:
-        """Halves that go straight to where they are summed lose nothing by travelling as they are."""
+        """With "direct", 16-bit values are sent as they are: each goes straight to where it is summed."""
         own, wide, inbox = buckets[0].dtype, dtypes.widened(buckets[0].dtype), self._inbox(stream)
         algorithm = self._algorithm_for(buckets[0]._replace(dtype=wide).nbytes)
         instructions, sent = self.converted(buckets, sent_as or (own if algorithm == "direct" else wide), stream)
@@ -70,7 +70,7 @@ class CopyChannel(Channel):
         if algorithm == "direct":
             return instructions + self._sum(list(zip(pieces, totals, strict=True)), "sum", stream, inbox), slot
         journeys = self._journeys(pieces, algorithm)
-        # Journeys along one tree meet at its forks, where a replica would have two sums to make in a round.
+        # Routes along one tree meet at its forks, where a replica would have two sums to make in a round.
         for turn in [[journey] for journey in journeys] if algorithm == "tree" else [journeys]:
             instructions += self._collect(turn, "sum", stream, inbox)
         if sent[0].dtype == wide and not self.saves_memory:
@@ -97,22 +97,22 @@ class CopyChannel(Channel):
         return list(self._spread([(places, route)], MAIN_STREAM))
 
     def _share(self, pieces: Sequence[Places], nbytes: int, stream: int) -> Iterator[Instruction]:
-        """Give every replica the first one's piece, the second one's, and so on. They make `nbytes` in all."""
+        """Send each replica's piece to all the others. The pieces make `nbytes` in all."""
         return self._spread(self._journeys(pieces, self._algorithm_for(nbytes)), stream)
 
     def _algorithm_for(self, nbytes: int) -> str:
         return routes.choose(self.topology, nbytes) if self.algorithm in ("auto", "host", "nccl") else self.algorithm
 
     def _journeys(self, pieces: Sequence[Places], algorithm: str) -> list[_Journey]:
-        """The first piece starts from the first replica, and so on."""
+        """Pair each piece with its route. Piece n starts from replica n."""
         return [(places, routes.route(algorithm, self.topology, owner)) for owner, places in enumerate(pieces)]
 
     def _inbox(self, stream: int) -> Slot:
-        """Where a replica puts what it pulls from the others."""
+        """The slot in which a replica receives the others' data."""
         return _BACKGROUND_INBOX if stream == EXCHANGE_STREAM else self.new_slot("exchange")
 
     def _collect(self, journeys: Sequence[_Journey], op: str, stream: int, inbox: Slot) -> Iterator[Instruction]:
-        """Each route backwards, so that its start ends up with the total."""
+        """Reduce by running each route backwards, so that its start ends up with the total."""
         for hops in reversed(list(_rounds(journeys))):
             operands: dict[Buffer, list[Buffer]] = defaultdict(list)
             for nearer, further in hops:
@@ -120,13 +120,14 @@ class CopyChannel(Channel):
             yield from self._sum([(sorted([own, *rest]), own) for own, rest in operands.items()], op, stream, inbox)
 
     def _spread(self, journeys: Sequence[_Journey], stream: int) -> Iterator[Instruction]:
+        """Broadcast each piece along its route."""
         for hops in _rounds(journeys):
             staging, copies = self._copies(hops, stream)
             yield from staging
             yield from (copy for replica in self.ranks for copy in copies[replica])
 
     def _sum(self, sums: list[tuple[Places, Buffer]], op: str, stream: int, inbox: Slot) -> list[Instruction]:
-        """One round, in which a replica makes at most one result, from operands that lie anywhere."""
+        """One round of a reduction, in which each replica pulls the operands of at most one result and joins them."""
         landed = [self._landed(operands, result.replica, inbox) for operands, result in sums]
         hops = [hop for (far, _), near in zip(sums, landed, strict=True) for hop in zip(far, near, strict=True)]
         instructions, copies = self._copies([(far, near) for far, near in hops if far != near], stream)
@@ -148,7 +149,7 @@ class CopyChannel(Channel):
         return local
 
     def _turn(self, sender: int, receiver: int) -> int:
-        """Each replica starts with its own neighbour, so that they do not all read one card at once."""
+        """The order in which to pull. Each replica starts with its neighbour, so not all read one card at once."""
         return (sender - receiver) % len(self.ranks)
 
     def _copies(
@@ -177,6 +178,7 @@ class CopyChannel(Channel):
 
 
 def cut(places: Places, parts: Parts) -> list[Places]:
+    """Cut each replica's flat buffer into these parts. Returns the places of each part."""
     return [[place.along(0, part) for place in places] for part in parts]
 
 
@@ -185,14 +187,14 @@ def _copy(source: Buffer, target: Buffer, stream: int) -> Instruction:
 
 
 def _copies_in_pieces(source: Buffer, target: Buffer, stream: int) -> Iterator[Instruction]:
-    """The bus carries data both ways at once, so one piece can come in while the next goes out."""
+    """A copy in pieces. PCIe is full duplex, so one piece can leave the host while the next arrives there."""
     source, target = (x._replace(shape=(x.size,), strides=(1,)) for x in (source, target))
     for piece in _chunks(source, -(-source.nbytes // _PIECE_BYTES) or 1):
         yield _copy(source.along(0, piece), target.along(0, piece), stream)
 
 
 def _rounds(journeys: Sequence[_Journey]) -> Iterator[list[tuple[Buffer, Buffer]]]:
-    """The journeys side by side."""
+    """The hops of all the routes, round by round."""
     each = [[[(places[a], places[b]) for a, b in hops] for hops in route] for places, route in journeys]
     return ([hop for hops in together if hops for hop in hops] for together in zip_longest(*each))
 

@@ -17,6 +17,8 @@ from mirrored.graph.primitive import PRIMITIVES
 
 
 class NcclChannel(CopyChannel):
+    """Collectives between replicas in one process, through NCCL."""
+
     def __init__(self, topology: Topology, new_slot: Callable[[str], Slot]) -> None:
         super().__init__(topology, new_slot, "direct", saves_memory=False)
 

@@ -19,7 +19,7 @@ _RING_CHUNK_BYTES = 1 << 19
 
 
 def choose(topology: Topology, nbytes: int) -> str:
-    """Where some links are worse than others, a ring or a tree crosses those less often than all-to-all does."""
+    """The algorithm for "auto". If some links are worse, a ring or a tree crosses them less often than all-to-all."""
     count = len(topology.names)
     if nbytes <= ONE_ROUND_BYTES or len({topology.links[a][b] for a, b in combinations(range(count), 2)}) < 2:
         return "direct"
@@ -27,6 +27,7 @@ def choose(topology: Topology, nbytes: int) -> str:
 
 
 def route(algorithm: str, topology: Topology, start: int) -> Route:
+    """The rounds of hops by which this algorithm takes data from `start` to every other replica."""
     if algorithm == "ring":
         order = _ring(topology)
         at = order.index(start)
@@ -41,7 +42,7 @@ def _quality(topology: Topology, a: int, b: int) -> int:
 
 
 def _ring(topology: Topology) -> list[int]:
-    """Each replica is followed by the best linked of those that are left."""
+    """A ring order, chosen greedily: each replica is followed by the best-linked of those that are left."""
     order, left = [0], list(range(1, len(topology.names)))
     while left:
         order.append(max(left, key=lambda other: _quality(topology, order[-1], other)))
@@ -50,7 +51,7 @@ def _ring(topology: Topology) -> list[int]:
 
 
 def _tree(topology: Topology) -> list[Hop]:
-    """Its edges, from those at the root, replica 0, down. Pairs merge on a board, then among peers, then at all."""
+    """The edges of a tree, from the root (replica 0) down. The best-linked pairs are merged first."""
     leaders, edges = list(range(len(topology.names))), []
     while len(leaders) > 1:
         pairs = list(combinations(leaders, 2))
@@ -64,7 +65,7 @@ def _tree(topology: Topology) -> list[Hop]:
 
 
 def _along(edges: list[Hop], start: int) -> Route:
-    """In each round, every replica that has the data passes them to one neighbour."""
+    """A route along a tree. In each round, every replica that has the data passes them to one neighbour."""
     reached, rounds = {start}, []
     while len(reached) <= len(edges):
         hops: dict[int, int] = {}

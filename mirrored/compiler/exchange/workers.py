@@ -26,9 +26,9 @@ _TURN = Buffer.dense(0, Slot("exchange", -2), (1,), "uint8")
 
 
 def give_way(graph: Graph) -> Graph:
-    """Start a collective that can wait just after one that cannot, such as batch statistics, and not just before.
+    """Delay a background collective until just after an urgent one, such as batch statistics, that follows soon.
 
-    They take turns, so it would hold up the products. This way it travels beside the next ones.
+    Collectives run one at a time, so it would otherwise hold up the urgent one, and the matmuls that wait for that.
     """
     nodes = list(graph.nodes)
     for position in reversed(range(len(nodes))):
@@ -39,7 +39,7 @@ def give_way(graph: Graph) -> Graph:
 
 
 def _next_urgent(graph: Graph, nodes: list[Node], position: int) -> int:
-    """Its position, if it comes within one product and before the results are needed. Otherwise `position`."""
+    """The position of the next urgent collective, if within one matmul and before this one's use, or `position`."""
     results, products = set(nodes[position].outputs), 0
     for later in range(position + 1, len(nodes)):
         node = nodes[later]
@@ -52,7 +52,7 @@ def _next_urgent(graph: Graph, nodes: list[Node], position: int) -> int:
 
 
 class WorkerChannel(Channel):
-    """For the program of one worker."""
+    """The collectives of one worker's program."""
 
     def __init__(self, topology: Topology, new_slot: Callable[[str], Slot]) -> None:
         super().__init__(topology._ranks, new_slot)
@@ -75,7 +75,7 @@ class WorkerChannel(Channel):
     def reduce_scatter(
         self, buckets: Places, parts: Parts, stream: int, sent_as: str | None
     ) -> tuple[list[Instruction], Slot]:
-        """The parts travel as rows of one length. Past the end of a shorter one is whatever the memory held."""
+        """The parts are sent as rows of one length. The end of a shorter one is uninitialized, and unused."""
         (bucket,), longest, wide = buckets, max(map(len, parts)), dtypes.widened(buckets[0].dtype)
         dtype = sent_as or wide
         if all(len(part) == longest for part in parts):
@@ -93,7 +93,7 @@ class WorkerChannel(Channel):
         return [*instructions, *widening], total.slot
 
     def broadcast(self, places: Places, owner: int) -> list[Instruction]:
-        """As a sum to which the others add zeros."""
+        """A broadcast as an all-reduce, to which the other workers add zeros."""
         (own,) = places
         return [*([] if self.rank == owner else [fused_kernels.fill(own, 0)]), self._sum(own, MAIN_STREAM)]
 
@@ -104,7 +104,7 @@ class WorkerChannel(Channel):
     def _gather(
         self, own: Buffer, shapes: Sequence[tuple[int, ...]], stream: int
     ) -> tuple[list[Instruction], list[Buffer]]:
-        """Also returns where each worker's piece then is. All travel at the size of the largest."""
+        """An all-gather, and where each worker's piece then is. All are sent at the size of the largest."""
         slot = self.new_slot("temporary")
         row = aligned(max(Buffer.dense(0, slot, shape, own.dtype).nbytes for shape in shapes))
         parts = [Buffer.dense(0, slot, shape, own.dtype, rank * row) for rank, shape in enumerate(shapes)]

@@ -19,6 +19,7 @@ _HIDING = -1e4  # a score this low has no weight
 
 
 def fuse_attention(forward: Forward) -> Replacements:
+    """Find each such pattern, and trace the attention primitive in its place."""
     found: Replacements = {}
     for softmax in forward.labels("softmax"):
         logits, shape = softmax.inputs[1], softmax.output.shape
@@ -56,14 +57,14 @@ class _Weights:
 
 
 class _Trail:
-    """A walk back from a tensor, which is `factor` times the one that it has come to."""
+    """A walk back through the graph. The tensor that it started from is `factor` times the present one, `x`."""
 
     def __init__(self, forward: Forward, x: Tensor) -> None:
         self.forward, self.x, self.factor, self.dtypes = forward, x, 1.0, {x.dtype}
         self.go_to(x)
 
     def go_to(self, x: Tensor) -> None:
-        """And on from there, past casts and known factors."""
+        """Move to `x`, and on past any casts and constant factors."""
         while True:
             self.x = x
             self.dtypes.add(x.dtype)
@@ -76,6 +77,7 @@ class _Trail:
 
 
 def _scores_of(forward: Forward, logits: Tensor) -> _Scores | None:
+    """Match what comes before the softmax, back to the matmul of queries and keys."""
     trail, bias, soft_cap = _Trail(forward, logits), None, None
     if mask := forward.maker(trail.x, WHERE):
         shown, filler = mask.inputs[1:] if mask.inputs[1].data is None else mask.inputs[:0:-1]
@@ -111,6 +113,7 @@ def _follows_product(forward: Forward, x: Tensor) -> bool:
 
 
 def _weights_of(forward: Forward, x: Tensor, mask: Node | None) -> _Weights | None:
+    """Match what comes after the softmax, up to the matmul with the values."""
     shape, gain, passed, is_masked_again = x.shape, 1.0, {x.dtype}, False
     dropout: dict[str, Any] = {}
     while node := forward.only_use(x, CAST, RESHAPE, MULTIPLY, WHERE):
@@ -157,7 +160,7 @@ def _belong_together(scores: _Scores, weights: _Weights, shape: Shape) -> bool:
 
 
 def _has_batch_first(forward: Forward, scores: _Scores, shape: Shape) -> bool:
-    """Replicas split the primitive along its first axis alone, where the pieces may be split along any."""
+    """Whether axis 0 is the batch. Replicas can split the primitive along that axis only."""
     views = _past_views(_Trail(forward, scores.product.inputs[0]))
     is_one_sample = shape[0] == 1  # whose axis einsum drops
     return is_one_sample or all(view.attrs["order"][0] == 0 for view in views if view.op is TRANSPOSE)
@@ -173,7 +176,7 @@ def _keeps_matrices(view: Node, stack: int, keys: int) -> bool:
 
 
 def _fused(forward: Forward, scores: _Scores, weights: _Weights, shape: Shape) -> Replacements:
-    """Nothing if `attention` would only be pieces too."""
+    """Trace the attention primitive for a match. There is no replacement if it would be decomposed anyway."""
     (q, q_factor), (k, k_factor) = (_unscaled(forward, x) for x in scores.product.inputs)
     scale, (flips_q, flips_k) = scores.scale * q_factor * k_factor, scores.product.attrs["flip"]
     if scale <= 0 or (scores.soft_cap or 1) <= 0:
@@ -204,7 +207,7 @@ def _options(scores: _Scores, weights: _Weights, shape: Shape) -> dict[str, Any]
 
 
 def _unscaled(forward: Forward, x: Tensor) -> tuple[Tensor, float]:
-    """Without the known factors behind its views, and their product. A kernel can then read it where it lies."""
+    """`x` without the constant factors behind its views, and their product. A kernel can then read it in place."""
     if scaling := forward.scaling(x):
         y, factor = _unscaled(forward, scaling[0])
         return y, factor * scaling[1]
@@ -215,7 +218,7 @@ def _unscaled(forward: Forward, x: Tensor) -> tuple[Tensor, float]:
 
 
 def _by_heads(x: Tensor, shape: Shape) -> Tensor:
-    """A tensor that broadcasts against the scores, with one axis for all that lie between batch and queries."""
+    """Reshape a mask or a bias to (batch, heads, queries, keys), merging all the axes in between into the heads."""
     batch, *heads, queries, keys = (1,) * (len(shape) - x.ndim) + x.shape
     if math.prod(heads) > 1:
         x = broadcast(x, (batch, *shape[1:-2], queries, keys))

@@ -29,6 +29,7 @@ class _Factor(NamedTuple):
 
 
 def fuse_normalization(forward: Forward) -> Replacements:
+    """Find each such pattern, and trace `normalize` in its place."""
     found: Replacements = {}
     for node in forward.nodes:
         if (
@@ -62,7 +63,7 @@ def _times(product: Tensor, factor: _Factor) -> Tensor:
 
 
 def _affine(forward: Forward, x: Tensor, use: Node) -> tuple[Tensor, list[_Factor], Tensor]:
-    """As far as `use` and the nodes after it multiply `x` by smaller tensors and add one: the result, and those."""
+    """Follow `x` through products with smaller tensors and one addition. Returns the result, factors and offset."""
     factors: list[_Factor] = []
     node = use if forward.maker(use.output, use.op) else None
     while node and node.output.shape == x.shape:
@@ -88,7 +89,7 @@ def _factors(forward: Forward, factor: _Factor) -> Iterator[_Factor]:
 
 
 def _rounded(forward: Forward, y: Tensor, dtype: str) -> Tensor:
-    """What becomes of `y`, if it is only rounded to this dtype."""
+    """The cast of `y` to this dtype, if that is its only use, or else `y`."""
     x = y
     while x.dtype != dtype and (node := forward.only_use(x, RESHAPE, CAST)) and dtypes.is_float(node.output.dtype):
         x = node.output
@@ -107,7 +108,7 @@ def _spread(forward: Forward, factor: _Factor, mean: _Statistic) -> tuple[_Stati
 
 
 def _centering(forward: Forward, difference: Node) -> _Statistic | None:
-    """The mean, if this takes it from the very tensor that it is the mean of."""
+    """The mean, if this subtraction takes a tensor's own mean from it."""
     x, subtracted = difference.inputs
     mean = _mean(forward, subtracted) if subtracted.size < x.size else None
     return mean if mean and mean.of is forward.unwidened(x) and _lines_up(subtracted, mean) else None
@@ -139,7 +140,7 @@ def _of_moments(forward: Forward, y: Tensor, result: int) -> _Statistic | None:
 
 
 def _unwrapped(forward: Forward, x: Tensor) -> Tensor:
-    """Behind its reshapes and casts."""
+    """The tensor that `x` is only a reshape or a float cast of."""
     while (node := forward.maker(x, RESHAPE, CAST)) and (node.op is RESHAPE or is_float_cast(node)):
         x = node.inputs[0]
     return x

@@ -17,7 +17,7 @@ Replacements = dict[Tensor, Tensor]
 
 
 class Forward:
-    """Nodes in order, which are to give the gradients of `targets` for `sources`, if there are any.
+    """A forward pass to match patterns in. If it is to be differentiated, that is of `targets` for `sources`.
 
     No pattern reaches through a source, since that would then be left with no gradient.
     """
@@ -43,7 +43,7 @@ class Forward:
 
     @cached_property
     def reached(self) -> set[Tensor]:
-        """Those that the chain rule comes to. It goes round whatever has a gradient of its own."""
+        """The tensors that backpropagation reaches. It skips the inside of whatever has a custom gradient."""
         reached = set(self._targets)
         for node in reversed(self.nodes):
             if node.op.differentiable and not reached.isdisjoint(node.outputs):
@@ -54,18 +54,18 @@ class Forward:
         return (node for node in self.nodes if node.op is LABEL and node.attrs["name"] == name)
 
     def maker(self, x: Tensor, *ops: Primitive) -> Node | None:
-        """The node that computes `x`, if it is one of these."""
+        """The node that computes `x`, if its primitive is one of `ops`."""
         node = self._makers.get(x)
         return node if node and node.op in ops else None
 
     def only_use(self, x: Tensor, *ops: Primitive) -> Node | None:
-        """The node that uses `x`, if there is just one and it is one of these."""
+        """The only node that uses `x`, if its primitive is one of `ops`."""
         uses = self.uses[x]
         is_only = x in self._makers and len(uses) == 1 and uses[0].output in self._makers
         return uses[0] if is_only and uses[0].op in ops else None
 
     def scaling(self, y: Tensor) -> tuple[Tensor, float] | None:
-        """If `y` is a tensor times a known number: those two."""
+        """If `y` is a tensor times a constant, that tensor and that constant."""
         if (node := self.maker(y, MULTIPLY, DIVIDE)) is None:
             return None
         x, other = node.inputs if node.op is DIVIDE or node.inputs[0].data is None else node.inputs[::-1]
@@ -81,7 +81,7 @@ class Forward:
 
 
 def number(x: Tensor) -> float | None:
-    """The value of a constant that has just one."""
+    """The value of a scalar constant, or None for any other tensor."""
     return float(x.item()) if x.data is not None and x.size == 1 else None
 
 

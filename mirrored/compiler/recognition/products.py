@@ -1,4 +1,4 @@
-"""Products of one input with several weights, such as query, key and value, as one wide product.
+"""Merging matmuls of one input with several weights, such as query, key and value, into one wide matmul.
 
 That fills a GPU better, and the input's gradient is one product in place of a sum of several.
 """
@@ -21,7 +21,7 @@ _SMALL_BYTES = 1 << 18  # weights that are joined in less time than a launch tak
 
 
 class _Projection(NamedTuple):
-    """`results` are the product, plus any bias, in each of the shapes that it goes through."""
+    """A matmul with a weight. `results` are its result, plus any bias, in each shape that it goes through."""
 
     product: Node
     variable: Tensor
@@ -50,7 +50,7 @@ def _merged(run: list[_Projection], results: Sequence[Tensor], axis: int) -> tup
 
 
 def _runs(forward: Forward) -> Iterator[list[_Projection]]:
-    """Only neighbours merge: to compute a product early would hold its memory, and hold up its gradient."""
+    """Runs of consecutive matmuls that can merge. Moving a distant one up would hold memory and delay its gradient."""
     variables = {values[0] for values in active_trace().versions.values()}
     heavy = [node for node in forward.nodes if node.op.is_heavy]
     for _, nodes in groupby(heavy, lambda node: _input_of(forward, node) if node.op is MATMUL else node):
@@ -61,7 +61,7 @@ def _runs(forward: Forward) -> Iterator[list[_Projection]]:
 
 
 def _input_of(forward: Forward, product: Node) -> Hashable:
-    """Equal for products of the same values, though each layer reshapes and casts them for itself."""
+    """A key that is equal for matmuls of the same input, though each layer reshapes and casts it separately."""
     x, passed = product.inputs[0], set()
     while (node := forward.maker(x, RESHAPE, CAST)) and (node.op is RESHAPE or is_float_cast(node)):
         passed.add(x.dtype)
@@ -70,7 +70,7 @@ def _input_of(forward: Forward, product: Node) -> Hashable:
 
 
 def _kind(forward: Forward, projection: _Projection) -> Hashable:
-    """A frozen or unused weight must not get a gradient along with the others."""
+    """A key for the projections that may merge. A frozen or unused weight must not get a gradient with the others."""
     is_trained = projection.product.inputs[1] in forward.varying
     return is_trained, projection.results[-1] in forward.reached, projection.bias is None
 

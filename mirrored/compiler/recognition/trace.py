@@ -20,6 +20,8 @@ from mirrored.graph.trace import Trace, tracing
 
 @dataclass
 class RecognizingTrace(Trace):
+    """A trace that replaces known patterns by fused primitives before it differentiates them."""
+
     recognizes = True
     _replacements: Replacements = field(default_factory=dict)
 
@@ -60,7 +62,7 @@ def _leading_to(results: Sequence[Tensor], nodes: Sequence[Node]) -> list[Node]:
 
 
 def _substituted(nodes: Sequence[Node], replacements: Replacements) -> list[Node]:
-    """With each replaced tensor as another name for its replacement, whose nodes move up to where they are needed."""
+    """The nodes, with each replaced tensor redefined as its replacement, and sorted again topologically."""
     if not replacements:
         return list(nodes)
     nodes = [reshaping(replacements[y], y) if (y := node.output) in replacements else node for node in nodes]

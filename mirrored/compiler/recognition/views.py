@@ -10,7 +10,7 @@ _Loops = tuple[tuple[int, int], ...]
 
 
 def without_needless_transposes(nodes: Iterable[Node]) -> Iterator[Node]:
-    """One that leaves the elements as an earlier tensor has them becomes a reshape of that."""
+    """Turn a transpose into a reshape of an earlier tensor that has its elements in the same order."""
     orders: dict[Tensor, tuple[Tensor, _Loops]] = {}
     firsts: dict[tuple[int, _Loops], Tensor] = {}
     for node in nodes:
@@ -26,7 +26,7 @@ def without_needless_transposes(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def _transposed(loops: _Loops, shape: Shape, order: Iterable[int]) -> _Loops | None:
-    """None if an axis ends in the middle of a loop's step."""
+    """The loops after a transpose, or None if an axis ends in the middle of a loop's step."""
     left, axes = list(loops), []
     for size in shape:
         own = []

@@ -12,10 +12,10 @@ NO_FAULT = constant(-np.inf, "float64")  # the value of a `require` that holds
 
 
 class Body:
-    """`function`, traced apart from the trace in force on new tensors that are like `arguments`.
+    """`function`, traced in a nested trace on placeholders that are like `arguments`.
 
-    It may use that trace's tensors, read and assign variables, and check its data. A subgraph has no such effects, so
-    whoever makes one passes them in and out: see `close` and `apply_effects`.
+    It may use the outer trace's tensors, read and assign variables, and check its data. A subgraph has no such effects,
+    so whoever makes one passes them in and out: see `close` and `apply_effects`.
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor] = ()) -> None:
@@ -29,15 +29,15 @@ class Body:
         self.checks = [worst for worst, _ in self.trace.checks]
 
     def before(self, storages: Sequence[VariableStorage]) -> list[Tensor]:
-        """The body's own names for what the variables hold when it starts."""
+        """The body's tensors for the variables' values when it starts."""
         return [self.trace.versions[storage][0] for storage in storages]
 
     def after(self, storages: Sequence[VariableStorage]) -> list[Tensor]:
-        """What the variables hold when it ends."""
+        """The body's tensors for the variables' values when it ends."""
         return [self.trace.read(storage) for storage in storages]
 
     def captures(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> dict[VariableStorage | Tensor, Tensor]:
-        """What it uses besides `inputs`: its own name for each variable and each tensor from outside."""
+        """The variables and outer tensors that it uses besides `inputs`, each with the body's tensor for it."""
         storages: dict[Tensor, VariableStorage | Tensor] = {
             values[0]: storage for storage, values in self.trace.versions.items()
         }
@@ -50,12 +50,12 @@ class Body:
 
 
 def operand_for(captured: VariableStorage | Tensor) -> Tensor:
-    """The value of a body's capture in the trace in force."""
+    """The value, in the active trace, of a variable or tensor that a body has captured."""
     return captured if isinstance(captured, Tensor) else active_trace().read(captured)
 
 
 def apply_effects(bodies: Sequence[Body], values: dict[VariableStorage, Tensor], checks: Sequence[Tensor]) -> None:
-    """Assign and check, in the trace in force, what came out of a node with these bodies."""
+    """In the active trace, make the assignments and checks that came out of a node with these bodies."""
     trace = active_trace()
     for storage, value in values.items():
         trace.write(storage, value, revocable=any(storage in body.trace.uncommitted for body in bodies))

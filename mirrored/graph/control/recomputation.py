@@ -14,7 +14,7 @@ from mirrored.graph.trace import active_trace
 
 
 def recomputed(nodes: Sequence[Node], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The `results` of these nodes of the trace in force, with a gradient that computes the nodes anew."""
+    """The `results` of these nodes of the active trace, with a gradient that computes the nodes again."""
     inputs = free_tensors(nodes, results)
     subgraph = Subgraph(inputs, nodes, results)
     return active_trace().record(RECOMPUTED, [*results, *inputs], count=len(results), subgraph=subgraph).outputs

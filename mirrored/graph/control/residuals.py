@@ -26,7 +26,7 @@ def worth_saving(body: Subgraph, changing_inputs: int) -> list[Tensor]:
 
 
 def _sums_in_place_of(y: Tensor, consumers: Mapping[Tensor, Sequence[Node]]) -> list[Tensor]:
-    """If `y` is only ever added to something, such as a bias or an input's product, the sums stand for both terms."""
+    """If `y` is only ever added to something, such as a bias, the sums to save in place of both terms."""
     users = list(dict.fromkeys(_users(y, consumers)))
     is_enough = all(node.op is ADD for node in users) and sum(node.output.nbytes for node in users) <= y.nbytes
     return [node.output for node in users] if is_enough else []

@@ -30,7 +30,7 @@ ScanStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 def scan(step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False) -> tuple[Tensors, Tensors]:
-    """The last carries and the stacked values. `step` is traced once, and must keep the carries' shapes and dtypes."""
+    """Returns the last carries and the stacked values. `step` is traced once, and must keep the carries' specs."""
     return record_scan(trace_step(step, init, xs), init, xs, length, reverse)
 
 
@@ -48,7 +48,7 @@ def one_slice(sequence: Tensor) -> Tensor:
 
 
 def record_scan(body: Body, init: Tensors, xs: Tensors, length: int, reverse: bool) -> tuple[Tensors, Tensors]:
-    """Variables that the body assigns become further carries, and its checks further stacked values."""
+    """Record a scan of a traced body. Variables that it assigns become carries, and its checks stacked values."""
     trace, count, storages = active_trace(), len(init), body.written
     inputs = [*body.arguments[:count], *body.before(storages), *body.arguments[count:]]
     subgraph, captured = body.close(
@@ -83,7 +83,7 @@ def _evaluate(
 
 
 class _Gradient:
-    """A scan in the other direction. Each of its steps redoes the cheap part of a forward step, and differentiates it.
+    """The gradient of a scan, as a reversed scan. Each step redoes the cheap forward work, and differentiates it.
 
     It carries the gradients of the carries, and the running sums of those of the operands that never change.
     """
@@ -98,7 +98,7 @@ class _Gradient:
         self.saved = worth_saving(self.body, self.carries + self.sequences)
 
     def _active_inputs(self, wanted: Sequence[bool]) -> list[bool]:
-        """Those on a path from a wanted operand to a result that has a gradient, through any number of steps."""
+        """For each input, whether it is on a path from a wanted operand to a result that has a gradient."""
         body = self.body
         starts, ends = body.inputs[: self.carries], body.results[: self.carries]
         sources = {x for x, is_wanted in zip(body.inputs, wanted, strict=True) if is_wanted}
@@ -172,7 +172,7 @@ def _also_stacking(node: Node, values: Tensors) -> Tensors:
 
 
 def _read_back(saved: dict[Tensor, Tensor]) -> None:
-    """In the trace in force, define these tensors as their saved values, in place of computing them."""
+    """In the active trace, define these tensors as their saved values, in place of computing them."""
     nodes = active_trace().nodes
     nodes[:] = [
         each

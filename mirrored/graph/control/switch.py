@@ -23,7 +23,7 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Sequence[Tensor]]]) ->
 
 
 def record_switch(index: Tensor, bodies: Sequence[Body]) -> list[Tensor]:
-    """Every branch takes what any of them uses, and returns what any of them assigns or checks."""
+    """Record a switch of traced bodies. Each takes what any of them uses, and returns what any assigns or checks."""
     storages = list(dict.fromkeys(storage for body in bodies for storage in body.written))
     results = [
         [*own, *body.after(storages), *_checks(body, bodies)]
@@ -66,7 +66,7 @@ def _unused(operand: Tensor) -> Tensor:
 
 
 def is_cheap(bodies: Sequence[Subgraph]) -> bool:
-    """Whether to run all the branches costs less than a real branch, which waits for the host."""
+    """Whether running all the branches costs less than a real branch, which may wait for the host."""
     work = [node for body in bodies for node in body.nodes if not node.op.is_view and node.op.kind is not Kind.ALIAS]
     if not all(node.op.is_fusible or node.op.kind is Kind.LIGHT for node in work):
         return False
@@ -83,7 +83,7 @@ def select_among_all(*operands: Tensor, bodies: Sequence[Subgraph]) -> list[Tens
 
 
 def _gradient(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:
-    """A switch with the same index. Its branches redo the forward ones, so nothing is kept for those not taken."""
+    """A switch with the same index. Its branches redo the forward ones, so nothing is saved for those not taken."""
     bodies, active = node.attrs["bodies"], [False] * len(wanted)
     for body in bodies:
         reaching = upstream(body.nodes, (y for y, g in zip(body.results, given, strict=True) if g is not None))
@@ -98,7 +98,7 @@ def _gradient(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients
 
 
 def _widened(gradient: Tensor, operand: Tensor) -> Tensor:
-    """The operand may be a weight's 16-bit copy, whose gradient should not be rounded."""
+    """The gradient in at least float32. The operand may be a weight's 16-bit copy, whose gradient is not rounded."""
     return unrounded(gradient, dtypes.widened(operand.dtype))
 
 

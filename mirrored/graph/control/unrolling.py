@@ -27,7 +27,7 @@ class NeedsUnrollingError(Exception):
 
 
 def with_unrolling_fallback(new_trace: Callable[[], AnyTrace], run: Callable[[AnyTrace], Result]) -> Result:
-    """`run(new_trace())`. If that fails after a user's function became a subgraph, once more with none of those."""
+    """Return `run(new_trace())`. If that fails after a user's loop was traced once, try again, unrolled."""
     trace = new_trace()
     trace.notes[_UNROLLS] = False
     try:
@@ -46,7 +46,7 @@ _UNROLLS = "unrolls users' functions"
 
 
 def may_roll() -> bool:
-    """Whether a user's function is to become a subgraph of the trace in force."""
+    """Whether a user's function may be traced once, as a subgraph of the active trace."""
     trace = current_trace()
     if trace is None or trace.is_eager or trace.notes.get(_UNROLLS):
         return False
@@ -58,7 +58,7 @@ def may_roll() -> bool:
 def users_scan(
     step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False, peeled: int = 0
 ) -> tuple[Tensors, Tensors]:
-    """As `scan`, for any `step` that keeps the carries' shapes."""
+    """A scan for a user's `step`, which is unrolled or peeled if one trace cannot stand for all its calls."""
     if length == 1 or not may_roll():
         return unrolled_scan(step, init, xs, length, reverse)
     body = trace_step(step, init, xs)
@@ -75,7 +75,7 @@ def users_scan(
 def _after_one_step(
     step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool, peeled: int
 ) -> tuple[Tensors, Tensors]:
-    """The first step may change a carry's dtype or mask, as when a sum of floats starts from the integer 0."""
+    """Peel off the first step, which changes a carry's dtype or mask, as when a float sum starts from 0."""
     if peeled == _MOST_PEELED_STEPS:
         raise NeedsUnrollingError("What a loop carries changes its dtype or its mask in every step.")
     order = slice(None, None, -1 if reverse else 1)
@@ -86,7 +86,7 @@ def _after_one_step(
 
 
 def _computation(body: Body) -> Hashable:
-    """Equal for two bodies that compute the same from the same tensors and variables."""
+    """A key that is equal for two bodies that compute the same from the same tensors and variables."""
     results = [*body.results, *body.after(body.written)]
     subgraph, _ = body.close(body.arguments, results)
     used = [*(x for node in all_nodes(subgraph.nodes) for x in node.inputs), *results]
@@ -97,7 +97,7 @@ def _computation(body: Body) -> Hashable:
 def scan_once(
     step: ScanStep, init: Tensors, xs: Tensors, length: int, reverse: bool = False
 ) -> tuple[Tensors, Tensors]:
-    """A scan for our own steps, which are sure to need only one call."""
+    """A scan for the library's own steps, which are known to trace the same every time."""
     return (scan if compiling() and length > 1 else unrolled_scan)(step, init, xs, length, reverse)
 
 

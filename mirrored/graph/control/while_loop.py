@@ -20,7 +20,7 @@ from mirrored.graph.trace import active_trace, tracing
 
 
 def record_while(body: Body, init: Tensors, limit: int | None) -> Tensors:
-    """The last carries. The variables that the body assigns, and the worst values of its checks, are carried too."""
+    """Record a loop, and return its last carries. The variables that it assigns and its checks are carried too."""
     trace, storages = active_trace(), body.written
     so_far = [body.trace.placeholder((), NO_FAULT.dtype) for _ in body.checks]
     with tracing(body.trace):
@@ -42,7 +42,7 @@ def _evaluate(*arrays: Array, bodies: Sequence[Subgraph], carries: int, limit: i
 
 
 def _as_scan(*operands: Tensor, bodies: Sequence[Subgraph], carries: int, limit: int) -> Tensors:
-    """`limit` steps, which do nothing once the condition has failed. A scan has room to save each step's values."""
+    """The loop as `limit` steps, which do nothing once the condition fails. A scan can save each step's values."""
     init, fixed = in_groups(operands, carries)
 
     def step(values: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:

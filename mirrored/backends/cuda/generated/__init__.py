@@ -1,4 +1,4 @@
-"""Launches of generated kernels: their arguments, and how many threads go where."""
+"""Generated kernels for fused instructions. This module makes their launches: the arguments, grid and block."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -29,12 +29,12 @@ from mirrored.graph.tensor import Shape
 _PARAMETER_BYTES = 4000
 _MOST_TASKS = 24
 _PARTS_A_LANE = 8  # the most totals of other blocks that a thread of a reduction's last block joins
-_SECTOR_ELEMENTS = 16  # halves in the 32 bytes that memory moves at a time
+_SECTOR_ELEMENTS = 16  # 16-bit floats in the 32 bytes that memory moves at a time
 _WALKING_BLOCKS = 32 * BUSY_BLOCKS
 _SMALL_BLOCK = 128  # for kernels whose blocks have little to share
 _MOST_VECTORS = 4  # of a short row, in one lane
-_ROW_BYTES = 128  # of that lane's registers
-_LEAST_ROW_BYTES = 16  # that it should have in flight
+_ROW_BYTES = 128  # the registers that a lane may use for its part of a row
+_LEAST_ROW_BYTES = 16  # the loads that a lane should have in flight
 # For kernels that go down columns: about how many columns a block has, and how many threads.
 _SUMMING_BLOCK, _WALKING_BLOCK = (16, MOST_THREADS), (64, _SMALL_BLOCK)
 _JOINING_BLOCK = (4, 64)  # vectors of columns, and the threads that share each one's parts
@@ -49,6 +49,7 @@ class Task(NamedTuple):
 
 
 def generate(instruction: Instruction, address: Address) -> list[KernelLaunch] | Task:
+    """The launches for a fused instruction or, if it is pointwise, a task that can share a launch with others."""
     attrs, inputs, outputs = instruction.attrs, *(_anywhere(own) for own in (instruction.inputs, instruction.outputs))
     geometry, signature = _form(attrs["kernel"], attrs["shape"], inputs, outputs)
     args = _arguments(instruction, geometry, signature, address)
@@ -61,12 +62,13 @@ _Views = tuple[tuple[str, int, Shape, Shape, str], ...]
 
 
 def _anywhere(buffers: tuple[Buffer, ...]) -> _Views:
+    """What the kernel depends on in these buffers, without their place in memory, as a cache key."""
     return tuple([(b.slot.kind, b.offset % ALIGNMENT, b.shape, b.strides, b.dtype) for b in buffers])
 
 
 @lru_cache(1024)
 def _form(fused: FusedKernel, shape: Shape, *groups: _Views) -> tuple[Geometry, Signature]:
-    """Replicas, and layers of one shape, have this in common."""
+    """The geometry and signature of a kernel. They are cached, since replicas and layers of one shape share them."""
     inputs, outputs = (tuple(Buffer(0, Slot(view[0]), *view[1:]) for view in views) for views in groups)
     instruction = Instruction("fused", StreamId(0), inputs, outputs, {"kernel": fused, "shape": shape})
     geometry = geometry_of(instruction)
@@ -96,6 +98,7 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
 
 
 def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:
+    """The launch of a kernel that loops along its reduced axes."""
     kept, reduced = geometry.counts()
     totals = sum(expression.is_reduction for expression in signature.fused.expressions) * kept * geometry.vector
     shape = _SUMMING_BLOCK if totals else _WALKING_BLOCK
@@ -119,7 +122,7 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
 
 
 def _short_rows(geometry: Geometry, signature: Signature, args: bytes) -> list[KernelLaunch]:
-    """No launches, unless a row fits in the registers of a block."""
+    """The launches that keep each row in a block's registers, or none if a row does not fit there."""
     (rows, length), sums = geometry.counts(), len(signature.fused.column_sums)
     vector_bytes = max(short_rows.streamed_bytes(signature), 4)
     fitting = max(1, min(_MOST_VECTORS, _ROW_BYTES // vector_bytes))

@@ -34,6 +34,7 @@ def kernel_name(signature: Signature, has_lanes: bool) -> str:
 
 
 def passes_over_data(signature: Signature) -> int:
+    """How many times the kernel goes over its reduced axes."""
     return Writer(signature).passes
 
 
@@ -94,6 +95,7 @@ def _pass(writer: Writer, depth: int) -> Lines:
 
 
 def _loop(writer: Writer, operands: list[int], body: Lines, backwards: bool) -> Lines:
+    """The loop along the reduced axes. It issues several loads before it uses any, to hide their latency."""
     batch = max(1, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(writer.pack_bytes(operands), 1)))
     place = [f"const Place r = {'(Place)a.reduced - 1 - ' * backwards}at;", *writer.coordinates("r")]
     yield "if (live)"

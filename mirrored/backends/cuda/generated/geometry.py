@@ -1,4 +1,4 @@
-"""How a fused kernel's shape is walked: which axes merge, and how many elements a thread takes at once."""
+"""How a fused kernel iterates over its shape: which axes merge, and how many elements a thread takes at once."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Dim(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Threads take `vector` elements along the last of `reduced` if `along_rows`, else the last of `kept`."""
+    """A kernel's axes. A thread takes `vector` elements of the last `reduced` axis if `along_rows`, else of `kept`."""
 
     kept: tuple[Dim, ...]
     reduced: tuple[Dim, ...]
@@ -32,6 +32,7 @@ class Geometry(NamedTuple):
 
     @property
     def fastest(self) -> Dim:
+        """The axis along which vectors lie."""
         return (self.reduced if self.along_rows else self.kept)[-1]
 
     @property
@@ -80,6 +81,7 @@ def _is_starved(instruction: Instruction, geometry: Geometry) -> bool:
 
 
 def _vector(instruction: Instruction, geometry: Geometry) -> int:
+    """How many consecutive elements a thread takes at once."""
     buffers, shape = (*instruction.inputs, *instruction.outputs), instruction.attrs["shape"]
     if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL:
         return 1  # so that small weights of all shapes are updated by one launch
@@ -91,7 +93,7 @@ def _vector(instruction: Instruction, geometry: Geometry) -> int:
 
 
 def _whole_vector(buffers: Sequence[Buffer]) -> int:
-    """How many elements of the largest buffers one instruction moves."""
+    """How many elements of the largest buffers one load or store instruction moves."""
     largest = max(buffer.size for buffer in buffers)
     return min(_WIDEST, _VECTOR_BYTES // max(buffer.itemsize for buffer in buffers if buffer.size == largest))
 
@@ -107,7 +109,7 @@ def _walk(dims: tuple[Dim, ...]) -> Dim | None:
 
 
 def _over_padded_rows(instruction: Instruction, kept: tuple[Dim, ...], reduced: tuple[Dim, ...]) -> Geometry | None:
-    """Long rows of an odd length that start at aligned addresses, as logits do, go in whole vectors and a tail."""
+    """A geometry of whole vectors and a tail, for long, odd rows with aligned starts, such as padded logits."""
     kernel, buffers = instruction.attrs["kernel"], (*instruction.inputs, *instruction.outputs)
     if not kernel.axes and len(kept) > 1:
         kept, reduced = kept[:-1], kept[-1:]
@@ -124,7 +126,7 @@ def _broadcast_strides(buffer: Buffer, ndim: int) -> Shape:
 
 
 def _merged(dims: list[Dim], buffers: int) -> tuple[Dim, ...]:
-    """Neighbours become one wherever every buffer runs on from one into the other."""
+    """Merge neighbouring axes wherever every buffer is contiguous across them."""
     merged: list[Dim] = []
     for dim in dims:
         if merged and merged[-1].strides == tuple(stride * dim.size for stride in dim.strides):

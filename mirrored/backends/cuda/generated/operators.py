@@ -37,7 +37,7 @@ EXPRESSIONS = {
     "round": "rint({0})",
     "where": "{0} ? {1} : {2}",
 }
-# A half that goes through these needs no rounding afterwards.
+# A 16-bit float that goes through these needs no rounding afterwards.
 _EXACT = {"abs", "ceil", "floor", "maximum", "minimum", "negative", "relu", "round", "sign", "where"}
 
 
@@ -51,7 +51,7 @@ def needs_rounding(expression: Expression, expressions: tuple[Expression, ...]) 
 
 
 def identity(expression: Expression) -> str:
-    """What a reduction starts from."""
+    """The identity element of a reduction, in C++."""
     value = dtypes.reduction_identity(expression.op, expression.dtype)
     if math.isinf(value):
         return "infinity()" if value > 0 else "-infinity()"

@@ -13,14 +13,14 @@ JOINING_KERNEL = "join_column_sums"
 
 
 def streamed_bytes(signature: Signature) -> int:
-    """Of the registers that a lane needs for each of its vectors."""
+    """The bytes of registers that a lane needs for each of its vectors."""
     writer = Writer(signature)
     return writer.pack_bytes(_streamed(writer))
 
 
 @lru_cache(maxsize=1024)
 def short_rows_source(signature: Signature, vectors: int) -> str:
-    """Each lane has so many `vectors` of a row. With column sums, a second kernel joins those of the blocks."""
+    """A kernel in which each lane holds `vectors` vectors of a row. A second kernel joins any column sums."""
     writer, sums = Writer(signature), signature.fused.column_sums
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {kernel_name(signature, True)}(const Args a, char* scratch) {{",
@@ -42,7 +42,7 @@ def _streamed(writer: Writer) -> list[int]:
 
 
 def _each_vector(writer: Writer, vectors: int) -> Lines:
-    """Past the row's end a lane repeats its last vector, which costs less than a branch."""
+    """Open the loop over a lane's vectors. Past the row's end it repeats the last, which is cheaper than a branch."""
     yield f"UNROLL for (int u = 0; u < {vectors}; ++u) {{"
     yield "const bool inside = lane + u * lanes < (Place)a.reduced;"
     yield "const Place r = inside ? lane + u * lanes : (Place)a.reduced - 1;"
@@ -65,7 +65,7 @@ def _row(writer: Writer, vectors: int) -> Lines:
 
 
 def _pass(writer: Writer, vectors: int, depth: int) -> Lines:
-    """It offers later passes all that it computes. What they do not use, the compiler drops."""
+    """One pass over a row. It keeps all that it computes for later passes, and the compiler drops what is unused."""
     (reductions, results, operands), streamed = writer.work_of_pass(depth), _streamed(writer)
     fused, vector = writer.signature.fused, writer.signature.vector
     totals = [n for n in reductions if n not in fused.column_sums]
@@ -81,7 +81,7 @@ def _pass(writer: Writer, vectors: int, depth: int) -> Lines:
 
 
 def _prefetch_next_row(writer: Writer, vectors: int) -> Lines:
-    """Few rows are under way at once, since a thread's column sums take up its registers."""
+    """Prefetch the block's next rows. Column sums use so many registers that few rows are in flight."""
     yield "if (const Place k = top + threadIdx.y + gridDim.x * blockDim.y; k < (Place)a.kept) {"
     yield from (*writer.coordinates("k"), *_each_vector(writer, vectors))
     yield from (f"prefetch({writer.pointer(n)});" for n in _streamed(writer))
@@ -89,7 +89,7 @@ def _prefetch_next_row(writer: Writer, vectors: int) -> Lines:
 
 
 def _parts(writer: Writer, index: str) -> str:
-    """Scratch memory holds floats of the shape (column sums, blocks, row)."""
+    """The address of a block's column sums. Scratch memory holds floats of the shape (column sums, blocks, row)."""
     return f"(float*)(scratch + COUNTER_BYTES) + ({index} * a.reduced + r) * {writer.signature.vector}"
 
 
@@ -101,7 +101,7 @@ def _leave_column_sum(writer: Writer, vectors: int, i: int, n: int) -> Lines:
 
 
 def _joining_kernel(writer: Writer) -> Lines:
-    """Threads along x have a vector of columns each, and those along y share its parts. Each sum has a blockIdx.y."""
+    """The kernel that adds the blocks' column sums. x picks columns, y shares the parts, and blockIdx.y the sum."""
     fused, vector = writer.signature.fused, writer.signature.vector
     yield f"KERNEL __launch_bounds__({MOST_THREADS}) {JOINING_KERNEL}(const Args a, char* scratch) {{"
     yield "const Place r = min((Place)thread_index(), (Place)a.reduced - 1);"

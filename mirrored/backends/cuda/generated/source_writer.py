@@ -27,7 +27,7 @@ class Access(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """All that the source depends on."""
+    """All that a generated kernel's source depends on. Instructions with one signature share a kernel."""
 
     fused: FusedKernel
     accesses: tuple[Access, ...]  # operands, then results
@@ -38,6 +38,8 @@ class Signature(NamedTuple):
 
 
 class Writer:
+    """Writes the pieces of a generated kernel, as lines of CUDA C++."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature, self.expressions, self.accesses = signature, signature.fused.expressions, signature.accesses
         self.operands = range(len(self.accesses) - len(signature.fused.results))
@@ -52,7 +54,7 @@ class Writer:
         self.passes = max(*self.depths, *stored, 1)
 
     def results(self, full: bool) -> list[int]:
-        """By number, those of the whole shape, or those with one value for each place along the kept axes."""
+        """The numbers of the results with the kernel's `full` shape, or else of those that are reduced."""
         pairs = enumerate(zip(self.signature.fused.results, self.accesses[len(self.operands) :], strict=True))
         return [n for n, (y, access) in pairs if access.full == full and y not in self.signature.fused.column_sums]
 
@@ -61,7 +63,7 @@ class Writer:
         return "\n".join([headers, f"typedef {index} Index; typedef u{index} Place;", *self.struct(), *kernel])
 
     def struct(self) -> Lines:
-        """`generated._arguments` packs the same fields."""
+        """The kernel's `Args` struct. `generated._arguments` packs the same fields."""
         yield "struct Args {"
         yield "int64 first_block, blocks, kept, reduced, tail;"
         for axes, strides in (("k", self.accesses[0].kept), ("r", self.accesses[0].reduced)):
@@ -120,7 +122,7 @@ class Writer:
         return (f"const auto x{n} = {self.fetch(n)};" for n in operands)
 
     def needed(self, targets: Iterable[int]) -> list[int]:
-        """The expressions behind the targets, back to operands and what earlier passes have finished."""
+        """The expressions that the targets depend on, back to operands and the results of earlier passes."""
         found = set(targets)
         for n in range(len(self.expressions) - 1, -1, -1):
             if n in found and self.is_computed(n):
@@ -137,7 +139,7 @@ class Writer:
     def elements(
         self, reductions: list[int], results: Iterable[int], width: int, when: str = "true", carry: Iterable[int] = ()
     ) -> Lines:
-        """For each element of a vector, feed the reductions and compute the results. Store those `when` that holds."""
+        """For each element of a vector, feed the reductions and compute the results. Store them if `when` holds."""
         stored = {len(self.operands) + n: self.signature.fused.results[n] for n in results}
         for n in stored:
             yield f"Pack<{self.accesses[n].dtype}, {width}> y{n};"
@@ -192,7 +194,7 @@ class Writer:
         return f"Pack<{self.accesses[n].dtype}, {self.along_vector(n)[0]}>"
 
     def pack_bytes(self, operands: Iterable[int]) -> int:
-        """Of the registers that hold one vector of each."""
+        """The bytes of registers that hold one vector of each of these operands."""
         read = [n for n in operands if n not in self.signature.fused.counting]
         return sum(max(4, dtypes.ITEMSIZE[self.accesses[n].dtype] * self.along_vector(n)[0]) for n in read)
 

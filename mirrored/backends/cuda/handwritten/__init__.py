@@ -1,4 +1,4 @@
-"""Launches of the kernels in `kernels/*.cu`. Each packs its fields in the order of that file's `Args`."""
+"""Launchers of the handwritten kernels in `kernels/`. Each packs its fields in the order of its kernel's `Args`."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ def batch_source() -> str:
 
 
 def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) -> Iterator[KernelLaunch]:
-    """`transfers` are the source's address, the target's, and the bytes in a row."""
+    """The launches that gather rows into a batch. Each transfer is a source address, a target and a row's bytes."""
     for start in range(0, len(transfers), _BATCH_TRANSFERS):
         part, fields, units = transfers[start : start + _BATCH_TRANSFERS], [index, rows.start, len(rows)], 0
         for source, target, row_bytes in part:
@@ -43,6 +43,7 @@ def batch(transfers: Sequence[tuple[int, int, int]], rows: range, index: int) ->
 
 
 def pause(cycles: int) -> KernelLaunch:
+    """A launch that keeps a stream busy for this many clock cycles."""
     return KernelLaunch(source_of("pause.cu"), "pause_stream", (1, 1), (1, 1), pack(cycles))
 
 
@@ -55,6 +56,7 @@ def zero(address: int, nbytes: int) -> KernelLaunch:
 
 
 def small_copy(target: int, source: int, nbytes: int) -> KernelLaunch | None:
+    """A kernel in place of a small, aligned memcpy, since it starts sooner. None for any other copy."""
     if nbytes > SMALL_COPY_BYTES or (target | source | nbytes) % 4:
         return None
     return _launch(bytes_source(), "copy_words", blocks_for(nbytes // 4), target, source, nbytes // 4)
@@ -81,6 +83,7 @@ def transposition(instruction: Instruction, address: Address) -> KernelLaunch | 
 
 
 def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    """A slow matmul, for the rare problem that cuBLASLt has no kernel for."""
     (a, b, *bias), (y,), flips = instruction.inputs, instruction.outputs, instruction.attrs["flip"]
     fields = [address(a), address(b), address(bias[0]) if bias else 0, address(y)]
     fields += [math.prod(y.shape[:-2]), *y.shape[-2:], a.shape[-2 if flips[0] else -1]]

@@ -14,9 +14,9 @@ from mirrored.compiler.program import Buffer, Instruction, aligned
 from mirrored.graph.attention import RESERVE_PADDING
 from mirrored.graph.tensor import Node, Tensor
 
-_CACHE_BYTES = 24 << 20  # it decides only the order of blocks
+_CACHE_BYTES = 24 << 20  # a nominal L2 size, which affects only the order of blocks
 _MOST_SCRATCH_RESERVE_BYTES = 128 << 20
-_HEADS_FIELDS = 8 * 6  # with which `Args` begins
+_HEADS_FIELDS = 8 * 6  # the fields of the `Heads` structs at the start of `Args`
 _DRAW_BITS = 24  # of `uniform`
 
 
@@ -33,7 +33,7 @@ def fits(node: Node, capability: tuple[int, int]) -> bool:
 
 
 def attention(instruction: Instruction, address: Address, target: Target) -> Iterator[KernelLaunch]:
-    """Either direction."""
+    """The launches for attention, or for its gradient."""
     operands = Operands(instruction)
     first, *others = _Launcher(operands, address, target).launches()
     yield first._replace(zeroes_scratch=operands.bias_gradient is not None)
@@ -82,9 +82,9 @@ class _Launcher:
         return math.prod(self.mask_stack) * blocks_for(rows, tiling.rows) * blocks_for(columns, tiling.step)
 
     def _scratch_reserve_bytes(self) -> int:
-        """For each row, if the forward pass has kept no draws, and the gradient's first kernel can for the second."""
+        """The bytes of dropout bits that the gradient's first kernel leaves for its second, for each row."""
         x = self.x
-        # For a blind query, the second visits tiles that the first skips.
+        # For a query with every key masked, the second kernel visits tiles that the first skips.
         is_wanted = x.is_gradient and x.random and not x.reserve and not x.has_blind_looking_everywhere
         tiles = blocks_for(x.queries, RESERVE_PADDING) * blocks_for(x.keys, RESERVE_PADDING)
         nbytes = x.query_heads * tiles * RESERVE_PADDING**2 // 8
@@ -92,7 +92,7 @@ class _Launcher:
         return nbytes if is_wanted and is_possible else 0
 
     def _turn(self) -> int:
-        """How many rows of the batch run at once. They take turns where each needs scratch memory for every pair."""
+        """How many rows of the batch run in one launch. It is limited if scratch memory grows with queries x keys."""
         limits = [self.x.batch]
         if self.shares_bias_sums:
             limits.append(blocks_for(2 * BUSY_BLOCKS, self._blocks_a_row(self.tilings[0])))
@@ -101,7 +101,7 @@ class _Launcher:
         return min(limits)
 
     def _scratch_sizes(self) -> list[int]:
-        """Of each kernel's survey, the queries' statistics, the sums for the bias's gradient, and dropout's reserve."""
+        """The bytes for each kernel's mask survey, the statistics, the bias's gradient and dropout's bits."""
         x = self.x
         queries, keys = 16 * blocks_for(x.queries, 16), 64 * blocks_for(x.keys, 64)
         statistics = (3 if x.bias else 2) * x.batch * queries if x.is_gradient else 0
@@ -125,6 +125,7 @@ class _Launcher:
         return pack(*fields) + b"".join(map(self._pairs, (x.bias_gradient, x.bias, *masks)))
 
     def _pairs(self, x: Buffer | None) -> bytes:
+        """The kernel's `Pairs` struct for a mask or a bias."""
         if x is None:
             return pack(0, 0, 0, 0, 0)
         return pack(self.address(x), *x.broadcast_strides)
@@ -135,7 +136,7 @@ def _float_field(value: float) -> int:
 
 
 def _dropout_fields(rate: float) -> list[int]:
-    """The factor for what is kept, and the largest upper word of a draw that drops. Both round as the graph does."""
+    """The scale for kept weights, and the largest upper word of a draw that drops. Both round as the graph does."""
     gain = 1 / float(np.float32(1 - rate)) if rate < 1 else 0
     dropping_draws = max(1, math.ceil(float(np.float32(rate)) * 2**_DRAW_BITS))
     return [_float_field(gain), (dropping_draws << 32 - _DRAW_BITS) - 1]

@@ -35,12 +35,13 @@ class Operands:
 
     @property
     def has_blind_looking_everywhere(self) -> bool:
+        """Whether some query may have every key masked, and must then weigh all keys equally."""
         may_be_blind = bool(self.masks) or self.queries - self.keys > self.reach
         return may_be_blind and self.attrs["blind_looks_everywhere"]
 
 
 def source(x: Operands, tiling: Tiling, recorder: Role | None, target: Target) -> str:
-    """`recorder` is the kernel that leaves dropout's draws for the later ones, if any does."""
+    """The kernel's source. `recorder` is the kernel that saves dropout's bits for the later ones, if any does."""
     (q, _, v), role, has_soft_cap = x.heads[:3], tiling.role, x.attrs.get("soft_cap") is not None
     sums_over_queries = x.bias_gradient and x.bias_gradient.shape[2] == 1
     flags = {

@@ -33,6 +33,8 @@ class Role(Enum):
 
 
 class Problem(NamedTuple):
+    """What the choice of tiles depends on."""
+
     dtype: str
     head_size: int  # of the keys or the values, whichever is larger
     length: int  # likewise, of the queries or the keys
@@ -40,7 +42,7 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The macros of tiles.cuh and attention.cuh follow from it."""
+    """One kernel's tile: 16 rows for each of its `warps`, by `step` columns. The kernel's macros follow from it."""
 
     problem: Problem
     role: Role
@@ -53,7 +55,7 @@ class Tiling(NamedTuple):
 
     @property
     def fills_words(self) -> bool:
-        """Whether a tile's draws are whole words of dropout's reserve."""
+        """Whether a tile's dropout bits fill whole words of the buffer that saves them."""
         return min(self.rows, self.step) >= 32
 
     @property
@@ -67,11 +69,12 @@ class Tiling(NamedTuple):
 
     @property
     def keeps_own(self) -> bool:
+        """Whether a block keeps its queries in registers."""
         return self.role is Role.RESULT and not self.uses_wgmma and self.width * self._itemsize <= 256
 
     @property
     def stages(self) -> int:
-        """A third hides more of the wait for memory, where it leaves room for as many blocks."""
+        """The depth of the load pipeline. A third stage hides more latency, where it does not cost occupancy."""
         return 3 if self.uses_wgmma and self.role is not Role.RESULT and self.width <= 64 else 2
 
     @property
@@ -82,7 +85,7 @@ class Tiling(NamedTuple):
 
     @property
     def resident_blocks(self) -> int:
-        """How many can share a processor, and so the compiler must leave registers for. It is 0 if even one cannot."""
+        """How many blocks fit on one multiprocessor, which bounds the registers. It is 0 if none fits."""
         if self._registers > THREAD_REGISTERS:
             return 0
         by_memory = most_shared_bytes(self.problem.capability) // self.shared_bytes
@@ -90,7 +93,7 @@ class Tiling(NamedTuple):
 
     @property
     def _registers(self) -> int:
-        """About how many a thread needs."""
+        """About how many registers a thread needs."""
         sums = self.width // 2 * (1 + (self.role is Role.KEY_AND_VALUE_GRAD))
         own = self.keeps_own * self.width * self._itemsize // 8
         addresses_and_operands = 40 if self.uses_wgmma else 56
@@ -106,7 +109,7 @@ class Tiling(NamedTuple):
 
 
 def tilings(problem: Problem, is_gradient: bool) -> list[Tiling] | None:
-    """One for each kernel, in the order of their launches, or None if the card cannot run them."""
+    """A tiling for each kernel, in the order of their launches, or None if the card cannot run them."""
     oldest = (7, 5) if problem.dtype == "float16" else (8, 0)
     if problem.capability < oldest or problem.dtype == "float64" or problem.head_size > LARGEST_HEAD:
         return None
@@ -117,7 +120,7 @@ def tilings(problem: Problem, is_gradient: bool) -> list[Tiling] | None:
 
 @lru_cache(64)
 def _tiling(problem: Problem, role: Role) -> Tiling | None:
-    """The largest tiles that fit. Unless sequences are short, the result's must fill words."""
+    """The largest tile that fits. Unless sequences are short, the forward kernel's must have `fills_words`."""
     sizes = [(2, 32), (2, 16), (1, 16)]
     if problem.length > _SHORT:
         sizes = [(4, 64), (4, 32), (2, 32)] + [(4, 16), (2, 16), (1, 16)] * (role is not Role.RESULT)

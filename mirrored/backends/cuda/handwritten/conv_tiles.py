@@ -1,4 +1,4 @@
-"""Launches of `kernels/conv_tiles.cu`. cuDNN's tiles are 64 channels wide, so it wastes most of them on these."""
+"""Launches of `kernels/conv_tiles.cu`, for convolutions so narrow that cuDNN's 64-channel tiles are mostly empty."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _MOST_HALO = 3  # pixels copied for each that a tile covers
 
 
 class _Tiling(NamedTuple):
-    """The kernel's macros."""
+    """One way to tile a convolution. The fields are the kernel's macros, which `conv_tiles.cu` explains."""
 
     window: Window
     is_backward: bool
@@ -97,7 +97,7 @@ class _Side(NamedTuple):
 
 
 def _sides(instruction: Instruction) -> list[_Side]:
-    """A unit has as many groups as fit in one product of the tensor cores, or part of a lone group's wide target."""
+    """The source and the target. A unit is as many groups as fit one tensor-core product, or part of a wide target."""
     groups, shapes = instruction.attrs["groups"], (instruction.inputs[0].shape, instruction.outputs[0].shape)
     merged = math.gcd(groups, _power_of_two_within(max(1, _PRODUCT * groups // max(shape[-1] for shape in shapes))))
     source, target = (_Side(h, w, count, count // groups * merged, count // groups) for _, h, w, count in shapes)
@@ -134,7 +134,7 @@ def beats_library(instruction: Instruction, capability: tuple[int, int]) -> bool
 
 
 def conv(instruction: Instruction, address: Address, target: Target) -> Iterator[KernelLaunch]:
-    """Forward or backward, whatever cuDNN does not get or has refused."""
+    """The launches for a convolution or its input's gradient that cuDNN is not given, or has refused."""
     tiling = _tiling_of(instruction, target.capability)
     return windows.plain_conv(instruction, address) if tiling is None else _launches(instruction, address, tiling)
 

@@ -17,12 +17,12 @@ from mirrored.backends.cuda.launches import (
 from mirrored.compiler.program import Instruction
 from mirrored.graph.decoding import VECTOR_BYTES
 
-_KEYS_AHEAD = 4  # whose loads a thread has in flight
+_KEYS_AHEAD = 4  # how many keys a thread loads before it uses any
 _MOST_SPLITS = 32  # blocks that share a head
 
 
 def update_slice(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    """The result already holds the old values."""
+    """The launch that writes a block into the result, which already holds the old values."""
     (_, block, *starts), (y,) = instruction.inputs, instruction.outputs
     start_addresses = dict(zip(instruction.attrs["axes"], map(address, starts), strict=True))
     fields = [address(y), address(block), block.size]

@@ -26,7 +26,7 @@ _LEAST_TILES_A_PART = 4  # or writing the parts would cost as much as reading th
 
 
 def depthwise(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    """Any of the three directions."""
+    """The launches for a depthwise convolution, or for either of its gradients."""
     launch = strips.launch(instruction, address) or _with_any_window(instruction, address)
     yield launch
     if launch.scratch_bytes:
@@ -34,6 +34,7 @@ def depthwise(instruction: Instruction, address: Address) -> Iterator[KernelLaun
 
 
 def _with_any_window(instruction: Instruction, address: Address) -> KernelLaunch:
+    """The launch of the general kernel, for windows that `strips.py` cannot take."""
     (first, second), (result,), window = instruction.inputs, instruction.outputs, instruction.attrs["window"]
     batch, channels = first.shape[0], first.shape[3]
     size, stride, dilation = window.size[1], window.strides[1], window.dilation[1]

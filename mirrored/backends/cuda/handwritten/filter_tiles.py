@@ -32,7 +32,7 @@ _MANY_WEIGHTS = 3 << 19  # enough for cuDNN to fill a card without splitting the
 
 
 class _Tiling(NamedTuple):
-    """The kernel's macros. `window` is one plane of the convolution's."""
+    """One way to tile the gradient, as the kernel's macros. `window` is one plane of the convolution's."""
 
     window: Window
     outs: int
@@ -102,7 +102,7 @@ def beats_library(instruction: Instruction, capability: tuple[int, int]) -> bool
 
 
 def conv_filter_grad(instruction: Instruction, address: Address, target: Target) -> Iterator[KernelLaunch]:
-    """Whatever cuDNN does not get, or has refused."""
+    """The launches for a filter gradient that cuDNN is not given, or has refused."""
     tiling = _tiling_of(instruction, target.capability)
     if tiling is None:
         yield from windows.plain_conv(instruction, address)

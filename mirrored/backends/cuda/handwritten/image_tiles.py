@@ -14,14 +14,15 @@ _FEW_PIXELS = 2048
 
 
 def tile_bytes(pixels: int, channels: int) -> int:
+    """The shared memory for a tile of 16-bit pixels, each padded by 16 bytes to avoid bank conflicts."""
     return 2 * pixels * (channels + 8)
 
 
 def resident_blocks(stage_bytes: int) -> int:
-    """How many blocks with two such stages a processor has the shared memory for."""
+    """How many blocks with two stages of this size fit in a multiprocessor's shared memory."""
     return _PROCESSOR_SHARED_BYTES // (2 * stage_bytes + 1024) if 2 * stage_bytes <= _BLOCK_SHARED_BYTES else 0
 
 
 def is_small(images: Buffer) -> bool:
-    """Whether any kernel is done with them in about the time that it takes to start."""
+    """Whether the images are so small that any kernel's time is mostly its launch."""
     return math.prod(images.shape[:-1]) <= _FEW_PIXELS

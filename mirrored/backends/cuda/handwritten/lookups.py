@@ -26,7 +26,7 @@ def gather(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]
 
 
 def scatter(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    """For "scatter_add", and for "sum_rows", which has a map of its rows as a second result."""
+    """The launches for "scatter_add", or for "sum_rows", which has a map of its rows as a second result."""
     (x, indices), (y, *row_map), size = instruction.inputs, instruction.outputs, instruction.attrs["size"]
     (tables, lookups, width), vector = x.shape, math.gcd(x.shape[2], 4)
     source = source_of("scatter.cu", T=x.dtype, Total=y.dtype, IS_FLOAT=int(dtypes.is_float(x.dtype)), V=vector)

@@ -20,7 +20,7 @@ _CHUNK_BYTES = 1 << 14
 
 
 def largest_magnitude(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    """For "max_abs", and for "all_finite", whose result is a flag."""
+    """The launches for "max_abs", or for "all_finite", whose result is a flag."""
     (result,), tensors = instruction.outputs, instruction.inputs
     source = source_of("elementwise.cuh", "reduce.cuh", "magnitude.cu", TENSORS=_TENSORS, CHUNK_BYTES=_CHUNK_BYTES)
     for start in range(0, len(tensors), _TENSORS):

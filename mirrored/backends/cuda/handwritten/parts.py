@@ -1,4 +1,4 @@
-"""Sums that one kernel leaves in parts in the scratch memory, and a second adds up in a fixed order."""
+"""Split reductions: one kernel leaves partial sums in scratch memory, and a second adds them in a fixed order."""
 
 from mirrored.backends.cuda.launches import Address, KernelLaunch, blocks_for, pack, power_of_two, source_of
 from mirrored.compiler.program import Buffer
@@ -9,6 +9,7 @@ _PARTS_A_THREAD = 8
 
 
 def part_bytes(total: Buffer) -> int:
+    """The bytes of one partial sum of `total`."""
     return total.size * dtypes.ITEMSIZE[dtypes.widened(total.dtype)]
 
 

@@ -23,7 +23,7 @@ from mirrored.graph.tensor import Node
 _ROWS = 8  # of the batch, to a cluster
 _MOST_BLOCKS = 8  # in a cluster. Every card that has clusters, and every slice of one, can run so many together.
 _LEAST_UNITS = 32  # to a block, which then has a warp for each of a processor's tensor cores
-_MOST_UNITS_ALONE = 64  # up to which a block is done sooner than it could hear from others
+_MOST_UNITS_ALONE = 64  # up to this, one block alone is quicker than a cluster's messages
 _WORKING_REGISTERS = 76  # what a thread needs besides the weights
 _OLDEST = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
 _OPTIONAL = ("bias", "mask", "sums", "cs", "dy", "du")
@@ -35,7 +35,7 @@ _FIELDS = {
 
 
 class _Form(NamedTuple):
-    """How the recurrent kernel is spread. A fragment is 16 bytes of it."""
+    """How the recurrent weights are spread over a cluster's blocks and threads, in fragments of 16 bytes."""
 
     cluster: int  # blocks
     own: int  # units in a block
@@ -45,7 +45,10 @@ class _Form(NamedTuple):
 
 
 def _form(cell: Cell, units: int, dtype: str, capability: tuple[int, int]) -> _Form | None:
-    """None if it does not fit. The batch has no say, so a row gives the same bits on any number of replicas."""
+    """The form for these weights, or None if they do not fit on the chip.
+
+    It does not depend on the batch size, so a row gives the same bits on any number of replicas.
+    """
     if dtype not in _OLDEST or capability < _OLDEST[dtype]:
         return None
     is_alone = capability < (9, 0) or units <= _MOST_UNITS_ALONE
@@ -70,7 +73,7 @@ def has_kernel(node: Node, capability: tuple[int, int]) -> bool:
 
 
 def recurrence(instruction: Instruction, address: Address, target: Target) -> Iterator[KernelLaunch]:
-    """Either direction, for one recurrence or two."""
+    """The launch for one recurrence or a pair, or for their gradients."""
     cell, (sequence, weights, *_) = instruction.attrs["cell"], instruction.inputs
     (length, batch, _), units, dtype = sequence.shape, weights.shape[0], weights.dtype
     form = _form(cell, units, dtype, target.capability)

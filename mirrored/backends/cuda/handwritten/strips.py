@@ -60,7 +60,7 @@ class _Axis(NamedTuple):
 
 
 class _Tiling(NamedTuple):
-    """A thread has `vector` channels of a strip that is `tile` pixels wide."""
+    """A thread's part of the image: `vector` channels of a strip that is `tile` pixels wide."""
 
     rows: _Axis
     columns: _Axis
@@ -80,7 +80,7 @@ class _Tiling(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Down one of the interleaved images."""
+        """How many steps a thread takes down one of the interleaved images."""
         rows = self.rows
         if not self.is_filter_gradient:
             return blocks_for(rows.target, rows.spacing * rows.up)
@@ -144,12 +144,12 @@ class _Share(NamedTuple):
 
 
 def _workers(tiling: _Tiling, share: _Share, batch: int) -> int:
-    """The threads that have the same channels."""
+    """How many threads work on the same channels."""
     return blocks_for(batch, share.images) * tiling.rows.spacing * share.bands * tiling.strips
 
 
 def _share(tiling: _Tiling, batch: int, blocks_a_worker: float) -> _Share:
-    """Small shares repeat the rows between bands and a thread's setup. Large ones leave the last round half empty."""
+    """The quickest share. Small ones repeat a thread's setup and halo rows, and large ones underfill the last wave."""
     steps, resident = tiling.steps, tiling.resident_blocks
 
     def duration(share: _Share) -> float:
@@ -164,7 +164,7 @@ def _share(tiling: _Tiling, batch: int, blocks_a_worker: float) -> _Share:
 
 
 def launch(instruction: Instruction, address: Address, tiling: _Tiling | None = None) -> KernelLaunch | None:
-    """None if the window does not fit. The filters' gradient is left in parts, in the scratch memory."""
+    """The launch, or None if the window does not fit. A filter gradient is left as partial sums in scratch memory."""
     tiling = tiling or min(_tilings(instruction), key=_Tiling.cost, default=None)
     if tiling is None:
         return None

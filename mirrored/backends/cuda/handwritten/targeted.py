@@ -26,6 +26,7 @@ _BEATS_LIBRARY: dict[str, Callable[[Instruction, tuple[int, int]], bool]] = {
 
 
 def beats_library(instruction: Instruction, capability: tuple[int, int]) -> bool:
+    """Whether our kernel is quicker than the library's for this instruction."""
     return instruction.op in _BEATS_LIBRARY and _BEATS_LIBRARY[instruction.op](instruction, capability)
 
 

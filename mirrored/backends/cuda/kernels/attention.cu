@@ -1,6 +1,6 @@
 // softmax(q k') v, a tile of keys at a time. Each row's sums are rescaled whenever its largest score rises.
 
-// The softmax of a thread's two rows, so far.
+// The online softmax of a thread's two rows.
 struct RunningSoftmax {
   float top[2] = {-infinity(), -infinity()}, total[2] = {};
 
@@ -30,7 +30,7 @@ struct RunningSoftmax {
   }
 };
 
-// Adds every value to the sums of the rows that have seen none.
+// For rows with every key masked: adds all the values, with equal weights.
 INLINE void look_everywhere(const Dropout& dropout, float (&sums)[WIDTH / 2], const bool (&is_blind)[2], char* memory) {
   const Args& a = dropout.a;
   const Share own = dropout.own;

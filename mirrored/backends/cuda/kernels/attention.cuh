@@ -65,7 +65,7 @@ struct Share {
   INLINE int row(int half) const { return top + row_of(half); }
 };
 
-// Blocks of one head start together, to meet in the cache. Under a causal mask some have far more to do, so the long
+// Blocks of one head start together, to share the L2 cache. Under a causal mask some have far more to do, so the long
 // ones of as many heads as the cache holds start first, and the launch ends with short ones.
 INLINE Share share_of_block(const Args& a) {
   const uint32 tiles = tiles_of(a.rows(), ROWS), heads = OWNS_KEYS ? a.heads / a.group : a.heads;
@@ -131,7 +131,8 @@ KERNEL attention_survey(const Args a, char* scratch) {
   if (!threadIdx.x) in_scratch<Sight>(scratch, a.survey_at)[blockIdx.x] = sight;
 }
 
-// A block's way over the tiles that are not hidden. While one is in use, the next are loaded into the other STAGES.
+// A block's loop over the tiles that are not masked out. While one is in use, the next are loaded into the other
+// STAGES.
 struct Walk {
   const Args& a;
   const Share own;

@@ -1,6 +1,7 @@
 // Which of attention's weights dropout keeps: those where `uniform(key, index)` reaches the rate.
 //
-// Drawing takes as long as the rest of a kernel, so one that RECORDS leaves its bits in a reserve, for one that
+// Drawing takes as long as the rest of a kernel, so one that RECORDS leaves its bits in a buffer (the reserve), for one
+// that
 // REPLAYS. A head's reserve is (keys / 32, queries / 16, lanes) words of 16 bits, with both lengths padded.
 
 struct Dropout {

@@ -18,7 +18,7 @@ struct ByColumn {
   INLINE float operator[](int i) const { return pairs[i / 4].items[i % 2]; }
 };
 
-// Of a bias that all queries share.
+// Accumulates the gradient of a bias that all queries share.
 INLINE void add_bias_gradient(const float (&dx)[ITEMS], const Walk& walk, char* scratch) {
   const Args& a = walk.a;
   float totals[2] = {};

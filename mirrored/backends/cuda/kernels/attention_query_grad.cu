@@ -16,7 +16,7 @@ INLINE void find_statistics(float (&found)[3], const Args& a, char* scratch, Sha
   found[EXPECTED] = total;
 }
 
-// Of a bias that differs between queries. Rows of the batch that share these sums run in different launches.
+// Accumulates the gradient of a per-query bias. Rows of the batch that share these sums run in different launches.
 INLINE void add_bias_gradient(const float (&dx)[ITEMS], const Walk& walk, char* scratch) {
   const Args& a = walk.a;
   if (walk.own.row(0) >= a.queries) return;

@@ -44,7 +44,8 @@ INLINE bool has_passed(uint32 barrier, int parity) {
   return passed;
 }
 
-// In shared memory. Each round brings a block BYTES, at places within SIZE. Two rounds have room, so a block may send
+// A receive buffer in shared memory. Each round brings a block BYTES, at places within SIZE. Two rounds have room, so a
+// block may send
 // round r + 2 only once it has heard that all the receiver's threads are done with round r.
 template <int SIZE, int BYTES> struct Inbox {
   alignas(16) char rounds[2][SIZE];

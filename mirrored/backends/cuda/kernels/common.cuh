@@ -18,7 +18,7 @@ struct bfloat16 { uint16 bits; };
 #define KERNEL extern "C" __global__ void
 #define UNROLL _Pragma("unroll")
 
-// Halves are only stored. In registers they are floats.
+// 16-bit floats are only a storage format. In registers they are float32.
 template <class T> struct Widened { typedef T type; };
 template <> struct Widened<float16> { typedef float type; };
 template <> struct Widened<bfloat16> { typedef float type; };
@@ -75,7 +75,7 @@ template <class T, int N> INLINE void store(T* to, const Wide<T> (&values)[N]) {
   put(to, pack);
 }
 
-// As many bytes as the launch's `shared_bytes`.
+// The block's dynamic shared memory, of the launch's `shared_bytes`.
 INLINE char* dynamic_shared() {
   extern __shared__ __align__(128) char dynamic_bytes[];
   return dynamic_bytes;

@@ -13,7 +13,7 @@ template <class T> INLINE uint32 packed(float first, float second) {
 }
 
 #if __CUDA_ARCH__ >= 750
-// Four matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four matrices (ldmatrix). Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE void load_matrices(uint32 (&to)[4], uint32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
@@ -72,7 +72,7 @@ INLINE void copy_async(void* to, const void* from, bool present) {
 // Makes a group of the copies that this thread has started since the last one.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
-// For all this thread's groups but the latest `PENDING`. Other threads see the bytes only after a barrier.
+// Waits for all this thread's groups but the latest `PENDING`. Other threads see the bytes only after a barrier.
 template <int PENDING = 0> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }

@@ -37,7 +37,7 @@ INLINE Point nearest(Point extent, Point at) {
   return by_axis([&](int i) { return max(0, min(at[i], extent[i] - 1)); });
 }
 
-// Within one sample.
+// A pixel's offset within one sample.
 INLINE int offset(Point extent, Point at, const Args& a) { return extent.index(at) * (int)a.vectors * V; }
 
 INLINE Point image(const Args& a) { return by_axis([&](int i) { return RANK + i > 2 ? (int)a.axes[i].image : 1; }); }

@@ -23,7 +23,7 @@ struct Buffers {
   }
 };
 
-// One step's, and where they are.
+// One step's inputs, and the cursors that read them.
 struct Inputs {
   Cursor<T, GATES> x_at;
   const uint8* mask_at;
@@ -89,7 +89,7 @@ KERNEL __launch_bounds__(BLOCK, 1) IN_CLUSTERS recurrence(const Args<Operands> a
     }
     buffers.send(place, step + 1, states);
 
-    // While the messages travel.
+    // This work overlaps the messages in flight.
     if (place.exists[0]) {
       ys.write(states[0][0], states[1][0]);
       if (HAS_SUMS) UNROLL for (int n = 0; n < SUMS; ++n) saved_sums.write(sums[0][n], sums[1][n], n);

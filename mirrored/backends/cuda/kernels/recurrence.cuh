@@ -10,7 +10,7 @@
 typedef CELL<ACTIVATION> Cell;
 constexpr int GATES = Cell::GATES, SUMS = Cell::SUMS, STATES = Cell::STATES;
 constexpr int ROWS = 8, OWN_TILES = OWN / 16;
-constexpr int AHEAD = 6;  // the steps by which a read is announced to the cache
+constexpr int AHEAD = 6;  // the prefetch distance, in steps
 
 // Each of a launch's two recurrences has operands of its own. Those that are absent are null.
 template <class Operands> struct Args {
@@ -31,7 +31,7 @@ struct Place {
     exists[0] = row < batch && unit < UNITS, exists[1] = exists[0] && (UNITS % 2 == 0 || unit + 1 < UNITS);
   }
 
-  // Among the rows of all the steps.
+  // The index of this thread's row among the rows of all the steps.
   INLINE int64 line(int step) const { return (int64)step * batch + (exists[0] ? row : 0); }
 };
 
@@ -68,7 +68,7 @@ template <class X, int BLOCKS = 1> struct Cursor {
       asm volatile("prefetch.global.L2 [%0];" : : "l"(at + (int64)lines * (BLOCKS * UNITS) + block * UNITS));
   }
 
-  // Only if the first of the two exists.
+  // Call this only if the first of the two units exists.
   INLINE void write(float first, float second, int block = 0) const {
     X* const to = at + block * UNITS;
     if constexpr (UNITS % 2) {

@@ -25,7 +25,7 @@ struct Buffers {
   }
 };
 
-// One step's, and where they are.
+// One step's inputs, and the cursors that read them.
 struct Inputs {
   Cursor<T, SUMS> sums_at;
   Cursor<float> c_at;
@@ -89,7 +89,7 @@ KERNEL __launch_bounds__(BLOCK, 1) IN_CLUSTERS recurrence_grad(const Args<Operan
   buffers.dh.open();
 
   for (int round = 0; round < length; ++round) {
-    // While the messages travel.
+    // This work overlaps the messages in flight.
     const Cell cells[] = {inputs.cell(0), inputs.cell(1)};
     const bool counts = inputs.mask;
     if (HAS_DY) UNROLL for (int v = 0; v < 2; ++v) d_states[v][0] += inputs.dy[v];

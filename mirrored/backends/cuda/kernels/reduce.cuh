@@ -5,19 +5,19 @@ struct Prod { template <class T> static INLINE T join(T a, T b) { return a * b; 
 struct Max { template <class T> static INLINE T join(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> static INLINE T join(T a, T b) { return minimum(a, b); } };
 
-// The block's own memory: 32 bytes for each thread.
+// The block's shared memory: 32 bytes for each thread.
 INLINE void* shared_bytes() {
   __shared__ Pack<uint32, 8> area[512];
   return area;
 }
 
-// As much as rows need: a value for each warp.
+// Shared memory for a row's reduction: a value for each warp.
 template <class T> INLINE T* warp_totals() {
   __shared__ T totals[16];
   return totals;
 }
 
-// Across threadIdx.x, with blockDim.x a power of two or a multiple of 32. Every thread gets the result.
+// Reduces across threadIdx.x, with blockDim.x a power of two or a multiple of 32. Every thread gets the result.
 template <class Op, class T> INLINE void reduce_row(T (&value)[1]) {
   UNROLL for (int gap = 16; gap; gap /= 2)
     if (gap < blockDim.x) value[0] = Op::join(value[0], __shfl_xor_sync(~0u, value[0], gap));
@@ -31,7 +31,7 @@ template <class Op, class T> INLINE void reduce_row(T (&value)[1]) {
   _Pragma("unroll 1") for (int warp = 1; warp < warps; ++warp) value[0] = Op::join(value[0], row[warp]);
 }
 
-// Across threadIdx.y. If blockDim.x divides 32, the block is whole warps. Every thread gets the result.
+// Reduces across threadIdx.y. If blockDim.x divides 32, the block is whole warps. Every thread gets the result.
 template <class Op, class T, int N> INLINE void reduce_column(T (&values)[N]) {
   static_assert(sizeof(values) <= 32, "the shared memory has no room for these");
   const int width = blockDim.x, threads = width * blockDim.y, thread = threadIdx.y * width + threadIdx.x;

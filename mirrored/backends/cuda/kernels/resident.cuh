@@ -23,7 +23,7 @@ template <class X> INLINE Pack<uint32, sizeof(X) / 2> as_operand(float first, fl
   else return {operand_bits((X)first), operand_bits((X)second)};
 }
 
-// What a tensor core leaves out of a float.
+// The low part of a float, which TF32 drops.
 INLINE uint32 lower_part(uint32 word) {
   asm volatile("" : "+r"(word));  // or the compiler would keep these too in registers, through all the products
   return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & ~0x1fffu));

@@ -12,7 +12,7 @@ struct Args {
   int64 indices_stride;                // 0 if the tables share their indices
 };
 
-// Of a row of a table: the last lookup that names it, counted from 1, and whether others do too.
+// For one row of a table: the last lookup that names it, counted from 1, and whether others do too.
 struct alignas(8) Entry { int32 last, is_shared; };
 
 // The scratch memory holds the largest magnitude to add (a double's bits) and the entries, which start as zeros,

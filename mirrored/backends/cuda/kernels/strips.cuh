@@ -125,8 +125,9 @@ template <int N> struct Strip {
   // How far down the thread will read, if it ends each image before row `end`. Images lie one below the other.
   INLINE int horizon(int end, int images_left) const { return images_left * height + min(place(end), height); }
 
-  // Registers hold too few loads in flight to keep the memory busy, so rows are called into the cache AHEAD of that.
-  // This calls for the SHIFT columns in the middle, and leaves the others to the neighbouring strips.
+  // Registers hold too few loads in flight to keep the memory busy, so rows are prefetched into the cache AHEAD of
+  // that.
+  // This prefetches the SHIFT columns in the middle, and leaves the others to the neighbouring strips.
   INLINE void announce(int row, int horizon) const {
     const Mask present = AHEAD && (uint32)place(row) < (uint32)max(horizon, 0) ? inside : 0;
     Pixel* const first = at(row);
@@ -163,7 +164,7 @@ template <class Term> INLINE void for_each_term(Term term) {
         UNROLL for (int v = 0; v < V; ++v) term(X::tap(i, t), i, t, v);
 }
 
-// Makes room at `rows[0]` for the next step's.
+// Shifts the live rows along, to make room at `rows[0]` for the next step's.
 template <class Row> INLINE void age(Row (&rows)[LIVE]) {
   UNROLL for (int l = LIVE - 1; l > 0; --l) rows[l] = rows[l - 1];
   rows[0] = {};

@@ -14,7 +14,7 @@ INLINE constexpr int half_of(int i) { return i / 2 % 2; }
 INLINE int row_of(int half) { return threadIdx.x / 32 * 16 + half * 8 + lane() / 4; }
 INLINE int column_of(int i) { return i / 4 * 8 + i % 2 + lane() % 4 * 2; }
 
-// Over the four threads that share a row.
+// Reductions over the four threads that share a row.
 INLINE float row_sum(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
   return x + __shfl_xor_sync(~0u, x, 2);
@@ -34,7 +34,7 @@ struct Rows {
   int count, stride, element_stride;
 };
 
-// It is stored as panels that are 128 bytes wide. A row's chunks are swizzled, so that a column spans all the banks.
+// A tile is stored as panels that are 128 bytes wide. A row's chunks are swizzled, so that a column spans all banks.
 template <int HEIGHT> struct Tile {
   static constexpr int BYTES = HEIGHT * PANELS * 128;
   char* bytes;
@@ -90,7 +90,7 @@ template <int HEIGHT> struct Tile {
   }
 };
 
-// For all that the block has started to load, but for the latest `PENDING` groups of copies.
+// Waits for all that the block has started to load, except the latest `PENDING` groups of copies.
 template <int PENDING = 0> INLINE void wait_for_tiles() {
   commit_copies(), wait_for_copies<PENDING>();
 #if USES_WGMMA
@@ -108,7 +108,7 @@ struct OwnTile : Tile<ROWS> {
     load_matrices(to, address(threadIdx.x / 32 * 16 + lane() % 16, 2 * k + lane() / 16));
   }
 
-  // Call it once the tile has arrived.
+  // Loads the rows into registers. Call it once the tile has arrived.
   INLINE void keep() {
     if (KEEPS_OWN) UNROLL for (int k = 0; k < WIDTH / DEPTH; ++k) read(kept[k], k);
   }
@@ -155,7 +155,7 @@ INLINE void start_adding(float (&c)[WIDTH / 2], Rounded a, Tile<STEP> b) {
   commit_wgmmas();
 }
 
-// `LATER` products have been started since that of `c`.
+// Waits for the product into `c`, since which `LATER` others have been started.
 template <int LATER = 0, int N> INLINE void finish(float (&c)[N]) { wait_for_wgmmas<LATER>(), pin(c); }
 
 #else

@@ -38,7 +38,7 @@ template <int N> INLINE void wgmma(float* c, const uint32 (&a)[4], uint64 b) {
 INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 
-// For all groups but the latest `PENDING`.
+// Waits for all groups but the latest `PENDING`.
 template <int PENDING> INLINE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
 }
