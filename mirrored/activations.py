@@ -50,11 +50,12 @@ def linear(x: Any) -> Any:
 
 
 def exponential(x: Any) -> Tensor:
+    """exp(x)"""
     return ops.exp(x)
 
 
 def gelu(x: Any, approximate: bool = False) -> Tensor:
-    """Exact by default, unlike `ops.gelu`."""
+    """`x` times the standard normal CDF of `x`. Unlike `ops.gelu`, it is exact by default."""
     return ops.gelu(x, approximate)
 
 
@@ -79,7 +80,7 @@ for _name in {*__all__, "keras2_hard_sigmoid"} - {"deserialize", "get", "seriali
 
 
 def get(identifier: Any) -> Callable[..., Any]:
-    """An activation from its name, its config or itself. None means `linear`."""
+    """Look up an activation by name or config. A function is returned as it is, and None gives `linear`."""
     if isinstance(identifier, dict) and identifier.get("class_name") != "function":  # a layer, such as `LeakyReLU`
         identifier = serialization.deserialize_keras_object(identifier)
     activation = linear if identifier is None else _catalog.get(identifier)
@@ -89,9 +90,11 @@ def get(identifier: Any) -> Callable[..., Any]:
 
 
 def serialize(activation: Any) -> Any:
+    """The name of an activation function, or the config of a layer that serves as one, ready for JSON."""
     return serialization.serialize(activation)
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """The inverse of `serialize`. `custom_objects` maps names to your own functions and classes."""
     with serialization.custom_object_scope(custom_objects):
         return get(config)

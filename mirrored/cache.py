@@ -1,4 +1,4 @@
-"""Files that are worth keeping between runs, and safe to lose."""
+"""The on-disk cache: files that save time between runs, and are safe to delete."""
 
 import atexit
 import contextlib
@@ -20,7 +20,7 @@ def folder(name: str) -> Path:
 
 
 def place_for(path: Path) -> Path:
-    """Where a download can be: at `path` if it is there or can be put there, or else in a temporary folder."""
+    """The path for a download: `path` if it exists or is writable, and otherwise one in a temporary folder."""
     if os.path.exists(path):
         return path
     try:
@@ -66,7 +66,7 @@ def load(kind: str, key: str) -> bytes | None:
 
 
 def store(kind: str, key: str, data: bytes) -> bytes:
-    """Returns what the cache then holds: when processes race, all of them go on with the first one's data."""
+    """Cache `data` and return what the cache then holds, so that racing processes all use the first writer's data."""
     path = _path(kind, key)
     with contextlib.suppress(OSError):  # a read-only home or a full disk only costs the cache
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -24,12 +24,12 @@ DATA_FORMATS = ("channels_last", "channels_first")
 
 @dataclass(frozen=True)
 class Settings:
-    """Whatever changes a compiled program, and so belongs in its cache key."""
+    """The settings that affect a compiled program, and so belong in its cache key."""
 
     tf32: bool = True
     autotune: bool = True
     image_data_format: str = "channels_last"
-    is_thorough: bool = True  # not the user's: whether loading times and checks the libraries' kernels for new problems
+    is_thorough: bool = True  # internal: whether loading times and verifies library kernels for new shapes
 
 
 _settings = Settings()
@@ -40,13 +40,31 @@ def current() -> Settings:
 
 
 def set_tf32(enabled: bool) -> None:
-    """Allow (the default) or forbid TensorFloat-32 in the GPU's float32 products and convolutions."""
+    """Allow (the default) or forbid TensorFloat-32 in float32 matmuls and convolutions on a GPU.
+
+    TF32 rounds their inputs to 10 bits of mantissa, which is faster on Ampere and later cards. Turn it off to compare
+    results closely with the CPU's.
+
+    ```pycon
+    >>> mirrored.config.set_tf32(False)  # strict float32 from the next `fit` on
+
+    ```
+    """
     global _settings
     _settings = replace(_settings, tf32=bool(enabled))
 
 
 def set_autotune(enabled: bool) -> None:
-    """Choose library kernels by timing (the default), or by fixed heuristics that need no cache to repeat."""
+    """Choose cuBLAS and cuDNN kernels by timing them (the default), or by fixed heuristics.
+
+    Timed choices are cached on disk, so a rerun repeats bit for bit while the cache lasts. Heuristics repeat without
+    one.
+
+    ```pycon
+    >>> mirrored.config.set_autotune(False)
+
+    ```
+    """
     global _settings
     _settings = replace(_settings, autotune=bool(enabled))
 
@@ -62,7 +80,7 @@ def epsilon() -> float:
 
 
 def image_data_format() -> str:
-    """Where images keep their channels, for the layers and ops that are given no `data_format`."""
+    """ "channels_last" or "channels_first": the default `data_format` of layers and ops."""
     return _settings.image_data_format
 
 
@@ -75,7 +93,7 @@ def set_image_data_format(data_format: str) -> None:
 
 
 def backend() -> str:
-    """Where Keras gives the name of the library that it runs on."""
+    """The name of the back end, which is always "mirrored"."""
     return "mirrored"
 
 

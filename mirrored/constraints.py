@@ -34,7 +34,10 @@ class NonNeg(Constraint):
 
 
 class MaxNorm(Constraint):
-    """Shrinks each vector along `axis` whose norm is above `max_value`."""
+    """Scales down each vector along `axis` whose Euclidean norm exceeds `max_value`.
+
+    For a `Dense` kernel, the default `axis=0` limits each unit's incoming weights. For `Conv2D`, use `[0, 1, 2]`.
+    """
 
     def __init__(self, max_value: float = 2, axis: Axes = 0) -> None:
         self.max_value, self.axis = max_value, axis
@@ -55,7 +58,10 @@ class UnitNorm(Constraint):
 
 
 class MinMaxNorm(Constraint):
-    """Moves each norm along `axis` into the range, or a share `rate` of the way there."""
+    """Rescales each vector along `axis` so that its norm lies between `min_value` and `max_value`.
+
+    With a `rate` below 1, each update moves the norm only that fraction of the way.
+    """
 
     def __init__(self, min_value: float = 0.0, max_value: float = 1.0, rate: float = 1.0, axis: Axes = 0) -> None:
         self.min_value, self.max_value, self.rate, self.axis = min_value, max_value, rate, axis
@@ -73,7 +79,7 @@ min_max_norm = _catalog.add("min_max_norm")(MinMaxNorm)
 
 
 def get(identifier: Any) -> Any:
-    """A constraint from its name, its config or itself. None stays None."""
+    """Look up a constraint by name or config. A callable or None is returned as it is."""
     constraint = _catalog.get(identifier)
     if constraint is not None and not callable(constraint):
         raise ValueError(f"A constraint must be a name or a callable such as `MaxNorm(3)`, but got {identifier!r}.")
@@ -81,9 +87,11 @@ def get(identifier: Any) -> Any:
 
 
 def serialize(constraint: Any) -> Any:
+    """A constraint's class name and config, ready for JSON."""
     return serialization.serialize(constraint)
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The inverse of `serialize`. `custom_objects` maps names to your own classes and functions."""
     with serialization.custom_object_scope(custom_objects):
         return get(config)

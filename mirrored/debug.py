@@ -12,16 +12,25 @@ __all__ = ["print"]
 
 
 def print(format: str, *tensors: Any) -> None:
-    """Print `format.format(*values)` each time that the step runs, and each time round a loop in it.
+    """Print `format.format(*values)` each time that a compiled step runs, and in each iteration of a loop in it.
 
-    The values are NumPy arrays or numbers, of the whole batch. The step waits for the host, so it runs more slowly.
+    Python's own `print` would run only while the step is traced. The values are NumPy arrays or numbers, and cover the
+    whole batch. The step has to wait for the host, so it runs more slowly.
 
-        mirrored.debug.print("largest activation: {:.3f}", ops.max(x))
+    ```pycon
+    >>> @mirrored.function
+    ... def double(x):
+    ...     mirrored.debug.print("largest input: {:.1f}", ops.max(x))
+    ...     return 2 * x
+    >>> y = np.asarray(double(np.array([1.0, 3.0], "float32")))
+    largest input: 3.0
+
+    ```
     """
     if not isinstance(format, str):
         raise TypeError(f"debug.print needs a format string first, such as 'x: {{}}', but got {format!r}.")
     operands, trace = list(map(to_tensor, tensors)), current_trace()
-    try:  # now, so that a bad format cannot cut a step short
+    try:  # check the format while tracing, so that it cannot fail in the middle of a step
         format.format(
             *(
                 np.broadcast_to(np.zeros((), "float32" if "float" in x.dtype else x.dtype), x.shape)[()]

@@ -1,4 +1,7 @@
-"""Initial values for weights. They depend on the seed alone, wherever they are made."""
+"""Initial values for weights. They depend only on the seed, not on the devices.
+
+`fan_in` and `fan_out` are the numbers of a weight's inputs and outputs, each times the window size for a convolution.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +32,7 @@ _catalog: serialization.Catalog[Any] = serialization.Catalog("initializer")
 
 
 class Initializer(serialization.Configurable):
-    """Subclass this and define `__call__(self, shape, dtype=None)`."""
+    """Base class of initializers. Subclass it and define `__call__(self, shape, dtype=None)`."""
 
     def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
         shape, dtype = to_ints(shape), dtypes.standardize(dtype or "float32")
@@ -38,31 +41,35 @@ class Initializer(serialization.Configurable):
         return Tensor(shape, dtype, np.asarray(values, dtypes.to_numpy(dtype)))
 
     def _recipe(self, shape: Shape) -> Recipe | None:
-        """How to make the values. An initializer has this or `_values`."""
+        """A description from which the values can be generated later. A subclass defines this or `_values`."""
         return None
 
     def _values(self, shape: Shape) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(self, shape, dtype=None)`.")
 
     def _recipe_for_later(self, shape: Shape) -> Recipe | None:
-        """What a large variable keeps in place of values. None for a user's subclass, or if an option is an array."""
+        """The recipe for deferred initialization. None for a user's subclass, or if an option is an array."""
         options = (value for name, value in vars(self).items() if name in ("minval", "maxval", "mean", "stddev"))
         can_wait = type(self).__module__ == __name__ and all(type(value) in (int, float) for value in options)
         return self._recipe(shape) if can_wait else None
 
 
 class Zeros(Initializer):
+    """Fills a weight with 0."""
+
     def _recipe(self, shape: Shape) -> Recipe:
         return Filled(0)
 
 
 class Ones(Initializer):
+    """Fills a weight with 1."""
+
     def _recipe(self, shape: Shape) -> Recipe:
         return Filled(1)
 
 
 class Constant(Initializer):
-    """A number, or an array that broadcasts to the weight's shape."""
+    """Fills a weight with `value`: a number, or an array that broadcasts to its shape."""
 
     def __init__(self, value: Any = 0.0) -> None:
         if isinstance(value, dict):  # how Keras's files hold an array
@@ -112,7 +119,7 @@ class RandomUniform(_Random):
 
 
 class RandomNormal(_Random):
-    """Normal. An instance repeats its numbers, unless `seed` is a `SeedGenerator`."""
+    """Normal with `mean` and `stddev`. An instance repeats its numbers, unless `seed` is a `SeedGenerator`."""
 
     def __init__(self, mean: float = 0.0, stddev: float = 0.05, seed: Seed = None) -> None:
         super().__init__(seed)
@@ -123,14 +130,17 @@ class RandomNormal(_Random):
 
 
 class TruncatedNormal(RandomNormal):
-    """Values more than two standard deviations from the mean are drawn again."""
+    """Like `RandomNormal`, but values more than two standard deviations from the mean are drawn again."""
 
     def _recipe(self, shape: Shape) -> Recipe:
         return Normal(self._next_seed(), self.mean, self.stddev, truncated=True)
 
 
 class Orthogonal(_Random):
-    """Orthonormal rows or columns, whichever are fewer, with all axes but the last taken as rows."""
+    """A random orthogonal matrix times `gain`. All axes but the last count as its rows.
+
+    If it is not square, its rows or its columns are orthonormal, whichever are fewer.
+    """
 
     def __init__(self, gain: float = 1.0, seed: Seed = None) -> None:
         super().__init__(seed)
@@ -146,7 +156,12 @@ class Orthogonal(_Random):
 
 
 class VarianceScaling(_Random):
-    """A variance of `scale` over the number of inputs, of outputs, or their average, as `mode` says."""
+    """Random values with a variance of `scale / fan`.
+
+    - `mode`: the fan, which is "fan_in", "fan_out" or their mean, "fan_avg".
+    - `distribution`: "truncated_normal", "untruncated_normal" or "uniform".
+    - `input_axes`, `output_axes`: the axes whose sizes make up `fan_in` and `fan_out`, if not the usual ones.
+    """
 
     def __init__(
         self,
@@ -171,7 +186,7 @@ class VarianceScaling(_Random):
         self.input_axes, self.output_axes = input_axes, output_axes
 
     def get_config(self) -> dict[str, Any]:
-        """Without the axes unless they are set, since older versions of Keras 3 refuse them."""
+        """The constructor's arguments. Unset axes are left out, since older versions of Keras 3 refuse them."""
         return {k: v for k, v in super().get_config().items() if v is not None or not k.endswith("_axes")}
 
     def _fans(self, shape: Shape) -> tuple[int, int]:
@@ -258,7 +273,7 @@ lecun_normal = _catalog.add("lecun_normal")(LecunNormal)
 
 
 def get(identifier: Any) -> Any:
-    """An initializer from its name, its config or itself. None stays None."""
+    """Look up an initializer by name or config. A callable or None is returned as it is."""
     initializer = _catalog.get(identifier)
     if initializer is not None and not callable(initializer):
         raise ValueError(
@@ -269,10 +284,12 @@ def get(identifier: Any) -> Any:
 
 
 def serialize(initializer: Any) -> Any:
+    """An initializer's class name and config, ready for JSON."""
     return serialization.serialize(initializer)
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The inverse of `serialize`. `custom_objects` maps names to your own classes and functions."""
     with serialization.custom_object_scope(custom_objects):
         return get(config)
 

@@ -9,10 +9,18 @@ _INSTALL = "Run `pip install 'mirrored[keras]'`."
 
 
 def set_as_keras_backend() -> None:
-    """Have Keras 3 run on `mirrored`. Call it before `import keras`.
+    """Make Keras 3 run on `mirrored`. Call it before `import keras`.
 
-    It sets the environment variables KERAS_BACKEND=mirrored and KERAS_ALLOW_UNOFFICIAL_BACKEND=1, which child
-    processes inherit.
+    It sets the environment variables KERAS_BACKEND=mirrored and KERAS_ALLOW_UNOFFICIAL_BACKEND=1, which child processes
+    inherit. It raises if Keras is missing, is an untested version, or is imported already with another back end.
+
+    ```pycon
+    >>> mirrored.set_as_keras_backend()
+    >>> import keras
+    >>> keras.backend.backend()
+    'mirrored'
+
+    ```
     """
     from importlib import metadata  # slow to import, and most programs never need it
 

@@ -12,7 +12,11 @@ _NAMES = ("float32", "mixed_float16", "mixed_bfloat16", "float64")
 
 @dataclass(frozen=True)
 class Policy:
-    """A mixed policy computes in half precision and keeps its weights in float32."""
+    """The dtypes that a layer computes in and stores its weights in.
+
+    `name` is "float32", "float64", "mixed_float16" or "mixed_bfloat16". The mixed policies compute in half precision
+    and keep the weights in float32.
+    """
 
     name: str = "float32"
 
@@ -23,10 +27,12 @@ class Policy:
 
     @property
     def compute_dtype(self) -> str:
+        """The dtype of a layer's computations and outputs."""
         return self.name.removeprefix("mixed_")
 
     @property
     def variable_dtype(self) -> str:
+        """The dtype of a layer's weights."""
         return "float32" if self.name.startswith("mixed_") else self.name
 
 

@@ -18,7 +18,7 @@ def unique_name(stem: str) -> str:
 
 
 def reserve(name: str) -> None:
-    """Keep automatic names clear of this one, so that new layers can join a loaded model."""
+    """Keep automatic names from colliding with this one, so that new layers can be added to a loaded model."""
     match = re.fullmatch(r"(.+)_(\d{1,9})", name)
     stem, count = (match[1], int(match[2])) if match else (name, 0)
     _used[stem] = max(_used[stem], count + 1)

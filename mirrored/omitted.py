@@ -45,12 +45,12 @@ def _explanation(module: str, name: str) -> str | None:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """Whether `frame` is at a `from ... import`, which discards an AttributeError's message. `hasattr` needs one."""
+    """Whether `frame` is in a `from ... import`, which would hide an AttributeError's message."""
     return frame is not None and frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
 
 
 def omits(advice: Mapping[str, str]) -> Callable[[Class], Class]:
-    """The same for the attributes of a class, as its decorator. Keys hold plain names, and advice may use `{name}`."""
+    """A class decorator that does the same for attributes. Keys hold plain names, and advice may use `{name}`."""
 
     def decorate(cls: Class) -> Class:
         for names, alternative in advice.items():
@@ -62,7 +62,7 @@ def omits(advice: Mapping[str, str]) -> Callable[[Class], Class]:
 
 
 class _Omitted:
-    """Not a property, so that an instance or a subclass is still free to use the name."""
+    """An attribute that raises with advice. Unlike a property, it lets an instance or a subclass reuse the name."""
 
     def __init__(self, explanation: str) -> None:
         self._explanation = explanation

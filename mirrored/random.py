@@ -29,11 +29,11 @@ __all__ = [
 _GAMMA_TRIES = 8  # over 95% of tries are accepted, so all of these fail less than once in 10^10
 _GAMMA_KEYS = 4
 _MANY_CLASSES = 1 << 12
-_CACHED_SCORES = 1 << 22  # so many can be written and read again within a GPU's cache
+_CACHED_SCORES = 1 << 22  # about as many scores as fit in a GPU's cache
 
 
 def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
-    """A hash, since keys are counted up from here and the seeds 1 and 2 must not give overlapping runs."""
+    """Hash a seed into a key. Keys count up from it, so the seeds 1 and 2 would otherwise give overlapping runs."""
     if not isinstance(seed, int | np.integer):
         raise TypeError(f"A seed must be an integer, a SeedGenerator or None, but got {seed!r}.")
     digest = hashlib.blake2b(str(int(seed)).encode(), digest_size=8, person=purpose).digest()
@@ -41,7 +41,11 @@ def _first_key(seed: Any, purpose: bytes = b"") -> Tensor:
 
 
 class SeedGenerator(Configurable):
-    """A counter that lives with the weights, so that a replayed step draws new numbers each time."""
+    """A source of random keys, to pass as `seed`. It gives new numbers at each call, even in a compiled step.
+
+    Its state is a variable, which the step advances. With `seed=None`, it starts from `utils.set_random_seed`'s
+    sequence.
+    """
 
     def __init__(self, seed: int | None = None, name: str | None = None) -> None:
         self.seed = seed
@@ -51,7 +55,7 @@ class SeedGenerator(Configurable):
         )
 
     def next(self) -> Tensor:
-        """A key that has not been used before."""
+        """Return an unused key, and advance the state."""
         key = self.state.value
         self.state.assign(key + 1)
         return key
@@ -83,7 +87,7 @@ def _scaled(x: Tensor, scale: Any, offset: Any, dtype: Any) -> Tensor:
 
 
 def uniform(shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Seed = None) -> Tensor:
-    """Floats from `minval` up to `maxval`, each with 24 random bits, by default in float32."""
+    """Uniform floats from `minval` up to `maxval`, each with 24 random bits, by default in float32."""
     return _scaled(_draw(shape, seed)[0], maxval - minval, minval, dtype)
 
 
@@ -139,7 +143,10 @@ def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Seed = None
 
 
 def binomial(shape: Any, counts: Any, probabilities: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
-    """How many of `counts` trials succeed, by default as float32. Counts must be below 2 ** 31."""
+    """The number of successes in `counts` trials with those `probabilities`, by default as float32.
+
+    Both may be tensors that broadcast to `shape`. Counts must be below 2 ** 31.
+    """
     left, chance = ops.floor(ops.cast(counts, "float64")), ops.cast(probabilities, "float64")
     require((left >= 0) & (left < 2**31), left, "binomial needs counts from 0 to 2 ** 31 - 1, but got {value}.")
     require((chance >= 0) & (chance <= 1), chance, "binomial needs probabilities from 0 to 1, but got {value}.")
@@ -157,12 +164,12 @@ def binomial(shape: Any, counts: Any, probabilities: Any, dtype: Any = None, see
 
 
 def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Seed = None) -> Tensor:
-    """(batch, num_samples) classes, drawn by the softmax of the (batch, classes) `logits`."""
+    """Sample `(batch, num_samples)` class indices from the softmax of `(batch, classes)` logits."""
     scores = widen(ops.expand_dims(logits, -2))
     (draws,) = _draw((*scores.shape[:-2], num_samples, scores.shape[-1]), seed)
-    noisy = scores - ops.log(-ops.log(draws))  # Gumbel's trick
+    noisy = scores - ops.log(-ops.log(draws))  # the Gumbel-max trick
     if compiling() and not is_general() and noisy.shape[-1] >= _MANY_CLASSES and noisy.size <= _CACHED_SCORES:
-        # The search gives each row to one block of threads. This way all of a GPU's processors make the noise.
+        # Fused into the argmax, a row's noise would come from one thread block. Its own kernel uses the whole GPU.
         noisy = emit(elementwise.CAST, [noisy], dtype=noisy.dtype, alone=True)
     return ops.cast(ops.argmax(noisy, axis=-1), dtype)
 

@@ -28,7 +28,7 @@ def _factor(name: str, value: Any, default: float) -> float:
 
 
 class Regularizer(serialization.Configurable):
-    """Subclass this and define `__call__(self, x)`, which gives a scalar."""
+    """Base class of regularizers. Subclass it and define `__call__(self, x)`, which returns a scalar penalty."""
 
     def __call__(self, x: Any) -> Any:
         return 0.0
@@ -88,7 +88,7 @@ orthogonal_regularizer = catalog.add("orthogonal_regularizer")(OrthogonalRegular
 
 
 def get(identifier: Any) -> Any:
-    """A regularizer from its name, its config or itself. None stays None."""
+    """Look up a regularizer by name or config. A callable or None is returned as it is."""
     regularizer = catalog.get(identifier)
     if regularizer is not None and not callable(regularizer):
         raise ValueError(f"A regularizer must be a name or a callable such as `L2(0.01)`, but got {identifier!r}.")
@@ -96,9 +96,11 @@ def get(identifier: Any) -> Any:
 
 
 def serialize(regularizer: Any) -> Any:
+    """A regularizer's class name and config, ready for JSON."""
     return serialization.serialize(regularizer)
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The inverse of `serialize`. `custom_objects` maps names to your own classes and functions."""
     with serialization.custom_object_scope(custom_objects):
         return get(config)

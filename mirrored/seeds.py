@@ -11,7 +11,7 @@ _listeners: list[Callable[[int], object]] = []
 
 
 def set_random_seed(seed: int) -> None:
-    """Fix initial weights, shuffling and dropout, alike on every device count.
+    """Seed initial weights, shuffling and dropout. They are then the same on any number of devices.
 
     As in Keras, this also seeds Python's and NumPy's global generators.
     """
@@ -25,12 +25,12 @@ def set_random_seed(seed: int) -> None:
 
 
 def on_reset(listener: Callable[[int], object]) -> None:
-    """Have `set_random_seed` pass its seed on, to a generator that is defined above this module."""
+    """Have `set_random_seed` call `listener(seed)`, for generators in modules that this one cannot import."""
     _listeners.append(listener)
 
 
 def get_state() -> Any:
-    """Where the sequence of `next_seed` stands, ready for JSON."""
+    """The state of the generator behind `next_seed`, ready for JSON."""
     return _source.getstate()
 
 

@@ -21,7 +21,7 @@ _revived: ContextVar[dict[Any, Any] | None] = ContextVar("revived_layers", defau
 _originals: ContextVar[dict[str, Any] | None] = ContextVar("originals", default=None)
 _catalogs: list["Catalog[Any]"] = []
 
-KERAS_2 = "Keras2"  # in configs, the package of what computes as its namesake did in Keras 2
+KERAS_2 = "Keras2"  # the package name, in configs, of variants that keep Keras 2's behaviour
 _SHARED = "shared_object_id"
 _KERAS_MODULES = {"Functional": "keras.src.models.functional", "SeedGenerator": "keras.random"}
 
@@ -36,7 +36,10 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def register_keras_serializable(package: str = "Custom", name: str | None = None) -> Callable[[T], T]:
-    """A decorator that lets files name a class or function of yours, with no `custom_objects`."""
+    """A decorator that registers your class or function, so that loading needs no `custom_objects`.
+
+    Files store it as "package>name". `name` defaults to its own.
+    """
 
     def register(item: Any) -> Any:
         full_name = f"{package}>{name or item.__name__}"
@@ -48,13 +51,13 @@ def register_keras_serializable(package: str = "Custom", name: str | None = None
 
 @contextmanager
 def custom_object_scope(custom_objects: Mapping[str, Any] | None) -> Iterator[None]:
-    """Inside, configs may name these classes and functions."""
+    """A context manager in which loading finds your classes and functions by these names."""
     with _setting(_scoped, {**(_scoped.get() or {}), **(custom_objects or {})}):
         yield
 
 
 def get_custom_objects() -> dict[str, Any]:
-    """The table that `register_keras_serializable` fills. What you add to it counts too."""
+    """The dict of names that `register_keras_serializable` fills. Entries that you add are used too."""
     return _registered
 
 
@@ -81,7 +84,7 @@ def find_custom(name: str) -> Any:
 
 
 def serialize(value: Any) -> Any:
-    """`value` with objects as `{"class_name", "config"}`, functions as names and arrays as lists."""
+    """Convert `value` for JSON: objects become `{"class_name", "config"}`, functions names, and arrays lists."""
     if isinstance(value, dict):
         return {key: serialize(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -103,7 +106,7 @@ def _entry(item: Any) -> dict[str, Any]:
     entry = {"class_name": _noted(name_of(cls), cls), "config": serialize(item.get_config())}
     if name := _name_with_slash(entry["config"], item):
         entry["name"], entry["config"]["name"] = name, name.replace("/", "_")
-    if _is_ours(cls):  # Keras finds its class by this; we never do
+    if _is_ours(cls):  # only Keras reads "module"
         kind = "optimizers.schedules" if "schedule" in cls.__module__ else cls.__module__.split(".")[1]
         entry["module"] = _KERAS_MODULES.get(cls.__name__, f"keras.{kind}")
     if (numbers := _numbers.get()) is not None and hasattr(item, "_sublayers"):
@@ -112,7 +115,7 @@ def _entry(item: Any) -> dict[str, Any]:
 
 
 def _name_with_slash(config: Any, owner: Any) -> str | None:
-    """Keras 2 let layers have such names. A constructor refuses them, so they are set afterwards."""
+    """A layer's name if it has a slash. Keras 2 allowed that, but constructors do not, so it is set afterwards."""
     name = config.get("name") if isinstance(config, dict) and hasattr(owner, "_sublayers") else None
     return name if isinstance(name, str) and "/" in name else None
 
@@ -128,7 +131,7 @@ def _from_config(cls: Any, config: dict[str, Any], name: Any = None) -> Any:
 
 
 def _noted(name: str, item: Any) -> str:
-    """For `copy_from_config`, which needs no table: it remembers what each name stood for."""
+    """During `copy_from_config`, record which object `name` stands for, so that it need not be registered."""
     if (originals := _originals.get()) is None or _is_ours(item):
         return name
     while originals.setdefault(name, item) is not item:
@@ -148,7 +151,7 @@ def objects_in(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def with_shared_layers(make_config: Callable[[], T]) -> T:
-    """The config, with a number on each layer that is in it more than once."""
+    """Call `make_config`, and give an id to each layer that appears in the result more than once."""
     if _numbers.get() is not None:
         return make_config()
     with _setting(_numbers, {}):
@@ -163,7 +166,7 @@ def with_shared_layers(make_config: Callable[[], T]) -> T:
 
 @contextmanager
 def reviving() -> Iterator[None]:
-    """Inside, the layers that `with_shared_layers` gave one number come back as one."""
+    """Inside, the entries to which `with_shared_layers` gave the same id are deserialized as one layer."""
     known = _revived.get()
     with _setting(_revived, {} if known is None else known):
         yield
@@ -179,7 +182,7 @@ def copy_from_config(item: Any) -> Any:
 
 
 def serialize_keras_object(obj: Any) -> Any:
-    """A config for `deserialize_keras_object`: for use in your own `get_config`."""
+    """A JSON-ready config for a layer, loss, function or the like. Use it in your own `get_config`."""
     config = serialize(obj)
     return {"class_name": "function", "config": config} if callable(obj) and isinstance(config, str) else config
 
@@ -187,7 +190,10 @@ def serialize_keras_object(obj: Any) -> Any:
 def deserialize_keras_object(
     config: Any, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True
 ) -> Any:
-    """The objects that `config` describes, of whatever kind: for use in your own `from_config`."""
+    """The inverse of `serialize_keras_object`. Use it in your own `from_config`.
+
+    `custom_objects` maps names to your own classes and functions. `safe_mode` is ignored: no code is ever loaded.
+    """
     with custom_object_scope(custom_objects):
         if isinstance(config, list | tuple):
             return [deserialize_keras_object(item) for item in config]
@@ -213,9 +219,10 @@ def _parameters(cls: type[Any]) -> tuple[tuple[str, ...], bool]:
 
 
 class Configurable:
-    """Gives `get_config` to a class of ours that keeps each constructor argument under the same name.
+    """Provides `get_config` to a built-in class that stores each constructor argument under the same name.
 
-    A user's subclass that does not define `get_config` gets the arguments that it was called with.
+    For a user's subclass that does not define `get_config`, it returns the arguments that the constructor was called
+    with.
     """
 
     # Parameters that a base class takes through **kwargs, but that this class sets by itself.
@@ -229,6 +236,7 @@ class Configurable:
         return instance
 
     def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, ready for JSON."""
         cls = type(self)
         if not _is_ours(cls.__init__) and _is_ours(cls.get_config):
             return serialize(self._arguments)
@@ -243,6 +251,7 @@ class Configurable:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """Make a new instance from the result of `get_config`."""
         return cls(**config)
 
 
@@ -251,7 +260,7 @@ def _is_ours(item: Any) -> bool:
 
 
 class Catalog(Generic[T]):
-    """The built-in things of one kind, under the names that scripts and files use for them."""
+    """A registry of the built-in objects of one kind, such as losses, by the names that scripts and files use."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -278,7 +287,7 @@ class Catalog(Generic[T]):
         return register
 
     def find(self, name: str) -> Any:
-        """The user's own come first. Keras 2 put "Custom>" before some built-in names."""
+        """Look up a name, among the user's objects first. Keras 2 prefixed some built-in names with "Custom>"."""
         item = find_custom(name) or self._items.get(name.removeprefix("Custom>"))
         if item is None:
             built_in = ", ".join(sorted(key for key in self._items if ">" not in key))

@@ -14,10 +14,19 @@ from mirrored.variables import Variable
 
 
 class GradientTape:
-    """Records what runs inside its `with` block, as in TensorFlow.
+    """Records the ops inside its `with` block, so that `gradient` can differentiate them, as in TensorFlow.
 
-    Every tape is persistent and watches everything. In a compiled step, what is not asked for costs nothing. Outside
-    one, the code runs at once, in NumPy: `mirrored.function` makes it fast.
+    Every tape is persistent and watches everything, so both arguments are ignored. In a compiled step, gradients that
+    are not asked for cost nothing. Outside one, the code runs at once in NumPy: `mirrored.function` makes it fast.
+
+    ```pycon
+    >>> w = mirrored.Variable(3.0)
+    >>> with mirrored.GradientTape() as tape:
+    ...     loss = w * w
+    >>> float(tape.gradient(loss, w))
+    6.0
+
+    ```
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
@@ -52,7 +61,11 @@ class GradientTape:
                 trace.watch(leaf)
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
-        """The gradient of the sum of `target` for each of `sources`, or None where there is no path."""
+        """The gradients of the sum of `target` with respect to `sources`, a nest of variables or tensors.
+
+        The result has the structure of `sources`, with None where `target` does not depend on one. `output_gradients`
+        weights the elements of `target` in the sum.
+        """
         with nullcontext() if current_trace() else running(TapeTrace()):
             return self._gradient(target, sources, output_gradients)
 

@@ -59,16 +59,16 @@ def form(nest: Any) -> Hashable:
 
 
 def unsorted_keys(nest: Any) -> list[Any]:
-    """The keys of a dict in the nest that `flatten` reads in another order than it was written in, if there is one."""
+    """The keys of the first dict in the nest that was not written in sorted order, or [] if there is none."""
     if isinstance(nest, dict) and list(nest) != sorted(nest):
         return list(nest)
     return next(filter(None, map(unsorted_keys, _items(nest))), []) if isinstance(nest, _CONTAINERS) else []
 
 
 class Finder:
-    """Searches the attributes of one object again and again, without reading large tables of data each time.
+    """Searches one object's attributes repeatedly, without rescanning large containers of data each time.
 
-    It remembers the types in a large container until its length, or the caller's `stamp`, changes.
+    It caches the types found in a large container until its length, or the caller's `stamp`, changes.
     """
 
     def __init__(self) -> None:
@@ -104,13 +104,13 @@ class Finder:
 
 
 class _TypesThatMatter(dict[type, bool]):
-    """Whether a type is that class or a container. Every epoch searches a whole model, and `isinstance` is slower."""
+    """Caches whether a type is `cls` or a container. Each epoch searches the model, and `isinstance` is slower."""
 
     def __init__(self, cls: type) -> None:
         self._wanted = cls, *_CONTAINERS
 
     def __missing__(self, kind: type) -> bool:
-        if len(self) > _MOST_TYPES:  # which it would keep alive
+        if len(self) > _MOST_TYPES:  # the cache keeps types alive, so bound it
             self.clear()
         matters = self[kind] = issubclass(kind, self._wanted)
         return matters

@@ -34,7 +34,7 @@ def autocast(dtype: str | None) -> Iterator[None]:
 
 @contextmanager
 def recording_assignments() -> Iterator[set[Storage]]:
-    """The variables that traced code assigns inside, other than those that never revert. They must stay finite."""
+    """Collect the revertible variables that traced code assigns inside, which are checked for NaN."""
     assigned: set[Storage] = set()
     previous = _assigned.set(assigned)
     try:
@@ -44,9 +44,11 @@ def recording_assignments() -> Iterator[set[Storage]]:
 
 
 class Variable(Operators):
-    """A tensor that can be assigned to. It is the same on every replica, wherever it last ran.
+    """A tensor that can be assigned to, such as a weight. Every replica holds the same value.
 
-    `initializer` is a value, or a function of `(shape, dtype=...)` that gives one.
+    - `initializer`: the initial value, or a function of `(shape, dtype=...)` that returns it and then needs `shape`.
+    - `trainable`: whether it is among a layer's `trainable_weights`.
+    - `autocast`: whether a layer's `call` sees it in the layer's compute dtype.
     """
 
     _revocable = True
@@ -69,14 +71,17 @@ class Variable(Operators):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.storage.shape
 
     @property
     def dtype(self) -> str:
+        """The name of the dtype in which the value is stored."""
         return self.storage.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -90,11 +95,11 @@ class Variable(Operators):
         return cast(self.value, dtype) if dtype and self.autocast and dtypes.is_float(self.dtype) else self.value
 
     def numpy(self) -> Array:
-        """A copy of the value."""
+        """A copy of the value, as a NumPy array."""
         return self.value.numpy()
 
     def assign(self, value: Any) -> Self:
-        """Take a value of the same shape, cast to the variable's dtype. In a step, that happens each time it runs."""
+        """Set the value, which must have the same shape and is cast. A compiled step does so each time it runs."""
         with autocast(None):
             tensor = cast(value, self.dtype)
         if tensor.shape != self.shape:
@@ -109,11 +114,11 @@ class Variable(Operators):
         return self
 
     def assign_add(self, value: Any) -> Self:
-        """`assign(self + value)`"""
+        """Add `value` to the variable, and return the variable."""
         return self.assign(self.value + value)
 
     def assign_sub(self, value: Any) -> Self:
-        """`assign(self - value)`"""
+        """Subtract `value` from the variable, and return the variable."""
         return self.assign(self.value - value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -136,7 +141,7 @@ class Variable(Operators):
 
 
 class NonRevertibleVariable(Variable):
-    """State that moves on even when an update is skipped: metric sums, random counters, the loss scale."""
+    """State that is kept even when an update is skipped: metric sums, random counters, the loss scale."""
 
     _revocable = False
 
@@ -148,7 +153,7 @@ Tally = NonRevertibleVariable  # as release 0.1.0's pickles name it
 
 
 def recipe_for_later(initializer: Any, shape: Shape) -> Recipe | None:
-    """The initializer's recipe for a value, if it has one and the value is large enough to be worth putting off."""
+    """The initializer's recipe for deferred initialization, if it has one and the variable is large enough."""
     is_large = math.prod(shape) >= _LEAST_DEFERRED_ELEMENTS
     return initializer._recipe_for_later(shape) if is_large and hasattr(initializer, "_recipe_for_later") else None
 

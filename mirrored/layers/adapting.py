@@ -11,11 +11,11 @@ from mirrored import tree
 from mirrored.graph.tensor import Array
 from mirrored.layers.strings import holds_text
 
-_CHUNK = 2**20  # numbers in a piece, so that a wider copy of one stays small
+_CHUNK = 2**20  # elements in a chunk
 
 
 def batches(data: Any, steps: int | None = None) -> Iterator[Any]:
-    """An array, a table or a plain list as one batch, or else the inputs in the first `steps` of some batches."""
+    """Iterate over the inputs in `data`. An array, table or plain list is one batch; a dataset gives up to `steps`."""
     is_plain = isinstance(data, list) and all(map(np.isscalar, tree.flatten(data[:1])))
     if hasattr(data, "__array__") or is_plain or isinstance(data, str | bytes):
         data = [data]
@@ -28,7 +28,7 @@ def batches(data: Any, steps: int | None = None) -> Iterator[Any]:
 
 
 def pieces(data: Any, dtype: str, steps: int | None = None) -> Iterator[Array]:
-    """The numbers in `batches`, a few rows at a time. No piece is empty."""
+    """Iterate over `batches` in non-empty chunks of rows, cast to `dtype`, to bound the memory of the copies."""
     for batch in batches(data, steps):
         array = np.atleast_1d(batch)
         rows = max(_CHUNK // max(math.prod(array.shape[1:]), 1), 1)

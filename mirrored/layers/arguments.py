@@ -25,7 +25,7 @@ def parameters(method: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Arguments:
-    """What was passed to the method `call`, reachable by name however it was passed."""
+    """The arguments of a layer's `call`, accessible by name whether they were passed by position or keyword."""
 
     def __init__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.defaults = parameters(call)
@@ -57,7 +57,7 @@ class Arguments:
         return {leaf.dtype for leaf in tree.flatten((self.args, self.kwargs)) if _is_float(leaf)}
 
     def cast(self, sources: set[str], dtype: str) -> None:
-        """Give `dtype` to the tensors that have one of the dtypes `sources`."""
+        """Cast the float tensors whose dtype is in `sources` to `dtype`."""
         self._map(lambda leaf: recast(leaf, dtype) if _is_float(leaf) and leaf.dtype in sources else leaf)
 
     def _map(self, function: Callable[[Any], Any]) -> None:

@@ -25,7 +25,7 @@ _WEIGHT_OPTIONS = [f"{w}_{o}" for w in ("kernel", "bias") for o in ("initializer
 
 @dataclass
 class _AsMatrix:
-    """An initializer takes its fans from the shape, so it must see a kernel as the matrix that it is."""
+    """Calls an initializer with a kernel's 2-D shape, so that it computes the right fan-in and fan-out."""
 
     initializer: Any
     matrix: tuple[int, int]
@@ -59,19 +59,22 @@ class Projection(Affine):
 
 @catalog.add()
 class MultiHeadAttention(Affine):
-    """For each head, `softmax(q k' / sqrt(key_dim)) v` of projected inputs; then a projection of all heads.
+    """Multi-head attention: `softmax(q @ k.T / sqrt(key_dim)) @ v` for each head, then an output projection.
 
-    Inputs are `(batch, *positions, features)`. `attention_mask` is `(batch, queries, keys)`, and true where
-    a query may look. It is combined with the inputs' own masks and the causal one. With `sliding_window`, a query sees
-    only keys that are fewer than so many steps away. Attention runs over all positions, or over `attention_axes` and
-    apart for each place on the others.
+    Call it as `layer(query, value, key=None)` on `(batch, *positions, features)` inputs.
 
-    As in Keras, the inputs lose their masks here, so that a later `Add()([x, attention(x, x)])` has none.
+    - `key_dim`, `value_dim`: the size of each head's queries and keys, and of its values, which defaults to `key_dim`.
+    - `dropout`: the dropout rate of the attention weights.
+    - `output_shape`: the size or shape of the output's features. It defaults to the query's.
+    - `attention_axes`: the axes to attend over, by default all positions. The others act as batch axes.
+    - `sliding_window`: a query sees only keys that are fewer than this many steps away.
+
+    As in Keras, it clears its inputs' masks, so a later `Add()([x, attention(x, x)])` has none.
     """
 
     _unsupported: ClassVar = {"use_gate": (False,)}
     _ends_masks = True
-    sliding_window: int | None = None  # for pickles from before it existed
+    sliding_window: int | None = None  # older pickles lack this attribute
 
     def __init__(
         self,
@@ -137,6 +140,12 @@ class MultiHeadAttention(Affine):
         training: bool | None = None,
         use_causal_mask: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend from `query` to `key`, which defaults to `value`.
+
+        `attention_mask` is `(batch, queries, keys)`, and true where a query may attend. It is combined with the inputs'
+        own masks and, with `use_causal_mask`, a causal one. With `return_attention_scores`, the result is `(output,
+        weights)`, where the weights are `(batch, heads, queries, keys)`.
+        """
         key = value if key is None else key
         axes = axes_of(self.attention_axes or range(1, query.ndim - 1), query.ndim)
         rows, columns = _Positions(query.shape[:-1], axes), _Positions(key.shape[:-1], axes)
@@ -150,7 +159,7 @@ class MultiHeadAttention(Affine):
         options: dict[str, Any] = {
             "window": self.sliding_window,
             "masks": _masks(rows, columns, query_mask, [value_mask, key_mask], attention_mask),
-            # Keras then calls a kernel in which a query that may look nowhere looks everywhere alike.
+            # In these cases Keras uses a kernel in which a fully masked query attends to all keys equally.
             "blind_looks_everywhere": not (self.dropout or return_attention_scores or query.ndim > 3),
             "dropout": self._dropout.rate if drops else 0.0,
             "random_key": self._dropout.seed_generator.next() if drops else None,
@@ -173,7 +182,7 @@ class MultiHeadAttention(Affine):
         return q, self.key_dense(columns.fold(key)), self.value_dense(columns.fold(value))
 
     def _project_together(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Query, key and value from one wide product, which is quicker than three, and so are its gradients."""
+        """Project query, key and value in one wide matmul, which is faster than three, forward and backward."""
         projections = self.query_dense, self.key_dense, self.value_dense
         self.query_dense.input_spec.check(x)
         y = x @ ops.reshape(ops.concatenate([p.kernel for p in projections], axis=1), (x.shape[-1], -1))
@@ -182,20 +191,21 @@ class MultiHeadAttention(Affine):
         return split(ops.reshape(y, (*x.shape[:-1], -1, self.key_dim)), [p.target[0] for p in projections], axis=2)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        """That of the query."""
+        """The output has the query's mask."""
         return previous_mask
 
 
 @catalog.add("GroupQueryAttention")
 class GroupedQueryAttention(MultiHeadAttention):
-    """Attention over `(batch, steps, features)` in which each key and value head serves several query heads.
+    """Attention over `(batch, steps, features)` in which several query heads share each key and value head.
 
-    It is called as `MultiHeadAttention` is, but leaves its inputs their masks.
+    `head_dim` is the size of a head, and `num_key_value_heads` must divide `num_query_heads`. It is called like
+    `MultiHeadAttention`, but does not clear its inputs' masks.
     """
 
     _ends_masks = False
     _not_in_config = ("num_heads", "key_dim", "value_dim", "output_shape", "attention_axes")
-    # Files go by the names of attributes, and in this layer Keras's are private.
+    # Files store weights under attribute names, and Keras's names are private in this layer.
     query_dense, key_dense, value_dense, output_dense = (
         cast(Projection, property(attrgetter(f"_{name}_dense"))) for name in ("query", "key", "value", "output")
     )
@@ -231,7 +241,7 @@ class GroupedQueryAttention(MultiHeadAttention):
 
 
 class _Positions:
-    """The axes before the features, seen as a stack of sequences: `axes` make the steps, and the others the stack."""
+    """Views the axes before the features as a batch of sequences: `axes` form the steps, and the others the stack."""
 
     def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> None:
         self.shape, self.order = shape, sorted(range(len(shape)), key=lambda axis: axis in axes)
@@ -239,12 +249,12 @@ class _Positions:
         self.steps = tuple(size for axis, size in enumerate(shape) if axis in axes)
 
     def fold(self, x: Tensor) -> Tensor:
-        """As (stack, steps, features)."""
+        """Reshape `x` to (stack, steps, features)."""
         x = ops.transpose(x, [*self.order, -1])
         return ops.reshape(x, (math.prod(self.stack), math.prod(self.steps), x.shape[-1]))
 
     def fold_mask(self, mask: Tensor) -> Tensor:
-        """As (stack, 1, steps, 1)."""
+        """Reshape `mask` to (stack, 1, steps, 1)."""
         return ops.expand_dims(self.fold(ops.broadcast_to(ops.expand_dims(mask, -1), (*self.shape, 1))), 1)
 
     def unfold(self, y: Tensor) -> Tensor:
@@ -255,7 +265,7 @@ class _Positions:
 def _masks(
     rows: _Positions, columns: _Positions, queries: Tensor | None, keys: list[Tensor | None], pairs: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Those that are given, each so that it broadcasts against (stack, heads, queries, keys)."""
+    """The masks that are not None, each reshaped to broadcast against (stack, heads, queries, keys)."""
     masks = [ops.swapaxes(columns.fold_mask(mask), 2, 3) for mask in keys if mask is not None]
     if queries is not None:
         masks.append(rows.fold_mask(queries))

@@ -19,7 +19,7 @@ Factor = float | Sequence[float]
 
 
 def _bounds(name: str, factor: Any, least: float = -1) -> tuple[float, float]:
-    """The lower and the upper end of a range. One number stands for as far down as up."""
+    """The lower and upper bound of a random factor. A single number `x` means `(-x, x)`."""
     ends = factor if isinstance(factor, list | tuple) else [factor]
     if len(ends) not in (1, 2) or not all(
         isinstance(x, int | float | np.number) and least <= float(x) <= 1 for x in ends
@@ -35,18 +35,18 @@ def _value_range(ends: Any) -> tuple[float, float]:
 
 
 class Augmentation(ImageLayer):
-    """As in Keras it acts unless `training` is false, which `evaluate` and `predict` see to."""
+    """Base of the random image layers. As in Keras, they act unless `training` is false, as it is in `predict`."""
 
     def __init__(self, seed: int | None = None, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
         self.seed, self.generator = seed, random.SeedGenerator(seed)
 
     def _draw(self, images: Tensor, low: float, high: float, rank: int = 4) -> Tensor:
-        """One number for each image, in a tensor of `rank` axes."""
+        """A uniform random number for each image, in a tensor of `rank` axes."""
         return random.uniform((len(images), *[1] * (rank - 1)), low, high, seed=self.generator)
 
     def _augment(self, images: Tensor) -> Tensor:
-        """For a batch with the channels last."""
+        """Transform a channels-last batch."""
         raise NotImplementedError
 
     def call(self, inputs: Tensor, training: bool = True) -> Tensor:
@@ -58,7 +58,10 @@ class Augmentation(ImageLayer):
 
 @catalog.add()
 class RandomFlip(Augmentation):
-    """Mirrors half of the images, along each axis that `mode` names."""
+    """In training, flips each image with probability 0.5 along each axis that `mode` names.
+
+    `mode` is "horizontal", "vertical" or "horizontal_and_vertical".
+    """
 
     def __init__(self, mode: str = "horizontal_and_vertical", *args: Any, **kwargs: Any) -> None:
         """The other arguments are `seed` and `data_format`."""
@@ -74,9 +77,9 @@ class RandomFlip(Augmentation):
 
 @catalog.add()
 class RandomCrop(Augmentation):
-    """Cuts all images of a batch at one random place.
+    """In training, crops a batch of images to `height` by `width`, all at the same random position.
 
-    Outside training, or if they are too small, it takes their largest middle of that shape and resizes it.
+    Outside training, or if the images are too small, it resizes their largest central crop of that aspect ratio.
     """
 
     def __init__(self, height: int, width: int, *args: Any, **kwargs: Any) -> None:
@@ -99,7 +102,7 @@ class RandomCrop(Augmentation):
 
 
 class Warp(Augmentation):
-    """Reads each pixel from another place. `fill_mode` says what lies beyond the edges."""
+    """Base of the geometric transforms, which resample each image. `fill_mode` says what lies beyond the edges."""
 
     def __init__(
         self,
@@ -116,7 +119,7 @@ class Warp(Augmentation):
         self.fill_value = fill_value
 
     def _sources(self, images: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Where the pixels at `y` and `x` come from, all counted from the middle of the image."""
+        """The input coordinates for the output pixels at `y` and `x`, all relative to the image's centre."""
         raise NotImplementedError
 
     def _augment(self, images: Tensor) -> Tensor:
@@ -127,7 +130,11 @@ class Warp(Augmentation):
 
 @catalog.add()
 class RandomTranslation(Warp):
-    """Moves each image down and to the right by fractions of its size, drawn from these ranges."""
+    """In training, shifts each image down and to the right by random fractions of its height and width.
+
+    Each factor is a range `(low, high)`, or a number `x` for `(-x, x)`. `fill_mode` is "reflect", "wrap", "nearest" or
+    "constant" (`fill_value`), and `interpolation` is "bilinear" or "nearest".
+    """
 
     def __init__(self, height_factor: Factor, width_factor: Factor, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `fill_mode`, `interpolation`, `seed`, `fill_value` and `data_format`."""
@@ -142,7 +149,10 @@ class RandomTranslation(Warp):
 
 @catalog.add()
 class RandomRotation(Warp):
-    """Turns each image anticlockwise by a fraction of a full turn, drawn from the range `factor`."""
+    """In training, rotates each image anticlockwise by a random fraction of a full turn.
+
+    `factor` is a range `(low, high)`, or a number `x` for `(-x, x)`. The other arguments are as in `RandomTranslation`.
+    """
 
     def __init__(self, factor: Factor, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `fill_mode`, `interpolation`, `seed`, `fill_value` and `data_format`."""
@@ -156,7 +166,10 @@ class RandomRotation(Warp):
 
 @catalog.add()
 class RandomZoom(Warp):
-    """Zooms out by a fraction drawn from these ranges, or in if it is negative. One range serves both axes alike."""
+    """In training, zooms each image out by a random fraction, or in if that is negative.
+
+    Without `width_factor`, the aspect ratio is kept. The factors and other arguments are as in `RandomTranslation`.
+    """
 
     def __init__(self, height_factor: Factor, width_factor: Factor | None = None, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `fill_mode`, `interpolation`, `seed`, `fill_value` and `data_format`."""
@@ -173,7 +186,10 @@ class RandomZoom(Warp):
 
 @catalog.add()
 class RandomContrast(Augmentation):
-    """Stretches each channel about its mean by 1 - `factor` to 1 + `factor`. A pair gives the two amounts."""
+    """In training, scales each channel about its mean by a random gain from 1 - `factor` to 1 + `factor`.
+
+    A pair `(a, b)` means from 1 - a to 1 + b. The result is clipped to `value_range`.
+    """
 
     def __init__(
         self, factor: Factor, value_range: Sequence[float] = (0, 255), seed: int | None = None, **kwargs: Any
@@ -190,7 +206,10 @@ class RandomContrast(Augmentation):
 
 @catalog.add()
 class RandomBrightness(Augmentation):
-    """Adds to each image a fraction of `value_range`, drawn from the range `factor`."""
+    """In training, adds a random fraction of `value_range` to each image, and clips the result to that range.
+
+    `factor` is a range `(low, high)`, or a number `x` for `(-x, x)`.
+    """
 
     def __init__(
         self, factor: Factor, value_range: Sequence[float] = (0, 255), seed: int | None = None, **kwargs: Any

@@ -77,7 +77,13 @@ class Builder(Tracker):
         constraint: Any = None,
         name: str | None = None,
     ) -> Variable:
-        """A new weight. With `autocast`, `call` sees it in the layer's compute dtype."""
+        """Create and return a weight of this layer. Call it from `build` or `__init__`.
+
+        - `initializer`: a name or a callable. The default is "glorot_uniform" for floats, and "zeros" otherwise.
+        - `dtype`: defaults to the layer's `variable_dtype`.
+        - `autocast`: whether `call` sees the weight in the layer's compute dtype.
+        - `regularizer`, `constraint`: a penalty that is added to the loss, and a projection that follows each update.
+        """
         name = name or f"variable_{len(self._declared)}"
         dtype = dtypes.standardize(dtype or self.dtype_policy.variable_dtype)
         if initializer is None:
@@ -99,13 +105,13 @@ class Builder(Tracker):
         setattr(self, f"{role}_constraint", constraints.get(constraint))
 
     def _add_configured(self, role: str, shape: Sequence[int], **options: Any) -> Variable:
-        """The weight that those attributes describe. Its name defaults to `role`."""
+        """Add a weight with the options that `_configure` set for `role`. Its name defaults to `role`."""
         for option in ("initializer", "regularizer", "constraint"):
             options.setdefault(option, getattr(self, f"{role}_{option}", None))
         return self.add_weight(shape, name=options.pop("name", role), **options)
 
     def count_params(self) -> int:
-        """How many numbers the weights hold."""
+        """The total number of elements in its weights, trainable or not."""
         if not self.built:
             raise ValueError(f"Layer {self.name!r} is not built yet. Call it on an input, or call `build`.")
         return sum(math.prod(weight.shape) for weight in self.weights)

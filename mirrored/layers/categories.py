@@ -1,4 +1,4 @@
-"""Layers that turn a column of a table into categories, and categories into features."""
+"""Preprocessing layers that map numbers to category indices, and encode those as features."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ _ENCODINGS = ("one_hot", "multi_hot", "count")
 
 
 class Categorical(Layer):
-    """Finds each input's category, and gives it in the form that `output_mode` names.
+    """Base of the layers that find each input's category, and encode it as `output_mode` says.
 
-    "int" is the category's number, and "one_hot" a row with a 1 there. "multi_hot" and "count" give one row
-    for each sample, which says whether or how often it has each category. Rows are floats, unless `dtype` is
-    "int32" or "int64".
+    "int" gives the category's index, and "one_hot" a vector with a 1 there. "multi_hot" and "count" give one vector for
+    each sample, with whether or how often each category occurs. Vectors are floats, unless `dtype` is "int32" or
+    "int64".
     """
 
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"sparse": (False,)}
@@ -39,7 +39,7 @@ class Categorical(Layer):
         self.output_mode, self.sparse = keyword("output_mode", mode, self._output_modes), sparse
 
     def _encode(self, numbers: Tensor, depth: int, weights: Tensor | None = None) -> Tensor:
-        """A number of -1 is in no category."""
+        """Encode category indices as vectors of width `depth`. An index of -1 is in no category."""
         if self.output_mode == "int":
             return ops.cast(numbers, self._integer_dtype or numbers.dtype)
         dtype = self._integer_dtype or self.compute_dtype
@@ -56,7 +56,11 @@ class Categorical(Layer):
 
 @catalog.add()
 class CategoryEncoding(Categorical):
-    """Features from integers that lie between 0 and `num_tokens` - 1."""
+    """Encodes integers from 0 to `num_tokens` - 1 as vectors of size `num_tokens`.
+
+    `output_mode="one_hot"` gives a vector for each integer. "multi_hot" and "count" give one for each sample, with
+    whether or how often each integer occurs.
+    """
 
     _output_modes = _ENCODINGS
 
@@ -71,6 +75,7 @@ class CategoryEncoding(Categorical):
         return self.num_tokens - 1
 
     def call(self, inputs: Tensor, count_weights: Any = None) -> Tensor:
+        """Encode `inputs`. In "count" mode, `count_weights` gives the amount that each of them adds."""
         if count_weights is not None and self.output_mode != "count":
             raise ValueError(f'`count_weights` needs `output_mode="count"`, but it is {self.output_mode!r}.')
         x, weights = ops.convert_to_tensor(inputs), None if count_weights is None else ops.array(count_weights)
@@ -82,9 +87,11 @@ class CategoryEncoding(Categorical):
 
 @catalog.add()
 class Discretization(Categorical):
-    """The bin that each number falls in. A bin includes its lower boundary, and the outer ones have no end.
+    """Maps each number to the index of its bin. A bin includes its lower boundary; the outer ones are unbounded.
 
-    Give it `bin_boundaries`, or `num_bins` and a call to `adapt`. That is exact, whatever `epsilon` allows.
+    Pass `bin_boundaries`, or pass `num_bins` and call `adapt`, whose quantiles are exact whatever `epsilon` is.
+    `output_mode` is "int", or an encoding as in `CategoryEncoding`.
+
     Numbers are compared in float32, so subtract an offset first from large ones, such as timestamps.
     """
 
@@ -110,7 +117,7 @@ class Discretization(Categorical):
         self.bin_boundaries = None if boundaries is None else np.asarray(boundaries, float).tolist()
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
-        """Choose `num_bins` bins that each hold an equal share of the data."""
+        """Set the boundaries to quantiles of `data`: an array, or the first `steps` of an iterable of batches."""
         if self.num_bins is None:
             raise ValueError(f"Layer {self.name!r} was given `bin_boundaries`. Give it `num_bins` to `adapt` it.")
         values = np.concatenate([np.empty(0, "float32"), *(x.ravel() for x in pieces(data, "float32", steps))])
@@ -128,7 +135,7 @@ class Discretization(Categorical):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """The config of an adapted layer has both the number of bins and their boundaries."""
+        """Make a layer from its config, which after `adapt` has both `num_bins` and `bin_boundaries`."""
         if config.get("num_bins") is None:
             return super().from_config(config)
         layer = super().from_config(config | {"bin_boundaries": None})
@@ -189,10 +196,14 @@ class Lookup(Categorical):
 
 @catalog.add()
 class IntegerLookup(Lookup):
-    """Numbers any integers, such as product codes, by their place in a `vocabulary` that is given or adapted.
+    """Maps arbitrary integers, such as product codes, to their indices in a vocabulary.
 
-    The first places go to `mask_token` if there is one, then to `num_oov_indices` buckets for integers that are
-    not in the vocabulary. With no bucket, those raise. `invert` goes from the places back to the integers.
+    - `vocabulary`: the integers, in order. Without it, call `adapt`.
+    - `max_tokens`: a limit on the number of indices, including the special ones.
+    - `mask_token`: the padding value, if any, which gets index 0.
+    - `num_oov_indices`: how many indices come next, for integers outside the vocabulary. With 0, those raise.
+    - `invert`: map indices back to integers, and unknown ones to `oov_token`.
+    - `output_mode`: "int", or an encoding as in `CategoryEncoding`, which `pad_to_max_tokens` widens to `max_tokens`.
     """
 
     _unsupported: ClassVar = Categorical._unsupported | {
@@ -236,11 +247,11 @@ class IntegerLookup(Lookup):
         return len(self._tokens)
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[int]:
-        """The token at each place. The special ones are `mask_token`, and `oov_token` for each bucket."""
+        """The token at each index. The special ones are `mask_token`, and `oov_token` for each unknown-token index."""
         return (self._special_tokens if include_special_tokens else []) + self._tokens.tolist()
 
     def set_vocabulary(self, vocabulary: Any) -> None:
-        """Take these integers, in this order. They may start with the special tokens, as `get_vocabulary` does."""
+        """Use these integers, in order. They may start with the special tokens, as `get_vocabulary` does."""
         tokens, special = np.asarray(vocabulary), self._special_tokens
         if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "biuf" or np.any(tokens % 1):
             raise ValueError(f"`vocabulary` must be a list of one or more integers, but got {vocabulary!r:.60}.")
@@ -253,7 +264,10 @@ class IntegerLookup(Lookup):
         self._tokens, self._awaited_size = tokens, None
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
-        """Take the integers in the data as the vocabulary: the commonest first, and of equals the greatest."""
+        """Learn the vocabulary from an array, or the first `steps` of an iterable of batches.
+
+        The most frequent integers come first, and among equally frequent ones the largest.
+        """
         if self.max_tokens and self.max_tokens <= len(self._special_tokens):
             raise ValueError(f"`max_tokens={self.max_tokens}` leaves no place beside the mask's and the buckets.")
         counts: Counter[Any] = Counter()
@@ -276,7 +290,7 @@ class IntegerLookup(Lookup):
     def _places(self, x: Tensor) -> Tensor:
         order, start = np.argsort(self._tokens), len(self._special_tokens)
         rank = ops.searchsorted(constant(self._tokens[order], "int64"), x, "right")
-        # Rank 0 is for what lies below every token, so both tables start with a filler.
+        # A value below every token has rank 0, so both tables start with a dummy entry.
         nearest, place = (
             take(constant(np.append(0, table), "int64"), rank, checked=True)
             for table in (self._tokens[order], start + order)
@@ -295,14 +309,14 @@ class IntegerLookup(Lookup):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """Of a vocabulary that it adapted, Keras's config has only the size. The tokens follow from the file."""
+        """Make a layer from its config. For an adapted vocabulary Keras stores only the size here."""
         layer = super().from_config({key: value for key, value in config.items() if key != "vocabulary_size"})
         if config.get("vocabulary") is None and (size := config.get("vocabulary_size")):
             layer._awaited_size = positive("vocabulary_size", size)
         return layer
 
     def _load_vocabulary(self, text: bytes | None) -> None:
-        """Take what Keras filed beside the config, if anything: a token on each line."""
+        """Load the vocabulary file that Keras saved beside the config, if any, with one token on each line."""
         if text is not None:
             awaited = self._awaited_size
             self.set_vocabulary([int(token) for token in text.split()])

@@ -20,29 +20,30 @@ class Call:
     """A layer's call that is in progress."""
 
     training: bool | None
-    largest_id: Callable[[], float]  # that any layer under the outermost call looks up
+    largest_id: Callable[[], float]  # the largest id that any layer under the outermost call looks up
     layer: Any = None
 
     def has_ids_beyond(self, dtype: str) -> bool:
-        """Whether a cast to this float dtype could turn an id into another."""
+        """Whether the model looks up ids that this float dtype cannot represent exactly."""
         return self.largest_id() > EXACT_UP_TO[dtype]
 
 
 enclosing_call: ContextVar[Call | None] = ContextVar("enclosing_call", default=None)
-# While a file loads: the most numbers that one weight can have, judging by what the file holds.
+# While a file loads: the size of its largest array, so that a bad config cannot allocate a larger weight.
 weight_limit: ContextVar[int | None] = ContextVar("weight_limit", default=None)
 
 _eager_losses: MutableMapping[Any, list[Tensor]] = WeakKeyDictionary()
 
 
 def current_layer_name() -> str:
-    """That of the innermost layer whose call is in progress, or "" if there is none."""
+    """The name of the innermost layer that is being called, or "" if there is none."""
     call = enclosing_call.get()
     return call.layer.name if call and call.layer is not None else ""
 
 
 @contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the duration of a `with` block."""
     previous = variable.set(value)
     try:
         yield
@@ -58,7 +59,7 @@ def added_losses() -> MutableMapping[Any, list[Tensor]]:
 
 @contextmanager
 def blaming(layer: Any, inputs: Any) -> Iterator[None]:
-    """Make an error name the innermost layer that it came from."""
+    """Prefix an error's message with the name and input shapes of the innermost layer that it came from."""
     try:
         yield
     except (ValueError, TypeError, IndexError) as error:

@@ -17,7 +17,7 @@ Sizes = int | Sequence[int]
 
 
 class Sliding(Layer):
-    """`activation(convolution + bias)`, with a window that slides over `rank` axes."""
+    """Base of the convolution layers: `activation(convolution + bias)` over `rank` spatial axes."""
 
     rank: ClassVar[int]
     activation = ActivationAttribute()
@@ -58,7 +58,7 @@ class Sliding(Layer):
 
 
 class Conv(Sliding, Affine):
-    """The kernel is `(*kernel_size, channels / groups, filters)`."""
+    """Base of the ordinary convolutions. The kernel is `(*kernel_size, channels / groups, filters)`."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Conv(Sliding, Affine):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
+        """The other arguments are `use_bias` and the initializers, regularizers and constraints, as in `Dense`."""
         super().__init__(*args, **kwargs)
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.filters, self.groups = positive("filters", filters), positive("groups", groups)
@@ -95,7 +95,10 @@ class Conv(Sliding, Affine):
 
 @catalog.add()
 class Conv1D(Conv):
-    """A convolution over `(batch, steps, channels)`. With "causal" padding, no step sees a later one."""
+    """A convolution from `(batch, steps, channels)` to `(batch, new steps, filters)`.
+
+    The arguments are those of `Conv2D`. `padding` may also be "causal", so that no step sees a later one.
+    """
 
     rank = 1
     _paddings = ("valid", "same", "causal")
@@ -103,20 +106,29 @@ class Conv1D(Conv):
 
 @catalog.add()
 class Conv2D(Conv):
-    """A convolution over `(batch, height, width, channels)`."""
+    """A convolution from `(batch, height, width, channels)` to `(batch, new height, new width, filters)`.
+
+    - `kernel_size`, `strides`, `dilation_rate`: an integer, or one for each spatial axis. Strides and dilation cannot
+      both exceed 1.
+    - `padding`: "valid" for none, or "same" for an output of size `ceil(size / stride)`.
+    - `data_format`: "channels_last", or "channels_first" to put the channels after the batch.
+    - `groups`: split the channels and the filters into this many groups, each convolved separately.
+
+    The kernel is `(*kernel_size, channels / groups, filters)`.
+    """
 
     rank = 2
 
 
 @catalog.add()
 class Conv3D(Conv):
-    """A convolution over `(batch, depth, height, width, channels)`."""
+    """A convolution over `(batch, depth, height, width, channels)`, with the arguments of `Conv2D`."""
 
     rank = 3
 
 
 class ConvTranspose(Sliding, Affine):
-    """The kernel is `(*kernel_size, filters, channels)`. `output_padding` adds cells at the end of each axis."""
+    """Base of the transposed convolutions. The kernel is `(*kernel_size, filters, channels)`."""
 
     _unsupported: ClassVar = {"groups": (1,)}
 
@@ -133,7 +145,7 @@ class ConvTranspose(Sliding, Affine):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
+        """The other arguments are `use_bias` and the initializers, regularizers and constraints, as in `Dense`."""
         super().__init__(*args, **kwargs)
         self._set_window(kernel_size, strides, padding, data_format, dilation_rate)
         self.filters, self.output_padding = positive("filters", filters), output_padding
@@ -148,21 +160,26 @@ class ConvTranspose(Sliding, Affine):
 
 @catalog.add()
 class Conv1DTranspose(ConvTranspose):
-    """The transpose of a `Conv1D`: `strides` makes the sequence longer."""
+    """A transposed convolution over `(batch, steps, channels)`, with the arguments of `Conv2DTranspose`."""
 
     rank = 1
 
 
 @catalog.add()
 class Conv2DTranspose(ConvTranspose):
-    """The transpose of a `Conv2D`: `strides` makes the image larger."""
+    """A transposed convolution, which enlarges `(batch, height, width, channels)` by `strides`.
+
+    With `padding="same"`, the output is `(batch, height * stride, width * stride, filters)`. `output_padding`, which
+    must be less than the stride, picks among the sizes that a convolution would map to the input's. The other arguments
+    are those of `Conv2D`, without `groups`. The kernel is `(*kernel_size, filters, channels)`.
+    """
 
     rank = 2
 
 
 @catalog.add()
 class Conv3DTranspose(ConvTranspose):
-    """The transpose of a `Conv3D`: `strides` makes the volume larger."""
+    """A transposed convolution, which enlarges `(batch, depth, height, width, channels)` by `strides`."""
 
     rank = 3
 

@@ -16,7 +16,7 @@ from mirrored.ops.checks import positive
 from mirrored.variables import Variable
 
 _ADAPTERS = {"lora_rank": (None, 0), "lora_alpha": (None,), "quantization_config": (None,)}
-# These may run on a matrix of rows, where they fuse into the product. Others see the real shape.
+# These can be applied to the flattened 2-D result, where they fuse into the matmul. Others need the real shape.
 _ELEMENTWISE = (activations.relu, activations.gelu, activations.silu, activations.tanh)
 
 
@@ -59,7 +59,7 @@ class Affine(Layer):
         self.bias: Variable | None = self._add_configured("bias", bias_shape) if self.use_bias else None
 
     def _project(self, x: Tensor, width: int) -> Tensor:
-        """Rows of `width` numbers times the kernel, plus the bias, as a matrix: the form that fuses."""
+        """`x @ kernel + bias`, with `x` flattened to rows of `width`, since the compiler fuses 2-D matmuls."""
         kernel = ops.reshape(self.kernel, (width, math.prod(self.kernel.shape) // width))
         y = ops.matmul(ops.reshape(x, (x.size // width, width)), kernel)
         return y if self.bias is None else y + ops.reshape(self.bias, (-1,))
@@ -67,14 +67,20 @@ class Affine(Layer):
 
 @catalog.add()
 class Dense(Affine):
-    """`activation(inputs @ kernel + bias)` over the last axis."""
+    """A fully connected layer: `activation(inputs @ kernel + bias)`, from `(..., features)` to `(..., units)`.
+
+    `activation` is a name, a function or None. The kernel is `(features, units)`.
+    """
 
     activation = ActivationAttribute()
     supports_masking = True
     _unsupported: ClassVar = _ADAPTERS
 
     def __init__(self, units: int, activation: Any = None, *args: Any, **kwargs: Any) -> None:
-        """The other arguments are `use_bias` and the kernel's and bias's initializers and so on."""
+        """The other arguments are `use_bias`, `activity_regularizer`, and options for the kernel and the bias.
+
+        Those are `kernel_initializer`, `kernel_regularizer` and `kernel_constraint`, and the same three for `bias`.
+        """
         super().__init__(*args, **kwargs)
         self.units = positive("units", units)
         self.activation = activation
@@ -94,7 +100,11 @@ class Dense(Affine):
 
 @catalog.add()
 class Embedding(Layer):
-    """Row `token` of a table, for tokens from 0 to `input_dim - 1`. With `mask_zero`, 0 means padding."""
+    """Looks up a trainable vector for each token: `(...)` integers become `(..., output_dim)`.
+
+    Tokens must lie between 0 and `input_dim - 1`. With `mask_zero`, token 0 is padding, which later layers see as
+    masked. `weights` is an initial table of shape `(input_dim, output_dim)`.
+    """
 
     _unsupported: ClassVar = _ADAPTERS
     _not_in_config = ("weights",)
@@ -143,9 +153,10 @@ class Embedding(Layer):
 
 @catalog.add()
 class ReversibleEmbedding(Embedding):
-    """An `Embedding` that, called with `reverse=True`, turns vectors into a logit for each token.
+    """An `Embedding` that can also map vectors back to a logit for each token, as a language model's head does.
 
-    That uses the same table, or with `tie_weights=False` a second one. `logit_soft_cap` bounds the logits by a tanh.
+    That uses the same table or, with `tie_weights=False`, a second one, in `reverse_dtype`. `logit_soft_cap` bounds the
+    logits by `cap * tanh(logits / cap)`.
     """
 
     def __init__(
@@ -173,6 +184,7 @@ class ReversibleEmbedding(Embedding):
             self.reverse_embeddings = self.add_weight(shape, self.embeddings_initializer, name="reverse_embeddings")
 
     def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
+        """Embed tokens or, with `reverse`, map `(..., output_dim)` vectors to `(..., input_dim)` logits."""
         if not reverse:
             return with_masks(super().call(inputs), super().compute_mask(inputs))
         dtype = self.reverse_dtype or self.compute_dtype

@@ -11,7 +11,7 @@ from mirrored.ops.checks import positive
 
 
 class DepthwiseConv(Sliding):
-    """The kernel is `(*kernel_size, channels, depth_multiplier)`, and a channel's outputs lie side by side."""
+    """Base of the depthwise convolutions. The kernel is `(*kernel_size, channels, depth_multiplier)`."""
 
     _unsupported: ClassVar = {"groups": (1,)}
 
@@ -52,14 +52,18 @@ class DepthwiseConv(Sliding):
 
 @catalog.add()
 class DepthwiseConv1D(DepthwiseConv):
-    """`depth_multiplier` filters for each channel of `(batch, steps, channels)`."""
+    """Convolves each channel of `(batch, steps, channels)` separately, like `DepthwiseConv2D`."""
 
     rank = 1
 
 
 @catalog.add()
 class DepthwiseConv2D(DepthwiseConv):
-    """`depth_multiplier` filters for each channel of `(batch, height, width, channels)`."""
+    """Convolves each channel of `(batch, height, width, channels)` with `depth_multiplier` filters of its own.
+
+    The output has `channels * depth_multiplier` channels, with those of one input channel adjacent. The window's
+    arguments are those of `Conv2D`.
+    """
 
     rank = 2
 
@@ -117,13 +121,13 @@ class SeparableConv(Sliding):
 
 @catalog.add()
 class SeparableConv1D(SeparableConv):
-    """A depthwise and a pointwise convolution over `(batch, steps, channels)`."""
+    """A `DepthwiseConv1D` over `(batch, steps, channels)`, then a 1-wide convolution to `filters` channels."""
 
     rank = 1
 
 
 @catalog.add()
 class SeparableConv2D(SeparableConv):
-    """A depthwise and a pointwise convolution over `(batch, height, width, channels)`."""
+    """A `DepthwiseConv2D` over `(batch, height, width, channels)`, then a 1x1 convolution to `filters` channels."""
 
     rank = 2

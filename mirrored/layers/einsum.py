@@ -17,9 +17,10 @@ _EQUATION = re.compile(rf"{_TERM},([a-zA-Z]+)->{_TERM}")
 
 @catalog.add()
 class EinsumDense(Affine):
-    """`activation(einsum(equation, inputs, kernel) + bias)`, with a bias along the letters `bias_axes`.
+    """A dense layer for any contraction: `activation(einsum(equation, inputs, kernel) + bias)`.
 
-    `output_shape` leaves out the batch and the axes of an ellipsis, and may have None where the input decides.
+    `equation` is like "abc,cd->abd". `output_shape` leaves out the batch and the axes of an ellipsis, and may have None
+    where the input decides. `bias_axes` lists the output letters that the bias spans; without it there is no bias.
     """
 
     activation = ActivationAttribute()

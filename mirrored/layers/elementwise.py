@@ -126,7 +126,7 @@ class Softmax(Layer):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             return ops.softmax(inputs, self.axis)
-        # A mask that came with the input is one of time steps. One that was passed in broadcasts as usual.
+        # The input's own mask covers its leading axes. A mask that was passed in broadcasts from the last axis.
         kept = aligned(mask, inputs) if mask is inputs.mask else ops.cast(mask, "bool")
         probabilities = ops.softmax(ops.where(kept, widen(inputs), -1e30), self.axis)
         return ops.cast(ops.where(kept, probabilities, 0), self.compute_dtype)
@@ -137,7 +137,7 @@ class Softmax(Layer):
 
 @catalog.add()
 class Rescaling(Layer):
-    """`inputs * scale + offset`, worked out before any rounding to half precision."""
+    """`inputs * scale + offset`, computed before any rounding to half precision."""
 
     supports_masking = True
 
@@ -154,7 +154,7 @@ class Rescaling(Layer):
 
 @catalog.add()
 class Identity(Layer):
-    """Its inputs, as they are."""
+    """Returns its inputs unchanged."""
 
     supports_masking = True
 
@@ -164,7 +164,7 @@ class Identity(Layer):
 
 @catalog.add()
 class ActivityRegularization(Identity):
-    """Its inputs, as they are. Their L1 and L2 norms are added to the loss."""
+    """Returns its inputs unchanged, and adds `l1 * sum(|x|) + l2 * sum(x ** 2)`, per sample, to the loss."""
 
     _not_in_config = ("activity_regularizer",)
 

@@ -15,11 +15,13 @@ _FUNCTIONS = ("function", "output_shape", "mask")
 
 @catalog.add()
 class Lambda(Layer):
-    """`function(inputs, **arguments)`, written with `mirrored.ops`. It gets `mask` and `training` if it takes them.
+    """Wraps `function(inputs, **arguments)`, written with `mirrored.ops`, as a layer.
 
-    `mask` is a function of the inputs and their mask that gives the output's. Tracing finds the output's shape,
-    so `output_shape` matters only where it cannot. A file holds a function's name, never its code: to load
-    one, register the function or pass it in `custom_objects`.
+    The function also gets `mask` and `training` if it has those parameters. The argument `mask` is a function `(inputs,
+    mask)` that returns the output's mask. `output_shape` is needed only if tracing cannot infer it.
+
+    A file stores the function's name, never its code. To load one, register the function or pass it in
+    `custom_objects`.
     """
 
     _not_in_config = _FUNCTIONS
@@ -69,7 +71,7 @@ class Lambda(Layer):
 
 
 class _Name(str):
-    """A function's name that knows the function until it is written out, so that a config can be cloned."""
+    """A function's name that also holds the function, so that a config can be cloned without registering it."""
 
     function: Callable[..., Any]
 
@@ -87,7 +89,7 @@ def _activation(name: str) -> Any:
 
 
 def _referent(value: Any) -> Any:
-    """The function that a config names. Only one from Keras's own modules is looked up among ours."""
+    """The function that a config names. Built-ins are searched only if the config names a Keras module."""
     match value:
         case {"class_name": "function", "config": _Name(function=function)}:
             return function

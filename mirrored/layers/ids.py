@@ -10,12 +10,12 @@ EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 
 
 
 def largest_id(layer: Any) -> float:
-    """The largest integer that this layer, or one inside it, must be able to tell from its neighbours."""
+    """The largest integer that this layer, or one inside it, looks up, and that must therefore not be rounded."""
     return max(inner._largest_id for inner in layer._flatten_layers())
 
 
 def require_exact(ids: Tensor, layer: Any) -> None:
-    """Refuse floats so large that they may be another id, rounded."""
+    """Refuse float ids so large that they may have been rounded to another id."""
     limit = EXACT_UP_TO.get(ids.dtype)
     if limit is not None and layer._largest_id > limit:
         message = (

@@ -17,9 +17,9 @@ from mirrored.ops.image.resizing import INTERPOLATIONS, crop_center
 
 
 class ImageLayer(Layer):
-    """Takes `(batch, height, width, channels)` or one image, in either `data_format`.
+    """Base of the layers that take `(batch, height, width, channels)` or one image, in either `data_format`.
 
-    Only its result is rounded to half precision.
+    Inputs are not autocast, so only the result is rounded to half precision.
     """
 
     _unsupported: ClassVar = {"bounding_box_format": (None,)}
@@ -43,7 +43,7 @@ class ImageLayer(Layer):
 
 @catalog.add()
 class Resizing(ImageLayer):
-    """`ops.image.resize` as a layer. Integers stay integers."""
+    """Resizes images to `height` by `width`, with the options of `ops.image.resize`. Integers stay integers."""
 
     def __init__(
         self,
@@ -75,7 +75,10 @@ class Resizing(ImageLayer):
 
 @catalog.add()
 class CenterCrop(ImageLayer):
-    """The middle of each image. Of one that is too small, the largest middle of that shape, enlarged."""
+    """Crops the central `height` by `width` of each image.
+
+    If an image is too small, it enlarges the largest central crop of that aspect ratio.
+    """
 
     def __init__(self, height: int, width: int, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)

@@ -7,7 +7,11 @@ from typing import Any
 
 @dataclass
 class InputSpec:
-    """Assign one to a layer's `input_spec`, or one for each input. `axes` maps an axis to its size."""
+    """The dtype, shape or rank that a layer requires of an input, which is checked at each call.
+
+    Assign one to a layer's `input_spec`, or one for each input. Shapes and ranks include the batch axis, and None means
+    any. `axes` maps an axis to its size.
+    """
 
     dtype: str | None = None
     shape: Sequence[int | None] | None = None
@@ -18,7 +22,7 @@ class InputSpec:
     name: str | None = field(default=None, kw_only=True)  # for an input of an exported model
 
     def check(self, x: Any) -> None:
-        """Raise unless `x` fits."""
+        """Raise an error if `x` does not meet the requirements."""
         if not hasattr(x, "shape"):
             raise TypeError(f"expected a tensor, but got {type(x).__name__}.")
         rank, exact = len(x.shape), self.ndim if self.shape is None else len(self.shape)

@@ -9,7 +9,7 @@ from mirrored.layers.symbolic import KerasTensor, LayerCall, as_shape, is_shape
 
 @catalog.add()
 class InputLayer(Layer):
-    """The layer behind `Input`."""
+    """The layer that `Input` creates, with the same arguments. It may start a `Sequential`."""
 
     built = True
     _unsupported: ClassVar = {
@@ -59,6 +59,10 @@ def Input(
     tensor: None = None,
     optional: bool = False,
 ) -> KerasTensor:
-    """A symbolic input of a model. `shape` leaves out the batch axis, and None in it means any size."""
+    """Create a symbolic input, to start a functional or `Sequential` model.
+
+    `shape` leaves out the batch axis, and None in it means any size. Alternatively, `batch_shape` includes that axis.
+    `dtype` defaults to "float32", and may be "string". `sparse`, `ragged`, `tensor` and `optional` are not supported.
+    """
     options = {"sparse": sparse, "ragged": ragged, "input_tensor": tensor, "optional": optional}
     return InputLayer(shape, batch_size, dtype, batch_shape=batch_shape, name=name, **options).output

@@ -40,20 +40,28 @@ catalog: Catalog["Layer"] = Catalog("layer")
     }
 )
 class Layer(Builder):
-    """Weights, made in `build`, and a computation on the whole batch, written in `call` with `mirrored.ops`.
+    """Base class of layers. A subclass makes its weights in `build`, and computes in `call` with `mirrored.ops`.
 
-    `call` may take `training`, `mask` and `<argument>_mask`, which are filled in for it. Float inputs arrive
-    in the compute dtype of the policy `dtype`, unless `autocast` is false. A layer that leaves the time
-    steps where they are sets `supports_masking`; one that moves them overrides `compute_mask`.
+    `call` sees the whole batch, however many devices share it. It may take `training`, `mask` and `<argument>_mask`,
+    which are filled in for it. A layer that keeps the time steps in place sets `supports_masking`; one that moves them
+    overrides `compute_mask`.
+
+    Every layer takes these keyword arguments:
+
+    - `name`: unique within a model. By default, one is generated.
+    - `trainable`: false to freeze its weights.
+    - `dtype`: a mixed-precision policy or its name. The default is the global policy.
+    - `autocast`: whether float inputs are cast to the policy's compute dtype.
+    - `activity_regularizer`: a penalty on its outputs, which is added to the loss.
     """
 
     supports_masking = False
     input_spec: Any = None
-    # Options of Keras's layer that this one lacks, each with the values that switch it off.
+    # Keras options that this layer lacks, each with the values that are accepted because they turn it off.
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    _input_dtype: str | None = None  # for the Input that a Sequential makes for it, where float32 would round
+    _input_dtype: str | None = None  # of the Input that a Sequential makes for it, if float32 will not do
     _largest_id: float = 0  # the largest integer that it looks up, which must reach it unrounded
-    # (layer, args, kwargs) -> what `_run` gives, perhaps from a GPU. `training`, which lies above, supplies it.
+    # Runs an eager call `(layer, args, kwargs)`, on a GPU if worthwhile. Set by `mirrored.training`, which imports this.
     _call_anywhere: ClassVar[Callable[..., Any]]
 
     def __init__(
@@ -93,18 +101,21 @@ class Layer(Builder):
 
     @property
     def compute_dtype(self) -> str:
+        """The dtype of its computations and outputs, which is 16-bit under a mixed policy."""
         return self.dtype_policy.compute_dtype
 
     @property
     def variable_dtype(self) -> str:
+        """The dtype of its weights."""
         return self.dtype_policy.variable_dtype
 
     @property
     def dtype(self) -> str:
-        """The dtype of the weights."""
+        """The same as `variable_dtype`."""
         return self.variable_dtype
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs. Subclasses define this; to use a layer, call the layer itself."""
         raise NotImplementedError(f"{type(self).__name__} needs a `call` method that computes its outputs.")
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
@@ -157,7 +168,7 @@ class Layer(Builder):
             arguments.cast(sources, dtype)
 
     def _is_stateless(self) -> bool:
-        """Whether it has no weights, now or later, and so may merely rearrange its inputs."""
+        """Whether it has no weights and will build none, so that it may only be passing ids along."""
         return type(self).build is Layer.build and not self._declared and not self._sublayers()
 
     @staticmethod
@@ -184,7 +195,7 @@ class Layer(Builder):
         try:
             return self._probe(args, kwargs)
         except ValueError:
-            # No sample size suits it. A layer that knows its own outputs can still join a graph.
+            # Tracing failed at every sample size, so fall back on the layer's own `compute_output_shape`.
             all_known = all(None not in x.shape[1:] for x in symbols(args))
             if all_known or (outputs := self._declared_outputs(arguments.first)) is None:
                 raise
@@ -226,7 +237,7 @@ class Layer(Builder):
         return self._nodes[0]
 
     def add_loss(self, loss: Any) -> None:
-        """From `call`: add a term to the training loss. A tensor that is not a scalar is summed."""
+        """Add a term to the training loss, from inside `call`. A tensor that is not a scalar is summed."""
         if symbols(loss) or callable(loss):
             raise ValueError("`add_loss` takes a tensor, and belongs in the `call` of a layer.")
         terms = [reduce("sum", widen(as_tensor(term))) for term in tree.flatten(loss)]
@@ -243,7 +254,7 @@ class Layer(Builder):
 
     @property
     def losses(self) -> list[Tensor]:
-        """What it and nested layers added in the last call, then the penalties on trainable weights."""
+        """The `add_loss` terms of its last call, including nested layers', then the weight regularization terms."""
         ledger = added_losses()
         added = [loss for layer in self._flatten_layers() for loss in ledger.get(layer, ())]
         regularized = [w for w in self.trainable_weights if w.regularizer is not None]
@@ -265,7 +276,7 @@ class Layer(Builder):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """The inverse of `get_config`. Arguments that were layers become layers again."""
+        """Make a layer from the result of `get_config`, deserializing any arguments that were layers."""
         return cls(**{key: _revived(value) for key, value in config.items()})
 
     def __repr__(self) -> str:
@@ -273,7 +284,7 @@ class Layer(Builder):
 
 
 def _pass_training(arguments: Arguments, outer: Call | None) -> bool | None:
-    """The caller's flag, else the enclosing call's, else the default. `call` gets it if it takes it."""
+    """Resolve `training`: the caller's, else the enclosing call's, else the default. Pass it if `call` takes it."""
     choices = (arguments["training"], outer.training if outer else None, arguments.defaults.get("training"))
     training = next((choice for choice in choices if choice is not None), None)
     if "training" in arguments.defaults:

@@ -1,4 +1,4 @@
-"""Masks ride on tensors, and reach a layer's `call` through its `mask` and `<argument>_mask` parameters."""
+"""Mask propagation. A mask is attached to its tensor, and reaches `call` as `mask` or `<argument>_mask`."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def pass_masks(arguments: Arguments) -> Any:
 
 
 def with_masks(outputs: Any, masks: Any) -> Any:
-    """`outputs` with these masks, in order. The tensors that came in are left as they were."""
+    """Copies of `outputs` with these masks attached, in order. The original tensors are not changed."""
     remaining = iter(tree.flatten(masks))
 
     def attach(output: Any) -> Any:

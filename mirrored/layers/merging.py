@@ -34,7 +34,7 @@ class Merge(Layer):
         return self._merge(raised, [None if x.mask is None else aligned(x.mask, raised[0]) for x in inputs])
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        """A step counts if it does in any input."""
+        """A step is unmasked if it is unmasked in any input."""
         return None if mask is None or any(m is None for m in mask) else reduce(ops.logical_or, mask)
 
 
@@ -87,7 +87,7 @@ def _extreme(pick: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tens
 
 @catalog.add()
 class Maximum(Merge):
-    """The greatest of a list of tensors, element by element. Masked steps never win."""
+    """The elementwise maximum of a list of tensors, ignoring masked steps."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
         return _extreme(ops.maximum, inputs, masks)
@@ -95,7 +95,7 @@ class Maximum(Merge):
 
 @catalog.add()
 class Minimum(Merge):
-    """The least of a list of tensors, element by element. Masked steps never win."""
+    """The elementwise minimum of a list of tensors, ignoring masked steps."""
 
     def _merge(self, inputs: list[Tensor], masks: list[Tensor | None]) -> Tensor:
         return _extreme(ops.minimum, inputs, masks)
@@ -125,7 +125,10 @@ class Concatenate(Layer):
 
 @catalog.add()
 class Dot(Layer):
-    """For each sample, the product of two tensors along `axes`. With `normalize`, their cosine."""
+    """The dot product of two tensors for each sample, or with `normalize` their cosine similarity.
+
+    `axes` is the axis to sum over, or one for each input. It cannot be the batch axis.
+    """
 
     def __init__(self, axes: int | Sequence[int], normalize: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -148,32 +151,40 @@ class Dot(Layer):
 
 
 def add(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Add` layer to a list of tensors. `kwargs` go to the layer."""
     return Add(**kwargs)(inputs)
 
 
 def subtract(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Subtract` layer to a list of two tensors. `kwargs` go to the layer."""
     return Subtract(**kwargs)(inputs)
 
 
 def average(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Average` layer to a list of tensors. `kwargs` go to the layer."""
     return Average(**kwargs)(inputs)
 
 
 def multiply(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Multiply` layer to a list of tensors. `kwargs` go to the layer."""
     return Multiply(**kwargs)(inputs)
 
 
 def maximum(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Maximum` layer to a list of tensors. `kwargs` go to the layer."""
     return Maximum(**kwargs)(inputs)
 
 
 def minimum(inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Apply a new `Minimum` layer to a list of tensors. `kwargs` go to the layer."""
     return Minimum(**kwargs)(inputs)
 
 
 def concatenate(inputs: Sequence[Any], axis: int = -1, **kwargs: Any) -> Any:
+    """Apply a new `Concatenate` layer to a list of tensors. `kwargs` go to the layer."""
     return Concatenate(axis, **kwargs)(inputs)
 
 
 def dot(inputs: Sequence[Any], axes: int | Sequence[int] = -1, **kwargs: Any) -> Any:
+    """Apply a new `Dot` layer to a list of two tensors. `kwargs` go to the layer."""
     return Dot(axes, **kwargs)(inputs)

@@ -1,4 +1,4 @@
-"""Layers that disturb their input in training, and pass it on as it is otherwise."""
+"""Dropout and noise layers. They act only in training, and otherwise return their input."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _SELU_FLOOR = -1.7580993408473766
 
 @catalog.add()
 class Dropout(Layer):
-    """In training, zeroes each element with probability `rate` and scales up the others."""
+    """In training, zeroes each element with probability `rate`, and scales the others by `1 / (1 - rate)`.
+
+    The mask is shared along axes where `noise_shape` has a 1. None there stands for the input's size.
+    """
 
     supports_masking = True
 
@@ -39,7 +42,7 @@ class Dropout(Layer):
 
 
 class SpatialDropout(Dropout):
-    """Makes one choice for each channel of a sample, along all of its `rank` other axes."""
+    """Base of the layers that drop whole channels, with one draw for all `rank` spatial axes."""
 
     rank: ClassVar[int]
     _not_in_config = ("noise_shape",)
@@ -50,7 +53,7 @@ class SpatialDropout(Dropout):
         self.input_spec = InputSpec(ndim=self.rank + 2)
 
     def get_config(self) -> dict[str, Any]:
-        """Without `trainable`, which Keras refuses here."""
+        """The constructor's arguments, without `trainable`, which Keras refuses for this layer."""
         return {key: value for key, value in super().get_config().items() if key != "trainable"}
 
 
@@ -62,7 +65,7 @@ class SpatialDropout1D(SpatialDropout):
 
 
 class ImageDropout(SpatialDropout):
-    """The same with a `data_format`."""
+    """A `SpatialDropout` that takes a `data_format`."""
 
     def __init__(self, rate: float, data_format: str | None = None, *args: Any, **kwargs: Any) -> None:
         """The other arguments are `seed` and `name`."""
@@ -88,7 +91,7 @@ class SpatialDropout3D(ImageDropout):
 
 @catalog.add()
 class AlphaDropout(Dropout):
-    """The dropout for "selu": it keeps a mean of 0 and a variance of 1."""
+    """Dropout for networks with "selu" activations: it preserves a mean of 0 and a variance of 1."""
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if not (training and self.rate):
@@ -101,7 +104,7 @@ class AlphaDropout(Dropout):
 
 @catalog.add()
 class GaussianNoise(Layer):
-    """In training, adds normal noise with a mean of 0."""
+    """In training, adds normal noise with a mean of 0 and a standard deviation of `stddev`."""
 
     supports_masking = True
 
@@ -118,7 +121,7 @@ class GaussianNoise(Layer):
 
 @catalog.add()
 class GaussianDropout(Layer):
-    """In training, multiplies by normal noise with a mean of 1 and the variance of dropout at `rate`."""
+    """In training, multiplies by normal noise with a mean of 1 and a variance of `rate / (1 - rate)`."""
 
     supports_masking = True
 

@@ -1,4 +1,4 @@
-"""Layers that divide by a spread that they measure, in at least float32."""
+"""Normalization layers. They compute their statistics in at least float32."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from mirrored.variables import Variable
 
 
 def _unrounded(x: Tensor, layer: Layer) -> Tensor:
-    """Only the result is rounded to half precision, since the inputs may be too large for it, or too close together."""
+    """Skip the autocast to half precision, which could overflow the inputs or erase their differences."""
     return x if x.dtype == layer.compute_dtype else ops.cast(x, dtypes.widened(layer.compute_dtype))
 
 
@@ -57,7 +57,7 @@ class Normalizer(Layer):
         self.input_spec = InputSpec(min_ndim=-min(sizes), axes=dict(sizes))
 
     def _spread(self, weight: Variable | None, default: float = 0.0) -> Tensor:
-        """A weight in a shape that broadcasts against the inputs."""
+        """Reshape a weight to broadcast against the inputs. None gives `default`."""
         return constant(default) if weight is None else ops.reshape(weight, self._spread_shape)
 
     def _normalize(self, x: Tensor, axes: int | Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,7 +67,10 @@ class Normalizer(Layer):
 
 @catalog.add()
 class LayerNormalization(Normalizer):
-    """Normalizes each sample by its own statistics over `axis`."""
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta`, by each sample's own statistics over `axis`.
+
+    `gamma` and `beta` span `axis`. `scale=False` and `center=False` leave them out.
+    """
 
     _unsupported: ClassVar = {"rms_scaling": (False,)}
 
@@ -77,7 +80,10 @@ class LayerNormalization(Normalizer):
 
 @catalog.add()
 class GroupNormalization(Normalizer):
-    """Normalizes each sample by its statistics within `groups` of the channels on `axis`. -1 means one each."""
+    """Normalizes each sample within each of `groups` groups of the channels on `axis`.
+
+    The statistics also cover the spatial axes. `groups=-1` gives each channel its own, which is instance normalization.
+    """
 
     def __init__(self, groups: int = 32, *args: Any, **kwargs: Any) -> None:
         """The other arguments are those of `LayerNormalization`."""
@@ -105,9 +111,12 @@ class GroupNormalization(Normalizer):
 
 @catalog.add()
 class BatchNormalization(Normalizer):
-    """Normalizes each channel along `axis`: in training by the batch's statistics, else by moving ones.
+    """Normalizes each channel on `axis`, by the batch's statistics in training and by moving averages otherwise.
 
-    A frozen layer always uses the moving ones. The strategy, not `synchronized`, says what the batch is.
+    The result is `(x - mean) / sqrt(variance + epsilon) * gamma + beta`. Each training step updates the averages as
+    `moving * momentum + batch * (1 - momentum)`. A frozen layer always uses them.
+
+    `synchronized` is ignored. The statistics cover the global batch, unless the strategy has `sync_batch_norm=False`.
     """
 
     _unsupported: ClassVar = {"renorm": (False,), "renorm_clipping": (None,), "renorm_momentum": (0.99,)}

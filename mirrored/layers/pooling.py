@@ -14,7 +14,7 @@ from mirrored.ops.checks import keyword, positives
 
 
 class Pooling(Layer):
-    """A pool over windows of `rank` axes. `strides` defaults to `pool_size`, and padding never counts."""
+    """Base of the pools over windows of `rank` spatial axes."""
 
     rank: ClassVar[int]
     _takes_maximum: ClassVar[bool]
@@ -42,42 +42,46 @@ class Pooling(Layer):
 
 @catalog.add()
 class MaxPooling1D(Pooling):
-    """The maximum of each window of steps."""
+    """The maximum of each window of `(batch, steps, channels)`, with the arguments of `MaxPooling2D`."""
 
     rank, _takes_maximum = 1, True
 
 
 @catalog.add()
 class MaxPooling2D(Pooling):
-    """The maximum of each window of pixels."""
+    """The maximum of each window of `(batch, height, width, channels)`.
+
+    `pool_size` and `strides` are an integer, or one for each spatial axis, and `strides` defaults to `pool_size`.
+    `padding` is "valid" or "same". Padding never affects a value.
+    """
 
     rank, _takes_maximum = 2, True
 
 
 @catalog.add()
 class MaxPooling3D(Pooling):
-    """The maximum of each window of voxels."""
+    """The maximum of each window of `(batch, depth, height, width, channels)`, as in `MaxPooling2D`."""
 
     rank, _takes_maximum = 3, True
 
 
 @catalog.add()
 class AveragePooling1D(Pooling):
-    """The mean of each window of steps."""
+    """The mean of each window of `(batch, steps, channels)`, with the arguments of `MaxPooling2D`."""
 
     rank, _takes_maximum = 1, False
 
 
 @catalog.add()
 class AveragePooling2D(Pooling):
-    """The mean of each window of pixels."""
+    """The mean of each window of `(batch, height, width, channels)`, with the arguments of `MaxPooling2D`."""
 
     rank, _takes_maximum = 2, False
 
 
 @catalog.add()
 class AveragePooling3D(Pooling):
-    """The mean of each window of voxels."""
+    """The mean of each window of `(batch, depth, height, width, channels)`, as in `MaxPooling2D`."""
 
     rank, _takes_maximum = 3, False
 
@@ -106,7 +110,7 @@ class GlobalPooling(Layer):
 
 @catalog.add()
 class GlobalAveragePooling1D(GlobalPooling):
-    """The mean over the steps that are not masked, or 0 if there are none."""
+    """Averages `(batch, steps, channels)` over the unmasked steps, giving `(batch, channels)`, or 0 if none are."""
 
     rank, _takes_maximum = 1, False
 
@@ -121,34 +125,34 @@ class GlobalAveragePooling1D(GlobalPooling):
 
 @catalog.add()
 class GlobalAveragePooling2D(GlobalPooling):
-    """The mean over all pixels."""
+    """Averages `(batch, height, width, channels)` over all pixels, giving `(batch, channels)`."""
 
     rank, _takes_maximum = 2, False
 
 
 @catalog.add()
 class GlobalAveragePooling3D(GlobalPooling):
-    """The mean over all voxels."""
+    """Averages `(batch, depth, height, width, channels)` over all voxels, giving `(batch, channels)`."""
 
     rank, _takes_maximum = 3, False
 
 
 @catalog.add()
 class GlobalMaxPooling1D(GlobalPooling):
-    """The maximum over all steps."""
+    """The maximum of `(batch, steps, channels)` over all steps, giving `(batch, channels)`."""
 
     rank, _takes_maximum = 1, True
 
 
 @catalog.add()
 class GlobalMaxPooling2D(GlobalPooling):
-    """The maximum over all pixels."""
+    """The maximum of `(batch, height, width, channels)` over all pixels, giving `(batch, channels)`."""
 
     rank, _takes_maximum = 2, True
 
 
 @catalog.add()
 class GlobalMaxPooling3D(GlobalPooling):
-    """The maximum over all voxels."""
+    """The maximum of `(batch, depth, height, width, channels)` over all voxels, giving `(batch, channels)`."""
 
     rank, _takes_maximum = 3, True

@@ -20,9 +20,10 @@ from mirrored.serialization import serialize
 
 @catalog.add()
 class Normalization(Layer):
-    """`(x - mean) / sqrt(variance)`, or with `invert` the way back, for each place along `axis`.
+    """Standardizes features as `(x - mean) / sqrt(variance)`, or with `invert` undoes that.
 
-    Give it the statistics, or have `adapt` measure them. With `axis=None` one pair serves for all.
+    Pass `mean` and `variance`, or call `adapt` to measure them. Each index along `axis` has its own; with `axis=None`,
+    one pair serves for all.
     """
 
     supports_masking = True
@@ -52,7 +53,9 @@ class Normalization(Layer):
         if self.input_mean is None:
             self.adapt_mean = self.add_weight(shape, "zeros", trainable=False, autocast=False, name="mean")
             self.adapt_variance = self.add_weight(shape, "ones", trainable=False, autocast=False, name="variance")
-            self.count = self.add_weight((), "zeros", "int64", trainable=False, name="count")  # files have it
+            self.count = self.add_weight(
+                (), "zeros", "int64", trainable=False, name="count"
+            )  # unused, but Keras's files have it
         for given in (x.shape for x in (self.input_mean, self.input_variance) if x is not None):
             if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)):
                 raise ValueError(f"`mean` and `variance` must broadcast to {shape}, but one has shape {given}.")
@@ -64,10 +67,12 @@ class Normalization(Layer):
 
     @property
     def mean(self) -> Tensor:
+        """The given or adapted mean, shaped to broadcast against the inputs."""
         return self._spread(self.adapt_mean if self.input_mean is None else self.input_mean)
 
     @property
     def variance(self) -> Tensor:
+        """The given or adapted variance, shaped to broadcast against the inputs."""
         return self._spread(self.adapt_variance if self.input_mean is None else self.input_variance)
 
     def adapt(self, data: Any) -> None:

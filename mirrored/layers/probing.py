@@ -1,4 +1,4 @@
-"""Output shapes, from tracing a call with several sample sizes in place of None. What differs is None."""
+"""Shape inference: trace a call with several sample sizes in place of None. Output sizes that vary become None."""
 
 import math
 import time
@@ -22,8 +22,8 @@ from mirrored.layers.symbolic import KerasTensor, PartialShape, symbols
 from mirrored.runtime.eager import EagerTrace
 
 _BATCH, _OTHER_BATCH = 13, 17
-_LENGTH = 480  # it survives many strides, and divides evenly
-_SHORT_LENGTHS = (16, 2)  # for layers that have a greatest length
+_LENGTH = 480  # long enough for many strided layers, and with many divisors
+_SHORT_LENGTHS = (16, 2)  # for layers that have a maximum length
 _LEAST_LENGTHS = tuple(2**power for power in range(9))
 # For wide windows and margins. Some also divide by 7, 9, 11, 13 or 1000.
 _LONG_LENGTHS = sorted([_LENGTH * 2**power for power in range(2, 14)] + [6000, 20_160, 720_720, 1_008_000])
@@ -34,7 +34,7 @@ _MISFITS = (ValueError, IndexError, AssertionError)
 
 @dataclass
 class _Sizes:
-    """What stands for None on the first axis and on the others, unless `fixed` has that axis."""
+    """Sample sizes for None: `batch` on axis 0 and `length` on the others, unless `fixed` has that axis."""
 
     batch: int = _BATCH
     length: int = _LENGTH
@@ -55,10 +55,10 @@ class _Sizes:
 def probe(
     run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Any = (), thorough: bool = True
 ) -> Any:
-    """What `run(*args, **kwargs)` gives, as symbolic tensors. No variable changes.
+    """Infer the symbolic outputs of `run(*args, **kwargs)`, without changing any variable.
 
-    The integers among the arguments and `options` suggest what a size may have to be a multiple of. Unless it is
-    `thorough`, it tries only a few sizes.
+    Integers among the arguments and `options` are hints at what a size must be a multiple of. Unless it is `thorough`,
+    it tries only a few sizes.
     """
     return _Prober(run, (args, kwargs), options, thorough).outputs()
 
@@ -106,7 +106,7 @@ class _Prober:
             yield from (_Sizes(length=length) for length in _while_quick(sorted([*multiple, *_LONG_LENGTHS])))
 
     def _without_coincidences(self, outputs: Any, sizes: _Sizes) -> Any:
-        """Two samples agree on a size that levels off, as in `x[:, :5]`, or that has not begun to grow."""
+        """Try very small and large sizes too, since two samples can agree by chance, as with `x[:, :5]`."""
         if 0 in self._unknown and any(y.shape[:1] != (None,) for y in symbols(outputs)):
             outputs = self._merged(outputs, [replace(sizes, batch=1)])
         if self._unknown <= {0}:
@@ -124,7 +124,7 @@ class _Prober:
         return 0 in y.shape or any((None, 1) in pairs for pairs in alike)
 
     def _merged(self, outputs: Any, choices: list[_Sizes]) -> Any:
-        """With the outputs for the first of these sizes at which the call works, if there are any."""
+        """Merge in the outputs for the first of `choices` at which the call works, if there is one."""
         for sizes in choices:
             with suppress(Exception):
                 return _merge(outputs, self._trace(sizes))
@@ -166,10 +166,10 @@ def _common_multiple(nest: Any) -> list[int]:
 
 
 def _while_quick(lengths: Iterable[int]) -> Iterator[int]:
-    """Stops once the caller's time grows with the length, as it does for a Python loop or a NumPy table."""
+    """Yield `lengths` until tracing slows down with the length, as it does for a Python loop or a NumPy table."""
     limit = math.inf
     for length in lengths:
-        for _ in range(2):  # one slow turn may have been the garbage collector's
+        for _ in range(2):  # retry once, in case garbage collection made it slow
             start = time.thread_time()
             yield length
             seconds = time.thread_time() - start
@@ -186,12 +186,12 @@ def _sizes_in_force() -> _Sizes | None:
 
 
 def is_probing() -> bool:
-    """Whether the call in progress is only for the shapes of its outputs."""
+    """Whether the current call is being traced only to infer its output shapes."""
     return _sizes_in_force() is not None
 
 
 def sample_length() -> int:
-    """In a probe: what stands for a length on axis 1 that only the data will tell."""
+    """During shape inference, the sample size for a length on axis 1 that depends on the data."""
     sizes = _sizes_in_force()
     assert sizes is not None
     sizes.sampled.add((1, sizes.length))
@@ -199,9 +199,9 @@ def sample_length() -> int:
 
 
 def declared_shape(x: Any) -> PartialShape | None:
-    """The shape that `build` is told: inside a probe, a sample size is None again.
+    """The shape to pass to `build`: during shape inference, sample sizes are turned back into None.
 
-    The features on the last axis are left alone, since their number may equal a sample by chance.
+    The last axis is left alone, since the number of features may equal a sample size by chance.
     """
     if not isinstance(x, Tensor | KerasTensor | Text):
         return None

@@ -1,4 +1,4 @@
-"""Recording which attributes of layers a trace reads, since its program is right only while they stay the same."""
+"""Records which layer attributes a trace reads, since its compiled program is valid only until one changes."""
 
 import weakref
 from collections.abc import Iterator

@@ -38,7 +38,7 @@ def _margins(name: str, value: Any, rank: int) -> tuple[Margin, ...]:
 
 
 def _repeated(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Each cell `sizes` times along the spatial axes."""
+    """Repeat each element `sizes` times along the spatial axes."""
     batch, *lengths, channels = x.shape
     pairs = list(zip(lengths, sizes, strict=True))
     spaced = ops.expand_dims(x, tuple(range(2, 2 * len(sizes) + 1, 2)))
@@ -68,7 +68,7 @@ class Resampling(Layer):
         self.input_spec = InputSpec(ndim=self.rank + 2)
 
     def _resample(self, x: Tensor) -> Tensor:
-        """With the channels last."""
+        """Transform a channels-last batch."""
         raise NotImplementedError
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Resampling(Layer):
 
 @catalog.add()
 class UpSampling1D(Layer):
-    """Repeats each step `size` times."""
+    """Repeats each step of `(batch, steps, channels)` `size` times."""
 
     def __init__(self, size: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -91,7 +91,7 @@ class UpSampling1D(Layer):
 
 @catalog.add()
 class UpSampling2D(Resampling):
-    """Makes images `size` times as high and as wide."""
+    """Enlarges `(batch, height, width, channels)` by the factors `size`, with an `ops.image.resize` interpolation."""
 
     rank = 2
 

@@ -15,7 +15,7 @@ from mirrored.ops.checks import positive
 
 @catalog.add()
 class Flatten(Layer):
-    """Makes each sample a vector, whose order is that of "channels_last" whatever the `data_format`."""
+    """Flattens each sample to a vector, in channels-last order whatever the `data_format`."""
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -63,7 +63,7 @@ class Permute(Layer):
 
 @catalog.add()
 class RepeatVector(Layer):
-    """Makes `(batch, features)` a sequence of `n` equal steps."""
+    """Repeats `(batch, features)` inputs `n` times, giving `(batch, n, features)`."""
 
     def __init__(self, n: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -13,9 +13,11 @@ from mirrored.ops.checks import fraction, keyword
 
 @catalog.add()
 class Attention(Layer):
-    """`softmax(scores) value` for `[query, value]` or `[query, value, key]`, each `(batch, steps, features)`.
+    """Single-head attention, `softmax(scores) @ value`, with no projections.
 
-    A score is the dot product of a query and a key or, in mode "concat", the sum of `tanh(query + key)`.
+    Call it on `[query, value]` or `[query, value, key]`, each `(batch, steps, features)`. A score is the dot product of
+    a query and a key or, with `score_mode="concat"`, the sum of `tanh(query + key)`. `use_scale` adds a learned scale,
+    and `dropout` applies to the attention weights.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Attention(Layer):
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend over `inputs`. With `return_attention_scores`, also return the `(batch, queries, keys)` weights."""
         query, value, key = _listed(inputs)
         query_mask, value_mask = (None, None) if mask is None else mask[:2]
         scores = widen(self._scores(query, key))
@@ -66,13 +69,13 @@ class Attention(Layer):
         return (y, weights) if return_attention_scores else y
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        """That of the query."""
+        """The output has the query's mask."""
         return None if mask is None else mask[0]
 
 
 @catalog.add()
 class AdditiveAttention(Attention):
-    """Attention whose scores are the sum of `scale * tanh(query + key)`, with a scale for each feature."""
+    """Bahdanau-style `Attention`: a score is the sum of `scale * tanh(query + key)`, with a scale for each feature."""
 
     _not_in_config = ("score_mode",)
 

@@ -56,7 +56,7 @@ def to_strings(what: str, value: Any) -> Array:
 
 
 def separate_texts(value: Any, count: int) -> Any:
-    """Lists of strings as arrays, where a list or tuple holds several inputs. `count` is how many there are, or 0."""
+    """If a list or tuple holds several inputs, make each list of strings an array. `count` is how many, or 0."""
     if not isinstance(value, list | tuple) or not value or not isinstance(value[0], list | tuple):
         return value
     if not holds_text(value[0]) or (all(map(holds_text, value)) and not len(value) == count > 1):
@@ -65,10 +65,10 @@ def separate_texts(value: Any, count: int) -> Any:
 
 
 class Text(Operators):
-    """What a layer is given in place of a tensor of strings.
+    """What a layer receives in place of a tensor of strings.
 
-    Rearranging it rearranges `places`, a tensor of the same shape. Outside a step, that holds each string's
-    position among the `strings`. In a step it is traced, so it tells which cells of which input a layer reads.
+    Reshaping or indexing it acts on `places`, an integer tensor of the same shape. Outside a step, that holds indices
+    into `strings`. In a step it is traced, which shows which elements of which input a layer reads.
     """
 
     __array_priority__ = 150

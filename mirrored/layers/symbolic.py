@@ -19,7 +19,10 @@ PartialShape = tuple[int | None, ...]
 
 
 class KerasTensor(Operators):
-    """Stands for a tensor while a model is put together. None in its shape means any size."""
+    """A symbolic tensor: a shape and a dtype with no values, from which a functional model is built.
+
+    `Input` and calls to layers return these. None in the shape means any size.
+    """
 
     __array_priority__ = 200
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
@@ -35,6 +38,7 @@ class KerasTensor(Operators):
 
     @property
     def ndim(self) -> int:
+        """The number of axes, including the batch axis."""
         return len(self.shape)
 
     @property
@@ -45,6 +49,7 @@ class KerasTensor(Operators):
         return super().reshape(*shape if newshape is None else [newshape])
 
     def squeeze(self, axis: int | None = None) -> KerasTensor:
+        """Remove `axis`, which must have size 1, or all axes of size 1."""
         return self._operate("squeeze", self, axis)
 
     def __symbolic_call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,7 +107,7 @@ def is_shape(value: Any) -> bool:
 
 
 def as_shape(sizes: Iterable[Any]) -> PartialShape:
-    """With Python's integers in place of NumPy's."""
+    """A shape tuple, with Python's integers in place of NumPy's."""
     return tuple(None if size is None else int(size) for size in sizes)
 
 

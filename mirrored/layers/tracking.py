@@ -21,7 +21,7 @@ _BOOKKEEPING = frozenset({"_arguments", "_assigned_at", "_declared", "_nodes"})
 
 
 class Tracker(Observed, Configurable):
-    """The part of a layer that owns things. Attributes are searched on demand, so lists may change freely."""
+    """Finds a layer's weights and sub-layers. Attributes are searched on demand, so lists may change freely."""
 
     name: str
     _trainable = True
@@ -42,7 +42,7 @@ class Tracker(Observed, Configurable):
         super().__setattr__(name, value)
 
     def _attributes(self, cls: type[T]) -> list[T]:
-        """What its attributes hold, in the order of arrival: a layer appended to a list arrives when made."""
+        """The instances of `cls` in its attributes, in the order of assignment, or of creation if that is later."""
         attributes = vars(self).copy()
         for name in _BOOKKEEPING:
             attributes.pop(name, None)
@@ -74,7 +74,7 @@ class Tracker(Observed, Configurable):
         return list({id(x): x for layer in self._flatten_layers() for x in layer._attributes(cls)}.values())
 
     def _own_weights(self) -> list[Variable]:
-        """Those made trainable come first, whether or not they are frozen now."""
+        """Its own weights. Those created as trainable come first, even if they are frozen now."""
         for variable in self._attributes(Variable):
             if not isinstance(variable, NonRevertibleVariable):
                 self._declared.setdefault(variable, variable.trainable)
@@ -82,7 +82,7 @@ class Tracker(Observed, Configurable):
 
     @property
     def trainable(self) -> bool:
-        """Setting it freezes or thaws every nested layer too."""
+        """Whether training updates its weights. Setting it freezes or unfreezes every nested layer too."""
         return self._trainable
 
     @trainable.setter
@@ -100,22 +100,27 @@ class Tracker(Observed, Configurable):
 
     @property
     def trainable_weights(self) -> list[Variable]:
+        """The `weights` that the optimizer updates."""
         return [w for w in self.weights if w.trainable and self.trainable]
 
     @property
     def non_trainable_weights(self) -> list[Variable]:
+        """The `weights` that the optimizer leaves alone: frozen ones, and state such as moving statistics."""
         return [w for w in self.weights if not (w.trainable and self.trainable)]
 
     @property
     def variables(self) -> list[Variable]:
+        """The same as `weights`."""
         return self.weights
 
     @property
     def trainable_variables(self) -> list[Variable]:
+        """The same as `trainable_weights`."""
         return self.trainable_weights
 
     @property
     def non_trainable_variables(self) -> list[Variable]:
+        """The same as `non_trainable_weights`."""
         return self.non_trainable_weights
 
     def get_weights(self) -> list[Array]:

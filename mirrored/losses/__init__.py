@@ -1,4 +1,7 @@
-"""Losses, as classes, which weigh and reduce, and as functions, which give a value for each sample."""
+"""Losses. The functions return a value for each sample; the classes also apply sample weights and a reduction.
+
+`Loss` describes the `reduction`, `name` and `dtype` that all the classes take.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -93,7 +96,7 @@ __all__ = [
 
 
 def get(identifier: Any) -> Any:
-    """A loss or a loss function, from itself, its name or its config."""
+    """Look up a loss by name or config. A callable or None is returned as it is."""
     loss = catalog.get(identifier)
     if loss is not None and not callable(loss):
         raise ValueError(f"A loss must be a name, a function or a `Loss`, but got {identifier!r}.")
@@ -101,6 +104,7 @@ def get(identifier: Any) -> Any:
 
 
 def deserialize(name: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The loss that a name or config describes. `custom_objects` maps names to your own classes and functions."""
     with custom_object_scope(custom_objects):
         return get(name)
 

@@ -12,7 +12,7 @@ from mirrored.mixed_precision import as_policy
 
 
 def wide_dtype(dtype: Any) -> str:
-    """The type in which a loss or metric that was given `dtype=` works: never half precision."""
+    """The dtype in which a loss or metric with this `dtype=` argument computes: float32 at least."""
     name = getattr(dtype, "compute_dtype", None) or dtype or "float32"
     if isinstance(name, dict) or str(name).startswith("mixed_"):
         name = as_policy(name).compute_dtype
@@ -28,7 +28,7 @@ def as_float(x: Any, dtype: str = "float32") -> Tensor:
 
 
 def is_built_in(objective: Any) -> bool:
-    """Whether a loss or metric wraps a function of ours, which takes labels as they are, with no cast."""
+    """Whether a loss or metric wraps a built-in function. Those take labels in any dtype, so they need no cast."""
     return str(getattr(getattr(objective, "fn", None), "__module__", "")).startswith("mirrored.")
 
 
@@ -40,7 +40,7 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def match_ranks(y_true: Tensor, y_pred: Tensor, weights: Any = None) -> tuple[Tensor, Tensor]:
-    """If just one of the two has a last axis of size 1, give it to both or to neither."""
+    """If one of the two has an extra last axis of size 1, add it to the other or drop it."""
     short, long = sorted((y_true, y_pred), key=lambda y: y.ndim)
     if long.ndim != short.ndim + 1 or long.shape[-1] != 1:
         return y_true, y_pred
@@ -94,7 +94,7 @@ def sparse_pair(kind: str, y_true: Any, y_pred: Any, axis: int = -1) -> tuple[Te
 
 
 def weights_for(values: Tensor, weights: Any, what: str = "sample_weight") -> Tensor:
-    """`weights` in the dtype of `values`, with their axes lined up from the first, that of the samples."""
+    """Cast `weights` to the dtype of `values`, and reshape them to broadcast from the batch axis on."""
     tensor = cast(weights, values.dtype)
     if not values.ndim or not tensor.ndim:
         return tensor
@@ -131,7 +131,7 @@ def weighted_pair(name: str, y_true: Any, y_pred: Any, sample_weight: Any) -> tu
 
 
 def joint_mask(y_pred: Any, values: Tensor) -> Tensor | None:
-    """The steps that neither the model nor the function that gave `values` has left out."""
+    """The logical AND of the masks of the predictions and of the loss `values`, or None if neither has one."""
     mask = y_pred.mask if isinstance(y_pred, Tensor) else None
     if mask is None or values.mask is None:
         return values.mask if mask is None else mask

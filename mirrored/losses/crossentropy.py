@@ -71,7 +71,11 @@ def sparse_categorical_crossentropy(
 
 @catalog.add()
 class BinaryCrossentropy(LossFunctionWrapper):
-    """For targets of 0 or 1, one for each output unit."""
+    """The cross-entropy for targets of 0 or 1, with the same shape as the predictions.
+
+    Predictions are probabilities, or logits with `from_logits`. `label_smoothing` moves the targets that fraction of
+    the way to 0.5. Each sample's loss is the mean along `axis`.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,11 @@ class BinaryCrossentropy(LossFunctionWrapper):
 
 @catalog.add()
 class CategoricalCrossentropy(LossFunctionWrapper):
-    """For one-hot targets."""
+    """The cross-entropy for one-hot targets, with the classes along `axis`.
+
+    Predictions are probabilities, or logits with `from_logits`. `label_smoothing` moves the targets that fraction of
+    the way to the uniform distribution.
+    """
 
     def __init__(
         self,
@@ -105,7 +113,10 @@ class CategoricalCrossentropy(LossFunctionWrapper):
 
 @catalog.add()
 class SparseCategoricalCrossentropy(LossFunctionWrapper):
-    """For targets that are class numbers. Those equal to `ignore_class` count as masked."""
+    """The cross-entropy for integer labels: `(batch, ...)` targets and `(batch, ..., classes)` predictions.
+
+    Labels equal to `ignore_class` count as masked. The other options are those of `CategoricalCrossentropy`.
+    """
 
     def __init__(
         self,

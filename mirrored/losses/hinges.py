@@ -36,7 +36,7 @@ def categorical_hinge(y_true: Any, y_pred: Any) -> Tensor:
 
 @catalog.add()
 class Hinge(LossFunctionWrapper):
-    """mean(max(1 - y_true * y_pred, 0)), for targets of -1 or 1. In a batch of 0s and 1s, 0 means -1."""
+    """mean(max(1 - y_true * y_pred, 0)), for targets of -1 or 1. If a batch has only 0s and 1s, 0 means -1."""
 
     def __init__(self, reduction: str | None = "sum_over_batch_size", name: str = "hinge", dtype: Any = None) -> None:
         super().__init__(hinge, reduction, name, dtype)

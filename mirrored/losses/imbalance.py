@@ -12,7 +12,7 @@ from mirrored.losses.loss import LossFunctionWrapper, catalog
 
 
 def _focused(values: Tensor, right: Tensor, gamma: float) -> Tensor:
-    """Discount the values by the probability given to the right answer. The floor keeps the slope finite."""
+    """Apply the focal factor (1 - p)^gamma, where p is `right`. The lower bound keeps the gradient finite."""
     return values * ops.maximum(1 - right, 1e-30) ** gamma
 
 

@@ -25,10 +25,18 @@ _REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", 
 
 
 class Loss(Configurable):
-    """Subclass it with a `call(y_true, y_pred)` that gives one value for each sample or step.
+    """Base class of losses. Subclass it and define `call(y_true, y_pred)`.
 
-    Calling the loss weighs those values and reduces them. The default reduction divides their sum by their
-    count, which leaves out masked steps but ignores the sample weights.
+    Calling a loss as `loss(y_true, y_pred, sample_weight=None)` weights the values from `call`, and reduces them by
+    `reduction`:
+
+    - "sum_over_batch_size" or "mean": their sum over their count, which leaves out masked steps but ignores the
+      weights.
+    - "mean_with_sample_weight": their sum over the sum of the weights.
+    - "sum": their sum.
+    - "none" or None: no reduction.
+
+    It computes in `dtype`, but never in less than float32.
     """
 
     def __init__(
@@ -40,6 +48,7 @@ class Loss(Configurable):
         self.dtype = wide_dtype(dtype)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
+        """Return the loss of each sample, or of each step of each sample, computed with `mirrored.ops`."""
         raise NotImplementedError(f"{type(self).__name__} must define `call(y_true, y_pred)`.")
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
@@ -114,7 +123,7 @@ def current_options(wrapper: Any) -> dict[str, Any]:
 
 
 def _as_floats(y: Any, dtype: str) -> Any:
-    """A nest of tensors stays one, but nested lists of numbers are a single tensor."""
+    """Cast to floats. A nest of tensors stays a nest, but nested lists of numbers become one tensor."""
     if y is None:
         return None
     if isinstance(y, dict) or any(isinstance(leaf, Tensor) for leaf in tree.flatten(y)):

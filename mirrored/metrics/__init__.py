@@ -126,7 +126,7 @@ __all__ = [
 
 
 def get(identifier: Any) -> Any:
-    """A metric or a metric function, from itself, its name or its config."""
+    """Look up a metric by name or config. A metric, a function or None is returned as it is."""
     metric = catalog.get(identifier)
     if metric is not None and not callable(metric):
         raise ValueError(f"A metric must be a name, a function or a `Metric`, but got {identifier!r}.")
@@ -134,6 +134,7 @@ def get(identifier: Any) -> Any:
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The metric that a name or config describes. `custom_objects` maps names to your own classes and functions."""
     with custom_object_scope(custom_objects):
         return get(config)
 

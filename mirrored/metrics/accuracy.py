@@ -12,7 +12,7 @@ from mirrored.ops.integers import LONG_INTEGERS
 
 
 def _exact(y: Any) -> Tensor:
-    """As floats that tell large ids apart."""
+    """Cast to a float dtype that is wide enough to keep large integer ids distinct."""
     tensor = as_tensor(y)
     return as_float(tensor, "float64" if tensor.dtype in LONG_INTEGERS else "float32")
 
@@ -30,7 +30,7 @@ def _binary_matches(y_true: Any, y_pred: Any, threshold: float) -> Tensor:
 
 @functions.add()
 def binary_accuracy(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Tensor:
-    """The share of right answers along the last axis. A prediction above `threshold` means 1."""
+    """The fraction of correct predictions along the last axis. A prediction above `threshold` means 1."""
     return last_axis_mean(_binary_matches(y_true, y_pred, threshold))
 
 
@@ -43,7 +43,7 @@ def categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
 
 @functions.add()
 def sparse_categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
-    """1 for each sample whose best prediction is the class that its target numbers, and else 0."""
+    """1 for each sample whose highest prediction is at its integer label, and else 0."""
     labels, y_pred = sparse_pair("accuracy", y_true, y_pred)
     return ops.cast(labels == ops.argmax(_scores(y_pred), axis=-1), "float32")
 
@@ -69,13 +69,16 @@ def sparse_top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5, from
 
 
 def _scores(y_pred: Tensor) -> Tensor:
-    """Logits rank as their softmax does, which then need not be computed, nor rounded to half precision."""
+    """The logits behind a softmax, if known. They rank the same, and save computing and rounding the softmax."""
     return y_pred.logits[1] if y_pred.logits and y_pred.logits[0] == "softmax" else y_pred
 
 
 @catalog.add("accuracy", "acc")
 class Accuracy(MeanMetricWrapper):
-    """How often predictions equal their targets. In `compile`, "accuracy" means one of those below."""
+    """How often predictions are exactly equal to their targets.
+
+    In `compile`, the string "accuracy" instead picks binary, categorical or sparse categorical accuracy.
+    """
 
     def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
         super().__init__(accuracy, name, dtype)
@@ -83,7 +86,7 @@ class Accuracy(MeanMetricWrapper):
 
 @catalog.add("binary_accuracy")
 class BinaryAccuracy(MeanMetricWrapper):
-    """For targets of 0 or 1. A prediction above `threshold` means 1."""
+    """How often predictions match targets of 0 or 1. A prediction above `threshold` means 1."""
 
     def __init__(self, name: str = "binary_accuracy", dtype: Any = None, threshold: float = 0.5) -> None:
         super().__init__(_binary_matches, name, dtype, threshold=threshold)
@@ -91,7 +94,7 @@ class BinaryAccuracy(MeanMetricWrapper):
 
 @catalog.add("categorical_accuracy")
 class CategoricalAccuracy(MeanMetricWrapper):
-    """For one-hot targets."""
+    """How often the highest prediction is the class of the one-hot target."""
 
     def __init__(self, name: str = "categorical_accuracy", dtype: Any = None) -> None:
         super().__init__(categorical_accuracy, name, dtype)
@@ -99,7 +102,7 @@ class CategoricalAccuracy(MeanMetricWrapper):
 
 @catalog.add("sparse_categorical_accuracy")
 class SparseCategoricalAccuracy(MeanMetricWrapper):
-    """For targets that are class numbers."""
+    """How often the highest of the `(batch, ..., classes)` predictions is at the integer label."""
 
     def __init__(self, name: str = "sparse_categorical_accuracy", dtype: Any = None) -> None:
         super().__init__(sparse_categorical_accuracy, name, dtype)

@@ -17,9 +17,14 @@ _HEIGHTS = {"interpolation": lambda a, b: (a + b) / 2, "minoring": ops.minimum, 
 
 @catalog.add("auc")
 class AUC(ConfusionMetric):
-    """A sum over the strips between fixed thresholds, evenly spaced unless `thresholds` lists them.
+    """The area under the ROC curve or, with `curve="PR"`, the precision-recall curve, for targets of 0 or 1.
 
-    With `multi_label`, each label has a curve of its own, and the result is the mean of their areas.
+    - `num_thresholds`, `thresholds`: the curve is sampled at that many evenly spaced thresholds, or at those listed.
+    - `summation_method`: "interpolation" between the samples, or the lower ("minoring") or higher ("majoring") of each
+      two.
+    - `multi_label`: give each label of `(samples, labels)` predictions its own curve, and average the areas.
+    - `label_weights`: a weight for each label.
+    - `from_logits`: apply a sigmoid to the predictions first.
     """
 
     _direction = "up"
@@ -84,7 +89,7 @@ class AUC(ConfusionMetric):
         return (x[:-1] - x[1:]) * _HEIGHTS[self.summation_method](y[:-1], y[1:])
 
     def _precision_strips(self) -> Tensor:
-        """Between thresholds it is the hits, not the precision, that grow in line with the predicted positives."""
+        """The areas under the PR curve. It interpolates the true positives linearly, since precision is not linear."""
         hits, predicted = self.true_positives.value, self.true_positives + self.false_positives
         gained = hits[:-1] - hits[1:]
         slope = ops.divide_no_nan(gained, ops.maximum(predicted[:-1] - predicted[1:], 0))

@@ -1,4 +1,4 @@
-"""Counts of right and wrong yes-or-no answers, and their ratios. A prediction above a threshold means yes."""
+"""Confusion-matrix counts, precision and recall. A prediction above a threshold counts as positive."""
 
 import math
 from typing import Any
@@ -22,7 +22,7 @@ _CELLS = {
 
 
 class ConfusionMetric(Metric):
-    """Keeps the cells that `_cells` names as attributes, each with one weighted count for each threshold."""
+    """Keeps the confusion-matrix entries that `_cells` names, each as a weighted count for each threshold."""
 
     _cells: tuple[str, ...] = tuple(_CELLS)
     thresholds: list[float]
@@ -160,13 +160,18 @@ def _only_best(scores: Tensor, k: int) -> Tensor:
 
 @catalog.add("precision")
 class Precision(_Ratio):
-    """The share of the predicted positives that are right."""
+    """True positives over all predicted positives, for targets of 0 or 1.
+
+    - `thresholds`: predictions above it count as positive. The default is 0.5, and a list gives a result for each.
+    - `top_k`: only a sample's `top_k` highest predictions can be positive. There is then no default threshold.
+    - `class_id`: count only that class of the last axis.
+    """
 
     _cells = ("true_positives", "false_positives")
 
 
 @catalog.add("recall")
 class Recall(_Ratio):
-    """The share of the real positives that are found."""
+    """True positives over all actual positives. The arguments are those of `Precision`."""
 
     _cells = ("true_positives", "false_negatives")

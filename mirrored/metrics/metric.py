@@ -31,12 +31,12 @@ T = TypeVar("T")
 
 
 def _noting_updates(update_state: Callable[..., Any]) -> Callable[..., Any]:
-    """Note which plain variables `update_state` assigns. Those are state, unlike a threshold or a model's weight."""
+    """Record which plain variables `update_state` assigns, so that `reset_state` zeroes only those."""
 
     @wraps(update_state)
     def wrapper(self: "Metric", *args: Any, **kwargs: Any) -> Any:
         before = {variable: variable.value for variable in self._plain_variables()}
-        with recording_assignments():  # apart from the step's, since a metric may be NaN
+        with recording_assignments():  # keep these out of the step's NaN check, since a metric may be NaN
             result = update_state(self, *args, **kwargs)
         self._updated.update(variable for variable, old in before.items() if _differs(old, variable.value))
         return result
@@ -50,9 +50,10 @@ def _differs(old: Tensor, new: Tensor) -> bool:
 
 @omits({"stateless_update_state stateless_result stateless_reset_state": EAGER_LOOPS})
 class Metric(Configurable):
-    """A value that accumulates over batches.
+    """Base class of metrics: a value that accumulates over batches.
 
-    A subclass makes its state with `add_variable`, and defines `update_state` and `result` with `ops`.
+    A subclass makes its state with `add_variable`, and defines `update_state` and `result` with `mirrored.ops`. Calling
+    a metric updates it and returns the result so far.
     """
 
     _direction: str | None = None  # "up" or "down": which way is better, for the callbacks that watch it
@@ -75,7 +76,7 @@ class Metric(Configurable):
         aggregation: str = "sum",
         name: str | None = None,
     ) -> NonRevertibleVariable:
-        """New state. Updates see the whole batch, so there is nothing for `aggregation` to do."""
+        """Add a state variable. `aggregation` is ignored, because updates see the whole batch."""
         variable = NonRevertibleVariable(initializers.get(initializer), tuple(shape), dtype or self.dtype, name)
         variable.path = f"{self.name}/{variable.name}"
         self._variables.append(variable)
@@ -84,6 +85,7 @@ class Metric(Configurable):
     def add_weight(
         self, shape: Shape = (), initializer: Any = None, dtype: Any = None, name: str | None = None
     ) -> NonRevertibleVariable:
+        """The same as `add_variable`, but by default a scalar that starts at zero."""
         return self.add_variable(shape, "zeros" if initializer is None else initializer, dtype, name=name)
 
     def _add_sum(self, name: str, shape: Shape = ()) -> NonRevertibleVariable:
@@ -91,7 +93,7 @@ class Metric(Configurable):
 
     @property
     def variables(self) -> list[Variable]:
-        """Its own, whether from `add_variable` or held as attributes, then those of the metrics that it holds."""
+        """Its state variables, from `add_variable` or held as attributes, then those of nested metrics."""
         nested = [variable for part in self._held(Metric) for variable in part.variables]
         return list(dict.fromkeys([*self._variables, *self._plain_variables(), *nested]))
 
@@ -113,13 +115,15 @@ class Metric(Configurable):
         return [variable for variable in self._held(Variable) if variable not in made]
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """Add one batch to the state. Most metrics take `(y_true, y_pred, sample_weight=None)`."""
         raise NotImplementedError(f"{type(self).__name__} must define `update_state`.")
 
     def result(self) -> Any:
+        """The metric's value over all batches since the last `reset_state`."""
         raise NotImplementedError(f"{type(self).__name__} must define `result`.")
 
     def reset_state(self) -> None:
-        """Zero its state, and reset the metrics that it holds. A variable that it only reads keeps its value."""
+        """Zero its state, and reset nested metrics. A variable that it only reads keeps its value."""
         for variable in (*self._variables, *self._updated):
             variable.assign(np.zeros(variable.shape))
         for part in self._held(Metric):
@@ -135,13 +139,14 @@ class Metric(Configurable):
 
 @catalog.add("sum")
 class Sum(Metric):
-    """sum(weight * value)"""
+    """The running total of the values that it is given: sum(weight * value)."""
 
     def __init__(self, name: str = "sum", dtype: Any = None) -> None:
         super().__init__(dtype, name)
         self.total = self._add_sum("total")
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        """Add `values`, times `sample_weight` if that is given."""
         values = as_float(values, self.dtype)
         weights = joint_weights(values, sample_weight, values.mask)
         self.total.assign_add(_total(values if weights is None else values * weights))
@@ -152,7 +157,7 @@ class Sum(Metric):
 
 @catalog.add("mean")
 class Mean(Metric):
-    """sum(weight * value) / sum(weight). A sample counts once, however many values it has."""
+    """The running weighted mean of the values that it is given. A sample counts once, however many values it has."""
 
     def __init__(self, name: str | None = "mean", dtype: Any = None) -> None:
         super().__init__(dtype, name)
@@ -160,6 +165,7 @@ class Mean(Metric):
         self.count = self._add_sum("count")
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
+        """Add `values`, whose first axis is the batch, weighted by `sample_weight` if that is given."""
         values = as_float(values, self.dtype)
         self._accumulate(values, joint_weights(values, sample_weight, values.mask))
 
@@ -190,6 +196,7 @@ class MeanMetricWrapper(Mean):
             self._direction = "up"
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        """Add `fn` of one batch, weighted by `sample_weight` if that is given."""
         has_ids = is_built_in(self) and str(getattr(y_pred, "dtype", None)) in LONG_INTEGERS
         y_pred = as_float(y_pred, "float64" if has_ids else self.dtype)
         if y_true is not None:

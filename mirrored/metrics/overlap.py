@@ -1,4 +1,4 @@
-"""How well the samples that are predicted to be of each class overlap with those that are."""
+"""F-scores and intersection over union: how well the predicted members of each class match the actual ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from mirrored.ops.checks import one_of
 
 
 class _Overlap(Metric):
-    """For each class, keeps the weight of what is in it, of what is predicted to be, and of what is both."""
+    """Keeps three weighted counts for each class: actual members, predicted members, and true positives."""
 
     _direction = "up"
 
@@ -89,7 +89,8 @@ class F1Score(FBetaScore):
 class IoU(_Overlap):
     """Intersection over union, averaged over those of `target_class_ids` that have appeared.
 
-    Targets and predictions are class numbers. One that is not `sparse_` has scores along `axis` instead.
+    Targets and predictions are integer labels. With `sparse_y_true=False` or `sparse_y_pred=False`, they are scores
+    along `axis` instead. Targets equal to `ignore_class` are left out.
     """
 
     def __init__(

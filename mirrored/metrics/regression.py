@@ -25,7 +25,7 @@ class CosineSimilarity(MeanMetricWrapper):
 
 @catalog.add("root_mean_squared_error")
 class RootMeanSquaredError(Mean):
-    """The root is taken of the mean over all batches."""
+    """The square root of the mean of (y_pred - y_true)² over all batches."""
 
     _direction = "down"
 
@@ -33,6 +33,7 @@ class RootMeanSquaredError(Mean):
         super().__init__(name, dtype)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+        """Add the squared errors of one batch, weighted by `sample_weight` if that is given."""
         true, pred = paired("RootMeanSquaredError", y_true, y_pred)
         squares = ops.square(pred - true)
         self._accumulate(squares, joint_weights(squares, sample_weight, joint_mask(y_pred, squares)))
@@ -43,9 +44,10 @@ class RootMeanSquaredError(Mean):
 
 @catalog.add("r2_score")
 class R2Score(Metric):
-    """The share of the targets' variance that the predictions explain, for each output or averaged.
+    """The coefficient of determination, R², for predictions of shape `(samples, outputs)`.
 
-    With `num_regressors`, it is adjusted for that many inputs, once there are enough samples.
+    `class_aggregation` combines the outputs' scores: "uniform_average", "variance_weighted_average", or None to return
+    them all. With `num_regressors`, it is the adjusted R² for that many inputs, once there are enough samples.
     """
 
     _direction = "up"

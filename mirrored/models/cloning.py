@@ -21,10 +21,12 @@ def clone_model(
     call_function: Callable[..., Any] | None = None,
     recursive: bool = False,
 ) -> Any:
-    """The same architecture from new layers, with fresh weights, not compiled. Shared layers stay shared.
+    """Copy a model's architecture, with new layers and fresh weights. The copy is not compiled.
 
-    `clone_function(layer)` makes each new layer, and `call_function(layer, *args, **kwargs)` each call of a
-    functional graph. With `recursive`, they reach into nested models too.
+    - `input_tensors`: `Input`s to build the copy on, instead of copies of the model's own.
+    - `clone_function(layer)`: returns each new layer. Shared layers stay shared.
+    - `call_function(layer, *args, **kwargs)`: makes each call of a functional model.
+    - `recursive`: apply those two functions inside nested models too.
     """
     if not isinstance(model, Model):
         raise ValueError(f"`clone_model` needs a model, but got {model!r}.")
@@ -38,7 +40,7 @@ def clone_model(
 
 
 def _is_plain(layer: Layer) -> bool:
-    """Whether it is no more than its stack or graph of layers."""
+    """Whether it is a Sequential or functional model that does not override `call`."""
     has_layers = isinstance(layer, Sequential) or (isinstance(layer, Model) and layer._network is not None)
     return has_layers and type(layer).call in (Model.call, Sequential.call)
 

@@ -102,11 +102,11 @@ def _encode_constant(value: Any) -> Any:
 
 
 class _NotYet(Exception):
-    """A call needs the outputs of one that has not been made."""
+    """Raised when a call needs the outputs of one that has not been replayed yet."""
 
 
 class _Connector:
-    """Makes the calls of a config again, each as soon as its inputs exist."""
+    """Replays the layer calls in a config, each as soon as its inputs exist."""
 
     def __init__(self, entries: list[Config]) -> None:
         self.entries = {entry["name"]: entry for entry in entries}

@@ -53,7 +53,7 @@ def matched(declared: Any, given: Any) -> list[Any]:
 
 
 def in_sorted_order(layer: Any, args: Any) -> Any:
-    """The arguments of a call that a graph has recorded. There, a list for a dict of inputs is not ambiguous."""
+    """Turn a recorded call's flat list into the model's dict of inputs, in the order of the sorted keys."""
     declared = getattr(getattr(layer, "_network", None), "inputs", None)
     if not args or not isinstance(args[0], list | tuple) or not tree.unsorted_keys(declared):
         return args
@@ -88,7 +88,7 @@ def _fitted(symbol: KerasTensor, given: Any) -> Any:
 
 
 def _fitted_shape(symbol: KerasTensor, given: Shape) -> Shape:
-    """A last axis of size 1 may be added or dropped."""
+    """The shape to give an input, adding or dropping a last axis of size 1 if needed. Raises if it cannot fit."""
     shape = given
     if len(given) == symbol.ndim + 1 and given[-1] == 1:
         shape = given[:-1]
@@ -114,7 +114,7 @@ def _fitted_dtype(symbol: KerasTensor, x: Any) -> Any:
 
 
 def _require_range(symbol: KerasTensor, x: Tensor) -> None:
-    """A cast would wrap integers that do not fit."""
+    """Refuse values outside the input's integer dtype, which a cast would silently wrap."""
     if symbol.dtype == "bool" or (not dtypes.is_float(x.dtype) and np.can_cast(x.dtype, symbol.dtype)):
         return
     least, most = int(np.iinfo(symbol.dtype).min), int(np.iinfo(symbol.dtype).max)

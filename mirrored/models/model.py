@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class _Overridable(Generic[T]):
-    """A property that gives way if a subclass assigns to its name, as one may in Keras."""
+    """A read-only property that an instance may shadow by assigning to its name, as Keras allows."""
 
     def __init__(self, getter: Callable[[Any], T]) -> None:
         self._getter, self.__doc__ = getter, getter.__doc__
@@ -47,14 +47,23 @@ class _Overridable(Generic[T]):
     }
 )
 class Model(Trainer):
-    """A layer that can be trained and saved.
+    """A layer that can be trained (`compile`, `fit`), evaluated and saved.
 
-    `Model(inputs, outputs)` holds the layers between symbolic tensors. A subclass either passes those to
-    `super().__init__`, or makes its layers there and defines `call`. A model does not round its inputs to
-    half precision: its layers do, so tokens and labels stay exact.
+    `Model(inputs, outputs)` makes a functional model from the layers between those symbolic tensors, each a tensor,
+    list or dict. A subclass either passes those to `super().__init__`, or makes its layers there and defines `call`.
+
+    A model does not cast its inputs to half precision. Its layers do, so tokens and labels stay exact.
+
+    ```pycon
+    >>> inputs = mirrored.Input((4,))
+    >>> model = mirrored.Model(inputs, layers.Dense(2)(inputs))
+    >>> model.output_shape, model.count_params()
+    ((None, 2), 10)
+
+    ```
     """
 
-    # How steps run, whatever `compile` is told.
+    # Constant: `compile` accepts these arguments but ignores them.
     jit_compile, steps_per_execution = True, 1
 
     _network: Network | None = None
@@ -90,10 +99,11 @@ class Model(Trainer):
             super()._build_with(shapes)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        """Compute the outputs: a functional model runs its layers, and a subclass overrides this."""
         return super().call() if self._network is None else self._network.run(inputs, mask)
 
     def _infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """In `model(model.inputs)`, each tensor is known to be the input that it stands for."""
+        """Infer the outputs. In `model(model.inputs)` a list is not ambiguous, even for a dict of inputs."""
         own = symbols(self._network.inputs) if self._network else []
         is_own = list(map(id, symbols(args[:1]))) == list(map(id, own))
         return super()._infer(in_sorted_order(self, args) if is_own else args, kwargs)
@@ -111,6 +121,7 @@ class Model(Trainer):
 
     @property
     def layers(self) -> list[Layer]:
+        """The layers that it holds directly. A nested model counts as one."""
         return [layer for layer in self._sublayers() if not isinstance(layer, Operation)]
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
@@ -134,26 +145,32 @@ class Model(Trainer):
 
     @property
     def input(self) -> Any:
+        """The symbolic input, or the list or dict of them that the model was made with."""
         return super().input if self._graph() is None else self._require_graph().inputs
 
     @property
     def output(self) -> Any:
+        """The symbolic output, or the list or dict of them that the model was made with."""
         return super().output if self._graph() is None else self._require_graph().outputs
 
     @_Overridable
     def inputs(self) -> list[KerasTensor]:
+        """The symbolic inputs, as a flat list."""
         return symbols(self._require_graph().inputs)
 
     @_Overridable
     def outputs(self) -> list[KerasTensor]:
+        """The symbolic outputs, as a flat list."""
         return symbols(self._require_graph().outputs)
 
     @_Overridable
     def input_shape(self) -> Any:
+        """The shape of `input`, or of each of several, with None for the batch and other unknown sizes."""
         return summary.shapes_of(self.input)
 
     @_Overridable
     def output_shape(self) -> Any:
+        """The shape of `output`, or of each of several, with None for the batch and other unknown sizes."""
         return summary.shapes_of(self.output)
 
     @_Overridable
@@ -173,7 +190,14 @@ class Model(Trainer):
         show_trainable: bool = False,
         layer_range: Sequence[str] | None = None,
     ) -> None:
-        """Print a table of the layers. Columns fit their contents, not `line_length` or `positions`."""
+        """Print a table of the layers, with their output shapes and parameter counts.
+
+        - `print_fn`: called with the whole text, instead of `print`.
+        - `expand_nested`: also list the layers of nested models.
+        - `show_trainable`: add a column that says which layers are frozen.
+        - `layer_range`: the names of the first and the last layer to list.
+        - `line_length`, `positions`: ignored. Columns fit their contents.
+        """
         if print_fn or joined().is_chief:
             (print_fn or print)(summary.describe(self, expand_nested, show_trainable, layer_range))
 
@@ -188,7 +212,7 @@ class Model(Trainer):
         persistence.save_weights(self, filepath, overwrite, max_shard_size)
 
     def load_weights(self, filepath: FilePath, skip_mismatch: bool = False, by_name: bool = False) -> None:
-        """Take the weights from a file of any format. If that fails, no weight changes."""
+        """Load the weights from a model or weights file of any supported format. On failure, no weight changes."""
         persistence.load_weights(self, filepath, skip_mismatch, by_name)
 
     def export(
@@ -199,7 +223,7 @@ class Model(Trainer):
         input_signature: Any = None,
         opset_version: int | None = None,
     ) -> None:
-        """Write what the model computes outside training to an ONNX file, atomically. This needs the extra `onnx`.
+        """Write the inference-mode forward pass to an ONNX file, atomically. This needs the extra `onnx`.
 
         `input_signature` is a list that holds the inputs, with an `InputSpec`, an `Input` or an array for each. It
         defaults to what the model declares, or was first called with. Sizes that are None stay dynamic.
@@ -237,7 +261,7 @@ class Model(Trainer):
         return cls(inputs=inputs, outputs=outputs, **rest)
 
     def to_json(self, **kwargs: Any) -> str:
-        """The architecture alone. `kwargs` go to `json.dumps`."""
+        """The architecture, without weights, as JSON for `model_from_json`. `kwargs` go to `json.dumps`."""
         return json.dumps(describing.model_config(self), **kwargs)
 
 

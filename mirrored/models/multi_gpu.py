@@ -12,9 +12,17 @@ M = TypeVar("M", bound=Model)
 
 
 def multi_gpu_model(model: M, gpus: int | Iterable[Any] | None = None) -> M:
-    """Bind `model` to that many GPUs, or to those devices, and return it. The default is every visible GPU.
+    """Make `model` run on several devices from now on, and return it. This is for old Keras scripts.
 
-    There is no wrapper: it is the same model, and its files are the same.
+    `gpus` is a number of GPUs or a list of devices, and defaults to every visible GPU. The model is not wrapped, so it
+    saves and loads as usual.
+
+    ```pycon
+    >>> model = mirrored.Sequential([mirrored.Input((4,)), layers.Dense(1)])
+    >>> mirrored.multi_gpu_model(model, ["cpu", "cpu"]) is model  # or `gpus=2`
+    True
+
+    ```
     """
     if not isinstance(model, Model):
         raise TypeError(f"`multi_gpu_model` needs a model, but got {model!r}.")

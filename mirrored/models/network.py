@@ -12,7 +12,7 @@ from mirrored.models.matching import conform, in_sorted_order
 
 
 class Network:
-    """`calls` and `layers` are in Keras's order, which a config keeps."""
+    """A functional model's graph. `calls` and `layers` are in Keras's order, which its config preserves."""
 
     def __init__(self, inputs: Any, outputs: Any) -> None:
         for role, nest in (("inputs", inputs), ("outputs", outputs)):
@@ -44,7 +44,10 @@ class Network:
         return list(found)
 
     def _by_depth(self, found: list[LayerCall]) -> tuple[list[LayerCall], list[Layer]]:
-        """Farthest from the outputs first, as in Keras: files match weights by position, and attention ends masks."""
+        """Order calls and layers as Keras does, deepest first.
+
+        The order matters because files match weights by position, and attention layers clear their inputs' masks.
+        """
         call_depths: Counter[LayerCall] = Counter()
         depths: Counter[Layer] = Counter()
         for call in sorted(found, key=lambda call: -call.time if call.inputs else 1):
@@ -86,7 +89,7 @@ def history(tensors: Any) -> list[LayerCall]:
 
 
 def _source(x: KerasTensor) -> LayerCall:
-    """A model may start in the middle of another graph. It then gets an input layer of its own."""
+    """The call that produces a model's input. An intermediate tensor of another graph gets a new input layer."""
     if x.node is not None and isinstance(x.node.layer, InputLayer):
         return x.node
     return InputLayer(batch_shape=x.shape, dtype=x.dtype)._first_node()

@@ -66,7 +66,7 @@ def split(function: str, args: tuple[Any, ...], kwargs: Config) -> tuple[Config,
 
 
 def _index(key: Any, rank: int) -> Any:
-    """In a file a list stands for a tuple, and Keras cannot read `...` from a `.h5`."""
+    """An index in a form that survives a file, where lists stand for tuples and Keras cannot read `...` from `.h5`."""
     if isinstance(key, list):
         return np.asarray(key)
     if not isinstance(key, tuple) or not all(k is ... or isinstance(k, int | slice | None) for k in key):

@@ -19,7 +19,11 @@ from mirrored.serialization import custom_object_scope, reviving, with_shared_la
 
 @catalog.add()
 class Sequential(Model):
-    """Feeds each layer's output to the next. After an `Input`, layers are built as they are added."""
+    """A model that feeds each layer's output to the next.
+
+    If the first of `layers` is an `Input`, the others are built as they are added. Otherwise the first call builds
+    them.
+    """
 
     _not_in_config = ("inputs", "outputs", "layers")
 
@@ -38,7 +42,7 @@ class Sequential(Model):
             self.add(layer)
 
     def add(self, layer: Layer | KerasTensor) -> None:
-        """Put a layer on top. The first may be an `Input`."""
+        """Append a layer. The first may be an `Input`."""
         if isinstance(layer, KerasTensor) and layer.node and isinstance(layer.node.layer, InputLayer):
             layer = layer.node.layer
         if not isinstance(layer, Layer) and any(cls.__module__.startswith("keras.") for cls in type(layer).__mro__):
@@ -67,7 +71,7 @@ class Sequential(Model):
         self.built = bool(self._symbols)
 
     def pop(self) -> Layer:
-        """Take the top layer off."""
+        """Remove the last layer, and return it."""
         if not self._stack:
             raise ValueError(f"Model {self.name!r} has no layer to pop.")
         del self._symbols[len(self._stack) :]
@@ -84,9 +88,9 @@ class Sequential(Model):
     def _build_for(self, arguments: Arguments) -> None:
         x = arguments.first
         if (shape := declared_shape(x)) is not None and x.mask is None:
-            try:  # floats may come later, even if these are integers
+            try:  # prefer a float Input, since later batches may hold floats even if this one does not
                 self._connect(InputLayer(shape[1:], dtype=x.dtype if x.dtype == STRING else self._input_dtype).output)
-            except TypeError:  # the layers index with them
+            except TypeError:  # a layer needs integers, to index with
                 self._connect(InputLayer(shape[1:], dtype=x.dtype).output)
         self.built = True
 
@@ -97,6 +101,7 @@ class Sequential(Model):
         self._symbols = chain
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        """Apply the layers to `inputs`, in order."""
         x = conform(self._symbols[0], inputs, mask)[0] if self._has_declared_input else with_masks(inputs, mask)
         for layer in self._stack:
             x = layer(x)

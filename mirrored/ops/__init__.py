@@ -1,7 +1,7 @@
-"""What layers, losses and metrics are written in, under Keras's names.
+"""Tensor operations under Keras's names, for writing layers, losses and metrics.
 
-An op takes tensors, variables, arrays and numbers. Inside a step it is traced; elsewhere it runs at once.
-One with no description here does what its namesake in NumPy and `keras.ops` does.
+An op accepts tensors, variables, NumPy arrays and numbers. Inside a compiled step it is traced; elsewhere it runs at
+once. Broadcasting, `axis` and `keepdims` follow NumPy. A *nest* is a tensor, or a list, tuple or dict of nests.
 """
 
 from typing import TYPE_CHECKING

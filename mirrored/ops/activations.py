@@ -1,4 +1,4 @@
-"""Activation functions. Those made of several primitives work in float32 or wider and round once."""
+"""Activation functions. Those made of several primitives compute in at least float32, and round only the result."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from mirrored.ops.sorting import sort
 
 
 def _composite(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An op that sees its first argument widened."""
+    """Register an op that computes in at least float32, and returns the dtype of its first argument."""
 
     @wraps(function)
     def op(x: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -98,7 +98,7 @@ def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 @_composite
 def gelu(x: Tensor, approximate: bool = True) -> Tensor:
-    """`x` times the normal distribution function of `x`. `approximate` computes that with tanh in place of erf."""
+    """`x` times the standard normal CDF of `x`. `approximate` computes the CDF with tanh instead of erf."""
     if not approximate:
         return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
     bounded = clip(x, -10, 10)  # tanh has long saturated, and the cube cannot overflow
@@ -204,7 +204,7 @@ def sparse_sigmoid(x: Tensor) -> Tensor:
 
 @_composite
 def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
-    """The probabilities nearest to `x`: it is lowered by one amount along `axis`, and cut off at zero."""
+    """A sparse alternative to softmax: the probability vector along `axis` that is nearest to `x`."""
     x = x - stop_gradient(reduce("max", x, axis, keepdims=True))
     totals = cumsum(-sort(-stop_gradient(x), axis), axis)
     cut = reduce("max", (totals - 1) / (positions(x.shape[axis], axis, x.ndim) + 1), axis, keepdims=True)

@@ -1,4 +1,4 @@
-"""Ops on each element alone: arithmetic, comparisons and logic. They broadcast as NumPy's do."""
+"""Elementwise arithmetic, comparisons and logic, with NumPy's broadcasting."""
 
 import math
 from collections.abc import Callable
@@ -16,57 +16,62 @@ from mirrored.ops.dispatch import operation
 from mirrored.ops.integers import LONG_INTEGERS, widen_exactly, widen_integers
 
 
-def _unary(name: str) -> Callable[[Any], Tensor]:
+def _named(op: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
+    """Register a generated function as an op, with the name and docstring that a `def` would have given it."""
+    op.__name__ = op.__qualname__ = name
+    op.__doc__ = doc
+    return operation(op)
+
+
+def _unary(name: str, doc: str) -> Callable[[Any], Tensor]:
     def op(x: Any) -> Tensor:
         return apply(name, to_tensor(x))
 
-    op.__name__ = op.__qualname__ = name
-    return operation(op)
+    return _named(op, name, doc)
 
 
-def _binary(name: str) -> Callable[[Any, Any], Tensor]:
+def _binary(name: str, doc: str) -> Callable[[Any, Any], Tensor]:
     def op(x1: Any, x2: Any) -> Tensor:
         return apply(name, x1, x2)
 
-    op.__name__ = op.__qualname__ = name
-    return operation(op)
+    return _named(op, name, doc)
 
 
-add = _binary("add")
-subtract = _binary("subtract")
-multiply = _binary("multiply")
-divide = true_divide = _binary("divide")
-floor_divide = _binary("floor_divide")
-mod = _binary("mod")
-power = _binary("power")
-maximum = _binary("maximum")
-minimum = _binary("minimum")
-arctan2 = _binary("arctan2")
+add = _binary("add", "`x1 + x2`, element by element.")
+subtract = _binary("subtract", "`x1 - x2`, element by element.")
+multiply = _binary("multiply", "`x1 * x2`, element by element.")
+divide = true_divide = _binary("divide", "`x1 / x2`, element by element. Integers give floats.")
+floor_divide = _binary("floor_divide", "`x1 // x2`: the quotient, rounded down.")
+mod = _binary("mod", "`x1 % x2`: the remainder, which has the sign of `x2`.")
+power = _binary("power", "`x1 ** x2`, element by element.")
+maximum = _binary("maximum", "The larger of `x1` and `x2`, element by element.")
+minimum = _binary("minimum", "The smaller of `x1` and `x2`, element by element.")
+arctan2 = _binary("arctan2", "The angle of the point (x=`x2`, y=`x1`), in radians from -π to π.")
 
-abs = absolute = _unary("abs")
-negative = _unary("negative")
-sign = _unary("sign")
-sqrt = _unary("sqrt")
-rsqrt = _unary("rsqrt")
-exp = _unary("exp")
-expm1 = _unary("expm1")
-log = _unary("log")
-log1p = _unary("log1p")
-sin = _unary("sin")
-cos = _unary("cos")
-tanh = _unary("tanh")
-erf = _unary("erf")
+abs = absolute = _unary("abs", "The absolute value of each element.")
+negative = _unary("negative", "`-x`, element by element.")
+sign = _unary("sign", "-1 where `x` is negative, 1 where it is positive, and 0 where it is zero.")
+sqrt = _unary("sqrt", "The square root of each element.")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`, element by element.")
+exp = _unary("exp", "e to the power of each element.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate even where `x` is near 0.")
+log = _unary("log", "The natural logarithm of each element.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate even where `x` is near 0.")
+sin = _unary("sin", "The sine of each element, which is in radians.")
+cos = _unary("cos", "The cosine of each element, which is in radians.")
+tanh = _unary("tanh", "The hyperbolic tangent of each element.")
+erf = _unary("erf", "The Gauss error function of each element.")
 
-equal = _binary("equal")
-not_equal = _binary("not_equal")
-less = _binary("less")
-less_equal = _binary("less_equal")
-greater = _binary("greater")
-greater_equal = _binary("greater_equal")
-logical_and = _binary("logical_and")
-logical_or = _binary("logical_or")
-logical_not = _unary("logical_not")
-isfinite = _unary("isfinite")
+equal = _binary("equal", "`x1 == x2`, as a boolean tensor.")
+not_equal = _binary("not_equal", "`x1 != x2`, as a boolean tensor.")
+less = _binary("less", "`x1 < x2`, as a boolean tensor.")
+less_equal = _binary("less_equal", "`x1 <= x2`, as a boolean tensor.")
+greater = _binary("greater", "`x1 > x2`, as a boolean tensor.")
+greater_equal = _binary("greater_equal", "`x1 >= x2`, as a boolean tensor.")
+logical_and = _binary("logical_and", "True where both `x1` and `x2` are nonzero.")
+logical_or = _binary("logical_or", "True where `x1`, `x2` or both are nonzero.")
+logical_not = _unary("logical_not", "True where `x` is zero.")
+isfinite = _unary("isfinite", "True where `x` is neither infinite nor NaN.")
 
 
 @operation
@@ -85,11 +90,13 @@ def ceil(x: Any) -> Tensor:
 
 @operation
 def square(x: Any) -> Tensor:
+    """`x * x`, element by element."""
     return to_tensor(x) ** 2
 
 
 @operation
 def reciprocal(x: Any) -> Tensor:
+    """`1 / x`, element by element."""
     return 1 / to_tensor(x)
 
 
@@ -102,14 +109,14 @@ def divide_no_nan(x1: Any, x2: Any) -> Tensor:
 
 @operation
 def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
-    """Either bound may be None."""
+    """Limit each element to the range from `x_min` to `x_max`. Either bound may be None."""
     x = to_tensor(x) if x_min is None else maximum(x, x_min)
     return x if x_max is None else minimum(x, x_max)
 
 
 @operation
 def round(x: Any, decimals: int = 0) -> Tensor:
-    """Ties go to the even neighbour."""
+    """Round each element to `decimals` decimal places. Ties go to the even neighbour."""
     x = to_tensor(x)
     if not dtypes.is_float(x.dtype):
         return x if decimals >= 0 else _round_integers(x, 10**-decimals)
@@ -131,12 +138,14 @@ def _round_integers(x: Tensor, unit: int) -> Tensor:
 
 @operation
 def log2(x: Any) -> Tensor:
+    """The base-2 logarithm of each element."""
     x = to_tensor(x)
     return rounded_like(log(widen(x)) / math.log(2), x)
 
 
 @operation
 def log10(x: Any) -> Tensor:
+    """The base-10 logarithm of each element."""
     x = to_tensor(x)
     return rounded_like(log(widen(x)) / math.log(10), x)
 
@@ -146,48 +155,50 @@ def logaddexp(x1: Any, x2: Any) -> Tensor:
     """log(exp(x1) + exp(x2)), without overflow."""
     x1, x2 = promote(x1, x2)
     a, b = widen(x1), widen(x2)
-    gap = where(a == b, 0, abs(a - b))  # equal infinities have no difference
+    gap = where(a == b, 0, abs(a - b))  # inf - inf would be NaN
     return rounded_like(maximum(a, b) + log1p(exp(-gap)), x1)
 
 
 @operation
 def tan(x: Any) -> Tensor:
+    """The tangent of each element, which is in radians."""
     x = to_tensor(x)
     return rounded_like(sin(widen(x)) / cos(widen(x)), x)
 
 
 @operation
 def arctan(x: Any) -> Tensor:
+    """The inverse tangent, in radians."""
     return arctan2(x, 1)
 
 
-def _widely(name: str, formula: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
-    """An op that is worked out in float32 or wider, and rounded once."""
+def _widely(name: str, doc: str, formula: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor]:
+    """Make an op that computes `formula` in at least float32, and rounds only the result."""
 
     def op(x: Any) -> Tensor:
         return rounded_like(formula(widen(to_tensor(x))), to_tensor(x))
 
-    op.__name__ = op.__qualname__ = name
-    return operation(op)
+    return _named(op, name, doc)
 
 
-arcsin = _widely("arcsin", lambda x: arctan2(x, sqrt((1 - x) * (1 + x))))
-arccos = _widely("arccos", lambda x: arctan2(sqrt((1 - x) * (1 + x)), x))
-arctanh = _widely("arctanh", lambda x: (log1p(x) - log1p(-x)) / 2)
-sinh = _widely("sinh", lambda x: (expm1(x) - expm1(-x)) / 2)
-cosh = _widely("cosh", lambda x: (exp(x) + exp(-x)) / 2)
-exp2 = _widely("exp2", lambda x: 2**x)
+arcsin = _widely("arcsin", "The inverse sine, in radians.", lambda x: arctan2(x, sqrt((1 - x) * (1 + x))))
+arccos = _widely("arccos", "The inverse cosine, in radians.", lambda x: arctan2(sqrt((1 - x) * (1 + x)), x))
+arctanh = _widely("arctanh", "The inverse of `tanh`.", lambda x: (log1p(x) - log1p(-x)) / 2)
+sinh = _widely("sinh", "The hyperbolic sine of each element.", lambda x: (expm1(x) - expm1(-x)) / 2)
+cosh = _widely("cosh", "The hyperbolic cosine of each element.", lambda x: (exp(x) + exp(-x)) / 2)
+exp2 = _widely("exp2", "2 to the power of each element.", lambda x: 2**x)
 
 
 @operation
 def trunc(x: Any) -> Tensor:
+    """Round each element towards zero."""
     x = to_tensor(x)
     return where(x < 0, ceil(x), floor(x)) if dtypes.is_float(x.dtype) else x
 
 
 @operation
 def nan_to_num(x: Any, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
-    """The infinities default to the ends of the dtype's range."""
+    """Replace NaN and infinities with numbers. By default, infinities become the dtype's extreme finite values."""
     x = to_tensor(x)
     if not dtypes.is_float(x.dtype):
         return x
@@ -198,17 +209,20 @@ def nan_to_num(x: Any, nan: float = 0.0, posinf: float | None = None, neginf: fl
 
 @operation
 def isnan(x: Any) -> Tensor:
+    """True where `x` is NaN."""
     x = to_tensor(x)
     return x != x
 
 
 @operation
 def isinf(x: Any) -> Tensor:
+    """True where `x` is positive or negative infinity."""
     return abs(x) == np.inf
 
 
 @operation
 def isclose(x1: Any, x2: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """True where `|x1 - x2| <= atol + rtol * |x2|`. With `equal_nan`, two NaNs count as close."""
     a, b = map(widen_exactly, promote(x1, x2))
     close = (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
@@ -216,11 +230,13 @@ def isclose(x1: Any, x2: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan:
 
 @operation
 def logical_xor(x1: Any, x2: Any) -> Tensor:
+    """True where exactly one of `x1` and `x2` is nonzero."""
     return logical_not(x1) != logical_not(x2)
 
 
 @operation
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
+    """`x1` where `condition` is true, and `x2` elsewhere. Unlike in NumPy, both are required."""
     if x1 is None or x2 is None:
         raise ValueError("where needs both x1 and x2: a compiled step cannot have a shape that depends on its data.")
     return elementwise.where(condition, x1, x2)

@@ -22,6 +22,7 @@ def _integers(*operands: Any, at_least: str = "bool") -> list[Tensor]:
 
 
 def _bit_by_bit(x: Any, y: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Unpack both operands into booleans, `join` them and pack the result, since no primitive works on bits."""
     a, b = _integers(x, y)
     if a.dtype == "bool":
         return join(a, b)
@@ -32,31 +33,31 @@ def _bit_by_bit(x: Any, y: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Ten
         column = cast(value, wide)[..., None]
         return concatenate([column // constant(powers, wide) % 2 == 1, column < 0], -1)
 
-    worth = constant([*powers, np.iinfo(a.dtype).min], wide)  # the last is the sign's
+    worth = constant([*powers, np.iinfo(a.dtype).min], wide)  # the last is the sign bit's value
     return cast(reduce("sum", where(join(bits(a), bits(b)), worth, 0), -1), a.dtype)
 
 
 @operation
 def bitwise_and(x: Any, y: Any) -> Tensor:
-    """The bits that both have."""
+    """The bitwise AND of two integer or boolean tensors."""
     return _bit_by_bit(x, y, lambda a, b: a & b)
 
 
 @operation
 def bitwise_or(x: Any, y: Any) -> Tensor:
-    """The bits that either has."""
+    """The bitwise OR of two integer or boolean tensors."""
     return _bit_by_bit(x, y, lambda a, b: a | b)
 
 
 @operation
 def bitwise_xor(x: Any, y: Any) -> Tensor:
-    """The bits that exactly one has."""
+    """The bitwise exclusive OR of two integer or boolean tensors."""
     return _bit_by_bit(x, y, lambda a, b: a != b)
 
 
 @operation
 def bitwise_invert(x: Any) -> Tensor:
-    """Every bit flipped."""
+    """The bitwise NOT of an integer or boolean tensor."""
     (x,) = _integers(x)
     return ~x if x.dtype == "bool" else (np.iinfo(x.dtype).max if x.dtype.startswith("u") else -1) - x
 
@@ -67,14 +68,14 @@ def _power_of_two(exponent: Tensor) -> Tensor:
 
 @operation
 def left_shift(x: Any, y: Any) -> Tensor:
-    """`x` times 2 ** `y`. Bits that leave the dtype are lost."""
+    """`x << y`, for integers. Bits that overflow the dtype are lost."""
     x, y = _integers(x, y, at_least="int32")
     return cast(cast(x, "int64") * _power_of_two(y) * where(y < 63, 1, where(y == 63, 2, 0)), x.dtype)
 
 
 @operation
 def right_shift(x: Any, y: Any) -> Tensor:
-    """`x` over 2 ** `y`, rounded down."""
+    """`x >> y`, for integers: `x / 2 ** y`, rounded down."""
     x, y = _integers(x, y, at_least="int32")
     return cast(cast(x, "int64") // _power_of_two(y) // where(y < 63, 1, 2), x.dtype)
 

@@ -24,7 +24,7 @@ def _is_channels_first(data_format: str | None) -> bool:
 
 
 def _adaptive(x: Tensor, output_size: Any, data_format: str | None, pool: Callable[..., Tensor]) -> Tensor:
-    """Axis by axis, `pool(cells, which of them count, axis)` reduces bins that are padded to one width."""
+    """Pool one axis at a time. Bins are padded to one width, and `pool(values, mask, axis)` reduces them."""
     if x.ndim not in (3, 4, 5):
         raise ValueError(f"Adaptive pooling needs a batch, channels and 1 to 3 other axes, but got shape {x.shape}.")
     for axis, size in enumerate(positives("output_size", output_size, x.ndim - 2), 1 + _is_channels_first(data_format)):
@@ -34,7 +34,7 @@ def _adaptive(x: Tensor, output_size: Any, data_format: str | None, pool: Callab
 
 
 def _bins(length: int, count: int, later_axes: int) -> tuple[Tensor, Tensor]:
-    """The cells of each bin, and which of them are not padding."""
+    """The input indices of each bin, and a mask that is false where they are padding."""
     # A bin starts a multiple of gcd / count into a cell, so the widest is the one that starts latest.
     shape = count, -(-(length + count - math.gcd(length, count)) // count)
 
@@ -61,7 +61,7 @@ def adaptive_average_pool(inputs: Any, output_size: Any, data_format: str | None
 
 @operation
 def adaptive_max_pool(inputs: Any, output_size: Any, data_format: str | None = None) -> Tensor:
-    """As `adaptive_average_pool`, for the greatest value."""
+    """Like `adaptive_average_pool`, but takes the maximum of each bin."""
     return _adaptive(to_tensor(inputs), output_size, data_format, lambda cells, _, axis: reduce("max", cells, axis))
 
 
@@ -78,7 +78,7 @@ def _sizes(x: Tensor, block_size: int, data_format: str, divided: tuple[int, int
 
 @operation
 def depth_to_space(x: Any, block_size: int, data_format: str = "channels_last") -> Tensor:
-    """Spreads each pixel's channels over a square of `block_size` pixels a side."""
+    """Pixel shuffle: `(batch, h, w, c * b * b)` becomes `(batch, h * b, w * b, c)`, where `b` is `block_size`."""
     b, (n, h, w, c) = block_size, _sizes(to_tensor(x), block_size, data_format, (0, 2))
     if _is_channels_first(data_format):
         return reshape(transpose(reshape(x, (n, c, b, b, h, w)), (0, 1, 4, 2, 5, 3)), (n, c, h * b, w * b))
@@ -95,7 +95,7 @@ def space_to_depth(x: Any, block_size: int, data_format: str = "channels_last") 
 
 
 def _window_cells(image: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
-    """(cells of a window, windows): where each lies in the flattened image. Padding lies just past its end."""
+    """Indices into the flattened image, of shape (window size, windows). Padding gets the index past the end."""
     named = ("kernel_size", kernel_size), ("dilation", dilation), ("stride", stride)
     lines = []
     for length, margin, size, gap, step in zip(
@@ -110,7 +110,10 @@ def _window_cells(image: Any, kernel_size: Any, dilation: Any, padding: Any, str
 
 @operation
 def unfold(x: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
-    """The sliding windows of (batch, channels, rows, columns), as (batch, channels * cells of a window, windows)."""
+    """The sliding windows (im2col) of `(batch, channels, rows, columns)` images.
+
+    The result is `(batch, channels * window size, windows)`. Each option is an integer, or one for each spatial axis.
+    """
     x = to_tensor(x)
     if x.ndim != 4:
         raise ValueError(f"unfold needs (batch, channels, rows, columns), but got shape {x.shape}.")
@@ -122,7 +125,7 @@ def unfold(x: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride
 
 @operation
 def fold(x: Any, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
-    """Adds windows, laid out as `unfold` gives them, into images of `output_size`."""
+    """Sum windows in the layout of `unfold` into `(batch, channels, *output_size)` images (col2im)."""
     x, (rows, columns) = to_tensor(x), positives("output_size", output_size, 2)
     cells = _window_cells((rows, columns), kernel_size, dilation, padding, stride)
     if x.ndim != 3 or x.shape[1] % len(cells) or x.shape[2] != cells.shape[1]:

@@ -1,4 +1,4 @@
-"""Checks on the options of ops, layers and the rest of the vocabulary. Each returns the value to keep."""
+"""Argument checks that ops, layers, losses and metrics share, so that errors read alike. Each returns the value."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ def one_of(name: str, value: T, choices: Iterable[Any]) -> T:
 
 
 def keyword(name: str, value: Any, choices: Iterable[str]) -> str:
-    """`one_of` for a word that may come in capitals."""
+    """`one_of`, ignoring the case of a string."""
     return one_of(name, value.lower() if isinstance(value, str) else value, choices)
 
 

@@ -27,15 +27,16 @@ Result = TypeVar("Result")
 
 
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
-    """The result and the assignments of one of two functions, which must return the same structure and shapes.
+    """Return `true_fn()` if the scalar `pred` is true, and `false_fn()` otherwise.
 
-    In a compiled step both are traced. The one that is not taken adds nothing to a gradient, not even NaN.
+    Both functions must return the same structure and shapes. A compiled step traces both, but only the branch that is
+    taken assigns variables or adds to a gradient, even if the other would give NaN.
     """
     return _choose("cond", cast(~_scalar("cond", cast(pred, "bool")), "int32"), [true_fn, false_fn])
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
-    """`branches[index](*operands)`, as in `cond`. An index out of range takes the nearest branch."""
+    """Return `branches[index](*operands)`, under the rules of `cond`. An `index` out of range is clamped."""
     if not isinstance(branches, list | tuple) or not branches or not all(map(callable, branches)):
         raise TypeError(f"switch needs a list of one or more functions, but got {branches!r}.")
     number = _scalar("switch", to_tensor(index))
@@ -95,7 +96,7 @@ def _selected(index: Tensor, values: Sequence[Any]) -> Tensor:
 
 
 def _run_in_line(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> Any:
-    """Trace `function` so that it always runs, but its assignments and checks count only if it is `taken`."""
+    """Trace a branch that always runs, but whose assignments and checks take effect only if `taken` is true."""
     before, checks = {storage: values[-1] for storage, values in trace.versions.items()}, len(trace.checks)
     with revising_effects():
         result = function()
@@ -110,10 +111,10 @@ def _run_in_line(trace: Trace, taken: Tensor, function: Callable[[], Any]) -> An
 def while_loop(
     cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any, maximum_iterations: Any = None
 ) -> Any:
-    """`loop_vars = body(*loop_vars)` for as long as `cond(*loop_vars)` holds. Returns the last `loop_vars`.
+    """Repeat `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` is true, and return the final `loop_vars`.
 
-    They are a tuple or list of nests of tensors, or else one such nest, and must keep their shapes. The condition may
-    depend on any of the batch's rows. A gradient through the loop needs an integer `maximum_iterations`.
+    `loop_vars` is a tuple or list of nests of tensors, or a single nest, and must keep its shapes. The condition is a
+    scalar, which may depend on any row of the batch. A gradient through the loop needs an integer `maximum_iterations`.
     """
     if not callable(cond) or not callable(body):
         raise TypeError(f"while_loop needs two functions, `cond` and `body`, but got {cond!r} and {body!r}.")
@@ -145,7 +146,7 @@ def _static_limit(limit: Any) -> int | None:
 
 
 def _repeat(iteration: Callable[..., list[Tensor]], carries: list[Tensor], limit: int | None) -> list[Tensor]:
-    """Apply `iteration` while the first carry holds. It may widen the others' dtypes."""
+    """Apply `iteration` while the first carry is true. If it widens a carry's dtype, trace it again with that."""
     if not compiling():
         while carries[0]:
             carries = iteration(*carries)
@@ -157,11 +158,17 @@ def _repeat(iteration: Callable[..., list[Tensor]], carries: list[Tensor], limit
 
 
 def remat(f: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`f`, which may be a layer, made to keep only its inputs for the backward pass and to compute the rest again.
+    """Gradient checkpointing: wrap the function or layer `f` so that the backward pass recomputes its activations.
 
-    That trades time for memory, and changes no result: dropout draws the same masks, and statistics count once.
+    Only the inputs of `f` are kept, which trades time for memory. Results do not change: dropout draws the same masks,
+    and moving statistics are updated once.
 
-        y = mirrored.remat(block)(x, training=training)
+    ```pycon
+    >>> block = layers.Dense(4, "relu")
+    >>> mirrored.remat(block)(np.ones((2, 3))).shape
+    (2, 4)
+
+    ```
     """
     if not callable(f):
         raise TypeError(f"remat needs a function or a layer, but got {f!r}.")

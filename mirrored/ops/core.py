@@ -32,23 +32,25 @@ def to_ints(values: Any) -> tuple[int, ...]:
 
 
 def rounded_like(result: Tensor, x: Tensor) -> Tensor:
-    """A result that was computed in a wider type, back in that of `x` if `x` holds floats."""
+    """Cast a result that was computed in a wider dtype back to that of `x`, if `x` holds floats."""
     return elementwise.cast(result, x.dtype) if dtypes.is_float(x.dtype) else result
 
 
 @operation
 def convert_to_tensor(x: Any, dtype: Any = None, sparse: Any = None, ragged: Any = None) -> Tensor:
+    """Convert an array, variable, number or nested list to a tensor. `sparse` and `ragged` are not supported."""
     if sparse or ragged:
         raise ValueError("Sparse and ragged tensors are not supported. Use a dense tensor and a mask.")
     return to_tensor(x) if dtype is None else cast(x, dtype)
 
 
 def array(x: Any, dtype: Any = None) -> Tensor:
+    """The same as `convert_to_tensor`."""
     return convert_to_tensor(x, dtype)
 
 
 def convert_to_numpy(x: Any) -> Array:
-    """A copy as a NumPy array. Inside a step tensors have no values, so there it raises."""
+    """Copy `x` to a NumPy array. It raises inside a compiled step, where tensors have no values yet."""
     return np.array(x)
 
 
@@ -57,7 +59,7 @@ def cast(x: Any, dtype: Any) -> Tensor:
     """`x` in another dtype. Floats become integers by rounding towards 0."""
     if not any(isinstance(leaf, Operators) for leaf in tree.flatten(x)):
         return elementwise.cast(x, dtypes.standardize(dtype))
-    # A variable's own value, lest a cast to float32 pass through the layer's half precision.
+    # Bypass a variable's autocast, or a cast to float32 would first round to the layer's half precision.
     tensor = x.value if hasattr(x, "__tensor__") else to_tensor(x)
     result = elementwise.cast(tensor, dtypes.standardize(dtype))
     if result is not tensor and dtypes.is_float(result.dtype):
@@ -66,24 +68,27 @@ def cast(x: Any, dtype: Any) -> Tensor:
 
 
 def is_tensor(x: Any) -> bool:
-    """False for arrays, variables and the symbolic tensors of the functional API."""
+    """Whether `x` is a tensor. Arrays, variables and the functional API's symbolic tensors are not."""
     return isinstance(x, Tensor)
 
 
 def shape(x: Any) -> Shape:
-    """Python integers. A symbolic tensor has None where its size is open."""
+    """The shape of `x`, as a tuple of Python integers. A symbolic tensor has None for an unknown size."""
     return tuple(x.shape) if hasattr(x, "shape") else to_tensor(x).shape
 
 
 def ndim(x: Any) -> int:
+    """The number of axes of `x`."""
     return len(shape(x))
 
 
 def size(x: Any) -> int:
+    """The number of elements of `x`."""
     return math.prod(shape(x))
 
 
 def dtype(x: Any) -> str:
+    """The name of the dtype of `x`, such as "float32"."""
     return dtypes.standardize(x.dtype) if hasattr(x, "dtype") else to_tensor(x).dtype
 
 
@@ -94,10 +99,10 @@ def stop_gradient(variable: Any) -> Tensor:
 
 
 def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
-    """A decorator for a function of tensors that returns its result and a function for its gradient.
+    """Decorate a function that returns `(result, gradient_fn)`, so that `gradient_fn` gives its gradient.
 
-    That function takes the result's gradient and gives one for each positional argument. Nothing else gets
-    a gradient, so pass weights as arguments.
+    `gradient_fn` takes the gradient of the result, and returns one for each positional argument. Nothing else gets a
+    gradient, so pass weights as arguments.
     """
 
     @wraps(f)

@@ -1,7 +1,7 @@
-"""The cross-entropies, always in float32 or wider.
+"""The cross-entropies, always computed in float32 or wider.
 
-Given the output of a softmax or a sigmoid, they go back to its logits, which neither rounding nor saturation
-has touched. Other probabilities are clipped away from 0 and 1, as in Keras.
+Given the output of a softmax or a sigmoid, they use its logits, which have not been rounded or saturated. Other
+probabilities are clipped away from 0 and 1, as in Keras.
 """
 
 from typing import Any
@@ -87,7 +87,7 @@ def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool 
 
 @operation
 def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
-    """One value for each element."""
+    """-(target * log(output) + (1 - target) * log(1 - output)), for each element, with no reduction."""
     output = to_tensor(output)
     target = _same_shape(target, output, "binary_crossentropy", "Give the model one output for each target.")
     logits = _logits(output, from_logits, "sigmoid")

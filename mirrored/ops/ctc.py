@@ -1,4 +1,4 @@
-"""Connectionist temporal classification: labels that are spread over the steps of a sequence, with blanks between."""
+"""Connectionist temporal classification (CTC), for labels that are not aligned with a sequence's steps."""
 
 from typing import Any
 
@@ -24,10 +24,11 @@ def _shifted(x: Tensor, places: int, fill: float) -> Tensor:
 
 @operation
 def ctc_loss(target: Any, output: Any, target_length: Any, output_length: Any, mask_index: int = 0) -> Tensor:
-    """For each row, minus the log-probability of all the ways in which its steps can spell its labels.
+    """The CTC loss of each sample: the negative log-probability of its labels, summed over all alignments.
 
-    `target` is (batch, labels), `output` is (batch, steps, classes) of logits, and the lengths say how much of each
-    row counts. `mask_index` is the blank's class. Labels that cannot fit in the steps give a loss of about 1e5.
+    `target` is `(batch, labels)`, and `output` is `(batch, steps, classes)` logits. `target_length` and `output_length`
+    give each sample's length without padding. `mask_index` is the class of the blank. Labels that cannot fit in the
+    steps give a loss of about 1e5.
     """
     labels, logits = cast(target, "int32"), widen(to_tensor(output))
     if labels.ndim != 2 or logits.ndim != 3 or len(labels) != len(logits):
@@ -40,7 +41,7 @@ def ctc_loss(target: Any, output: Any, target_length: Any, output_length: Any, m
     states = reshape(stack([full_like(labels, mask_index), labels], -1), (len(labels), 2 * labels.shape[1]))
     states = pad(states, [(0, 0), (0, 1)], constant_values=mask_index)
     numbers = arange(states.shape[1])
-    may_skip = (numbers % 2 == 1) & (states != _shifted(states, 2, -1))  # a blank must part two equal labels
+    may_skip = (numbers % 2 == 1) & (states != _shifted(states, 2, -1))  # equal labels need a blank between them
     scores = indexing.take_along_axis(log_softmax(logits, -1), states[:, None], 2)
 
     def advance(paths: Tensor, step: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:

@@ -1,6 +1,6 @@
-"""Where images keep their channels. Primitives take them last, so "channels_first" means a transpose at each end.
+"""Conversions between data formats. Primitives are channels-last, so "channels_first" adds two transposes.
 
-The compiler cancels those that lie between one op and the next: see `compiler/transposes.py`.
+The compiler cancels the transposes between consecutive ops: see `compiler/transposes.py`.
 """
 
 from mirrored import config
@@ -10,13 +10,13 @@ from mirrored.ops.checks import keyword
 
 
 def standardize(data_format: str | None) -> str:
-    """None stands for `config.image_data_format()`."""
+    """Check a `data_format` argument. None means `config.image_data_format()`."""
     given = config.image_data_format() if data_format is None else data_format
     return keyword("data_format", given, config.DATA_FORMATS)
 
 
 def channel_axis(data_format: str | None) -> int:
-    """In a batch."""
+    """The axis of the channels, in a tensor that has a batch axis."""
     return 1 if standardize(data_format) == "channels_first" else -1
 
 

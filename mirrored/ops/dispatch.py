@@ -1,4 +1,4 @@
-"""What lets an op take the symbolic tensors of the functional API, which is defined far above it."""
+"""The registry of ops, and the dispatch that lets them take symbolic tensors without importing the layers."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -46,13 +46,13 @@ def _padded(x: Tensor, before: int, after: int, mode: str = "constant") -> Tenso
 
 
 def _fitted(x: Tensor, length: int) -> Tensor:
-    """Cut, or padded with zeros, at the end."""
+    """Truncate or zero-pad the end of the last axis to `length`."""
     return _padded(x[..., :length], 0, max(length - x.shape[-1], 0))
 
 
 @operation
 def fft(x: Any) -> Complex:
-    """The transform of a pair (real, imaginary), as such a pair."""
+    """The discrete Fourier transform along the last axis. `x` and the result are pairs `(real, imaginary)`."""
     return dft(*_complex(x), -1)
 
 
@@ -79,7 +79,10 @@ def ifft2(x: Any) -> Complex:
 
 @operation
 def rfft(x: Any, fft_length: int | None = None) -> Complex:
-    """The `fft_length // 2 + 1` distinct terms of the transform of a real signal, cut or padded to that length."""
+    """The Fourier transform of a real signal along the last axis, as `(real, imaginary)`.
+
+    The signal is truncated or zero-padded to `fft_length`, and the result has its `fft_length // 2 + 1` distinct terms.
+    """
     x = _signal(x)
     length = x.shape[-1] if fft_length is None else positive("fft_length", fft_length)
     x = _fitted(x, length)
@@ -104,7 +107,7 @@ def _frames(count: int, length: int, stride: int) -> Tensor:
 
 @operation
 def extract_sequences(x: Any, sequence_length: int, sequence_stride: int) -> Tensor:
-    """(..., frames, sequence_length): the windows that fit along the last axis, `sequence_stride` apart."""
+    """Split the last axis into windows that start `sequence_stride` apart: `(..., frames, sequence_length)`."""
     x = to_tensor(x)
     length, stride = positive("sequence_length", sequence_length), positive("sequence_stride", sequence_stride)
     count = max((x.shape[-1] - length) // stride + 1, 0)
@@ -112,7 +115,7 @@ def extract_sequences(x: Any, sequence_length: int, sequence_stride: int) -> Ten
 
 
 def _window(window: Any, length: int, fft_length: int, dtype: str) -> Tensor:
-    """In the middle of `fft_length` zeros. As in Keras, None stands for ones all along."""
+    """The window function, zero-padded on both sides to `fft_length`. As in Keras, None means all ones."""
     if fft_length < length:
         raise ValueError(f"`fft_length` must be at least `sequence_length`, but got {fft_length} and {length}.")
     if window is None:
@@ -130,9 +133,10 @@ def _window(window: Any, length: int, fft_length: int, dtype: str) -> Tensor:
 def stft(
     x: Any, sequence_length: int, sequence_stride: int, fft_length: int, window: Any = "hann", center: bool = True
 ) -> Complex:
-    """The short-time transform, of shape (..., frames, fft_length // 2 + 1).
+    """The short-time Fourier transform, as `(real, imaginary)`, each of shape `(..., frames, fft_length // 2 + 1)`.
 
-    `window` is "hann", "hamming", None or a vector. `center` first reflects half a frame at each end.
+    Frames have `sequence_length` samples and start `sequence_stride` apart. `window` is "hann", "hamming", None or a
+    vector. `center` first pads each end by reflecting `fft_length // 2` samples.
     """
     x = _signal(x)
     weights = _window(window, sequence_length, fft_length, x.dtype)

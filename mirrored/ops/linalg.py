@@ -3,7 +3,7 @@
 On a GPU, `solve`, `inv`, `det`, `cholesky` and their relatives are part of the step's graph for matrices of up to 64
 rows. For larger ones, and for the other factorizations, the step stops while the first card runs cuSOLVER, whose
 vectors may have other signs than NumPy's. Small `qr`, `lu_factor` and some `svd` go to NumPy, which is quicker at them.
-Halves and integers give float32.
+16-bit floats and integers give float32.
 """
 
 import math
@@ -48,7 +48,7 @@ def _symmetrized(x: Any) -> Tensor:
 
 @operation
 def solve(a: Any, b: Any) -> Tensor:
-    """The `x` for which `a @ x` is `b`, which holds vectors if it has one axis fewer than `a`, and else matrices.
+    """Solve `a @ x = b` for `x`. `b` holds vectors if it has one axis fewer than `a`, and matrices otherwise.
 
     A singular `a` gives values that are not finite.
     """
@@ -134,13 +134,13 @@ def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 
 @operation
 def lu_factor(x: Any) -> tuple[Tensor, Tensor]:
-    """`L` and `U` in one matrix, and for each row the one that it was swapped with, as in SciPy. It has no gradient."""
+    """The LU factorization, as in SciPy: `L` and `U` packed in one matrix, and the pivots. It has no gradient."""
     factors, pivots = emit_many(linalg.LU, [_matrices(x)])
     return factors, pivots
 
 
 def _noise(x: Tensor) -> float:
-    """Below this share of the largest, a singular value may be rounding error."""
+    """The fraction of the largest singular value below which one may be rounding error."""
     return max(x.shape[-2:]) * float(np.finfo(x.dtype).eps)
 
 
@@ -161,7 +161,7 @@ def pinv(x: Any, rcond: Any = None) -> Tensor:
 
 @operation
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Tensor:
-    """The shortest `x` that brings `a @ x` nearest to `b`, for one matrix `a`."""
+    """The least-squares solution of `a @ x = b` with the smallest norm, for one matrix `a`. `rcond` is as in `pinv`."""
     a = _matrices(a)
     return pinv(a, _noise(a) if rcond is None else rcond) @ to_tensor(b)
 

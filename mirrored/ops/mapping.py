@@ -12,9 +12,9 @@ from mirrored.ops.shapes import flip, moveaxis, reshape, stack
 
 
 def map(f: Callable[[Any], Any], xs: Any) -> Any:
-    """`f(x)` for each `x` along axis 0 of `xs`, stacked. Both may be nests.
+    """Stack `f(x)` for each slice `x` along axis 0 of `xs`. Inputs and results may be nests.
 
-    It is a loop, so code that is written for whole arrays is quicker, and splits between replicas.
+    It runs as a loop. Code that is written for whole arrays is faster, and can be split between replicas.
     """
     return scan(lambda carry, x: (carry, f(x)), (), xs)[1]
 
@@ -35,7 +35,7 @@ def associative_scan(f: Callable[[Any, Any], Any], elems: Any, reverse: bool = F
 
 
 def _scan_in_pairs(join: Callable[..., list[Tensor]], xs: list[Tensor], axis: int) -> list[Tensor]:
-    """Scanning the neighbours' results gives every odd place, and each even place follows from the odd one before."""
+    """A parallel prefix scan: scanning adjacent pairs gives the odd positions, and the even ones follow."""
 
     def at(tensors: list[Tensor], places: range) -> list[Tensor]:
         return [slice_axis(x, axis_of(axis, x.ndim), places) for x in tensors]

@@ -1,4 +1,4 @@
-"""Between the nests that users' loops and branches pass around, and the flat lists that the graph holds."""
+"""Conversions between the nests that users' loops and branches pass around, and the graph's flat lists."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -25,7 +25,7 @@ def refilled(nest: Any, values: Iterable[Any]) -> Any:
 
 
 def carried_on(loop: str, old: Any, new: Any) -> list[Tensor]:
-    """The tensors of `new`, which a loop's body returned in place of `old`."""
+    """Check that a loop's body kept the structure and shapes of `old`, and return the tensors of `new`."""
     new = tensors(new)
     before, after = ([getattr(x, "shape", None) for x in tree.flatten(nest)] for nest in (old, new))
     if tree.form(old) != tree.form(new) or before != after:

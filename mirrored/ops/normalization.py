@@ -19,7 +19,7 @@ from mirrored.ops.reductions import vector_norm
 
 @operation
 def normalize(x: Any, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
-    """`x` over its norm along `axis`, or over `epsilon` if that is larger."""
+    """Divide `x` by its norm of that `order` along `axis`, or by `epsilon` if that is larger."""
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"normalize needs an integer order of 1 or more, but got {order!r}.")
     x, least = to_tensor(x), config.epsilon() if epsilon is None else epsilon
@@ -46,7 +46,7 @@ def batch_normalization(
 
 
 def _spanning(weight: Any, default: float, x: Tensor, axis: Axes) -> Tensor:
-    """A weight that has the sizes of `axis`, in a shape that broadcasts against `x`."""
+    """Reshape a weight that has the sizes of `axis` to broadcast against `x`. None gives `default`."""
     if weight is None:
         return cast(default, dtypes.widened(x.dtype))
     axes = axes_of(axis, x.ndim)
@@ -91,11 +91,15 @@ def dot_product_attention(
     flash_attention: bool | None = None,
     attn_logits_soft_cap: float | None = None,
 ) -> Tensor:
-    """Attention on (batch, time, heads, size). Groups of query heads may share a key and value head.
+    """`softmax(query @ key.T * scale + bias) @ value` for each head, on `(batch, time, heads, size)` tensors.
 
-    `bias` and `mask` broadcast to (batch, heads, queries, keys). A query with every key masked gives zeros.
-    The fused kernel is used wherever it can be, whatever `flash_attention` says. In a compiled step, memory is linear
-    in the length either way.
+    - `key`, `value`: may have fewer heads than `query`, which then share them in groups.
+    - `bias`, `mask`: broadcast to `(batch, heads, queries, keys)`. A query with every key masked gives zeros.
+    - `scale`: defaults to `1 / sqrt(size)`.
+    - `is_causal`: hide later keys from each query.
+    - `flash_attention`: ignored. The fused kernel is used wherever it can be, and in a compiled step memory is linear
+      in the length either way.
+    - `attn_logits_soft_cap`: bound the scores by `cap * tanh(scores / cap)`.
     """
     return attend(query, key, value, bias, mask, scale, is_causal, soft_cap=attn_logits_soft_cap)
 

@@ -1,4 +1,4 @@
-"""Matrix products and their generalizations, which all come down to one primitive."""
+"""Matrix products and tensor contractions, which all lower to the matmul primitive."""
 
 import math
 import re
@@ -49,28 +49,33 @@ class _Term(NamedTuple):
 
 @operation
 def matmul(x1: Any, x2: Any) -> Tensor:
+    """The matrix product `x1 @ x2` over the last two axes. Leading axes broadcast."""
     return products.matmul(x1, x2)
 
 
 @operation
 def dot(x1: Any, x2: Any) -> Tensor:
+    """As `numpy.dot`: the sum of products over the last axis of `x1` and the second last, or only, axis of `x2`."""
     a, b = map(widen_integers, promote(x1, x2))
     return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
 
 
 @operation
 def outer(x1: Any, x2: Any) -> Tensor:
+    """The outer product of the two flattened inputs, of shape `(x1.size, x2.size)`."""
     a, b = map(widen_integers, promote(to_tensor(x1), to_tensor(x2)))
     return reshape(a, (-1, 1)) * reshape(b, (1, -1))
 
 
 @operation
 def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The sum of the diagonal at `offset`, in the matrices that `axis1` and `axis2` span."""
     return reduce("sum", diagonal(x, offset, axis1, axis2), -1)
 
 
 @operation
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
+    """Contract the last `axes` axes of `x1` with the first of `x2`, or the axes in a pair `(of x1, of x2)`."""
     a, b = map(widen_integers, promote(x1, x2, at_least="int32"))
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(to_ints, axes)
     ours, theirs = [axis_of(axis, a.ndim) for axis in first], [axis_of(axis, b.ndim) for axis in second]
@@ -84,7 +89,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 
 @operation
 def einsum(subscripts: str, *operands: Any) -> Tensor:
-    """As `numpy.einsum`. Operands are multiplied from left to right."""
+    """The Einstein summation that `subscripts` describes, such as "ij,jk->ik". Operands are contracted left to right."""
     tensors = promote(*map(to_tensor, operands), at_least="int32")
     tensors = [widen_integers(x) for x in tensors] if len(tensors) > 1 else tensors
     inputs, output = _parse(subscripts, tensors)
@@ -137,9 +142,9 @@ def _simplified(x: Tensor, labels: list[Label]) -> _Term:
 
 
 def _contract(a: _Term, b: _Term, needed: list[Label]) -> _Term:
-    """The product, summed over the labels that are not `needed`, in their order where that comes free."""
+    """Multiply two terms and sum over the labels that are not `needed`, in the order of `needed` if that is free."""
     a, b = a.summed_to(needed + b.labels), b.summed_to(needed + a.labels)
-    larger = a if a.tensor.size >= b.tensor.size else b  # it decides the order, so only the other may move
+    larger = a if a.tensor.size >= b.tensor.size else b  # keep its axis order, to transpose less data
     shared = [x for x in larger.labels if x in a.labels and x in b.labels]
     stack, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
     if not inner:

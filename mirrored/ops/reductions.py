@@ -1,4 +1,4 @@
-"""Ops that summarize along axes. Halves accumulate in float32 and are rounded once."""
+"""Reductions along axes. 16-bit floats accumulate in float32, and only the result is rounded."""
 
 import math
 from typing import Any
@@ -21,27 +21,32 @@ from mirrored.ops.shapes import squeeze
 
 @operation
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum along `axis`, or of all elements."""
     return reduce("sum", to_tensor(x), axis, keepdims)
 
 
 @operation
 def prod(x: Any, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    """The product along `axis`, or of all elements. `x` is first cast to `dtype`, if that is given."""
     return reduce("prod", to_tensor(x) if dtype is None else cast(x, dtype), axis, keepdims)
 
 
 @operation
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean along `axis`, or of all elements."""
     return reductions.mean(to_tensor(x), axis, keepdims)
 
 
 @operation
 def max(x: Any, axis: Axes = None, keepdims: bool = False, initial: Any = None) -> Tensor:
+    """The maximum along `axis`, or of all elements. `initial` is a lower bound on the result."""
     result = reduce("max", to_tensor(x), axis, keepdims)
     return result if initial is None else apply("maximum", result, initial)
 
 
 @operation
 def min(x: Any, axis: Axes = None, keepdims: bool = False, initial: Any = None) -> Tensor:
+    """The minimum along `axis`, or of all elements. `initial` is an upper bound on the result."""
     result = reduce("min", to_tensor(x), axis, keepdims)
     return result if initial is None else apply("minimum", result, initial)
 
@@ -51,7 +56,7 @@ amax, amin = max, min
 
 @operation
 def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
-    """`weights` has the shape of `x`, or is a vector along `axis`."""
+    """The weighted mean along `axis`. `weights` has the shape of `x`, or is a vector along `axis`."""
     x = to_tensor(x)
     if weights is None:
         return mean(x, axis)
@@ -66,28 +71,31 @@ def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
 
 @operation
 def count_nonzero(x: Any, axis: Axes = None) -> Tensor:
+    """The number of nonzero elements along `axis`, or in all of `x`."""
     return sum(cast(x, "bool"), axis)
 
 
 @operation
 def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is nonzero, along `axis` or in all of `x`."""
     return sum(cast(x, "bool"), axis, keepdims) > 0
 
 
 @operation
 def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero, along `axis` or in all of `x`."""
     return sum(~cast(x, "bool"), axis, keepdims) == 0
 
 
 def _finished(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    """A wide summary of `x` that kept its axes, in the dtype and shape that the caller asked for."""
+    """Round a reduction of `x` back to its dtype, and drop the reduced axes unless `keepdims`."""
     result = rounded_like(result, x)
     return result if keepdims else squeeze(result, shapes.axes_of(axis, x.ndim))
 
 
 @operation
 def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance. They are of the global batch, whatever `synchronized` says."""
+    """The mean and the biased variance over `axes`. They cover the global batch, whatever `synchronized` says."""
     x = to_tensor(x)
     exact = x if dtypes.is_float(x.dtype) else widen_exactly(x)
     both = labelled("moments", normalization.moments(exact, axes), exact, shapes.axes_of(axes, x.ndim))
@@ -104,18 +112,21 @@ def _variance(x: Tensor, axis: Axes) -> Tensor:
 
 @operation
 def var(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The biased variance (divided by n) along `axis`, or of all elements."""
     x = to_tensor(x)
     return _finished(_variance(x, axis), x, axis, keepdims)
 
 
 @operation
 def std(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The square root of `var`, along `axis` or of all elements."""
     x = to_tensor(x)
     return _finished(apply("sqrt", _variance(x, axis)), x, axis, keepdims)
 
 
 @operation
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` along `axis`, or of all elements, without overflow."""
     x = to_tensor(x)
     top = stop_gradient(max(widen(x), axis, keepdims=True))
     shift = where(apply("isfinite", top), top, 0)
@@ -148,11 +159,13 @@ def _first_extreme(op: str, x: Tensor, axis: int | None, keepdims: bool) -> Tens
 
 @operation
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first maximum along `axis`, or in the flattened tensor."""
     return _first_extreme("max", to_tensor(x), axis, keepdims)
 
 
 @operation
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first minimum along `axis`, or in the flattened tensor."""
     return _first_extreme("min", to_tensor(x), axis, keepdims)
 
 
@@ -163,7 +176,7 @@ def _known_integer(x: Tensor) -> int | None:
 
 
 def _running(op: str, identity: int, x: Any, axis: int | None, dtype: Any) -> Tensor:
-    """Each round joins every element with the one `reach` places before it, and doubles the reach."""
+    """A cumulative sum or product in log2(n) rounds: each combines elements `reach` apart, then doubles `reach`."""
     x = to_tensor(x) if dtype is None else cast(x, dtype)
     if axis is None:
         x, axis = shapes.reshape(x, [-1]), 0
@@ -180,11 +193,13 @@ def _running(op: str, identity: int, x: Any, axis: int | None, dtype: Any) -> Te
 
 @operation
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The cumulative sum along `axis`, or of the flattened tensor."""
     return _running("add", 0, x, axis, dtype)
 
 
 @operation
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The cumulative product along `axis`, or of the flattened tensor."""
     return _running("multiply", 1, x, axis, dtype)
 
 

@@ -21,11 +21,13 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
-    """`carry, y = f(carry, x)` for each `x` along axis 0 of `xs`. Returns the last carry and the stacked `y`s.
+    """Run `carry, y = f(carry, x)` for each slice `x` along axis 0 of `xs`, starting from `init`.
 
-    All of these may be nests. With `reverse` it starts at the end, and each `y` stays in its `x`'s place.
-    A compiled step traces `f` as one body for all the steps or, with `unroll=True`, calls it for each. An integer
-    `unroll` is a hint that changes nothing.
+    It returns the last carry and the stacked `y`s. All of these may be nests. Without `xs`, it runs `length` steps.
+    With `reverse` it starts at the end, and each `y` keeps the position of its `x`.
+
+    A compiled step traces `f` as one loop body or, with `unroll=True`, once for each step. An integer `unroll` is
+    ignored.
     """
     if not callable(f):
         raise TypeError(f"scan needs a function `f(carry, x)`, but got {f!r}.")

@@ -1,4 +1,4 @@
-"""Ops that combine the values which are sent to one place. The order of combining is fixed, so results repeat."""
+"""Scatter and segment reductions. Values with the same index are combined in a fixed order, so results repeat."""
 
 import math
 from collections.abc import Sequence
@@ -50,33 +50,33 @@ def _segment_reduce(op: str, data: Any, segment_ids: Any, count: int | None) -> 
 
 @operation
 def segment_max(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
-    """As `segment_sum`, for the greatest. An empty segment gives the dtype's lowest value."""
+    """Like `segment_sum`, but takes the maximum. An empty segment gives the dtype's lowest value."""
     return _segment_reduce("max", data, segment_ids, num_segments)
 
 
 @operation
 def segment_min(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
-    """As `segment_sum`, for the least. An empty segment gives the dtype's highest value."""
+    """Like `segment_sum`, but takes the minimum. An empty segment gives the dtype's highest value."""
     return _segment_reduce("min", data, segment_ids, num_segments)
 
 
 @operation
 def segment_prod(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
-    """As `segment_sum`, for the product."""
+    """Like `segment_sum`, but takes the product."""
     return _segment_reduce("prod", data, segment_ids, num_segments)
 
 
 @operation
 def scatter(indices: Any, values: Any, shape: Sequence[int]) -> Tensor:
-    """Zeros of `shape`, with `values` added at `indices`, whose last axis holds the coordinates of a place."""
+    """Zeros of `shape`, with `values` added at `indices`, whose last axis holds coordinates."""
     return scatter_update(zeros(to_ints(shape), to_tensor(values).dtype), indices, values, "add")
 
 
 @operation
 def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | None = None) -> Tensor:
-    """`inputs` with `updates` at `indices`, whose last axis holds the coordinates of an element or of a slice.
+    """A copy of `inputs` with `updates` at `indices`, whose last axis holds the coordinates of an element or slice.
 
-    `reduction` is "add", "max", "min" or "mul". With None, the last update of a place replaces its value.
+    `reduction` combines them with the old values: "add", "max", "min" or "mul". With None, the last update wins.
     """
     x, places = to_tensor(inputs), to_tensor(indices)
     one_of("reduction", reduction, [None, *_REDUCTIONS])
@@ -104,9 +104,9 @@ def _updated(table: Tensor, ids: Tensor, rows: Tensor, reduction: str | None) ->
 
 @operation
 def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = False) -> Tensor:
-    """How often each integer from 0 on occurs in a vector, or in each row of a matrix, or the sum of its `weights`.
+    """Count each non-negative integer in a vector or in each row of a matrix, or sum its `weights`.
 
-    In a step the result has `minlength` bins, and a larger value raises.
+    In a compiled step the result has exactly `minlength` bins, and a value beyond them raises.
     """
     ids = to_tensor(x)
     if sparse or ids.ndim not in (1, 2) or dtypes.is_float(ids.dtype):

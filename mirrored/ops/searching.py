@@ -20,7 +20,7 @@ from mirrored.ops.sorting import sort
 
 @operation
 def quantile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims: bool = False) -> Tensor:
-    """The value below which the share `q` lies. The axes of `q` come first in the result.
+    """The `q`-quantiles along `axis`, for `q` from 0 to 1. The axes of `q` come first in the result.
 
     `method` says what to take between two values: "linear", "lower", "higher", "midpoint" or "nearest".
     """
@@ -58,7 +58,10 @@ def median(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @operation
 def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tensor:
-    """For each value, the first or the last place in a rising vector at which it could be inserted."""
+    """The index at which each value could be inserted to keep the ascending vector `sorted_sequence` sorted.
+
+    Among equal entries, `side="left"` gives the first such index and "right" the last.
+    """
     table, x = promote(to_tensor(sorted_sequence), to_tensor(values))
     if table.ndim != 1:
         raise ValueError(f"searchsorted needs a sorted vector, but got shape {table.shape}.")
@@ -73,7 +76,7 @@ def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tenso
 
 @operation
 def digitize(x: Any, bins: Any) -> Tensor:
-    """The number of each value's bin. `bins` holds the edges in rising or falling order."""
+    """The index of the bin that each value falls in. `bins` holds the edges, in ascending or descending order."""
     edges = to_tensor(bins)
     rising = searchsorted(edges, x, "right")
     if len(edges) < 2:

@@ -20,24 +20,27 @@ _PAD_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 
 def _along(x: Any, axis: int | None) -> tuple[Tensor, int]:
-    """As in NumPy, no axis means that of the flattened tensor."""
+    """The tensor and its axis, made non-negative. As in NumPy, None flattens the tensor."""
     x = to_tensor(x)
     return (shapes.reshape(x, [x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
 @operation
 def reshape(x: Any, newshape: Any) -> Tensor:
+    """`x` with the shape `newshape`, in which one size may be -1 to have it inferred."""
     return shapes.reshape(to_tensor(x), to_ints(newshape))
 
 
 @operation
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
+    """`x` with its axes in the order `axes`, or reversed."""
     x = to_tensor(x)
     return shapes.transpose(x, range(x.ndim)[::-1] if axes is None else axes)
 
 
 @operation
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with `axis1` and `axis2` exchanged."""
     x = to_tensor(x)
     a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
     return shapes.transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
@@ -45,6 +48,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 
 @operation
 def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    """Move the axis or axes `source` to `destination`. The others keep their order."""
     x = to_tensor(x)
     sources, places = ([axis_of(axis, x.ndim) for axis in to_ints(axes)] for axes in (source, destination))
     if len(sources) != len(places):
@@ -55,6 +59,7 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
 
 @operation
 def expand_dims(x: Any, axis: Any) -> Tensor:
+    """Insert an axis of size 1 at `axis`, or at each of several."""
     x = to_tensor(x)
     ndim, sizes = x.ndim + len(to_ints(axis)), iter(x.shape)
     return shapes.reshape(x, [1 if a in axes_of(axis, ndim) else next(sizes) for a in range(ndim)])
@@ -62,6 +67,7 @@ def expand_dims(x: Any, axis: Any) -> Tensor:
 
 @operation
 def squeeze(x: Any, axis: Axes = None) -> Tensor:
+    """Remove the given axes of size 1, or all of them."""
     x = to_tensor(x)
     axes = axes_of(axis, x.ndim)
     if axis is not None and any(x.shape[a] != 1 for a in axes):
@@ -71,16 +77,19 @@ def squeeze(x: Any, axis: Axes = None) -> Tensor:
 
 @operation
 def broadcast_to(x: Any, shape: Any) -> Tensor:
+    """Broadcast `x` to `shape`."""
     return broadcast(to_tensor(x), to_ints(shape))
 
 
 @operation
 def concatenate(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors along an existing `axis`. Their other sizes must match."""
     return shapes.concatenate([to_tensor(x) for x in xs], axis)
 
 
 @operation
 def stack(x: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new `axis`."""
     return shapes.concatenate([expand_dims(part, axis) for part in x], axis)
 
 
@@ -101,7 +110,7 @@ def _equal_sizes(size: int, count: int) -> list[int]:
 
 @operation
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    """That many equal parts, or the parts between those indices."""
+    """Split `x` along `axis` into that many equal parts, or at those indices."""
     x, axis = _along(x, axis)
     length = x.shape[axis]
     if np.ndim(indices_or_sections):
@@ -118,6 +127,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 
 @operation
 def tile(x: Any, repeats: Any) -> Tensor:
+    """Repeat the whole of `x`, `repeats[i]` times along axis `i`."""
     x, counts = to_tensor(x), to_ints(repeats)
     sizes, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
     pairs = list(zip(counts, sizes, strict=True))
@@ -128,6 +138,7 @@ def tile(x: Any, repeats: Any) -> Tensor:
 
 @operation
 def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+    """Repeat each element along `axis`, or of the flattened tensor. `repeats` is one count, or one for each element."""
     x, axis = _along(x, axis)
     counts = to_ints(repeats)
     if len(counts) != 1:
@@ -140,6 +151,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
 
 @operation
 def flip(x: Any, axis: Axes = None) -> Tensor:
+    """Reverse the order of the elements along `axis`, or along all axes."""
     x = to_tensor(x)
     axes = axes_of(axis, x.ndim)
     return shapes.slice_(x, [range(size)[:: -1 if a in axes else 1] for a, size in enumerate(x.shape)])
@@ -147,6 +159,7 @@ def flip(x: Any, axis: Axes = None) -> Tensor:
 
 @operation
 def roll(x: Any, shift: Any, axis: Axes = None) -> Tensor:
+    """Shift elements by `shift` along `axis`, wrapping around at the end. With no `axis`, shift them in flat order."""
     x = to_tensor(x)
     if axis is None:
         return shapes.reshape(roll(shapes.reshape(x, [x.size]), shift, 0), x.shape)
@@ -158,6 +171,10 @@ def roll(x: Any, shift: Any, axis: Axes = None) -> Tensor:
 
 @operation
 def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Tensor:
+    """Pad `x` by `pad_width`: a pair `(before, after)` for each axis, or one pair or number for all.
+
+    `mode` is "constant" (the number `constant_values`, by default 0), "reflect", "symmetric", "edge" or "wrap".
+    """
     x = to_tensor(x)
     if mode not in _PAD_MODES:
         raise ValueError(f"pad's mode must be one of {', '.join(_PAD_MODES)}, but got {mode!r}.")
@@ -182,7 +199,7 @@ def _padded_positions(size: int, widths: list[int], mode: Any) -> Tensor:
 
 @operation
 def slice(inputs: Any, start_indices: Any, shape: Sequence[int]) -> Tensor:
-    """A block of `shape`, where -1 means to the end. The start may be computed in the step."""
+    """The block of `shape` at `start_indices`, which may be tensors. A size of -1 means to the end."""
     x = to_tensor(inputs)
     if not x.ndim == len(start_indices) == len(shape):
         raise ValueError(f"slice needs a start and a size for each axis of shape {x.shape}.")
@@ -199,12 +216,17 @@ def slice(inputs: Any, start_indices: Any, shape: Sequence[int]) -> Tensor:
 
 @operation
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """The slices at `indices` along `axis`, or those elements of the flattened tensor.
+
+    The axes of `indices` take the place of `axis` in the result.
+    """
     x, axis = _along(x, axis)
     return indexing.take(x, to_tensor(indices), axis)
 
 
 @operation
 def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """Pick elements along `axis` by `indices` with as many axes as `x`, such as those from `argsort`."""
     x, axis = _along(x, axis)
     return indexing.take_along_axis(x, to_tensor(indices), axis)
 
@@ -217,16 +239,19 @@ def get_item(x: Any, key: Any) -> Tensor:
 
 @operation
 def ravel(x: Any) -> Tensor:
+    """`x`, flattened to a vector."""
     return _along(x, None)[0]
 
 
 @operation
 def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
+    """Concatenate two tensors along `axis`, or flattened."""
     return concatenate([_along(x, axis)[0] for x in (x1, x2)], axis or 0)
 
 
 @operation
 def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
+    """The differences between neighbours along `axis`, taken `n` times."""
     x, axis = _along(a, axis)
     for _ in range(min(n, x.shape[axis])):
         x = slice_axis(x, axis, range(x.shape[axis])[1:]) - slice_axis(x, axis, range(x.shape[axis])[:-1])
@@ -235,6 +260,7 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
 
 @operation
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The diagonal at `offset` of the matrices that `axis1` and `axis2` span, as the last axis of the result."""
     x = moveaxis(x, (axis1, axis2), (-2, -1))
     (rows, columns), top, left = x.shape[-2:], max(-offset, 0), max(offset, 0)
     count = max(min(rows - top, columns - left), 0)
@@ -244,7 +270,7 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 @operation
 def rot90(array: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
-    """Turned `k` quarters, from the first of the two `axes` towards the second."""
+    """Rotate by `k` times 90 degrees, from the first of the two `axes` towards the second."""
     x = to_tensor(array)
     if len(axes) != 2 or len(axes_of(axes, x.ndim)) != 2:
         raise ValueError(f"rot90 needs two different axes of shape {x.shape}, but got {axes}.")

@@ -21,6 +21,7 @@ def _picked(x: Tensor, order: Tensor) -> Tensor:
 
 @operation
 def argsort(x: Any, axis: int | None = -1) -> Tensor:
+    """The indices that sort `x` in ascending order along `axis`. None flattens it first."""
     if axis is None:
         return sorting_order(reshape(x, -1))
     return swapaxes(sorting_order(swapaxes(x, axis, -1)), axis, -1)
@@ -28,13 +29,14 @@ def argsort(x: Any, axis: int | None = -1) -> Tensor:
 
 @operation
 def sort(x: Any, axis: int | None = -1) -> Tensor:
+    """`x` in ascending order along `axis`. None flattens it first."""
     rows = reshape(x, -1) if axis is None else swapaxes(x, axis, -1)
     return swapaxes(_picked(rows, sorting_order(rows)), axis or 0, -1)
 
 
 @operation
 def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` greatest values along the last axis, and their indices: always greatest first, and stable."""
+    """The `k` largest values along the last axis, and their indices. They are always sorted, and the sort is stable."""
     x = to_tensor(x)
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise ValueError(f"top_k cannot take k={k} values from the last axis of shape {x.shape}.")

@@ -1,4 +1,4 @@
-"""Less common functions of each element. They are worked out in float32 or wider, and rounded once."""
+"""Special functions, element by element. They compute in at least float32, and round only the result."""
 
 import math
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def arcsinh(x: Any) -> Tensor:
     """The inverse of `sinh`."""
     x = to_tensor(x)
     wide = widen(x)
-    size, far = abs(wide), abs(wide) > 1e9  # the square would overflow, and 1 is nothing beside it
+    size, far = abs(wide), abs(wide) > 1e9  # the square would overflow, and adding 1 changes nothing
     value = sign(wide) * where(far, log(size) + math.log(2), log1p(size + size**2 / (1 + sqrt(1 + size**2))))
     return rounded_like(with_gradient([value], [wide], lambda g: [g / sqrt(1 + wide**2)])[0], x)
 
@@ -117,7 +117,7 @@ def erfinv(x: Any) -> Tensor:
 
 
 def _lgamma_of_positive(x: Tensor) -> Tensor:
-    """Stirling's series is exact enough from 8 on, and Γ(x + 1) = x Γ(x) leads there."""
+    """Stirling's series, which is accurate from 8 on. Smaller values are shifted there by Γ(x + 1) = x Γ(x)."""
     small = minimum(x, 8)
     steps = math.prod((small + k for k in range(1, 8)), start=small)
     z = where(x < 8, x + 8, x)

@@ -1,4 +1,4 @@
-"""Ops that write to places which the step computes."""
+"""Ops that write at indices which may be computed in the step."""
 
 import math
 from typing import Any
@@ -16,7 +16,10 @@ from mirrored.ops.integers import widen_integers
 
 @operation
 def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, sorted: bool = False) -> Tensor:
-    """For each segment, the sum of the rows that name it. Rows whose id is out of range are left out."""
+    """Sum the rows of `data` that have the same id in `segment_ids`, giving `num_segments` rows.
+
+    `num_segments` is required, because a shape cannot depend on data. Rows whose id is out of range are left out.
+    """
     x, ids = widen_integers(to_tensor(data)), cast(segment_ids, "int64")
     if ids.shape != x.shape[:1] or num_segments is None:
         raise ValueError(
@@ -31,7 +34,7 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None, so
 
 @operation
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
-    """`inputs` with `updates` in place of the block that starts there, or as near there as it fits.
+    """A copy of `inputs` with the block at `start_indices` replaced by `updates`. Starts are clamped to fit.
 
     In a loop, a carry whose old value is not needed afterwards is updated in place, so only the block is written.
     """

@@ -17,7 +17,7 @@ from mirrored.ops.dispatch import operation
 
 
 def _image(x: Tensor, data_format: str | None) -> Tensor:
-    """As the primitives want it: two or three spatial axes, and then the channels."""
+    """`x` in the primitives' layout: two or three spatial axes, with the channels last."""
     if x.ndim not in (3, 4, 5):
         raise ValueError(
             f"Convolutions and pools take a batch axis, 1 to 3 spatial axes and channels, but got shape {x.shape}."
@@ -43,7 +43,7 @@ def _sizes(value: Any, x: Tensor, name: str, least: int = 1) -> Sizes:
 
 
 def _filters(kernel: Tensor, x: Tensor) -> Tensor:
-    """The kernel with its last axis first, as the primitives want it."""
+    """The kernel in the primitives' layout, with its last axis first."""
     if kernel.ndim != x.ndim:
         raise ValueError(f"Inputs of shape {x.shape} need a kernel of as many axes, but got {kernel.shape}.")
     kernel = kernel if kernel.ndim > 3 else reshape(kernel, (1, *kernel.shape))
@@ -59,7 +59,10 @@ def conv(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    """`kernel` is (*window, in / groups, out). `padding` may also be "causal"."""
+    """Convolve `(batch, *spatial, in)` inputs with a `(*window, in / groups, out)` kernel, over 1 to 3 axes.
+
+    The kernel's shape sets the number of groups. `padding` is "valid", "same" or "causal".
+    """
     x, kernel = promote(inputs, kernel, at_least="float32")
     image, filters = _image(x, data_format), _filters(kernel, x)
     groups, rest = divmod(image.shape[-1], kernel.shape[-2])
@@ -79,7 +82,7 @@ def depthwise_conv(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    """`kernel` is (*window, in, multiplier)."""
+    """Convolve each channel separately with a `(*window, in, multiplier)` kernel, giving `in * multiplier` channels."""
     x, kernel = promote(inputs, kernel)
     if kernel.shape[-2:-1] != (x.shape[channel_axis(data_format)],):
         raise ValueError(f"A depthwise kernel of shape {kernel.shape} does not fit inputs of shape {x.shape}.")
@@ -111,7 +114,10 @@ def conv_transpose(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    """`kernel` is (*window, out, in). This is the gradient of the convolution that goes the other way."""
+    """The transposed convolution, which upsamples by `strides`, with a `(*window, out, in)` kernel.
+
+    It is the gradient of `conv` with respect to its input. `output_padding` lengthens the end of each spatial axis.
+    """
     x, kernel = promote(inputs, kernel, at_least="float32")
     image, filters = _image(x, data_format), _filters(kernel, x)
     if kernel.shape[-1] != image.shape[-1]:
@@ -150,7 +156,7 @@ def _pooling(image: Tensor, x: Tensor, pool_size: Any, strides: Any, padding: st
 def max_pool(
     inputs: Any, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: str | None = None
 ) -> Tensor:
-    """The greatest value in each window. `strides` defaults to `pool_size`."""
+    """The maximum of each window of `pool_size`, over 1 to 3 spatial axes. `strides` defaults to `pool_size`."""
     (x,) = promote(inputs, at_least="float32")
     image = _image(x, data_format)
     return _like(pooling.max_pool(image, _pooling(image, x, pool_size, strides, padding)), x, data_format)
@@ -160,7 +166,7 @@ def max_pool(
 def average_pool(
     inputs: Any, pool_size: Any, strides: Any = None, padding: str = "valid", data_format: str | None = None
 ) -> Tensor:
-    """Padding is left out of each average."""
+    """The mean of each window of `pool_size`, not counting padding. `strides` defaults to `pool_size`."""
     (x,) = promote(inputs, at_least="float32")
     image = _image(x, data_format)
     return _like(pooling.average_pool(image, _pooling(image, x, pool_size, strides, padding)), x, data_format)

@@ -1,4 +1,7 @@
-"""Optimizers."""
+"""Optimizers. All take the arguments of `Optimizer` after their own.
+
+In the formulas, `w` is a weight, `g` its gradient, `rate` the learning rate and `t` the step, counted from 1.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,9 +35,10 @@ __all__ = [
 
 @catalog.add()
 class LossScaleOptimizer:
-    """Turns on dynamic loss scaling in `inner_optimizer`, and gives that same optimizer back.
+    """Turns on dynamic loss scaling in `inner_optimizer`, and returns that same optimizer.
 
-    `compile` does this by itself for float16 models, so it is needed only for other settings or optimizers.
+    The scale starts at `initial_scale`, halves at each overflow, and doubles after `dynamic_growth_steps` steps without
+    one. `compile` does this by itself for float16 models, so it is needed only for other settings or optimizers.
     """
 
     def __new__(
@@ -51,13 +55,14 @@ class LossScaleOptimizer:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
+        """Make the inner optimizer that `config` describes, with loss scaling turned on."""
         # Keras also writes options of its base class here, which only the inner optimizer's config decides.
         keys = ("inner_optimizer", "initial_scale", "dynamic_growth_steps")
         return cls(**{key: config[key] for key in keys if config.get(key) is not None})
 
 
 def get(identifier: Any) -> Any:
-    """An optimizer from itself, its name in any case, or its config."""
+    """Look up an optimizer by config or case-insensitive name. An optimizer or None is returned as it is."""
     if isinstance(identifier, str) and not serialization.find_custom(identifier):
         identifier = identifier.lower()
     optimizer = catalog.get(identifier)
@@ -67,6 +72,7 @@ def get(identifier: Any) -> Any:
 
 
 def serialize(optimizer: Optimizer | None) -> Any:
+    """An optimizer's class name and config, ready for JSON. Its state is not included."""
     config = serialization.serialize(optimizer)
     if optimizer is None or optimizer._loss_scale is None or not optimizer._scaled_on_request:
         return config
@@ -77,6 +83,7 @@ def serialize(optimizer: Optimizer | None) -> Any:
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The inverse of `serialize`. `custom_objects` maps names to your own classes."""
     with serialization.custom_object_scope(custom_objects):
         return get(config)
 

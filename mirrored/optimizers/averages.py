@@ -15,12 +15,12 @@ def check(momentum: float, overwrite_frequency: int | None) -> None:
 
 
 def starting_at(weight: Variable) -> Callable[..., Any]:
-    """An initializer. From zero, the average of a weight that is unfrozen late would drag it down."""
+    """An initializer that copies `weight`. Starting at zero would bias the average of a weight that is unfrozen late."""
     return lambda shape, dtype=None: weight.numpy()
 
 
 def follow(average: Variable, weight: Variable, step: Any, momentum: float, overwrite_frequency: int | None) -> None:
-    """Move `average` towards `weight`, and every `overwrite_frequency` steps put it in the weight's place."""
+    """Move `average` towards `weight`, and copy it into the weight every `overwrite_frequency` steps."""
     average.assign(ops.where(ops.equal(step, 0), weight, average * momentum + weight * (1 - momentum)))
     if overwrite_frequency:
         weight.assign(ops.where((step + 1) % overwrite_frequency == 0, average, weight))

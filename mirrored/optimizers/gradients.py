@@ -11,7 +11,7 @@ from mirrored.variables import Variable
 
 
 def usable(gradients: Sequence[Any], weights: Sequence[Variable]) -> tuple[list[Tensor], list[Variable]]:
-    """The gradients that are not None, as tensors like their weights, and those weights."""
+    """Drop the gradients that are None, check the others, and return them with their weights."""
     if len(gradients) != len(weights):
         raise ValueError(f"An optimizer got {len(gradients)} gradients for {len(weights)} variables.")
     pairs = [(cast(g, w.dtype), w) for g, w in zip(gradients, weights, strict=True) if g is not None]

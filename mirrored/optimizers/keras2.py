@@ -11,7 +11,7 @@ from mirrored.variables import Variable
 
 
 class _ClippingTwice(Optimizer):
-    """It may limit both the values and the norm. From 2.4 on, the values come first."""
+    """Clips by both value and norm, as Keras 2 allowed. From Keras 2.4 on, the values were clipped first."""
 
     def __init__(self, clipvalue: float | None = None, clip_values_first: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)

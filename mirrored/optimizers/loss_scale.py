@@ -5,7 +5,7 @@ from mirrored.graph.reductions import require
 from mirrored.graph.tensor import Tensor
 from mirrored.variables import NonRevertibleVariable
 
-# Overflows in a row, with no scale left to take away, after which training stops.
+# Training stops after this many overflows in a row at a scale of 1.
 _PATIENCE = 25
 _COLLAPSED = (
     "Training stopped: the gradients were NaN or infinite in {value} steps in a row even with a loss scale "
@@ -33,7 +33,7 @@ class LossScale:
         return [self.finite_steps, self.scale, self.hopeless_steps]
 
     def update(self, finite: Tensor, was_used: bool) -> None:
-        """Learn from one step. If its loss was not scaled, a smaller scale would not have saved it."""
+        """Adjust the scale after a step. If the step did not scale its loss (`was_used`), only count overflows."""
         scale = self.scale.value
         hopeless = ~finite & (scale <= 1) if was_used else ~finite
         self.hopeless_steps.assign(ops.where(hopeless, self.hopeless_steps + 1, 0))

@@ -120,7 +120,7 @@ class Nadam(Optimizer):
         return self.beta_1 * (1 - 0.5 * 0.96**t)
 
     def _product_after(self, steps: int) -> Array:
-        """For files that lack it. After 100,000 steps it is too small to count."""
+        """The product of the momenta so far, for files that lack it. After 100,000 steps it is negligible."""
         return np.asarray(np.prod(self._momentum(np.arange(1.0, min(steps, 100_000) + 1))))
 
     def _update(self, gradients: list[Tensor], weights: list[Variable]) -> None:

@@ -26,10 +26,19 @@ catalog: Catalog["Optimizer"] = Catalog("optimizer")
 
 @omits({"stateless_apply": EAGER_LOOPS, "minimize": "Use `GradientTape` and `apply`."})
 class Optimizer(Configurable):
-    """One step unscales, accumulates and clips the gradients, decays the weights, applies `update_step`, then
-    the constraints, and counts itself. With dynamic loss scaling, a step that overflows does none of this.
+    """Base class of optimizers. A subclass defines `update_step`, and makes its state in `build`.
 
-    A subclass defines `update_step`, and makes its state in `build` with `add_variable_from_reference`.
+    A step unscales, accumulates and clips the gradients, applies weight decay, `update_step` and the constraints, and
+    increments `iterations`. With dynamic loss scaling, a step that overflows is skipped.
+
+    - `learning_rate`: a number or a `LearningRateSchedule`.
+    - `weight_decay`: decoupled decay, `w -= learning_rate * weight_decay * w`.
+    - `clipnorm`, `clipvalue`, `global_clipnorm`: limit each gradient's norm, each element, or the norm of all gradients
+      together. Set at most one.
+    - `use_ema`, `ema_momentum`: keep an exponential moving average of each weight, which replaces the weight when `fit`
+      ends, and every `ema_overwrite_frequency` steps if that is set.
+    - `loss_scale_factor`: a fixed loss scale, for float16.
+    - `gradient_accumulation_steps`: update only once in that many steps, with the mean of their gradients.
     """
 
     def __init__(
@@ -74,19 +83,20 @@ class Optimizer(Configurable):
         self._undecayed_names: list[str] = []
 
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
+        """Update one `variable` in place from its `gradient`. This is the optimizer's rule."""
         raise NotImplementedError(f"{type(self).__name__} must define `update_step`.")
 
     # State
 
     @property
     def iterations(self) -> Any:
-        """How many updates there have been."""
+        """The number of weight updates so far. Accumulate-only steps do not count."""
         steps = self.gradient_accumulation_steps
         return self._iterations // steps if steps else self._iterations
 
     @property
     def learning_rate(self) -> Any:
-        """A variable, or the schedule's current value. Setting it needs no new `compile`."""
+        """The learning rate as a variable, or a schedule's current value. Setting it needs no new `compile`."""
         rate = self._learning_rate
         return rate if isinstance(rate, Variable) else cast(rate(self._iterations.value), "float32")
 
@@ -103,7 +113,7 @@ class Optimizer(Configurable):
 
     @property
     def variables(self) -> list[Variable]:
-        """The step count, the learning rate unless it is scheduled, then the slots."""
+        """Its state: the step count, the learning rate unless it is scheduled, then slots such as the momenta."""
         rate = [self._learning_rate] if isinstance(self._learning_rate, Variable) else []
         return [self._iterations, *rate, *self._slots.variables]
 
@@ -113,6 +123,7 @@ class Optimizer(Configurable):
         return self._loss_scale.variables if self._loss_scale else []
 
     def set_weights(self, weights: Sequence[Any]) -> None:
+        """Restore the state from arrays in the order of `variables`. Call `build` first."""
         if len(weights) != len(self.variables):
             raise ValueError(
                 f"Optimizer {self.name!r} has {len(self.variables)} variables, but got {len(weights)} "
@@ -122,6 +133,7 @@ class Optimizer(Configurable):
             variable.assign(value)
 
     def build(self, variables: Iterable[Variable]) -> None:
+        """Make the state for these weights. `apply` calls it at first, and again if more weights become trainable."""
         self._indices = {variable: index for index, variable in enumerate(variables)}
         self._slots.start_build()
         for weight in self._indices if self.use_ema else ():
@@ -145,18 +157,20 @@ class Optimizer(Configurable):
         layout: None = None,
         name: str | None = None,
     ) -> Variable:
+        """Add a state variable that belongs to no weight. `aggregation` and `layout` are ignored."""
         return self._add_slot(None, tuple(shape), initializer, dtype, name or "variable")
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
     ) -> Variable:
+        """Add a slot: a state variable with the shape and dtype of the weight `reference_variable`."""
         weight = reference_variable
         return self._add_slot(weight, weight.shape, initializer, weight.dtype, name or "variable")
 
     def add_optimizer_variables(
         self, trainable_variables: Iterable[Variable], name: str | list[str], initializer: Any = "zeros"
     ) -> Any:
-        """A list of slots, one for each variable. With several names, one such list for each."""
+        """Add a slot for each variable, and return their list. With several names, return a list for each."""
         names = [name] if isinstance(name, str) else name
         starts = initializer if isinstance(initializer, list | tuple) else [initializer] * len(names)
         columns: tuple[list[Variable], ...] = tuple([] for _ in names)
@@ -179,7 +193,10 @@ class Optimizer(Configurable):
     def exclude_from_weight_decay(
         self, var_list: Iterable[Variable] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
-        """Spare these variables, and those whose names match one of these regular expressions."""
+        """Skip weight decay for `var_list`, and for names that match a regular expression in `var_names`.
+
+        Call it before the optimizer is built.
+        """
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built or used.")
         self._undecayed = set(var_list or ())
@@ -188,16 +205,19 @@ class Optimizer(Configurable):
     # Updates
 
     def assign(self, variable: Variable, value: Any) -> None:
+        """`variable.assign(value)`, for use in `update_step`."""
         variable.assign(value)
 
     def assign_add(self, variable: Variable, value: Any) -> None:
+        """`variable.assign_add(value)`, for use in `update_step`."""
         variable.assign_add(value)
 
     def assign_sub(self, variable: Variable, value: Any) -> None:
+        """`variable.assign_sub(value)`, for use in `update_step`."""
         variable.assign_sub(value)
 
     def scale_loss(self, loss: Any) -> Any:
-        """The loss to differentiate. If a step calls this, `apply` unscales its gradients."""
+        """Multiply `loss` by the loss scale, if any. Differentiate the result: `apply` unscales the gradients."""
         scale = self._loss_scale.scale.value if self._loss_scale else self.loss_scale_factor
         if scale is None:
             return loss
@@ -206,12 +226,13 @@ class Optimizer(Configurable):
         return loss * cast(scale, "float32")
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Variable:
+        """`apply`, for `(gradient, variable)` pairs. It returns the variable that counts the steps."""
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
         return self._iterations
 
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None) -> None:
-        """Take one step. The variables default to those that the optimizer was built for."""
+        """Take one step, with a gradient for each variable. These default to those that it was built for."""
         if not len(grads):
             return
         weights = list(self._indices if trainable_variables is None else trainable_variables)
@@ -243,7 +264,7 @@ class Optimizer(Configurable):
         self.built = True
 
     def _step_at_once(self, gradients: list[Tensor], weights: list[Variable]) -> None:
-        """Outside any step. As in one, an update that would store NaN or infinity raises, and changes nothing."""
+        """An eager step. As in a compiled one, an update that would store NaN or infinity raises and is undone."""
         with running(trace := EagerTrace()):
             self._step_unless_overflowed(gradients, weights, self._eager_notes.pop(self, None))
             is_finite = all_finite(list(trace.assigned().values()))
@@ -254,7 +275,7 @@ class Optimizer(Configurable):
         trace.store()
 
     def _step_in_tail(self, gradients: list[Tensor], weights: list[Variable], scale: Any) -> None:
-        """The update is the same for batches of any shape, so a compiled step may take it from another."""
+        """Trace the update separately. It does not depend on the batch's shape, so compiled steps can share it."""
         settings = tuple((name, value) for name, value in vars(self).items() if isinstance(value, int | float | str))
         key = self, settings, tuple(weight.storage for weight in weights)
         if isinstance(scale, Tensor):
@@ -287,7 +308,7 @@ class Optimizer(Configurable):
         self._iterations.assign_add(1)
 
     def _accumulate(self, gradients: list[Tensor], weights: list[Variable], steps: int) -> None:
-        """Every step is traced with an update from the mean so far, which only the last of `steps` keeps."""
+        """Accumulate the gradients. Every step traces the update, but only the last of each `steps` keeps it."""
         due = (self._iterations + 1) % steps == 0
         accumulators, means = [self._slots.get(weight, "gradient_accumulator") for weight in weights], []
         if trace := current_trace():

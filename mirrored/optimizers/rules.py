@@ -16,7 +16,10 @@ def fraction(name: str, value: float) -> float:
 
 @catalog.add("sgd")
 class SGD(Optimizer):
-    """m = momentum * m - rate * g, then w += m. With `nesterov`, w += momentum * m - rate * g."""
+    """Stochastic gradient descent, with optional momentum.
+
+    m = momentum * m - rate * g, then w += m. With `nesterov`, w += momentum * m - rate * g.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,8 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
 
-    m and v are moving averages of g and g². With `amsgrad`, the largest v so far takes the place of v.
+    m and v are moving averages of g and g², which decay by `beta_1` and `beta_2`. With `amsgrad`, the largest v so far
+    takes the place of v.
     """
 
     def __init__(
@@ -83,7 +87,7 @@ class Adam(Optimizer):
 
 @catalog.add("adamw")
 class AdamW(Adam):
-    """Adam with weight decay by default: w -= rate * weight_decay * w, apart from the gradient."""
+    """`Adam` with decoupled weight decay on by default: each step also does w -= rate * weight_decay * w."""
 
     def __init__(
         self,
@@ -103,9 +107,9 @@ class AdamW(Adam):
 
 @catalog.add("rmsprop")
 class RMSprop(Optimizer):
-    """w -= rate * g / sqrt(v + epsilon), where v is a moving average of g².
+    """w -= rate * g / sqrt(v + epsilon), where v is a moving average of g² that decays by `rho`.
 
-    `centered` takes the squared average of g from v, and `momentum` accumulates the steps.
+    `centered` subtracts the squared average of g from v, and `momentum` accumulates the steps.
     """
 
     def __init__(

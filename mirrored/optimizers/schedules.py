@@ -24,7 +24,10 @@ catalog: Catalog["LearningRateSchedule"] = Catalog("learning rate schedule")
 
 
 class LearningRateSchedule(Configurable):
-    """Subclass it with a `__call__(step)` written in `ops`. It is traced, and steps count from 0."""
+    """Base class of schedules, to pass as an optimizer's `learning_rate`.
+
+    A subclass defines `__call__(step)` with `mirrored.ops`, because it is traced into the step. Steps count from 0.
+    """
 
     def __call__(self, step: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(step)`.")
@@ -37,7 +40,7 @@ def _positive(name: str, steps: float) -> float:
 
 
 def _periods(step: Any, length: float) -> Tensor:
-    """In float64, so that a period ends at the very step that it should, however long the run."""
+    """`step / length`, in float64 so that a period ends at exactly the right step, however long the run."""
     return ops.cast(step, "float64") / length
 
 
@@ -138,9 +141,9 @@ class PiecewiseConstantDecay(LearningRateSchedule):
 
 @catalog.add()
 class CosineDecay(LearningRateSchedule):
-    """Falls along half a cosine for `decay_steps`, to `alpha` times where it began.
+    """Falls along half a cosine for `decay_steps`, to `alpha` times its starting value.
 
-    With a `warmup_target`, it first goes there in a straight line, over `warmup_steps`.
+    With a `warmup_target`, it first moves there linearly over `warmup_steps`, and decays from that value.
     """
 
     def __init__(
@@ -197,5 +200,6 @@ class CosineDecayRestarts(LearningRateSchedule):
 
 
 def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) -> LearningRateSchedule:
+    """The schedule that a config describes. `custom_objects` maps names to your own classes."""
     with custom_object_scope(custom_objects):
         return catalog.get(config)

@@ -9,7 +9,7 @@ Key = tuple[Variable | None, str, int]
 
 
 class Slots:
-    """Variables in the order in which `build` asked for them.
+    """An optimizer's state variables, in the order in which `build` made them.
 
     When more weights become trainable, `build` runs again and gets back the slots that it made before.
     """

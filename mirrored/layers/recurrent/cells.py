@@ -1,4 +1,4 @@
-"""The built-in cells. In their formulas `x` is `inputs @ kernel + bias` and `u` is `h @ recurrent_kernel`."""
+"""The built-in cells. In `_step`, `x` is `inputs @ kernel + bias` and `u` is `h @ recurrent_kernel`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from mirrored.variables import Variable
 
 @catalog.add()
 class SimpleRNNCell(GatedCell):
-    """`h = activation(x + u)`."""
+    """One step of a `SimpleRNN`: `h = activation(inputs @ kernel + h @ recurrent_kernel + bias)`."""
 
     gates, _formula = 1, Simple
 
@@ -49,9 +49,10 @@ class SimpleRNNCell(GatedCell):
 
 @catalog.add()
 class LSTMCell(GatedCell):
-    """`c = f * c + i * g` and `h = o * activation(c)`, where `i, f, g, o` are the activated blocks of `x + u`.
+    """One step of an `LSTM`, with the same arguments. Its states are `[h, c]`.
 
-    The states are `[h, c]`. With `unit_forget_bias`, the bias of `f` starts at 1.
+    `inputs @ kernel + h @ recurrent_kernel + bias` is split and activated to give the gates `i, f, g, o`. Then `c = f *
+    c + i * g` and `h = o * activation(c)`.
     """
 
     gates, _formula = 4, Lstm
@@ -107,10 +108,11 @@ class LSTMCell(GatedCell):
 
 @catalog.add()
 class GRUCell(GatedCell):
-    """`h = z * h + (1 - z) * candidate`. The blocks of the kernels are for `z`, a reset gate and the candidate.
+    """One step of a `GRU`, with the same arguments: `h = z * h + (1 - z) * candidate`.
 
-    With `reset_after`, the reset gate scales the candidate's block of `u`, which has a bias of its own.
-    Without, it scales `h` on its way into that block.
+    The kernels' columns are for the update gate `z`, the reset gate and the candidate, in that order. With
+    `reset_after`, the reset gate applies after the recurrent matmul, which then has its own bias. Without, it applies
+    to `h` before.
     """
 
     gates, _formula = 3, Gru

@@ -1,4 +1,4 @@
-"""What the built-in cells share: their weights, their dropout, and the products that feed their gates."""
+"""What the built-in cells share: their weights, their dropout, and the matmuls that feed their gates."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +16,9 @@ from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
 from mirrored.variables import Variable
 
-# From a state to what it adds to each of some gates.
+# Maps the hidden state to its contribution to each of some gates.
 Feedback = Callable[[Tensor], list[Tensor]]
-# From what the input adds to each gate, and the states, to the new states. The first is also the output.
+# Maps the input's contribution to each gate, and the states, to the new states. The first is also the output.
 GatedStep = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
 
 
@@ -29,10 +29,10 @@ def passed_on(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class GatedCell(Layer):
-    """A cell with `gates` blocks of `units` columns in its kernels. A subclass writes `_step`.
+    """Base of the cells whose kernels have `gates` blocks of `units` columns. A subclass defines `_step`.
 
-    Products take the compute dtype. Gates and states are in float32 at least, so that rounding does not
-    build up along the sequence.
+    Matmuls use the compute dtype. Gates and states are in at least float32, so that rounding errors do not build up
+    along the sequence.
     """
 
     gates: ClassVar[int]
@@ -66,9 +66,11 @@ class GatedCell(Layer):
         return self._add_configured("bias", (width,))
 
     def get_initial_state(self, batch_size: int) -> list[Tensor]:
+        """A list with zeros of shape `(batch_size, units)` for each state."""
         return [ops.zeros((batch_size, size), self.compute_dtype) for size in tree.flatten(self.state_size)]
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        """Run one step on `(batch, features)` inputs, and return `(output, new_states)`."""
         x = ops.squeeze(self._projected(ops.expand_dims(inputs, 0), training), 0)
         output, new = self._rest_of_step(len(x), training)(x, tree.flatten(states))
         return self._rounded(output), tree.pack_like(states, map(self._rounded, new))
@@ -80,25 +82,25 @@ class GatedCell(Layer):
         return not all(f is getattr(activations, getattr(f, "__name__", ""), None) for f in own)
 
     def _fused(self, training: bool | None) -> Cell | None:
-        """The same formula as a fused recurrence's, if there is one."""
+        """This cell's formula for the fused recurrence primitive, or None if its options rule that out."""
         name = next((name for name in ACTIVATIONS if self.activation is getattr(activations, name)), None)
         has_sigmoids = getattr(self, "recurrent_activation", activations.sigmoid) is activations.sigmoid
         is_plain = has_sigmoids and not (training and self.recurrent_dropout)
         return self._formula(name) if name and is_plain else None
 
     def _recurrent_weights(self) -> tuple[Tensor, Tensor | None]:
-        """The kernel and the bias of the state's product."""
+        """The kernel and the bias of the recurrent matmul."""
         return self._rounded(self.recurrent_kernel.value), self._blocks(self._biases()[1], 1)[0]
 
     def _projected(self, xs: Tensor, training: bool | None) -> Tensor:
-        """What (time, batch, features) inputs add to the gates, all at once."""
+        """The input projection of all (time, batch, features) steps at once, outside the loop."""
         _, batch, features = xs.shape
         inputs = [widen(xs) * mask for mask in self._masks("dropout", (batch, features), training)] or [xs]
         kernels, biases = (self._blocks(weight, len(inputs)) for weight in (self.kernel.value, self._biases()[0]))
         return ops.concatenate(list(map(_affine, inputs, kernels, biases)), -1)
 
     def _rest_of_step(self, batch: int, training: bool | None) -> CellStep:
-        """The step that is left to do, on a projected input."""
+        """The function for one step, given an input that is already projected."""
         masks = self._masks("recurrent_dropout", (batch, self.units), training)
         advance = self._step(lambda gates: self._feedback(gates, masks))
 
@@ -109,7 +111,7 @@ class GatedCell(Layer):
         return step
 
     def _feedback(self, gates: range, masks: list[Tensor]) -> Feedback:
-        """One product for all of these gates or, if each has a dropout mask, one for each."""
+        """The recurrent matmul for these gates: one for all, or one for each if each has a dropout mask."""
         columns, count = slice(gates.start * self.units, gates.stop * self.units), len(gates) if masks else 1
         bias = self._biases()[1]
         kernels = self._blocks(self.recurrent_kernel.value[:, columns], count)
@@ -120,7 +122,7 @@ class GatedCell(Layer):
         return lambda h: [widen(product(h * masks[gate])) for product, gate in zip(products, gates, strict=True)]
 
     def _step(self, feedback: Callable[[range], Feedback]) -> GatedStep:
-        """The cell's formula. `feedback(gates)` makes a product with the recurrent kernel."""
+        """The cell's formula. `feedback(gates)` returns the recurrent matmul for those gates."""
         raise NotImplementedError
 
     def _blocks(self, weight: Tensor | None, count: int) -> list[Any]:
@@ -129,7 +131,7 @@ class GatedCell(Layer):
         return [self._rounded(block) for block in (ops.split(weight, count, -1) if count > 1 else [weight])]
 
     def _biases(self) -> tuple[Tensor | None, Tensor | None]:
-        """Those of the input's product and of the state's."""
+        """The bias of the input matmul, and that of the recurrent one."""
         return None if self.bias is None else self.bias.value, None
 
     def _rounded(self, x: Tensor) -> Tensor:
@@ -156,5 +158,5 @@ def _affine(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
-    """Split before anything is computed from it, so that all that follows fuses into one kernel."""
+    """Split into gates before computing anything from them, so that all that follows fuses into one kernel."""
     return [widen(gate) for gate in ops.split(x, count, -1)]

@@ -20,7 +20,7 @@ Scan = Callable[[ScanStep, list[Tensor], list[Tensor], int], tuple[list[Tensor],
 
 
 class HeldMasks(NamedTuple):
-    """The dropout masks that hold for all the steps of a sequence, and the trace outside its loop that draws them."""
+    """The dropout masks that all steps of a sequence share, and the trace outside the loop that draws them."""
 
     trace: Trace | None
     masks: dict[Any, list[Tensor]]
@@ -60,7 +60,7 @@ def first_states(cell: Any, batch_size: int, dtype: str) -> list[Any]:
 
 
 def step_of(cell: Any, training: bool | None) -> CellStep:
-    """The step that a cell's `call` describes."""
+    """Wrap a cell's `call` as a step on flat states, checking what it returns."""
     options = {"training": training} if "training" in parameters(type(cell).call) else {}
     call, sizes = cell if callable(cell) else cell.call, as_list(cell.state_size)
 
@@ -78,7 +78,7 @@ def step_of(cell: Any, training: bool | None) -> CellStep:
 
 
 def run(scan: Scan, step: CellStep, xs: Tensor, states: list[Tensor], mask: Tensor | None, dtype: str) -> Outcome:
-    """The outputs are cast to `dtype`. A masked step keeps the states and repeats the output."""
+    """Run `step` along `xs`, casting the outputs to `dtype`. A masked step keeps the states and repeats the output."""
     output_state: int | None = None
 
     def masked_step(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -100,7 +100,7 @@ def _unless_masked(counted: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 
 def _repeated_where_masked(outputs: Tensor, mask: Tensor) -> Tensor:
-    """An output that is not a state is zero until the first step that counts."""
+    """Repeat the previous output at masked steps, or give zeros before the first unmasked one."""
 
     def step(previous: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         output = _unless_masked(*slices, *previous)

@@ -39,13 +39,17 @@ class Recurrent(Layer):
 
 @catalog.add()
 class RNN(Recurrent):
-    """Runs `cell`, or a list of cells as a stack, along axis 1 of (batch, time, ...) sequences.
+    """Runs `cell`, or a list of cells as a stack, along axis 1 of `(batch, time, ...)` sequences.
 
-    A cell has a `state_size` and a method `call(inputs, states)` that returns `(output, new_states)`.
-    The result is the last output or, with `return_sequences`, all of them in the order that they were made.
-    `return_state` adds the last states. A `stateful` layer starts each batch where it ended the last one.
-    A masked step keeps the states, and repeats the last output or, with `zero_output_for_mask`, gives zeros.
-    A cell of your own is traced as the body of a `scan` or, with `unroll`, called for each step.
+    A cell has a `state_size`, and a method `call(inputs, states)` that returns `(output, new_states)`.
+
+    - `return_sequences`: return every step's output, in the order of processing, instead of only the last.
+    - `return_state`: return `(output, *last_states)`.
+    - `go_backwards`: process the sequence from its end.
+    - `stateful`: start each batch from the last one's final states. The batch size must then stay the same.
+    - `unroll`: trace a custom cell once for each step, instead of as the body of a `scan`.
+    - `zero_output_for_mask`: output zeros at masked steps, instead of repeating the last output. They always keep the
+      states.
     """
 
     _unsupported: ClassVar = {"time_major": (False,)}
@@ -70,7 +74,7 @@ class RNN(Recurrent):
         self.state_size = loop.as_list(self.cell.state_size)
         self.states: list[Any] | None = None
         if not self.trainable:
-            self.trainable = False  # now it reaches the cell
+            self.trainable = False  # set again, now that there is a cell to freeze
 
     def build(self, sequences_shape: PartialShape, initial_state_shape: Any = None) -> None:
         if len(sequences_shape) < 3:
@@ -88,6 +92,7 @@ class RNN(Recurrent):
         )
 
     def get_initial_state(self, batch_size: int) -> list[Any]:
+        """The states that a sequence starts from: the cell's `get_initial_state`, or else zeros."""
         return loop.first_states(self.cell, batch_size, self.compute_dtype)
 
     def reset_state(self) -> None:
@@ -99,6 +104,7 @@ class RNN(Recurrent):
         return tree.flatten(previous_mask)[0] if self.return_sequences else None
 
     def call(self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: bool = False) -> Any:
+        """Run the cell over `sequences`, from `initial_state` if given. `mask` is `(batch, time)`, false at padding."""
         if sequences.ndim < 3 or not sequences.shape[1]:
             raise ValueError("expected sequences of shape (batch, time, features), with at least one time step.")
         states = self._starting_states(len(sequences), initial_state)
@@ -141,7 +147,7 @@ class RNN(Recurrent):
         return self._time_major(ops.any(mask, tuple(range(2, mask.ndim))) if mask.ndim > 2 else mask)
 
     def _time_major(self, x: Tensor) -> Tensor:
-        """The steps to run, in order. When only shapes are wanted, one tells as much as a thousand."""
+        """Put time first, in the order of processing. Shape inference needs only one step."""
         if is_probing():
             x = x[:, :1]
         return ops.swapaxes(ops.flip(x, 1) if self.go_backwards else x, 0, 1)

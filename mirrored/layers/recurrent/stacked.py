@@ -22,14 +22,16 @@ class StackedRNNCells(Layer):
             check_cell(cell)
         self.cells = list(cells)
         if not self.trainable:
-            self.trainable = False  # now it reaches the cells
+            self.trainable = False  # set again, now that there are cells to freeze
 
     @property
     def state_size(self) -> list[Any]:
+        """The `state_size` of each cell."""
         return [cell.state_size for cell in self.cells]
 
     @property
     def output_size(self) -> int:
+        """The size of the last cell's output."""
         return _output_size(self.cells[-1])
 
     def build(self, input_shape: PartialShape) -> None:
@@ -38,9 +40,11 @@ class StackedRNNCells(Layer):
             input_shape = (input_shape[0], _output_size(cell))
 
     def get_initial_state(self, batch_size: int) -> list[Any]:
+        """A list of starting states for each cell."""
         return [first_states(cell, batch_size, self.compute_dtype) for cell in self.cells]
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        """Run one step through all the cells, and return `(output, new_states)`."""
         new = []
         for cell, own in self._with_states(states):
             inputs, own = step_of(cell, training)(inputs, own)

@@ -12,7 +12,7 @@ from mirrored.naming import snake_case
 
 
 class StandardRNN(RNN):
-    """Makes its own cell. The cell's options can be read from the layer too."""
+    """An `RNN` that makes its own built-in cell, and exposes the cell's options as attributes."""
 
     _cell_class: ClassVar[type[GatedCell]]
     _not_in_config = ("cell", "use_cudnn")
@@ -40,7 +40,10 @@ class StandardRNN(RNN):
 
 @catalog.add()
 class SimpleRNN(StandardRNN):
-    """An `RNN` of a `SimpleRNNCell`, with the options of both."""
+    """A fully connected recurrent layer, from `(batch, time, features)` to `(batch, units)`.
+
+    `SimpleRNNCell` gives the formula, and the arguments are as in `LSTM`.
+    """
 
     _cell_class = SimpleRNNCell
 
@@ -74,7 +77,15 @@ class SimpleRNN(StandardRNN):
 
 @catalog.add()
 class LSTM(StandardRNN):
-    """An `RNN` of an `LSTMCell`, with the options of both."""
+    """A long short-term memory layer, from `(batch, time, features)` to `(batch, units)`.
+
+    `LSTMCell` gives the formula, and `RNN` describes `return_sequences` and the other options of the loop.
+
+    - `activation`, `recurrent_activation`: for the candidate and the output, and for the gates.
+    - `unit_forget_bias`: start the forget gate's bias at 1.
+    - `dropout`, `recurrent_dropout`: the rates for the inputs and for the hidden state. All steps share the masks.
+    - `use_cudnn`: ignored.
+    """
 
     _cell_class = LSTMCell
 
@@ -111,7 +122,10 @@ class LSTM(StandardRNN):
 
 @catalog.add()
 class GRU(StandardRNN):
-    """An `RNN` of a `GRUCell`, with the options of both."""
+    """A gated recurrent unit layer, from `(batch, time, features)` to `(batch, units)`.
+
+    `GRUCell` gives the formula and explains `reset_after`. The other arguments are as in `LSTM`.
+    """
 
     _cell_class = GRUCell
 

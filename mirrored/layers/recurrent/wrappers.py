@@ -56,7 +56,7 @@ class Bidirectional(Recurrent):
         for each in (self.forward_layer, self.backward_layer):
             each.zero_output_for_mask = self.return_sequences
         if not self.trainable:
-            self.trainable = False  # now it reaches the two layers
+            self.trainable = False  # set again, now that there are layers to freeze
 
     def _check_directions(self) -> None:
         if self.forward_layer.go_backwards == self.backward_layer.go_backwards:
@@ -67,10 +67,12 @@ class Bidirectional(Recurrent):
 
     @property
     def layer(self) -> Any:
+        """The same as `forward_layer`."""
         return self.forward_layer
 
     @property
     def states(self) -> tuple[Any, ...] | None:
+        """The state variables of a stateful layer, the forward ones first, or None."""
         return (*self.forward_layer.states, *self.backward_layer.states) if self.forward_layer.states else None
 
     def reset_state(self) -> None:
@@ -89,6 +91,7 @@ class Bidirectional(Recurrent):
         return mask if self.merge_mode else [mask, mask]
 
     def call(self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: bool | None = None) -> Any:
+        """Run both directions over `sequences`. `initial_state` lists the forward states, then the backward ones."""
         states = tree.flatten([] if initial_state is None else initial_state)
         count = len(tree.flatten(self.forward_layer.state_size))
         if states and len(states) <= count:
@@ -130,7 +133,7 @@ class TimeDistributed(Layer):
         self.layer = layer
         self.input_spec = InputSpec(min_ndim=3)
         if not self.trainable:
-            self.trainable = False  # now it reaches the layer
+            self.trainable = False  # set again, now that there is a layer to freeze
 
     def build(self, input_shape: PartialShape) -> None:
         self.layer.build((input_shape[0], *input_shape[2:]))
@@ -145,7 +148,7 @@ class TimeDistributed(Layer):
         def apply(x: Tensor, own_mask: Tensor | None) -> Any:
             return self.layer(x, training=training, **{} if own_mask is None else {"mask": own_mask})
 
-        if training and self._has_batch_statistics():  # which are those of one step
+        if training and self._has_batch_statistics():  # each time step must have its own statistics
             steps = list(
                 map(apply, ops.unstack(inputs, axis=1), [None] * length if mask is None else ops.unstack(mask, axis=1))
             )
@@ -154,7 +157,7 @@ class TimeDistributed(Layer):
         return tree.map_structure(lambda y: _as_steps(y, batch, length), outputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        """A step counts if any part of it did."""
+        """A step is unmasked if any part of it is."""
         if previous_mask is None or previous_mask.ndim == 2:
             return previous_mask
         return ops.any(previous_mask, tuple(range(2, previous_mask.ndim)))

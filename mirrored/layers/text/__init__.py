@@ -1,4 +1,4 @@
-"""Layers that turn strings into numbers. That part of their work runs on the host, ahead of the step."""
+"""Layers that turn strings into indices. That part of their work runs on the host, before the step."""
 
 from mirrored.layers.text.hashing import Hashing
 from mirrored.layers.text.lookup import StringLookup

@@ -23,7 +23,7 @@ def checked_salt(salt: Any) -> Salt:
 
 
 def bucket(token: bytes, count: int, salt: Salt) -> int:
-    """By FarmHash's Fingerprint64, or with a salt by SipHash-2-4."""
+    """Hash a token to one of `count` buckets, by FarmHash's Fingerprint64 or, with a salt, by SipHash-2-4."""
     import farmhash
     import siphashc
 
@@ -34,7 +34,10 @@ def bucket(token: bytes, count: int, salt: Salt) -> int:
 
 @catalog.add()
 class Hashing(HostLayer):
-    """Puts each string or integer in one of `num_bins` categories. `mask_value` has the first to itself.
+    """Maps each string or integer to one of `num_bins` indices by hashing it, with no vocabulary.
+
+    `mask_value`, if given, has index 0 to itself. `salt`, one or two integers, selects another hash function.
+    `output_mode` is "int", or an encoding as in `CategoryEncoding`.
 
     It runs on the host, so in a model its integers must be columns of an input, not results of other layers.
     """

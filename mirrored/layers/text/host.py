@@ -1,4 +1,4 @@
-"""The base of the layers that number their inputs on the host, and encode those numbers on the device."""
+"""The base of the layers that map their inputs to indices on the host, and encode those on the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,23 +13,23 @@ from mirrored.layers.categories import Categorical
 from mirrored.layers.probing import is_probing
 from mirrored.layers.strings import STRING, Text, holds_text
 
-# Gives the tensor in which a layer's numbers for a traced input arrive. A step puts one in its trace's notes,
+# Returns the step input that will hold a layer's indices for a traced input. A step puts one in its trace's notes,
 # under the key `HostLayer`.
 Supplier = Callable[["HostLayer", Tensor], Tensor]
 
 
 class HostLayer(Categorical):
-    """Called on values, it computes at once. In a step, the feed has called `_number` on the data beforehand."""
+    """On values, it computes at once. In a step, the data pipeline has already called `_number` on the batch."""
 
     _input_dtype: str | None = STRING
     _takes_numbers = False
 
     def _number(self, values: Array) -> Array:
-        """The category of each value, or -1 for none. Axis 0 must stay what it is."""
+        """The index of each value, or -1 for none. The result must keep axis 0."""
         raise NotImplementedError
 
     def _numbered_shape(self, shape: Shape) -> Shape:
-        """The shape that `_number` would give, for when there are no values."""
+        """The shape that `_number` would return, for shape inference."""
         return shape
 
     def _run(self, /, inputs: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ class HostLayer(Categorical):
             return super()._encode(numbers, depth)
         if numbers.ndim > 2:
             raise ValueError(f"`output_mode={self.output_mode!r}` takes at most 2 axes, but got {numbers.shape}.")
-        # Adding into bins takes a step for each token, where comparing would take one for each token and bin.
+        # A scatter-add costs O(tokens), where summing one-hot vectors would cost O(tokens * depth).
         rows = numbers if numbers.ndim == 2 else ops.reshape(numbers, (1, numbers.size))
         counts = scatter_add(ops.cast(rows >= 0, "float32")[..., None], ops.cast(ops.maximum(rows, 0), "int32"), depth)
         counts = ops.reshape(counts, (*numbers.shape[:-1], depth))
@@ -80,7 +80,7 @@ def from_utf8(token: bytes) -> str:
 
 
 def number_each(number: Callable[[Any], int], values: Array, dtype: str = "int32") -> Array:
-    """`number` of every value. A column repeats itself, so each distinct value is numbered once."""
+    """Apply `number` to every value, but only once to each distinct one, since columns repeat a lot."""
     items = values.ravel().tolist()
     numbers = {item: number(item) for item in dict.fromkeys(items)}
     return np.fromiter(map(numbers.__getitem__, items), dtype, len(items)).reshape(values.shape)

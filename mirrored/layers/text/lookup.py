@@ -1,4 +1,4 @@
-"""Numbering the strings of a column."""
+"""Mapping strings to indices."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -16,10 +16,16 @@ from mirrored.layers.text.vocabulary import VocabularyLayer
 
 @catalog.add()
 class StringLookup(VocabularyLayer):
-    """Numbers strings by their place in a `vocabulary` that is given, read from a file or adapted.
+    """Maps strings to their indices in a vocabulary.
 
-    The first places go to `mask_token` if there is one, then to `num_oov_indices` buckets for strings that are
-    not in the vocabulary. With no bucket, those raise. `invert` goes from the places back to an array of strings.
+    - `vocabulary`: a list of strings, or the path of a file in `encoding` with one on each line. Without it, call
+      `adapt`.
+    - `max_tokens`: a limit on the number of indices, including the special ones.
+    - `mask_token`: the padding string, if any, which gets index 0.
+    - `num_oov_indices`: how many indices come next, for strings outside the vocabulary. With 0, those raise.
+    - `invert`: map indices back to an array of strings, and unknown ones to `oov_token`.
+    - `output_mode`: "int", "tf_idf", or an encoding as in `CategoryEncoding`. `pad_to_max_tokens` widens the vectors to
+      `max_tokens`.
     """
 
     _unsupported: ClassVar = VocabularyLayer._unsupported | {"oov_method": ("floormod", "farmhash")}
@@ -52,7 +58,10 @@ class StringLookup(VocabularyLayer):
         self._set_up(max_tokens, pad_to_max_tokens, encoding, vocabulary, idf_weights)
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
-        """Take the strings in the data as the vocabulary: the commonest first, and of equals the greatest."""
+        """Learn the vocabulary from an array, or the first `steps` of an iterable of batches.
+
+        The most frequent strings come first, and equally frequent ones are in reverse order of their bytes.
+        """
         self._adapt(data, steps)
 
     def _documents(self, strings: Array) -> Iterator[list[bytes]]:

@@ -17,7 +17,7 @@ _PUNCTUATION = string.punctuation.encode()
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Texts and tokens are in UTF-8, since the methods of `bytes` leave all but ASCII alone."""
+    """Splits UTF-8 `bytes` into tokens. The methods of `bytes` affect only ASCII, which matches Keras."""
 
     standardize: str | Callable[..., Any] | None
     split: str | Callable[..., Any] | None

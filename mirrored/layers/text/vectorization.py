@@ -1,4 +1,4 @@
-"""From raw text to token numbers or bags of words."""
+"""From raw text to token indices or bags of words."""
 
 import sys
 from collections.abc import Iterator
@@ -22,9 +22,9 @@ _CACHE_BYTES, _ENTRY_BYTES = 512 << 20, 200
 
 
 class _Cache:
-    """The numbers of the texts seen so far, so that a data set of batches is split only in its first epoch.
+    """The token indices of the texts seen so far, so that a dataset is tokenized only in its first epoch.
 
-    Once full it takes no more. Evicting would miss every time, since each epoch reads the texts in turn.
+    Once full, it stops growing. Eviction would miss every time, since each epoch reads the texts in turn.
     """
 
     def __init__(self, settings: Any = None) -> None:
@@ -42,11 +42,18 @@ class _Cache:
 
 @catalog.add()
 class TextVectorization(VocabularyLayer):
-    """Standardizes each text, splits it into words or `ngrams`, and numbers those by a given or adapted vocabulary.
+    """Turns `(batch,)` raw strings into sequences of token indices, or into bags of words.
 
-    "int" gives a sequence in which 0 is padding and 1 any unknown token. Without `output_sequence_length`, it is as
-    long as the longest text of those that arrive together. "multi_hot", "count" and "tf_idf" give a bag of words.
-    A function as `standardize` or `split` takes a NumPy array of strings, and gives a string or a list for each.
+    - `standardize`: "lower_and_strip_punctuation", "lower", "strip_punctuation", None, or a function that takes a NumPy
+      array of strings and returns a string for each.
+    - `split`: "whitespace", "character", None, or such a function that returns a list of tokens for each.
+    - `ngrams`: `n` for all n-grams up to that width, or a tuple of widths.
+    - `output_mode`: "int" gives a sequence in which 0 is padding and 1 any unknown token. "multi_hot", "count" and
+      "tf_idf" give a bag of words.
+    - `output_sequence_length`: pad or truncate to this length. By default, it is the longest of the texts that arrive
+      together.
+    - `vocabulary`: a list of tokens, or the path of a file with one on each line. Without it, call `adapt`.
+    - `max_tokens`: a limit on the number of indices, including the special ones.
     """
 
     _unsupported: ClassVar = VocabularyLayer._unsupported | {"ragged": (False,)}
@@ -90,19 +97,19 @@ class TextVectorization(VocabularyLayer):
         return Tokenizer(self.standardize, self.split, widths)
 
     def adapt(self, data: Any, batch_size: int | None = None, steps: int | None = None) -> None:
-        """Take the tokens of these texts, or of the first `steps` of these batches, with the commonest first."""
+        """Learn the vocabulary, most frequent first, from texts or the first `steps` of an iterable of batches."""
         self._adapt(data, steps)
 
     def _documents(self, strings: Array) -> Iterator[list[bytes]]:
         return self._tokens_of(self._rows(strings if strings.ndim > 1 else strings[:, None]))
 
     def _rows(self, strings: Array) -> list[tuple[Any, ...]]:
-        """What each sequence of tokens is made from."""
+        """Group the strings into one tuple for each sequence of tokens."""
         samples = self._samples(strings.shape)
         return list(map(tuple, strings.reshape(samples[0] if samples else 1, -1).tolist())) if strings.size else []
 
     def _samples(self, shape: Shape) -> Shape:
-        """The part of the inputs' shape that counts the sequences: () if they are just one."""
+        """The batch part of the inputs' shape, which is () for a single sequence."""
         if len(shape) > 2 or (self.split is not None and shape[1:] not in ((), (1,))):
             wanted = "a row of words" if self.split is None else "one string"
             raise ValueError(f"expected {wanted} for each sample, but got shape {shape}.")

@@ -19,7 +19,7 @@ from mirrored.ops.checks import positive
 
 
 class Vocabulary:
-    """The ordinary tokens in UTF-8, which are numbered from `start`. A layer replaces it, and never changes it."""
+    """Maps the ordinary UTF-8 tokens to indices from `start`. It is never mutated, so caches can compare it."""
 
     def __init__(self, tokens: Iterable[bytes] = (), start: int = 0, idf: Array | None = None) -> None:
         self.numbers = {token: number for number, token in enumerate(tokens, start)}
@@ -27,7 +27,7 @@ class Vocabulary:
 
 
 class VocabularyLayer(HostLayer, Lookup):
-    """The first numbers go to `mask_token` if there is one, then to `num_oov_indices` buckets for unknown tokens."""
+    """Base of the lookups on strings: it loads, checks, adapts and saves their vocabulary."""
 
     _output_modes: ClassVar = (*HostLayer._output_modes, "tf_idf")
     _not_in_config: tuple[str, ...] = ("vocabulary", "idf_weights")
@@ -57,11 +57,11 @@ class VocabularyLayer(HostLayer, Lookup):
         return len(self._vocabulary.numbers)
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[str]:
-        """The token at each place. The special ones are `mask_token`, and `oov_token` for each bucket."""
+        """The token at each index. The special ones are `mask_token`, and `oov_token` for each unknown-token index."""
         return (self._special_tokens if include_special_tokens else []) + list(map(from_utf8, self._vocabulary.numbers))
 
     def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
-        """Take these tokens, or the lines of this file, in order. They may start with the special tokens.
+        """Use these tokens, or the lines of this file, in order. They may start with the special tokens.
 
         "tf_idf" needs `idf_weights`, one for each token.
         """
@@ -79,7 +79,7 @@ class VocabularyLayer(HostLayer, Lookup):
         self._awaited_size = None
 
     def _tokens_in(self, path: str | os.PathLike[str]) -> list[str]:
-        """As in Keras, a token is a whole line. Spaces around one may be meant, or may be a slip."""
+        """Read one token from each whole line, as Keras does. Warn of surrounding spaces, which may be a mistake."""
         lines = _read_lines(path, self.encoding)
         if padded := [number for number, line in enumerate(lines) if len(line) > 1 and line != line.strip(" \t")]:
             warnings.warn(
@@ -98,7 +98,7 @@ class VocabularyLayer(HostLayer, Lookup):
             raise ValueError(f"{what} has {size} tokens with the special ones, but `max_tokens` is {self.max_tokens}.")
 
     def _idf(self, weights: Any, given: int, ordinary: int) -> Array | None:
-        """Unknown tokens get the mean weight, unless they were given one."""
+        """The IDF weight of each index. Unknown tokens get the mean, unless they were given a weight."""
         if (weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError('`idf_weights` must come with a vocabulary if `output_mode` is "tf_idf", and only then.')
         if weights is None:
@@ -143,7 +143,7 @@ class VocabularyLayer(HostLayer, Lookup):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """Of a vocabulary that it adapted, Keras's config has only the size. The tokens follow from the file."""
+        """Make a layer from its config. For an adapted vocabulary Keras stores only the size here."""
         vocabulary = config.get("vocabulary")
         if isinstance(vocabulary, dict) and vocabulary.get("class_name") == "__tuple__":
             vocabulary = vocabulary["config"]["value"]
@@ -158,7 +158,7 @@ class VocabularyLayer(HostLayer, Lookup):
         return layer
 
     def _load_vocabulary(self, text: bytes | None, idf_weights: Any = None) -> None:
-        """Take what Keras filed beside the config: a token on each line."""
+        """Load the vocabulary file that Keras saved beside the config, with one token on each line."""
         if (awaited := self._awaited_size) is None:
             return
         if text is None:
@@ -170,7 +170,7 @@ class VocabularyLayer(HostLayer, Lookup):
 
 
 def _read_lines(path: str | os.PathLike[str], encoding: str) -> list[str]:
-    """Whatever the line endings, and less a byte order mark and blank lines at the end."""
+    """Read a file's lines, with any line endings, dropping a byte order mark and blank lines at the end."""
     try:
         text = Path(path).read_text("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
     except UnicodeError as error:

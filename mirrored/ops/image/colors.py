@@ -35,7 +35,7 @@ def _three_floats(images: Any, data_format: str | None) -> Tensor:
 
 @operation
 def rgb_to_hsv(images: Any, data_format: str | None = None) -> Tensor:
-    """Hue, saturation and value. For colours from 0 to 1, so is each of these."""
+    """Convert RGB to hue, saturation and value. If the inputs lie between 0 and 1, so do the results."""
     x = _three_floats(images, data_format)
     (red, green, blue), value = unstack(widen(x), axis=-1), greatest(widen(x), -1)
     spread = value - least(widen(x), -1)

@@ -18,7 +18,7 @@ from mirrored.ops.windows import depthwise_conv
 
 
 def _filtered(images: Tensor, kernels: Tensor) -> Tensor:
-    """(..., channels * kernels), for `kernels` of shape (rows, columns, 1, kernels)."""
+    """Convolve each channel with each of the (rows, columns, 1, n) `kernels`, giving `channels * n` channels."""
     batch = reshape(widen(images), (-1, *images.shape[-3:]))
     kernels = broadcast_to(cast(kernels, batch.dtype), (*kernels.shape[:2], images.shape[-1], kernels.shape[3]))
     result = depthwise_conv(batch, kernels, padding="same", data_format="channels_last")
@@ -29,7 +29,7 @@ def _filtered(images: Tensor, kernels: Tensor) -> Tensor:
 def gaussian_blur(
     images: Any, kernel_size: Any = (3, 3), sigma: Any = (1.0, 1.0), data_format: str | None = None
 ) -> Tensor:
-    """`kernel_size` and `sigma` are for the rows and for the columns. `sigma` may be computed in the step."""
+    """Blur images with a Gaussian. `kernel_size` and `sigma` are `(height, width)`, and `sigma` may be a tensor."""
     x = y = as_images(images, data_format)
     for axis, (size, spread) in enumerate(zip(pair("kernel_size", kernel_size), broadcast_to(sigma, 2), strict=True)):
         bell = exp(-0.5 * ((arange(size) - (size - 1) / 2) / spread) ** 2)
@@ -39,7 +39,7 @@ def gaussian_blur(
 
 @operation
 def sobel_edges(images: Any, data_format: str | None = None) -> Tensor:
-    """The slopes down and across the images, along a new last axis."""
+    """The vertical and the horizontal Sobel gradient of each channel, along a new last axis of size 2."""
     x, down = as_images(images, data_format), np.outer([-1, 0, 1], [1, 2, 1])
     slopes = (_filtered(x, constant(kernel[..., None, None])) for kernel in (down, down.T))
     return rounded_like(stack([in_format(slope, data_format) for slope in slopes], -1), x)

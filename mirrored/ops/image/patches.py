@@ -23,7 +23,10 @@ def extract_patches(
     padding: str = "valid",
     data_format: str | None = None,
 ) -> Tensor:
-    """(batch, rows, columns, patch): each window's pixels as one vector. `strides` defaults to `size`."""
+    """Cut images into patches of `size`, giving `(batch, rows, columns, patch height * patch width * channels)`.
+
+    `strides` defaults to `size`, so that the patches do not overlap.
+    """
     x = as_images(images, data_format)
     one_of("padding", padding, ["valid", "same"])
     steps, dilation = pair("strides", strides or size), pair("dilation_rate", dilation_rate)
@@ -36,7 +39,7 @@ def extract_patches(
 
 
 def _windows(x: Tensor, axis: int, count: int, size: int, step: int, dilation: int) -> Tensor:
-    """The axis becomes two: `count` windows, and the `size` cells of each."""
+    """Split `axis` into two axes: `count` windows, and the `size` elements of each."""
     if (size == 1 or dilation == 1) and (count == 1 or step == size):  # the windows tile the axis
         return reshape(
             slice_axis(x, x.ndim + axis, range(count * size)), (*x.shape[:axis], count, size, *x.shape[axis + 1 :])

@@ -26,7 +26,7 @@ def _cubic(x: Tensor) -> Tensor:
     return where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
 
 
-# How far each filter reaches, and the weight that it gives to a pixel at a distance within that.
+# Each filter's radius, and its weight as a function of the distance.
 _FILTERS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
     "bilinear": (1, lambda x: 1 - x),
     "bicubic": (2, _cubic),
@@ -54,7 +54,14 @@ def resize(
     fill_value: float = 0.0,
     data_format: str | None = None,
 ) -> Tensor:
-    """Images of `size`, sampled at pixel centres. Unless `interpolation` is "nearest", integers become floats."""
+    """Resize images to `size`, which is `(height, width)`, sampling at pixel centres.
+
+    - `interpolation`: "nearest", "bilinear", "bicubic", "lanczos3" or "lanczos5". All but "nearest" turn integers into
+      floats.
+    - `antialias`: widen the filter when shrinking, so that fine detail is averaged instead of skipped.
+    - `crop_to_aspect_ratio`, `pad_to_aspect_ratio`: avoid distortion by first cropping the centre, or padding with
+      `fill_value`.
+    """
     x, (height, width) = as_images(images, data_format), pair("size", size)
     one_of("interpolation", interpolation, INTERPOLATIONS)
     one_of("fill_mode", fill_mode, ["constant"])
@@ -85,7 +92,7 @@ def _nearest(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 def _resampled(x: Tensor, axis: int, size: int, interpolation: str, antialias: bool) -> Tensor:
-    """Each new pixel is a weighted sum of the few old ones, its taps, that the filter reaches."""
+    """Resize one axis. Each new pixel is a weighted sum of the old pixels (taps) within the filter's radius."""
     length, (radius, weigh) = x.shape[axis], _FILTERS[interpolation]
     if size == length:
         return x
@@ -119,9 +126,10 @@ def scale_and_translate(
     method: str,
     antialias: bool = True,
 ) -> Tensor:
-    """Moves each place `p` along the axes `spatial_dims` to `p * scale + translation`, and fills with zeros.
+    """Move each position `p` along the axes `spatial_dims` to `p * scale + translation`, filling with zeros.
 
-    `method` is "linear", "cubic", "lanczos3" or "lanczos5". Unlike a size, the two may be computed in the step.
+    `scale` and `translation` have a number for each of those axes, and may be tensors. `output_shape` covers all axes.
+    `method` is "linear", "cubic", "lanczos3" or "lanczos5".
     """
     x, shape = to_tensor(images), to_ints(output_shape)
     name = _METHODS[one_of("method", method, _METHODS)]
@@ -135,7 +143,7 @@ def scale_and_translate(
 
 
 def _weight_matrix(length: int, centers: Tensor, interpolation: str, antialias: bool, factor: Tensor) -> Tensor:
-    """(old pixels, new pixels), for the places at which the new ones are read."""
+    """The (old pixels, new pixels) interpolation weights, for new pixels that are sampled at `centers`."""
     radius, weigh = _FILTERS[interpolation]
     distances = abs(arange(length)[:, None] + 0.5 - centers) * (minimum(factor, 1) if antialias else 1)
     weights = where(distances < radius, weigh(distances), 0)

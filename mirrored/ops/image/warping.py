@@ -1,4 +1,4 @@
-"""Reading images at places that the step computes."""
+"""Geometric transforms, which sample images at coordinates that may be computed in the step."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from mirrored.ops.image.filters import gaussian_blur
 from mirrored.ops.image.layout import as_images, in_format
 from mirrored.ops.shapes import concatenate, stack, unstack
 
-# The pixel that stands in for one outside an axis of `size`.
+# For each mode, the valid index that replaces an index outside an axis of `size`.
 FILL_MODES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "constant": lambda i, size: clip(i, 0, size - 1),
     "nearest": lambda i, size: clip(i, 0, size - 1),
@@ -42,9 +42,10 @@ def affine_transform(
     fill_value: float = 0,
     data_format: str | None = None,
 ) -> Tensor:
-    """`transform` is (a0, a1, a2, b0, b1, b2, c0, c1), for all images or for each.
+    """Warp images by the projective `transform` `(a0, a1, a2, b0, b1, b2, c0, c1)`, of shape `(8,)` or `(batch, 8)`.
 
-    The pixel at (x, y) is read from (a0 x + a1 y + a2, b0 x + b1 y + b2) / (c0 x + c1 y + 1).
+    The pixel at (x, y) is read from (a0 x + a1 y + a2, b0 x + b1 y + b2) / (c0 x + c1 y + 1). `fill_mode` says what
+    lies outside the image: "constant" (`fill_value`), "nearest", "wrap", "reflect" or "mirror".
     """
     pixels, numbers = as_images(images, data_format), cast(transform, "float32")
     one_of("interpolation", interpolation, ["nearest", "bilinear"])
@@ -70,7 +71,7 @@ def pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:
 def sample(
     images: Tensor, rows: Tensor, columns: Tensor, interpolation: str, fill_mode: str, fill_value: float
 ) -> Tensor:
-    """Float images of the same shape, read at places of shape (batch or 1, pixels, 1)."""
+    """Interpolate `images` at coordinates of shape (batch or 1, pixels, 1), giving float images of the same shape."""
     height, width, channels = images.shape[-3:]
     flat, inside = reshape(images, (math.prod(images.shape[:-3]), height * width, channels)), FILL_MODES[fill_mode]
     terms = []
@@ -86,7 +87,7 @@ def sample(
 
 
 def _neighbours(place: Tensor, interpolation: str) -> list[tuple[Tensor, Any]]:
-    """The whole pixels around a place on one axis, and their weights."""
+    """The integer coordinates around `place` on one axis, each with its interpolation weight."""
     if interpolation == "nearest":
         return [(cast(sign(place) * floor(abs(place) + 0.5), "int32"), 1)]
     below, share = cast(floor(place), "int32"), place - floor(place)
@@ -102,7 +103,7 @@ def perspective_transform(
     fill_value: float = 0,
     data_format: str | None = None,
 ) -> Tensor:
-    """Moves four points (x, y) to four others. Each set is (4, 2), or (batch, 4, 2)."""
+    """Warp images so that four `(x, y)` start points land on four end points. Each set is `(4, 2)` or `(batch, 4, 2)`."""
     transform = homography(start_points, end_points)
     return affine_transform(images, transform, interpolation, "constant", fill_value, data_format)
 
@@ -130,7 +131,11 @@ def elastic_transform(
     seed: Any = None,
     data_format: str | None = None,
 ) -> Tensor:
-    """Moves each pixel by `alpha` times normal noise, whose deviation is `sigma` and which is blurred by as much."""
+    """Distort images by a smooth random displacement of each pixel.
+
+    The displacements are normal noise with standard deviation `sigma`, blurred by a Gaussian of that width, times
+    `alpha`.
+    """
     x, sigma = as_images(images, data_format), float(sigma)
     one_of("interpolation", interpolation, ["nearest", "bilinear"])
     one_of("fill_mode", fill_mode, list(FILL_MODES))
@@ -145,9 +150,9 @@ def elastic_transform(
 def map_coordinates(
     inputs: Any, coordinates: Any, order: int, fill_mode: str = "constant", fill_value: float = 0
 ) -> Tensor:
-    """`inputs` at places that may lie between its elements. `coordinates[axis]` holds them for that axis.
+    """Sample `inputs` at fractional indices. `coordinates[axis]` holds the indices along that axis.
 
-    An `order` of 0 takes the nearest element, and 1 interpolates linearly.
+    An `order` of 0 takes the nearest element, and 1 interpolates linearly. `fill_mode` is as in `affine_transform`.
     """
     x, places = to_tensor(inputs), widen(to_tensor(coordinates))
     interpolation = ["nearest", "bilinear"][one_of("order", order, [0, 1])]
