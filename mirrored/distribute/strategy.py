@@ -7,10 +7,20 @@ from mirrored.devices import balancing, claims, discovery
 from mirrored.devices.device import CPU, Device, Placement, Scope
 from mirrored.distribute import collectives
 from mirrored.graph import dtypes
+from mirrored.omitted import omits
 
 _ALGORITHMS = ("auto", "direct", "ring", "tree", "host", "nccl")
 
 
+@omits(
+    {
+        "run": "Decorate the step with `mirrored.function`, and call it with the whole batch inside the strategy.",
+        "reduce gather experimental_local_results": "A `mirrored.function` returns the results of the whole batch.",
+        "experimental_distribute_dataset distribute_datasets_from_function": (
+            "Pass whole batches to `fit` or to a `mirrored.function`, which split them among the replicas."
+        ),
+    }
+)
 class MirroredStrategy(Scope):
     """Synchronous data-parallel training on the GPUs of one machine.
 
