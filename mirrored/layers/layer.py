@@ -61,7 +61,7 @@ class Layer(Builder):
     _unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     _input_dtype: str | None = None  # of the Input that a Sequential makes for it, if float32 will not do
     _largest_id: float = 0  # the largest integer that it looks up, which must reach it unrounded
-    # Runs an eager call `(layer, args, kwargs)`, on a GPU if worthwhile. Set by `mirrored.training`, which imports this.
+    # Runs an eager call `(layer, args, kwargs)`, on a GPU if worthwhile. `mirrored.training` sets it.
     _call_anywhere: ClassVar[Callable[..., Any]]
 
     def __init__(

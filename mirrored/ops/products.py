@@ -89,7 +89,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 
 @operation
 def einsum(subscripts: str, *operands: Any) -> Tensor:
-    """The Einstein summation that `subscripts` describes, such as "ij,jk->ik". Operands are contracted left to right."""
+    """The Einstein summation `subscripts`, such as "ij,jk->ik". Operands are contracted left to right."""
     tensors = promote(*map(to_tensor, operands), at_least="int32")
     tensors = [widen_integers(x) for x in tensors] if len(tensors) > 1 else tensors
     inputs, output = _parse(subscripts, tensors)

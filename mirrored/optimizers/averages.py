@@ -15,7 +15,7 @@ def check(momentum: float, overwrite_frequency: int | None) -> None:
 
 
 def starting_at(weight: Variable) -> Callable[..., Any]:
-    """An initializer that copies `weight`. Starting at zero would bias the average of a weight that is unfrozen late."""
+    """An initializer that copies `weight`. Zeros would bias the average of a weight that is unfrozen late."""
     return lambda shape, dtype=None: weight.numpy()
 
 

@@ -103,7 +103,7 @@ def perspective_transform(
     fill_value: float = 0,
     data_format: str | None = None,
 ) -> Tensor:
-    """Warp images so that four `(x, y)` start points land on four end points. Each set is `(4, 2)` or `(batch, 4, 2)`."""
+    """Warp images to move four `(x, y)` start points to four end points. Each set is `(4, 2)` or `(batch, 4, 2)`."""
     transform = homography(start_points, end_points)
     return affine_transform(images, transform, interpolation, "constant", fill_value, data_format)
 
