@@ -1,8 +1,10 @@
 """cuBLASLt and cuDNN."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from mirrored.compiler.program import Slot
 from tests.fake_driver.kernels import Work, spans_of
 
 
@@ -39,6 +41,9 @@ class Library:
         return Candidates(len(offered), lambda n: LibraryKernel(partial(run, n), offered[n].scratch_bytes))
 
     def _launch(self, instruction, addresses, stream, scratch):
+        # A kernel serves every call of its shapes, so operands that were one buffer in the first call may be two now.
+        apart = tuple(x._replace(slot=Slot("operand", n)) for n, x in enumerate(instruction.inputs))
+        instruction = replace(instruction, inputs=apart)
         at = dict(zip((*instruction.inputs, *instruction.outputs), addresses, strict=True))
         compute = self.driver.kernels.computation([instruction], at)
         self.driver.launch(stream, Work(instruction.op, [*spans_of(instruction, at.get), scratch], compute))
