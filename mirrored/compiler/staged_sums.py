@@ -21,8 +21,9 @@ def stage_sums(graph: Graph) -> Graph:
     for node in graph.nodes:
         y = node.output
         if node.op.is_elementwise and y.size >= _LEAST_ELEMENTS:
-            own = (x for x in node.inputs if x.ndim == y.ndim and 1 < x.shape[0] < x.size <= y.size // _LEAST_PIXELS)
-            factors[y] = frozenset(own).union(*(factors.get(x, ()) for x in node.inputs))
+            operands = [x for x in node.inputs if x.ndim == y.ndim]  # the others number their axes differently
+            own = (x for x in operands if 1 < x.shape[0] < x.size <= y.size // _LEAST_PIXELS)
+            factors[y] = frozenset(own).union(*(factors.get(x, ()) for x in operands))
         elif node.op is SUM and (x := node.inputs[0]) in factors and _gains(node, factors[x], graph.layouts.get(x)):
             nodes.append(graph.new_node(SUM, [x], graph.layouts.get(x), axes=node.attrs["axes"][1:]))
             nodes[-1].output.scope = y.scope

@@ -51,6 +51,15 @@ def test_group_normalization_fuses_with_its_neighbours(backend, rng, monkeypatch
     assert_same_as_op_by_op(group_norm_block, x, dy, backend=backend)
 
 
+def test_a_staged_sum_may_be_of_an_operand_that_is_broadcast_to_more_axes(backend, rng, monkeypatch):
+    def function(x, gate):
+        return ops.sum(ops.tanh(x * gate * constant(np.linspace(1, 2, 6).reshape(2, 3, 1, 1, 1), "float32")), (0, 3))
+
+    monkeypatch.setattr(staged_sums, "_LEAST_ELEMENTS", 2)
+    x, gate = (rng.normal(size=(4, steps, 3)).astype("float32") for steps in (32, 1))
+    assert_same_as_op_by_op(function, x, gate, backend=backend)
+
+
 def test_a_row_reduction_follows_its_operand_into_a_finer_shape(backend, rng):
     def function(x):
         rows = ops.reshape(ops.tanh(x[:, ::2]), (-1, 12))
