@@ -32,6 +32,11 @@ nav:
       - Text and string columns: text.md
       - Saving and resuming: saving.md
       - Exporting to ONNX: export.md
+      - Fine-tuning: fine-tuning.md
+      - Porting from tf.distribute and DDP: porting.md
+      - Sweeps with Optuna: optuna.md
+      - scikit-learn: scikit-learn.md
+      - Tracking experiments: tracking.md
       - Debugging: debugging.md
       - Troubleshooting: troubleshooting.md
   - Reference:

@@ -58,6 +58,7 @@ def test_mapping_over_several_nests():
         ("saving.CustomObjectScope", "custom_object_scope"),
         ("tree.traverse", "map_structure"),
         ("export", "ONNX"),
+        ("wrappers", "set_as_keras_backend"),
         ("Optimizer.stateless_apply", "train_step"),
         ("Metric.stateless_update_state", "train_step"),
         ("Variable.transpose", "ops.transpose"),

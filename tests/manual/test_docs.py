@@ -2,9 +2,7 @@
 
 import datetime
 import re
-import textwrap
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,31 +10,9 @@ import pytest
 import mirrored
 from mirrored import layers
 from mirrored.devices import discovery
+from tests.manual.pages import GUIDES, PAGES, ROOT, blocks_of
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SELF_CONTAINED = [ROOT / "README.md", ROOT / "docs/getting-started.md"]
-FENCE = re.compile(r"^(?: *<!-- test: ([^\n]*) -->\n+)?( *)```(?:python|py)\b[^\n]*\n(.*?)^\2```", re.M | re.S)
-
-
-class Block(NamedTuple):
-    page: Path
-    line: int
-    mark: str | None
-    source: str
-
-    def run(self, names):
-        exec(compile("\n" * self.line + self.source, self.page, "exec"), names)  # tracebacks give the page's lines
-
-
-def blocks_of(page):
-    text = page.read_text(encoding="utf-8")
-    return [
-        Block(page, text.count("\n", 0, found.start(3)), found[1], textwrap.dedent(found[3]))
-        for found in FENCE.finditer(text)
-    ]
-
-
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 PLAIN = {page: found for page in PAGES if (found := [block for block in blocks_of(page) if not block.mark])}
 ON_CARDS = [block for block in BLOCKS if block.mark == "fake cards"]
@@ -72,7 +48,7 @@ def any_gpu_exists(scratch, backend, monkeypatch):
 
 
 @pytest.mark.usefixtures("any_gpu_exists")
-@pytest.mark.parametrize("page", [page for page in PLAIN if page not in SELF_CONTAINED], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(PLAIN.keys() - {*SELF_CONTAINED, *GUIDES}), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, backend):
     names = usual_names()
     for block in PLAIN[page]:
@@ -108,7 +84,8 @@ def test_code_for_several_cards_runs(block, machine):
 
 def test_no_block_is_left_out_by_mistake():
     assert len(BLOCKS) == sum(len(re.findall(r"^ *```py", page.read_text(encoding="utf-8"), re.M)) for page in PAGES)
-    assert all(re.fullmatch("fake cards|skip, because .+", block.mark) for block in BLOCKS if block.mark)
+    marks = "fake cards|by itself, with (tensorflow|torch)|skip, because .+"
+    assert all(re.fullmatch(marks, block.mark) for block in BLOCKS if block.mark)
 
 
 def test_the_readme_lists_every_page():
