@@ -27,8 +27,14 @@ template <class Op, class T> INLINE void reduce_row(T (&value)[1]) {
   __syncthreads();
   if (threadIdx.x % 32 == 0) row[threadIdx.x / 32] = value[0];
   __syncthreads();
-  value[0] = row[0];
-  _Pragma("unroll 1") for (int warp = 1; warp < warps; ++warp) value[0] = Op::join(value[0], row[warp]);
+  // In pairs, which loses fewer digits than one running total. Past the last warp there is nothing to join.
+  const int warp = threadIdx.x & (warps > 8 ? 15 : warps > 4 ? 7 : warps > 2 ? 3 : 1);
+  value[0] = row[min(warp, warps - 1)];
+  _Pragma("unroll 1") for (int gap = 1; gap < warps; gap *= 2) {
+    const T other = __shfl_xor_sync(~0u, value[0], gap);
+    const int mine = warp & -gap;  // the first of the warps that this value covers
+    value[0] = (mine ^ gap) >= warps ? value[0] : mine >= warps ? other : Op::join(value[0], other);
+  }
 }
 
 // Reduces across threadIdx.y. If blockDim.x divides 32, the block is whole warps. Every thread gets the result.
