@@ -83,7 +83,7 @@ def test_plain_launches_are_timed_too(machine):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*Sharing a card")  # tests that run beside this one may claim the card
 def test_slices_are_timed_inside_the_graph():
     run = timed_step(MirroredStrategy(mirrored.device("gpu").split(2)))
     assert_in_order(run, slack=max(span.end for span in run.spans) / 4)
