@@ -3,8 +3,9 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from mirrored.backends import spans
 from mirrored.backends.base import Blocks, Workspace
@@ -12,7 +13,15 @@ from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc
 from mirrored.backends.cuda.driver import Context, Event, Stream
 from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch, Target
 from mirrored.backends.cuda.memsets import replace_memsets
-from mirrored.backends.cuda.planning import LibraryCall, Memcpy, RecordEvent, StreamCall, WaitEvent, plan_calls
+from mirrored.backends.cuda.planning import (
+    LibraryCall,
+    Memcpy,
+    RecordEvent,
+    StreamCall,
+    UnchosenCall,
+    WaitEvent,
+    plan_calls,
+)
 from mirrored.backends.cuda.stopwatch import Stopwatch
 from mirrored.compiler.garbage import without_collecting
 from mirrored.compiler.program import HOST, Buffer, Instruction, Program, Slot, StreamId
@@ -21,13 +30,25 @@ from mirrored.config import Settings
 _PAUSE_CYCLES_A_CALL = 20_000  # about 10 microseconds, which is more than the host takes to launch one
 
 
-def load_sources(context: Context, sources: Iterable[str], binaries: dict[str, bytes] | None = None) -> None:
-    """Compile and load the sources that the context lacks. Cards of one architecture can share `binaries`."""
-    binaries, missing = {} if binaries is None else binaries, [s for s in sources if not context.has_module(s)]
-    if unknown := [source for source in missing if source not in binaries]:
-        binaries |= nvrtc.compile_all(unknown, context.device.capability)
-    for source in missing:
-        context.load_module(source, binaries[source])
+def load_sources(context: Context, sources: Iterable[str]) -> None:
+    """Compile and load the sources that the context lacks."""
+    _load_modules(_compile({context: {source for source in sources if not context.has_module(source)}}))
+
+
+def _compile(sources: dict[Context, set[str]]) -> dict[Context, dict[str, bytes]]:
+    """Each context's binaries. Cards of one architecture share the work."""
+    shared: dict[tuple[int, int], set[str]] = defaultdict(set)
+    for context, own in sources.items():
+        shared[context.device.capability] |= own
+    binaries = {capability: nvrtc.compile_all(own, capability) for capability, own in shared.items() if own}
+    return {context: {s: binaries[context.device.capability][s] for s in own} for context, own in sources.items()}
+
+
+def _load_modules(binaries: dict[Context, dict[str, bytes]]) -> None:
+    for context, own in binaries.items():
+        for source, binary in own.items():
+            if not context.has_module(source):
+                context.load_module(source, binary)
 
 
 def launch_plainly(program: Program, blocks: Blocks, queues: Sequence[Stream]) -> None:
@@ -64,8 +85,7 @@ class Executable:
         self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings, queues: Sequence[Stream]
     ) -> None:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
-        targets = [Target(queue.context.device.capability, settings.tf32) for queue in queues]
-        self._calls = list(plan_calls(program, self._address, self._library_call, targets))
+        self._calls = self._plan()
         stream_ids = dict.fromkeys([StreamId(0), *(stream_id for stream_id, _ in self._calls)])
         self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
         self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}
@@ -103,6 +123,32 @@ class Executable:
                 with driver.exclusive:
                     enqueue(first)
 
+    def _plan(self) -> list[tuple[StreamId, StreamCall]]:
+        """The calls. Our kernels compile on other threads while the libraries load and their kernels are chosen."""
+        targets = [Target(queue.context.device.capability, self._settings.tf32) for queue in self._queues]
+        choose = cache(self._library_call)
+
+        def put_off(instruction: Instruction) -> LibraryCall | UnchosenCall | None:
+            device = self._queues[instruction.stream.replica].context.device
+            return UnchosenCall(instruction) if libraries.goes_to_library(instruction, device) else choose(instruction)
+
+        calls = list(plan_calls(self._program, self._address, put_off, targets))
+        with ThreadPoolExecutor(1) as thread:
+            compiling = thread.submit(_compile, self._missing_sources(calls))
+            chosen = [(at, choose(c.instruction) if isinstance(c, UnchosenCall) else c) for at, c in calls]
+        _load_modules(compiling.result())
+        complete: list[tuple[StreamId, StreamCall]] = [(at, call) for at, call in chosen if call is not None]
+        if len(complete) < len(chosen):  # a library had no kernel, so one of ours takes its place
+            return list(plan_calls(self._program, self._address, choose, targets))
+        return complete
+
+    def _missing_sources(self, calls: Iterable[tuple[StreamId, StreamCall]]) -> dict[Context, set[str]]:
+        wanted = {queue.context: {handwritten.bytes_source()} for queue in self._queues}
+        for stream_id, call in calls:
+            if isinstance(call, KernelLaunch):
+                wanted[self._queues[stream_id.replica].context].add(call.source)
+        return {context: {s for s in sources if not context.has_module(s)} for context, sources in wanted.items()}
+
     def _address(self, buffer: Buffer) -> int:
         home, offset = self._program.locate(buffer)
         if home == HOST:
@@ -139,10 +185,7 @@ class Executable:
             for stream_id, c in self._calls
             if isinstance(c, KernelLaunch)
         }
-        binaries: dict[tuple[int, int], dict[str, bytes]] = defaultdict(dict)
-        for context in {queue.context for queue in self._queues}:
-            own = {handwritten.bytes_source(), *(source for at, source, _ in wanted if at is context)}
-            load_sources(context, own, binaries[context.device.capability])
+        _load_modules(_compile(self._missing_sources(self._calls)))
         return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
     def as_graph(self) -> driver.Graph:

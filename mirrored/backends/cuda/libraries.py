@@ -65,7 +65,8 @@ def has_kernel(node: Node) -> bool:
     return node.op.name in _LIBRARIES and node.op.name not in _ATTENTION
 
 
-def _goes_to_library(instruction: Instruction, device: Device) -> bool:
+def goes_to_library(instruction: Instruction, device: Device) -> bool:
+    """Whether cuBLASLt or cuDNN is asked for this instruction's kernel."""
     if instruction.op in _ATTENTION:
         return _fits_cudnn(instruction, device) and _cudnn_wins(instruction, device)
     return instruction.op in _LIBRARIES and not targeted.beats_library(instruction, device.capability)
@@ -100,7 +101,7 @@ def library_call(
     """
     if instruction.op == "dft":  # there is nothing to choose
         return cufft().transform(instruction, address, stream.context)
-    if not _goes_to_library(instruction, stream.context.device):
+    if not goes_to_library(instruction, stream.context.device):
         return None
     addresses = list(map(address, (*instruction.inputs, *instruction.outputs)))
     with driver.exclusive, stream.context:

@@ -21,6 +21,12 @@ class LibraryCall(NamedTuple):
     scratch_bytes: int
 
 
+class UnchosenCall(NamedTuple):
+    """The place of a library call whose kernel has yet to be chosen. It is never issued."""
+
+    instruction: Instruction
+
+
 class Memcpy(NamedTuple):
     target: int
     source: int
@@ -41,8 +47,8 @@ class Finished(NamedTuple):
     positions: tuple[int, ...]
 
 
-StreamCall = KernelLaunch | LibraryCall | Memcpy | RecordEvent | WaitEvent | Finished
-Library = Callable[[Instruction], LibraryCall | None]
+StreamCall = KernelLaunch | LibraryCall | UnchosenCall | Memcpy | RecordEvent | WaitEvent | Finished
+Library = Callable[[Instruction], LibraryCall | UnchosenCall | None]
 
 
 def plan_calls(
