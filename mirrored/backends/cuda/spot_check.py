@@ -1,6 +1,7 @@
 """Trying a library's kernel on random operands, since some give wrong results and report success."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,6 +11,21 @@ from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.tuning import LibraryKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
 from mirrored.devices.memory import budget_of
+from mirrored.devices.state import per_process
+
+
+@per_process
+def _binaries() -> dict[tuple[int, int], Future[dict[str, bytes]]]:
+    return {}
+
+
+def start_compiling(capability: tuple[int, int]) -> Future[dict[str, bytes]]:
+    """Compile the checking kernels on another thread, since the first check would wait a second for them."""
+    if capability not in _binaries():
+        thread = ThreadPoolExecutor(1)
+        _binaries()[capability] = thread.submit(nvrtc.compile_all, [spot_check_launches.source()], capability)
+        thread.shutdown(wait=False)
+    return _binaries()[capability]
 
 
 def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, kernel: LibraryKernel) -> bool | None:
@@ -47,5 +63,5 @@ def _stand_ins(places: dict[Buffer, int], start: int) -> tuple[dict[Buffer, int]
 def _launch(stream: Stream, launch: KernelLaunch) -> None:
     context, source = stream.context, launch.source
     if not context.has_module(source):
-        context.load_module(source, nvrtc.compile_all([source], context.device.capability)[source])
+        context.load_module(source, start_compiling(context.device.capability).result()[source])
     stream.launch(context.kernel(source, launch.name), launch.grid, launch.block, launch.args, 0)
