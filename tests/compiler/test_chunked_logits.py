@@ -114,6 +114,7 @@ def test_the_planner_tries_chunks_before_it_recomputes():
     with mirrored.device("cpu") as cpu:
         model = language_model()
         whole = model.plan(100 * BATCH)
+        mirrored.release_memory()  # memory that earlier tests left would otherwise be freed under the limit
         mirrored.set_memory_limit(memory.budget_of(cpu).used + whole.bytes_per_device - 1, [cpu])
         try:
             plan = model.plan(100 * BATCH)
