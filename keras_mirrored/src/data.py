@@ -40,7 +40,7 @@ class Source:
             with closing(iter(self.x)) as batches:
                 if (batch := next(batches, None)) is None:
                     raise ValueError("`x` is empty: it gave no batches.")
-        return tree.map_structure(lambda x: None if x is None else KerasTensor(x.shape, x.dtype), batch)
+        return as_symbolic(batch)
 
     def as_validation_data(self) -> Any:
         return (
@@ -48,6 +48,10 @@ class Source:
             if self.is_arrays
             else self.x
         )
+
+
+def as_symbolic(batch: Any) -> Any:
+    return tree.map_structure(lambda x: None if x is None else KerasTensor(x.shape, x.dtype), batch)
 
 
 def _step_limit(wanted: int | None, available: int | None) -> int | None:

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
+from keras_mirrored.src.random import RecipeSeed
 from keras_mirrored.src.tensors import convert_to_tensor
-from mirrored.graph.tensor import Array, Shape, Tensor
-from mirrored.graph.trace import tracing
+from mirrored.graph.tensor import Shape, Tensor
 from mirrored.runtime.initial_values import Filled, Recipe
 
 
@@ -25,22 +25,11 @@ class Initializer:
         given, fills = self._initializer, {initializers.Zeros: 0, initializers.Ones: 1}
         if type(given) in fills:
             return Filled(fills[type(given)])
+        if type(given) is initializers.Constant and isinstance(given.value, int | float):
+            return Filled(given.value)
         is_built_in = type(given).__module__ == initializers.RandomNormal.__module__
-        can_wait = is_built_in and isinstance(given.seed, int) and not isinstance(given, initializers.Orthogonal)
-        return _Drawn(copy.copy(given)) if can_wait else None
-
-
-class _Drawn(Recipe):
-    """A deferred call of a seeded random initializer."""
-
-    def __init__(self, initializer: Any) -> None:
-        self._initializer = initializer
-
-    def array(self, shape: Shape, dtype: str) -> Array:
-        with tracing(None):
-            values = Initializer(self._initializer)(shape, dtype).data
-        assert values is not None
-        return values
-
-    def __repr__(self) -> str:
-        return f"{type(self._initializer).__name__}({vars(self._initializer)})"
+        if not is_built_in or isinstance(given, initializers.Orthogonal) or not isinstance(given.seed, int):
+            return None
+        asking = copy.copy(given)
+        asking.seed = RecipeSeed(given.seed)
+        return drawn if isinstance(drawn := asking(shape, dtype="float32"), Recipe) else None

@@ -6,10 +6,12 @@ from typing import Any
 
 from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
+from keras_mirrored.src.data import as_symbolic
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.trace import active_trace
+from mirrored.training.planning import declared_specs
 from mirrored.training.trainer import Trainer
 
 
@@ -31,6 +33,7 @@ class Runner(Trainer):
 
     def __init__(self, model: Any) -> None:
         super().__init__(name="keras", dtype="float32")
+        self.built = True
         self._reference = weakref.ref(model)
 
     @property
@@ -43,6 +46,11 @@ class Runner(Trainer):
 
     def _require_compiled(self, method: str) -> None:
         self._model._assert_compile_called(method)
+
+    def _declared_batch(self) -> Any:
+        specs = declared_specs(self._model)
+        self._model._symbolic_build(data_batch=as_symbolic(specs))
+        return specs
 
     def _own_weights(self) -> list[Any]:
         """All the Keras model's variables, with its seed and optimizer state, which workers must also keep in sync."""

@@ -20,6 +20,7 @@ from keras_mirrored.src.saving import atomic
 from mirrored import function, seeds
 from mirrored.graph.tensor import Tensor
 from mirrored.tape import GradientTape
+from mirrored.training.planning import Plan
 
 
 class Trainer(BaseTrainer):
@@ -220,6 +221,16 @@ class Trainer(BaseTrainer):
     def predict_on_batch(self, x: Any) -> Any:
         """Compute the outputs with all of `x` as one batch."""
         return self._runner.predict_on_batch(x)
+
+    def plan(self, batch_size: int, machine: str | None = None) -> Plan:
+        """Report a training step's memory, traffic and launches without running it, as `mirrored.Model.plan` does."""
+        return self._runner.plan(batch_size, machine)
+
+    def _runner_for(self, method: str, x: Any, y: Any) -> Runner:
+        """The runner, with the model built for such data. `mirrored.scaling` takes it in place of the model."""
+        self._assert_compile_called(method)
+        self._build_for(Source(x, y))
+        return self._runner
 
     def _on_batch(self, method: str, source: Source, return_dict: bool) -> Any:
         self._assert_compile_called(method)

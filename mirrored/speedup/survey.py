@@ -22,7 +22,7 @@ from mirrored.training.loop.slowdown import exchange_advice
 
 
 def scaling(
-    model: Model,
+    model: Any,
     x: Any,
     y: Any,
     batch_size: int,
@@ -32,7 +32,8 @@ def scaling(
 ) -> Scaling:
     """Find out whether more GPUs would train a model faster, by timing its step on 1, 2, 4 ... N devices.
 
-    - `model`: a compiled model. It is left unchanged.
+    - `model`: a compiled model, ours or Keras's. It is left unchanged, except that a Keras
+      model that is not built yet gets built.
     - `x`, `y`: training data. The batch is their first rows, repeated if there are too few.
     - `batch_size`: the size of the whole batch, the same on every number of devices.
     - `devices`: where to measure. The default is the devices in force, or the model's own if it has several, or else
@@ -53,9 +54,11 @@ def scaling(
 
     ```
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"`model` must be a Model, but got {model!r}.")
     check_count("batch_size", batch_size)
+    if hasattr(model, "_runner_for"):  # a model of Keras, on our back end
+        model = model._runner_for("scaling", x, y)
+    elif not isinstance(model, Model):
+        raise TypeError(f"`model` must be a Model, ours or Keras's after `set_as_keras_backend`, but got {model!r}.")
     model._require_compiled("scaling")
     data = Reader.of(model).arrays(x, y)
     batch = data.take(np.arange(batch_size) % len(data))

@@ -103,11 +103,12 @@ def summarize(program: Program, topology: Topology) -> Plan:
 
 def batch_specs(model: Any, rows: int) -> Any:
     """The shapes and dtypes of a batch of `rows` rows: from the last training batch, or else from the model."""
-    specs = (model._programs and model._programs.training_specs()) or _declared_specs(model)
+    specs = (model._programs and model._programs.training_specs()) or model._declared_batch()
     return tree.map_structure(lambda x: Tensor((rows, *x.shape[1:]), x.dtype), specs)
 
 
-def _declared_specs(model: Any) -> Any:
+def declared_specs(model: Any) -> Any:
+    """The shapes and dtypes of a batch, from the inputs, outputs and losses of a model, ours or Keras's."""
     inputs, outputs = getattr(model, "inputs", []), getattr(model, "outputs", [])
     if not inputs or any(None in x.shape[1:] or x.dtype == "string" for x in (*inputs, *outputs)):
         raise ValueError(
@@ -115,7 +116,7 @@ def _declared_specs(model: Any) -> Any:
             "Start it with an `Input` of fixed shape, or call `train_on_batch` once first."
         )
     structure = model.output if len(outputs) > 1 else outputs[0]
-    losses = Outputs(structure, model._names()).spread("loss", map_spec(loss_name, model.loss))
+    losses = Outputs(structure, getattr(model, "output_names", None)).spread("loss", map_spec(loss_name, model.loss))
     targets = [
         Tensor(y.shape[:-1], "int32") if "sparse" in str(loss).lower() else Tensor(y.shape, "float32")
         for y, loss in zip(tree.flatten(structure), losses, strict=True)

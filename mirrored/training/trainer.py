@@ -22,7 +22,7 @@ from mirrored.training.locking import ModelLock
 from mirrored.training.loop import lockstep
 from mirrored.training.loop.epochs import Position, Validation, evaluate, predict, reporting, run_epoch, train
 from mirrored.training.loop.polling import ErrorPoller
-from mirrored.training.planning import Plan, batch_specs, summarize
+from mirrored.training.planning import Plan, batch_specs, declared_specs, summarize
 from mirrored.training.py_dataset import waiting_threads
 from mirrored.training.recovery.resuming import recovery_for
 from mirrored.training.steps import Trainable
@@ -258,6 +258,9 @@ class Trainer(Trainable):
             return summarize(
                 ModelPrograms(self, placement).function("train").program_for(specs, topology, rolled=True), topology
             )
+
+    def _declared_batch(self) -> Any:
+        return declared_specs(self)
 
     def _on_batch(self, mode: str, data: Data, return_dict: bool) -> Any:
         self._require_compiled(f"{mode}_on_batch")

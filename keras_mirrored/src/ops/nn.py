@@ -7,13 +7,15 @@ from keras_mirrored.src.ops.promotion import adapt_all, creating, floating, join
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored import ops
 from mirrored.graph import dtypes
+from mirrored.graph.apart import keeps_apart, normalize_apart
+from mirrored.graph.custom import LABEL
 from mirrored.graph.elementwise import CAST
-from mirrored.graph.shapes import RESHAPE
+from mirrored.graph.shapes import RESHAPE, axis_of, replaced
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.normalization import attend
 
 globals().update(
-    adapt_all("relu relu6 moments batch_normalization layer_normalization rms_normalization"),
+    adapt_all("relu relu6 moments layer_normalization rms_normalization"),
     **adapt_all("celu elu gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax"),
     **adapt_all("selu silu soft_shrink softplus softsign sparse_plus sparse_sigmoid sparsemax squareplus"),
     **adapt_all("sigmoid softmax tanh tanh_shrink threshold", 1, floating),
@@ -25,6 +27,32 @@ globals().update(
 
 one_hot = creating(ops.one_hot)
 multi_hot = creating(ops.multi_hot)
+
+
+def batch_normalization(
+    x: Any, mean: Any, variance: Any, axis: int, offset: Any = None, scale: Any = None, epsilon: float = 1e-3
+) -> Tensor:
+    """Under `sync_batch_norm=False`, each replica replaces the `moments` of the batch by those of its own rows."""
+    x = convert_to_tensor(x)
+    axis = axis_of(axis, x.ndim)
+    axes = tuple(a for a in range(x.ndim) if a != axis)
+    if not (keeps_apart() and axis > 0 and _is_moment(mean, 0, x, axes) and _is_moment(variance, 1, x, axes)):
+        return ops.batch_normalization(x, mean, variance, axis, offset, scale, epsilon)
+    shape = replaced((1,) * x.ndim, axis, x.shape[axis])
+    scale = ops.ones(shape) if scale is None else ops.reshape(scale, shape)
+    offset = ops.zeros(shape) if offset is None else ops.reshape(offset, shape)
+    return normalize_apart(x, axes, scale, offset, epsilon, None)
+
+
+def _is_moment(y: Any, result: int, x: Tensor, axes: tuple[int, ...]) -> bool:
+    """Whether `y` is the mean (result 0) or the variance (1) that `moments(x, axes)` gave."""
+    y = convert_to_tensor(y)
+    while y.node and y.node.op is RESHAPE:
+        y = y.node.inputs[0]
+    node = y.node
+    if not node or node.op is not LABEL or (node.attrs["name"], node.attrs["axes"]) != ("moments", axes):
+        return False
+    return node.outputs[result] is y and node.inputs[-1] is x
 
 
 def sparse_categorical_crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Tensor:

@@ -10,14 +10,23 @@ from tests.helpers import replicas
 from tests.test_promises import assert_close
 
 
-@pytest.mark.parametrize("kind", [keras.initializers.GlorotUniform, keras.initializers.Zeros])
+@pytest.mark.parametrize("kind", ["GlorotUniform", "HeNormal", "RandomNormal", "Zeros", "Constant"])
 def test_a_large_variable_is_made_when_a_step_needs_it(backend, kind):
-    initializer = kind()
+    initializer = getattr(keras.initializers, kind)()
     model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(512, kernel_initializer=initializer)])
     assert model.weights[0].storage.deferred
     with replicas(backend, 2):
         kernel = model.predict(np.eye(512), 512, verbose=0)
     np.testing.assert_array_equal(kernel, initializer((512, 512)))
+
+
+def test_the_devices_generate_a_uniform_table():
+    keras.utils.set_random_seed(0)
+    first, second = (keras.Variable(keras.initializers.RandomUniform(1, 3), (512, 512)) for _ in range(2))
+    assert first.storage.deferred.on_devices
+    values = first.numpy()
+    np.testing.assert_allclose([values.min(), values.mean(), values.max()], [1, 2, 3], atol=0.01)
+    assert abs(np.corrcoef(values.ravel(), second.numpy().ravel())[0, 1]) < 0.01
 
 
 def test_a_variable_whose_seed_is_a_generator_is_made_at_once():

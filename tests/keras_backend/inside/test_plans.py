@@ -1,4 +1,4 @@
-"""A model in Keras's layers compiles to as cheap a step as the same model in ours."""
+"""A model in Keras's layers compiles to as cheap a step as the same model in ours, and is planned like it."""
 
 from collections import Counter
 
@@ -53,3 +53,53 @@ def test_the_same_products_and_passes_over_memory(build, rng, monkeypatch):
 
     assert heavy(theirs) == heavy(ours)
     assert traffic(theirs) <= 1.03 * traffic(ours)
+
+
+def dense(k, **options):
+    layers = [k.layers.Dense(16), k.layers.BatchNormalization(**options), k.layers.Dense(3)]
+    model = k.Sequential([k.Input((5, 4)), *layers])
+    model.compile(k.optimizers.SGD(0.1), k.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def test_plan_counts_what_it_does_for_our_model(rng):
+    model, ours = dense(keras), dense(mirrored).plan(8, "2xpcie4")
+    declared = model.plan(8, "2xpcie4")
+    assert declared.bytes_sent == pytest.approx(ours.bytes_sent, rel=0.05)
+    assert int(model.optimizer.iterations) == 0
+    model.train_on_batch(rng.random((4, 5, 4), "float32"), rng.integers(3, size=(4, 5), dtype="int32"))
+    assert repr(model.plan(8, "2xpcie4")) == repr(declared)
+
+
+def test_plan_says_what_it_lacks():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    with pytest.raises(ValueError, match="compile"):
+        model.plan(8)
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="needs the shapes of a batch"):
+        model.plan(8)
+
+
+def test_scaling_leaves_the_model_as_it_was(rng):
+    model = dense(keras)
+    before = [variable.numpy() for variable in model.variables]
+    report = mirrored.scaling(model, rng.random((8, 5, 4)), rng.integers(3, size=(8, 5)), 8, machine="2xpcie4")
+    assert [row.devices for row in report.rows] == [1, 2]
+    np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
+    assert int(model.optimizer.iterations) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 1, "center": False, "scale": False}])
+def test_each_replica_can_keep_its_own_statistics(backend, rng, options):
+    x, y, weights = rng.normal(size=(7, 5, 4)), rng.integers(3, size=(7, 5)), dense(mirrored, **options).get_weights()
+
+    def trained(k, sync):
+        model = dense(k, **options)
+        model.set_weights(weights)
+        with mirrored.MirroredStrategy(replicas(backend, 2).devices, sync_batch_norm=sync):
+            model.fit(x, y, 7, epochs=3, shuffle=False, verbose=0)
+        return np.concatenate([each.ravel() for each in model.get_weights()])
+
+    apart = trained(keras, False)
+    np.testing.assert_allclose(apart, trained(mirrored, False), atol=1e-5)
+    assert np.abs(apart - trained(keras, True)).max() > 1e-3
