@@ -13,7 +13,7 @@ import numpy as np
 
 from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Blocks, Rows, Transfer, Workspace
 from mirrored.backends.branching import BranchingProgram
-from mirrored.backends.cuda import cusolver, device_api, driver, handwritten, libraries, spot_check, support
+from mirrored.backends.cuda import cusolver, device_api, driver, handwritten, libraries, support
 from mirrored.backends.cuda.conditionals import ConditionalProgram, can_hold
 from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
@@ -57,7 +57,6 @@ class CudaBackend(Backend):
         self._uploads = {context: Stream(context) for context in dict.fromkeys(queue.context for queue in self._queues)}
         for context in self._uploads:
             load_sources(context, [handwritten.batch_source()])
-            spot_check.start_compiling(context.device.capability)
         self._batch_kernels = [
             queue.context.kernel(handwritten.batch_source(), "gather_batch") for queue in self._queues
         ]

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 
 from mirrored.backends import spans
 from mirrored.backends.base import Blocks, Workspace
-from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc
+from mirrored.backends.cuda import driver, handwritten, libraries, nvrtc, spot_check
 from mirrored.backends.cuda.driver import Context, Event, Stream
 from mirrored.backends.cuda.launches import COUNTER_BYTES, KernelLaunch, Target
 from mirrored.backends.cuda.memsets import replace_memsets
@@ -89,7 +89,7 @@ class Executable:
         stream_ids = dict.fromkeys([StreamId(0), *(stream_id for stream_id, _ in self._calls)])
         self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
         self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}
-        self._kernels = self._load_kernels()
+        self._kernels = self._find_kernels()
         self._graph = self._capture(self._enqueue)
 
     def connect(self) -> None:
@@ -124,23 +124,27 @@ class Executable:
                     enqueue(first)
 
     def _plan(self) -> list[tuple[StreamId, StreamCall]]:
-        """The calls. Our kernels compile on other threads while the libraries load and their kernels are chosen."""
+        """The calls, with their modules loaded. Those compile while the libraries load and their kernels are chosen."""
         targets = [Target(queue.context.device.capability, self._settings.tf32) for queue in self._queues]
         choose = cache(self._library_call)
 
         def put_off(instruction: Instruction) -> LibraryCall | UnchosenCall | None:
             device = self._queues[instruction.stream.replica].context.device
-            return UnchosenCall(instruction) if libraries.goes_to_library(instruction, device) else choose(instruction)
+            if not libraries.goes_to_library(instruction, device):
+                return choose(instruction)
+            spot_check.start_compiling(device.capability)
+            return UnchosenCall(instruction)
 
         calls = list(plan_calls(self._program, self._address, put_off, targets))
         with ThreadPoolExecutor(1) as thread:
             compiling = thread.submit(_compile, self._missing_sources(calls))
             chosen = [(at, choose(c.instruction) if isinstance(c, UnchosenCall) else c) for at, c in calls]
         _load_modules(compiling.result())
-        complete: list[tuple[StreamId, StreamCall]] = [(at, call) for at, call in chosen if call is not None]
-        if len(complete) < len(chosen):  # a library had no kernel, so one of ours takes its place
-            return list(plan_calls(self._program, self._address, choose, targets))
-        return complete
+        calls = [(at, call) for at, call in chosen if call is not None]
+        if len(calls) < len(chosen):  # a library had no kernel, so one of ours takes its place
+            calls = list(plan_calls(self._program, self._address, choose, targets))
+            _load_modules(_compile(self._missing_sources(calls)))
+        return calls
 
     def _missing_sources(self, calls: Iterable[tuple[StreamId, StreamCall]]) -> dict[Context, set[str]]:
         wanted = {queue.context: {handwritten.bytes_source()} for queue in self._queues}
@@ -179,13 +183,12 @@ class Executable:
         self._queues[stream_id.replica].zero(scratch.address, COUNTER_BYTES)
         return scratch
 
-    def _load_kernels(self) -> dict[tuple[Context, str, str], driver.Kernel]:
+    def _find_kernels(self) -> dict[tuple[Context, str, str], driver.Kernel]:
         wanted = {
             (self._streams[stream_id].context, c.source, c.name)
             for stream_id, c in self._calls
             if isinstance(c, KernelLaunch)
         }
-        _load_modules(_compile(self._missing_sources(self._calls)))
         return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
     def as_graph(self) -> driver.Graph:

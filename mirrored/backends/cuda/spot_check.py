@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from mirrored.backends.cuda import nvrtc, spot_check_launches
-from mirrored.backends.cuda.driver import DeviceMemory, PinnedMemory, Stream
+from mirrored.backends.cuda.driver import Context, DeviceMemory, PinnedMemory, Stream
 from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.tuning import LibraryKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
@@ -15,15 +15,21 @@ from mirrored.devices.state import per_process
 
 
 @per_process
-def _binaries() -> dict[tuple[int, int], Future[dict[str, bytes]]]:
+def _binaries() -> dict[tuple[int, int], Future[bytes]]:
     return {}
 
 
-def start_compiling(capability: tuple[int, int]) -> Future[dict[str, bytes]]:
+@per_process
+def _flags() -> dict[Context, PinnedMemory]:
+    """Where each context's checks report. It is kept, since pinning memory takes longer than a check."""
+    return {}
+
+
+def start_compiling(capability: tuple[int, int]) -> Future[bytes]:
     """Compile the checking kernels on another thread, since the first check would wait a second for them."""
     if capability not in _binaries():
-        thread = ThreadPoolExecutor(1)
-        _binaries()[capability] = thread.submit(nvrtc.compile_all, [spot_check_launches.source()], capability)
+        thread, source = ThreadPoolExecutor(1), spot_check_launches.source()
+        _binaries()[capability] = thread.submit(lambda: nvrtc.compile_all([source], capability)[source])
         thread.shutdown(wait=False)
     return _binaries()[capability]
 
@@ -32,12 +38,15 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     """Whether a sample of the kernel's results is right, or None if there is no room to find out.
 
     Temporaries hold nothing between steps, so they are overwritten. Other memory stands in for weights and inputs.
+    The caller holds `driver.exclusive`.
     """
     context, places = stream.context, dict(zip((*instruction.inputs, *instruction.outputs), addresses, strict=True))
     offsets, nbytes = _stand_ins(places, start=kernel.scratch_bytes)
     if nbytes > budget_of(context.device).room():
         return None
-    memory, flag = DeviceMemory(context, nbytes), PinnedMemory(context, 4)
+    if context not in _flags():
+        _flags()[context] = PinnedMemory(context, 4)
+    memory, flag = DeviceMemory(context, nbytes), _flags()[context]
     flag.bytes[:] = 0
     places |= {buffer: memory.address + offset for buffer, offset in offsets.items()}
     for fill in spot_check_launches.fills(instruction, places.__getitem__):
@@ -63,5 +72,5 @@ def _stand_ins(places: dict[Buffer, int], start: int) -> tuple[dict[Buffer, int]
 def _launch(stream: Stream, launch: KernelLaunch) -> None:
     context, source = stream.context, launch.source
     if not context.has_module(source):
-        context.load_module(source, start_compiling(context.device.capability).result()[source])
+        context.load_module(source, start_compiling(context.device.capability).result())
     stream.launch(context.kernel(source, launch.name), launch.grid, launch.block, launch.args, 0)
