@@ -29,7 +29,7 @@ class Settings:
     tf32: bool = True
     autotune: bool = True
     image_data_format: str = "channels_last"
-    is_thorough: bool = True  # internal: whether loading times and verifies library kernels for new shapes
+    may_time: bool = True  # internal: whether loading may time library kernels for new shapes
 
 
 _settings = Settings()

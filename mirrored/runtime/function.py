@@ -150,7 +150,7 @@ class Function:
         grown, (program, state, returned, topology, accumulate_only, mark) = workspace.copy(), loadable
         if self._sizes.are_varied:
             reserve_ahead(grown, program)
-        settings = replace(config.current(), is_thorough=self._sizes.is_thorough)
+        settings = replace(config.current(), may_time=self._sizes.may_time)
         rest = state, returned, grown, settings, AllGather(self.backend, topology, self.placement.all_reduce)
         step = AccumulatingStep(program, accumulate_only, *rest) if accumulate_only else Step(program, *rest)
         step.fingerprint = mark

@@ -10,12 +10,12 @@ _SHARE_OF_ROOM = 1 / 4  # the share of free memory that an arena may reserve ahe
 
 
 class SizeClasses:
-    """Decides when to time and check library kernels: for the first few shapes, then once for each class of size."""
+    """Decides when to time library kernels: for the first few shapes, then once for each class of size."""
 
     def __init__(self) -> None:
         self._shapes = 0
-        self._sizes: list[int] = []  # of the shapes whose kernels were timed and checked
-        self.is_thorough = True  # whether to do that for the latest shape
+        self._sizes: list[int] = []  # of the shapes whose kernels were timed
+        self.may_time = True  # whether to do that for the latest shape
 
     @property
     def are_varied(self) -> bool:
@@ -25,8 +25,8 @@ class SizeClasses:
         """Count a new shape, whose batch has `size` elements."""
         self._shapes += 1
         is_near = any(max(size, known) <= _CLASS_WIDTH * min(size, known) for known in self._sizes)
-        self.is_thorough = not (self.are_varied and is_near)
-        if self.is_thorough:
+        self.may_time = not (self.are_varied and is_near)
+        if self.may_time:
             self._sizes.append(size)
 
 

@@ -8,6 +8,7 @@ from mirrored import layers, ops, optimizers
 from mirrored.compiler.check import check
 from mirrored.devices import links
 from mirrored.runtime import varying
+from tests.fake_driver.libraries import Candidate
 from tests.helpers import replicas
 
 LENGTHS = [5, 9, 16, 9, 1]
@@ -144,6 +145,16 @@ def test_growing_lengths_load_once_and_few_are_timed(machine, monkeypatch):
     model.fit(data, epochs=2, verbose=0)
     assert len(loaded) == len(data)
     assert sorted(set(timed)) == [1, 7]  # 26 is over a quarter more than 20
+
+
+def test_a_kernel_that_is_wrong_at_only_one_length_is_skipped(machine):
+    record = machine(1)
+    record.cublas.offers = lambda _, each: [Candidate(is_wrong=4 * 22 in each.outputs[0].shape), Candidate()]
+    model = text_model(projecting, "sgd")
+    model.fit(batches([20, 21]), verbose=0)
+    assert (0, 1) not in record.cublas.ran
+    model.fit(batches([22]), verbose=0)
+    assert (0, 1) in record.cublas.ran
 
 
 def own_loop(weight, update):

@@ -127,7 +127,7 @@ def _kept_or_chosen(
                 settings.autotune,
                 must_match,
                 partial(spot_check.agrees, instruction, addresses, stream),
-                settings.is_thorough,
+                settings.may_time,
             )
             if choice.is_fallback:
                 return choice.kernel

@@ -58,18 +58,18 @@ def choose(
     autotune: bool,
     must_match: bool,
     agrees: Callable[[LibraryKernel], bool | None],
-    is_thorough: bool = True,
+    may_time: bool = True,
 ) -> Choice:
     """Choose a kernel. Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
 
     If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
-    Unless it `is_thorough`, a new problem gets the library's first choice, which is neither timed nor checked.
+    Unless it `may_time` them, a new problem's candidates are tried in the library's order.
     """
     device = stream.context.device
     key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
-    preferred = _fastest_known(key, _Trials(candidates, addresses, stream), is_thorough) if autotune else []
+    preferred = _fastest_known(key, _Trials(candidates, addresses, stream), may_time) if autotune else []
     order = dict.fromkeys([*preferred, *range(candidates.total)])
-    trials = _Trials(candidates.checked(key, agrees if is_thorough else lambda _: None), addresses, stream)
+    trials = _Trials(candidates.checked(key, agrees), addresses, stream)
     best = next(trials.of(order, repeats=0), None)
     if best and not (must_match and trials.failures):
         return Choice(best.kernel, bool(trials.failures))
@@ -107,13 +107,13 @@ class _Trials:
                 yield trial
 
 
-def _fastest_known(key: str, trials: _Trials, is_thorough: bool) -> list[int]:
+def _fastest_known(key: str, trials: _Trials, may_time: bool) -> list[int]:
     """The number of the fastest candidate, cached on disk so that reruns and like cards use the same kernel.
 
     With no cache the list is empty, since only the library's own choice would repeat.
     """
     known = cache.load("choices", key)
-    if known is None and not is_thorough:  # this is kept too, since a resumed run meets its shapes in another order
+    if known is None and not may_time:  # this is kept too, since a resumed run meets its shapes in another order
         known = cache.store("choices", key, b"0")
     elif known is None and (best := _fastest(trials)):
         cache.store("choices", key, b"%d" % best.number)
