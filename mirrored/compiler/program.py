@@ -64,6 +64,7 @@ class Buffer(NamedTuple):
     dtype: str
 
     @staticmethod
+    @lru_cache(1 << 14)  # so that the steps for different shapes share their variables' buffers
     def dense(replica: int, slot: Slot, shape: Shape, dtype: str, offset: int = 0) -> "Buffer":
         return Buffer(replica, slot, offset, shape, dense_strides(shape), dtype)
 
@@ -103,6 +104,8 @@ class Buffer(NamedTuple):
 
 
 Places = Sequence[Buffer]  # where one piece of data is on each of a program's replicas
+# A replica's bound slot or arena, the start and stop of some bytes in it, and whether they are written.
+Extent = tuple[tuple[int, Slot], int, int, bool]
 
 # The staging stream copies to the host what other replicas' exchange streams fetch from there.
 MAIN_STREAM, EXCHANGE_STREAM, SIDE_STREAM, STAGING_STREAM = range(4)
@@ -207,6 +210,18 @@ class Program:
         """The bound slot or the arena that holds the buffer's slot, and where in it that starts."""
         offset = self.offsets.get((buffer.replica, buffer.slot))
         return (buffer.slot, 0) if offset is None else (ARENA, offset)
+
+    def extents(self, instruction: Instruction) -> list[Extent]:
+        """The bytes that the instruction touches, once memory is planned."""
+        found = []
+        for buffers, writes in ((instruction.inputs, False), (instruction.outputs, True)):
+            for replica, slot, start, shape, strides, dtype in buffers:
+                if 0 not in shape:
+                    block, (low, high) = (replica, slot), _reach(shape, strides, dtype)
+                    if (offset := self.offsets.get(block)) is not None:
+                        block, start = (replica, ARENA), start + offset
+                    found.append((block, start + low, start + high, writes))
+        return found
 
     def state_bytes(self, replica: int) -> int:
         """The bytes that the variables take on a replica's device, with their 16-bit copies."""

@@ -5,11 +5,11 @@ mean. So no collective and no reuse of memory can forget one.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter
 from dataclasses import replace
 
 from mirrored.compiler.costs import instruction_seconds
-from mirrored.compiler.program import Instruction, Program, Slot
+from mirrored.compiler.program import Extent, Instruction, Program, Slot
 from mirrored.compiler.simulation import network_of, timetable
 from mirrored.devices.interconnect import Topology
 
@@ -22,16 +22,17 @@ def add_waits(program: Program) -> Program:
     if len(streams) < 2:
         return program
     stream_of = [streams[instruction.stream] for instruction in program.instructions]
-    blocks: dict[tuple[int, Slot], _History] = defaultdict(_History)
+    extents = list(map(program.extents, program.instructions))
+    shared = {block: _History() for block in _used_by_several(extents, stream_of)}
     # A clock has, for each stream, the position of its last instruction that is known to have finished.
     clocks = [[-1] * len(streams) for _ in streams]
     known_at: list[list[int]] = []
     instructions: list[Instruction] = []
     for position, (instruction, stream_id) in enumerate(zip(program.instructions, stream_of, strict=True)):
         conflicts: set[int] = set()
-        for buffer, writes in instruction.accesses():
-            (home, offset), (start, stop) = program.locate(buffer), buffer.span()
-            blocks[buffer.replica, home].touch(offset + start, offset + stop, position, writes, conflicts)
+        for block, start, stop, writes in extents[position]:
+            if block in shared:
+                shared[block].touch(start, stop, position, writes, conflicts)
         clock, waits = clocks[stream_id], []
         for conflict in sorted(conflicts, reverse=True):
             if (other := stream_of[conflict]) != stream_id and conflict > clock[other]:
@@ -42,6 +43,12 @@ def add_waits(program: Program) -> Program:
         known_at.append(clock)
         instructions.append(instruction.after(waits) if waits else instruction)
     return replace(program, instructions=instructions)
+
+
+def _used_by_several(extents: list[list[Extent]], stream_of: list[int]) -> list[tuple[int, Slot]]:
+    """The blocks of memory that more than one stream touches. No other, such as an optimizer's state, causes a wait."""
+    uses = {(extent[0], stream) for own, stream in zip(extents, stream_of, strict=True) for extent in own}
+    return [block for block, streams in Counter(block for block, _ in uses).items() if streams > 1]
 
 
 def in_order_of_time(program: Program, topology: Topology) -> Program:

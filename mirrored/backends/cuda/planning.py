@@ -9,7 +9,7 @@ from mirrored.backends.cuda import generated, handwritten
 from mirrored.backends.cuda.generated.source_writer import Signature
 from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
-from mirrored.compiler.program import HOST, Instruction, Program, Slot, StreamId
+from mirrored.compiler.program import HOST, Extent, Instruction, Program, Slot, StreamId
 
 _BYTES_A_LAUNCH = 1 << 20  # a kernel moves this many bytes in less time than its launch takes
 
@@ -67,7 +67,7 @@ def plan_calls(
     for position, instruction in enumerate(program.instructions):
         stream_id = instruction.stream
         work = _work(instruction, address, library, targets[stream_id.replica] if targets else Target())
-        spans = [] if isinstance(work, list) else list(_spans(program, instruction))
+        spans = [] if isinstance(work, list) else program.extents(instruction)
         holds_up = instruction.waits and groups[stream_id].nbytes > _BYTES_A_LAUNCH  # a small group may as well wait
         if isinstance(work, list) or holds_up or groups[stream_id].conflicts_with(spans):
             yield from finish_group(stream_id)
@@ -99,14 +99,7 @@ def _work(
     return work if isinstance(work, generated.Task) else [work] if isinstance(work, KernelLaunch) else list(work)
 
 
-_Span = tuple[Slot, int, int, bool]  # bytes of a block of memory, and whether they are written
-_Spans = dict[Slot, list[tuple[int, int]]]
-
-
-def _spans(program: Program, instruction: Instruction) -> Iterator[_Span]:
-    for buffer, writes in instruction.accesses():
-        (home, offset), (start, stop) = program.locate(buffer), buffer.span()
-        yield home, offset + start, offset + stop, writes
+_Spans = dict[tuple[int, Slot], list[tuple[int, int]]]
 
 
 @dataclass
@@ -119,14 +112,15 @@ class _PointwiseGroup:
     written: _Spans = field(default_factory=lambda: defaultdict(list))
     nbytes: int = 0
 
-    def conflicts_with(self, spans: list[_Span]) -> bool:
+    def conflicts_with(self, spans: list[Extent]) -> bool:
         return any(
             start < other_stop and other_start < stop
             for home, start, stop, writes in spans
-            for other_start, other_stop in (self.written[home] + self.read[home] if writes else self.written[home])
+            for others in ((self.written, self.read) if writes else (self.written,))
+            for other_start, other_stop in others.get(home, ())
         )
 
-    def add(self, position: int, task: generated.Task, spans: list[_Span]) -> None:
+    def add(self, position: int, task: generated.Task, spans: list[Extent]) -> None:
         self.positions.append(position)
         self.tasks[task.signature].append(task)
         for home, start, stop, writes in spans:
