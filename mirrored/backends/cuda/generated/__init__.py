@@ -1,8 +1,9 @@
 """Generated kernels for fused instructions. This module makes their launches: the arguments, grid and block."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,11 +52,20 @@ class Task(NamedTuple):
 def generate(instruction: Instruction, address: Address) -> list[KernelLaunch] | Task:
     """The launches for a fused instruction or, if it is pointwise, a task that can share a launch with others."""
     attrs, inputs, outputs = instruction.attrs, *(_anywhere(own) for own in (instruction.inputs, instruction.outputs))
-    geometry, signature = _form(attrs["kernel"], attrs["shape"], inputs, outputs)
-    args = _arguments(instruction, geometry, signature, address)
-    if not geometry.has_lanes(instruction):
-        return _task(geometry, signature, args)
-    return _short_rows(geometry, signature, args) or [_reduction(geometry, signature, args)]
+    form = _form(attrs["kernel"], attrs["shape"], inputs, outputs)
+    args = _arguments(instruction, form, address)
+    if isinstance(form.work, Task):
+        return Task(form.work.signature, form.work.blocks, args)
+    return [launch._replace(args=launch.args + args) for launch in form.work]
+
+
+class _Form(NamedTuple):
+    """What a kernel's launches are, whatever the addresses of its buffers and the values of its literals."""
+
+    work: list[KernelLaunch] | Task  # with only the arguments that come before `kept`
+    sizes: list[int]
+    strides: list[list[int]]  # for each buffer, those that are arguments
+    literals: list[tuple[int, np.dtype[Any]]]  # their numbers and dtypes
 
 
 _Views = tuple[tuple[str, int, Shape, Shape, str], ...]
@@ -67,19 +77,27 @@ def _anywhere(buffers: tuple[Buffer, ...]) -> _Views:
 
 
 @lru_cache(1024)
-def _form(fused: FusedKernel, shape: Shape, *groups: _Views) -> tuple[Geometry, Signature]:
-    """The geometry and signature of a kernel. They are cached, since replicas and layers of one shape share them."""
+def _form(fused: FusedKernel, shape: Shape, *groups: _Views) -> _Form:
+    """The form of a kernel. It is cached, since replicas, layers and steps have many shapes in common."""
     inputs, outputs = (tuple(Buffer(0, Slot(view[0]), *view[1:]) for view in views) for views in groups)
     instruction = Instruction("fused", StreamId(0), inputs, outputs, {"kernel": fused, "shape": shape})
     geometry = geometry_of(instruction)
-    return geometry, _signature(instruction, geometry)
+    signature, dims = _signature(instruction, geometry), (*geometry.kept, *geometry.reduced)
+    return _Form(
+        (_short_rows(geometry, signature) or [_reduction(geometry, signature)])
+        if geometry.has_lanes(instruction)
+        else _task(geometry, signature),
+        [*geometry.counts(), geometry.tail, *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))],
+        [[stride for stride in own if stride not in (0, 1)] for own in zip(*(d.strides for d in dims), strict=True)],
+        [(each.args[0], dtypes.to_numpy(each.dtype)) for each in fused.expressions if each.op == "literal"],
+    )
 
 
-def _task(geometry: Geometry, signature: Signature, args: bytes) -> Task:
+def _task(geometry: Geometry, signature: Signature) -> Task:
     blocks = blocks_for(geometry.counts()[0])
     if blocks > 16 * BUSY_BLOCKS:  # each thread takes several vectors, and pays for its arguments once
         blocks = blocks_for(blocks, 4)
-    return Task(signature, blocks, args)
+    return Task(signature, blocks, b"")
 
 
 def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
@@ -97,7 +115,7 @@ def pointwise(tasks: Sequence[Task]) -> Iterator[KernelLaunch]:
         yield linear_launch(source, name, blocks, args + unused)
 
 
-def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelLaunch:
+def _reduction(geometry: Geometry, signature: Signature) -> KernelLaunch:
     """The launch of a kernel that loops along its reduced axes."""
     kept, reduced = geometry.counts()
     totals = sum(expression.is_reduction for expression in signature.fused.expressions) * kept * geometry.vector
@@ -116,12 +134,12 @@ def _reduction(geometry: Geometry, signature: Signature, args: bytes) -> KernelL
         codegen.kernel_name(signature, has_lanes=True),
         (blocks, splits),
         (lanes, others) if geometry.along_rows else (others, lanes),
-        pack(0, 0) + args,
+        pack(0, 0),
         scratch_bytes=8 * totals * splits if splits > 1 else 0,
     )
 
 
-def _short_rows(geometry: Geometry, signature: Signature, args: bytes) -> list[KernelLaunch]:
+def _short_rows(geometry: Geometry, signature: Signature) -> list[KernelLaunch]:
     """The launches that keep each row in a block's registers, or none if a row does not fit there."""
     (rows, length), sums = geometry.counts(), len(signature.fused.column_sums)
     vector_bytes = max(short_rows.streamed_bytes(signature), 4)
@@ -134,7 +152,7 @@ def _short_rows(geometry: Geometry, signature: Signature, args: bytes) -> list[K
     blocks = min(blocks_for(rows, block[1]), BUSY_BLOCKS) if sums else blocks_for(rows, block[1])
     source = short_rows.short_rows_source(signature, blocks_for(length, lanes))
     name, scratch_bytes = codegen.kernel_name(signature, has_lanes=True), 4 * sums * blocks * length * geometry.vector
-    launch = KernelLaunch(source, name, (blocks, 1), block, pack(0, blocks) + args, scratch_bytes)
+    launch = KernelLaunch(source, name, (blocks, 1), block, pack(0, blocks), scratch_bytes)
     grid = blocks_for(length, _JOINING_BLOCK[0]), sums
     return (
         [launch, launch._replace(name=short_rows.JOINING_KERNEL, grid=grid, block=_JOINING_BLOCK)] if sums else [launch]
@@ -178,25 +196,20 @@ def _signature(instruction: Instruction, geometry: Geometry) -> Signature:
         for n, buffer in enumerate(_buffers(instruction))
     )
     extents = [(stop - start) // b.itemsize for b in _buffers(instruction) for start, stop in [b.span()]]
-    index = "int32" if max(*extents, np.prod(instruction.attrs["shape"])) < 2**31 else "int64"
+    index = "int32" if max(*extents, math.prod(instruction.attrs["shape"])) < 2**31 else "int64"
     return Signature(
         instruction.attrs["kernel"], accesses, geometry.along_rows, geometry.vector, index, geometry.tail > 0
     )
 
 
-def _arguments(instruction: Instruction, geometry: Geometry, signature: Signature, address: Address) -> bytes:
+def _arguments(instruction: Instruction, form: _Form, address: Address) -> bytes:
     """The fields of the kernel's `Args` from `kept` on."""
-    dims = (*geometry.kept, *geometry.reduced)
-    fields = [*geometry.counts(), geometry.tail, *(dim.size for dim in (*geometry.kept[1:], *geometry.reduced[1:]))]
-    for n, buffer in enumerate(_buffers(instruction)):
-        fields += _sparse_fields(instruction, buffer, address) if signature.accesses[n].is_sparse else [address(buffer)]
-        fields += [dim.strides[n] for dim in dims if dim.strides[n] not in (0, 1)]
-    literals = [
-        np.array(instruction.attrs["literals"][expression.args[0]], dtypes.to_numpy(expression.dtype)).tobytes()
-        for expression in signature.fused.expressions
-        if expression.op == "literal"
-    ]
-    return pack(*fields) + b"".join(literal.ljust(8, b"\0") for literal in literals)
+    fields, values = list(form.sizes), instruction.attrs["literals"]
+    for buffer, strides in zip(_buffers(instruction), form.strides, strict=True):
+        fields += _sparse_fields(instruction, buffer, address) if buffer.slot.kind == SPARSE_SLOT else [address(buffer)]
+        fields += strides
+    literals = [np.array(values[number], dtype).tobytes().ljust(8, b"\0") for number, dtype in form.literals]
+    return pack(*fields) + b"".join(literals)
 
 
 def _sparse_fields(instruction: Instruction, operand: Buffer, address: Address) -> list[int]:

@@ -33,6 +33,7 @@ def kernel_name(signature: Signature, has_lanes: bool) -> str:
     return "_".join([*axis, kind, *words, signature.accesses[-len(signature.fused.results)].dtype])
 
 
+@lru_cache(maxsize=1024)
 def passes_over_data(signature: Signature) -> int:
     """How many times the kernel goes over its reduced axes."""
     return Writer(signature).passes

@@ -12,6 +12,7 @@ from mirrored.backends.cuda.generated.source_writer import Lines, Signature, Wri
 JOINING_KERNEL = "join_column_sums"
 
 
+@lru_cache(maxsize=1024)
 def streamed_bytes(signature: Signature) -> int:
     """The bytes of registers that a lane needs for each of its vectors."""
     writer = Writer(signature)

@@ -64,13 +64,10 @@ def small_copy(target: int, source: int, nbytes: int) -> KernelLaunch | None:
 
 def transposition(instruction: Instruction, address: Address) -> KernelLaunch | None:
     """A launch for a fused instruction that only transposes a stack of dense matrices, and perhaps casts it."""
-    if [expression.op for expression in instruction.attrs["kernel"].expressions] not in (
-        ["operand"],
-        ["operand", "cast"],
-    ):
+    if [each.op for each in instruction.attrs["kernel"].expressions[:3]] not in (["operand"], ["operand", "cast"]):
         return None
-    (x,), (y,), dims = instruction.inputs, instruction.outputs, geometry_of(instruction).kept
-    if len(dims) < 2:
+    (x,), (y,) = instruction.inputs, instruction.outputs
+    if x.strides == y.strides or len(dims := geometry_of(instruction).kept) < 2:
         return None
     columns, rows = dims[-2].size, dims[-1].size
     wanted = [(rows * columns,) * 2, (1, rows), (columns, 1)]
