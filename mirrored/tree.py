@@ -15,11 +15,12 @@ _MOST_TYPES = 512
 
 def flatten(nest: Any) -> list[Any]:
     """The leaves in order. As in Keras, a dict is read in the order of its sorted keys."""
-    if isinstance(nest, dict):
-        return [leaf for key in sorted(nest) for leaf in flatten(nest[key])]
-    if isinstance(nest, list | tuple):
-        return [leaf for item in nest for leaf in flatten(item)]
-    return [nest]
+    if not isinstance(nest, _CONTAINERS):
+        return [nest]
+    leaves = []
+    for item in [nest[key] for key in sorted(nest)] if isinstance(nest, dict) else nest:
+        leaves += flatten(item) if isinstance(item, _CONTAINERS) else [item]
+    return leaves
 
 
 def map_structure(function: Callable[..., Any], nest: Any, *others: Any) -> Any:

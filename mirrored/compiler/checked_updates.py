@@ -21,6 +21,8 @@ _LEAST_BYTES_IF_SHORT = 16 << 10
 
 def reduce_checked_updates(graph: Graph, is_memory_short: bool) -> Graph:
     """Give each check the largest magnitude of a large new value, in place of the value itself."""
+    if not graph.has(*_CHECKS):
+        return graph
     return _Reducer(graph, _LEAST_BYTES_IF_SHORT if is_memory_short else _LEAST_BYTES).run()
 
 

@@ -7,7 +7,7 @@ the channels in two. Splitting an axis moves no data, so all such work is put in
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from operator import is_, mul
+from operator import mul
 
 from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.compiler.layouts import Layout, Sharded, Split, reshaped_split
@@ -107,7 +107,7 @@ class _Rewriter(GraphRewriter):
 
     def splits_of_totals(self, node: Node) -> Splits | None:
         """How to split a node that reads a rewritten reduction. It must follow, or it would leave that kernel."""
-        if not node.op.is_elementwise or node.op is STORE:
+        if not node.op.is_elementwise or node.op is STORE or self.totals.keys().isdisjoint(node.inputs):
             return None
         splits = next((self.totals[x] for x in node.inputs if x in self.totals and x.shape == node.output.shape), None)
         if splits:
@@ -116,10 +116,11 @@ class _Rewriter(GraphRewriter):
 
     def add_unsplit(self, node: Node) -> None:
         """Add a node that keeps its shape. Where reshapes cancel, it reads their source directly."""
+        if self.sources.keys().isdisjoint(node.inputs):
+            self.nodes.append(node)
+            return
         inputs = tuple(y if (y := self.sources.get(x, x)).shape == x.shape else x for x in node.inputs)
-        self.nodes.append(
-            node if all(map(is_, inputs, node.inputs)) else Node(node.op, inputs, node.outputs, node.attrs)
-        )
+        self.nodes.append(Node(node.op, inputs, node.outputs, node.attrs))
 
     def add_split(self, node: Node, splits: Splits) -> None:
         y, attrs = node.output, dict(node.attrs)

@@ -44,7 +44,7 @@ def make_contiguous(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op is CAST and node.inputs[0] in turned:
             node = Node(CAST, node.inputs, node.outputs, node.attrs | {"alone": True})
-        else:
+        elif node.op is ALL_REDUCE or not strided.isdisjoint(node.inputs):
             node = Node(node.op, tuple(readable(x, node) for x in node.inputs), node.outputs, node.attrs)
         nodes.append(node)
         y = node.output

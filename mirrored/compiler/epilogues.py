@@ -13,7 +13,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
     products: dict[Tensor, Node] = {}  # tensors that are a product, perhaps reshaped, that only one node uses
     nodes = []
     for node in graph.nodes:
-        product = next(filter(None, (_absorbing(products.get(x), x, node, graph) for x in node.inputs)), None)
+        product = _with_epilogue(node, products, graph) if node.op in (ADD, RELU) else None
         if product:
             nodes += [product, reshaping(product.output, node.output)]
         else:
@@ -22,6 +22,10 @@ def fuse_epilogues(graph: Graph) -> Graph:
         if product and len(consumers[node.output]) == 1:
             products[node.output] = product
     return graph.with_nodes(nodes)
+
+
+def _with_epilogue(node: Node, products: dict[Tensor, Node], graph: Graph) -> Node | None:
+    return next(filter(None, (_absorbing(products.get(x), x, node, graph) for x in node.inputs)), None)
 
 
 def _absorbing(product: Node | None, x: Tensor, node: Node, graph: Graph) -> Node | None:

@@ -21,6 +21,8 @@ def cheapen_checks(graph: Graph, is_memory_short: bool) -> Graph:
 
     If memory is short, no check reads a matmul's operands, which would then stay live until the end of the step.
     """
+    if not graph.has(ALL_FINITE, MAX_ABS):
+        return graph
     checks = _Checks(graph, is_memory_short)
     rewrites = {ALL_FINITE: checks.all_finite, MAX_ABS: checks.max_abs}
     nodes = [n for node in graph.nodes for n in (rewrites[node.op](node) if node.op in rewrites else [node])]

@@ -46,6 +46,10 @@ class Graph:
                 live.append(node)
         return replace(self, nodes=live[::-1])
 
+    def has(self, *ops: Primitive) -> bool:
+        """Whether some node, other than those in bodies, applies one of these primitives."""
+        return not {node.op for node in self.nodes}.isdisjoint(ops)
+
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(self.sources)

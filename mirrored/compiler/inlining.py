@@ -41,13 +41,14 @@ def is_literal(tensor: Tensor) -> bool:
 def inline(graph: Graph) -> tuple[dict[Tensor, ExpressionTree], dict[Tensor, Node]]:
     """The trees that are computed once, by result, and the nodes that are inlined into them."""
     consumers = graph.consumers()
+    in_memory = {x for node in graph.nodes if not node.op.is_fusible for x in node.inputs}
     roots: dict[Tensor, ExpressionTree] = {}
     inlined: dict[Tensor, ExpressionTree] = {}
     for node in graph.nodes:
         if not node.op.is_fusible:
             continue
-        tree = ExpressionTree(node, {node}, in_memory=any(not c.op.is_fusible for c in consumers[node.output]))
-        for x in dict.fromkeys(node.inputs):
+        tree = ExpressionTree(node, {node}, {}, node.output in in_memory)
+        for x in node.inputs:
             if x in inlined:
                 tree.leaves.update(inlined[x].leaves)
                 tree.nodes |= inlined[x].nodes
@@ -67,7 +68,9 @@ def _should_inline(tree: ExpressionTree, uses: dict[Tensor, list[Node]]) -> bool
     if any(consumer.output.size > y.size for consumer in consumers):  # it would be repeated for every element
         cheap = tree.ops <= 4 and (len(consumers) <= 2 or not tree.leaves)
         return cheap and all(leaf.size == 1 for leaf in tree.leaves)
+    if len(consumers) == 1 and (consumers[0].op is not CAST or len(uses[consumers[0].output]) <= 1):
+        return True
     read = sum(leaf.nbytes for leaf in tree.leaves if leaf.size == y.size)
-    if len(consumers) == 1 and consumers[0].op is CAST and len(uses[consumers[0].output]) > 1:
+    if len(consumers) == 1:  # a cast with several uses
         return consumers[0].output.nbytes >= read or consumers[0].output.nbytes <= y.nbytes  # or keep the narrower
-    return len(consumers) == 1 or (read <= y.nbytes and tree.is_cheaper_than_memory)
+    return read <= y.nbytes and tree.is_cheaper_than_memory

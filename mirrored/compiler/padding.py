@@ -22,14 +22,22 @@ _Places = tuple[tuple[range, int] | None, ...]  # as in the attributes of `pad`
 
 def pad_products(graph: Graph, processor: Processor, replicas: int) -> Graph:
     """Pad each misaligned matmul for which the copies cost less than the padding saves."""
+    odd = {node: _odd_labels(node, graph) for node in graph.nodes if node.op is MATMUL and _is_misaligned(node)}
+    odd = {node: own for node, own in odd.items() if own and _is_worth_padding(node, own, processor, replicas)}
+    if not odd:
+        return graph
     padder = _Padder(graph)
     for node in graph.nodes:
-        odd = _odd_labels(node, graph) if node.op is MATMUL and node.inputs[0].dtype in dtypes.HALF_PRECISION else set()
-        if odd and _is_worth_padding(node, odd, processor, replicas):
-            padder.add_padded(node, odd)
+        if node in odd:
+            padder.add_padded(node, odd[node])
         else:
             padder.add(node)
     return graph.with_nodes(padder.nodes)
+
+
+def _is_misaligned(product: Node) -> bool:
+    is_half = product.inputs[0].dtype in dtypes.HALF_PRECISION
+    return is_half and any(x.shape[-1] % _MULTIPLE for x in (*product.inputs, product.output))
 
 
 def _labels(product: Node) -> list[Sequence[Hashable]]:

@@ -38,7 +38,8 @@ def simplify(graph: Graph) -> Graph:
             node = _flipping(node, makers)
         makers[node.output] = node
         results = _unchanged_operands(node) or kept.setdefault(_identity(node), node).outputs
-        same.update(zip(node.outputs, results, strict=True))
+        if results is not node.outputs:
+            same.update(zip(node.outputs, results, strict=True))
     return graph.with_nodes(list(kept.values()))
 
 

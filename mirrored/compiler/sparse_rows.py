@@ -53,6 +53,8 @@ class SparseTable(NamedTuple):
 
 def scatter_halves(graph: Graph) -> Graph:
     """Add up 16-bit rows without first widening them. The sums are wide anyway, and half as many bytes travel."""
+    if not graph.has(SCATTER_ADD):
+        return graph
     makers, nodes = graph.producers(), []
     for node in graph.nodes:
         if node.op is SCATTER_ADD and (halves := _before_widening(node.inputs[0], makers)) is not None:

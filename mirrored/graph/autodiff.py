@@ -33,7 +33,7 @@ def differentiate(
     for y, seed in seeded:
         add(y, seed)
     for node in reversed(nodes):
-        if not any(output in totals for output in node.outputs) or not _passes_gradient(node, varying):
+        if totals.keys().isdisjoint(node.outputs) or not _passes_gradient(node, varying):
             continue
         given, wanted = [totals.get(y) for y in node.outputs], [x in varying for x in node.inputs]
         with scoped(node.output.scope and f"gradient of {node.output.scope}"):
@@ -62,7 +62,7 @@ def upstream(nodes: Sequence[Node], targets: Iterable[Tensor]) -> set[Tensor]:
 
 
 def _passes_gradient(node: Node, varying: set[Tensor]) -> bool:
-    return node.op.differentiable and any(operand in varying for operand in node.inputs)
+    return node.op.differentiable and not varying.isdisjoint(node.inputs)
 
 
 def _pull_back(node: Node, given: Gradients, wanted: Sequence[bool]) -> Gradients:

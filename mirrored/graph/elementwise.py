@@ -25,6 +25,9 @@ def _is_scalar(value: Any) -> bool:
 
 def promote(*operands: Any, at_least: str = "bool") -> list[Tensor]:
     """The operands as tensors of one dtype. A plain number adapts to the tensors beside it."""
+    given = {value.dtype if isinstance(value, Tensor) else "" for value in operands}
+    if len(given) == 1 and dtypes.is_float(*given):  # as in most ops
+        return list(operands)
     values = [value if _is_scalar(value) else as_tensor(value) for value in operands]
     dtype = reduce(dtypes.promote, (v.dtype for v in values if isinstance(v, Tensor)), "bool")
     wants_float = at_least == "float32" or any(isinstance(v, float | np.floating) for v in values)
@@ -62,10 +65,9 @@ def apply(op: str, *operands: Any) -> Tensor:
 
 
 def cast(x: Any, dtype: str) -> Tensor:
-    if not isinstance(x, Tensor) and not hasattr(x, "__tensor__"):
-        return constant(x, dtype)
-    tensor = as_tensor(x)
-    return tensor if tensor.dtype == dtype else emit(CAST, [tensor], dtype=dtype)
+    if isinstance(x, Tensor):
+        return x if x.dtype == dtype else emit(CAST, [x], dtype=dtype)
+    return cast(as_tensor(x), dtype) if hasattr(x, "__tensor__") else constant(x, dtype)
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:

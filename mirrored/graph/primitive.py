@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -77,40 +78,42 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    # These are cached, since every pass asks them of every node.
+
+    @cached_property
     def is_elementwise(self) -> bool:
         return self.kind is Kind.ELEMENTWISE
 
-    @property
+    @cached_property
     def is_reduction(self) -> bool:
         return self.kind is Kind.REDUCTION
 
-    @property
+    @cached_property
     def is_fusible(self) -> bool:
         return self.kind is Kind.ELEMENTWISE or self.kind is Kind.REDUCTION
 
-    @property
+    @cached_property
     def is_view(self) -> bool:
         return self.kind is Kind.VIEW
 
-    @property
+    @cached_property
     def is_library_call(self) -> bool:
         return self.kind is Kind.LIBRARY
 
-    @property
+    @cached_property
     def is_heavy(self) -> bool:
         """Whether it takes much longer than a pass over its operands, as a product or a loop does."""
         return self.kind in (Kind.LIBRARY, Kind.KERNEL, Kind.HOST, Kind.CONTROL)
 
-    @property
+    @cached_property
     def is_collective(self) -> bool:
         return self.kind is Kind.COLLECTIVE
 
-    @property
+    @cached_property
     def runs_on_host(self) -> bool:
         return self.kind is Kind.HOST
 
-    @property
+    @cached_property
     def is_control_flow(self) -> bool:
         return self.kind is Kind.CONTROL
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -41,9 +42,8 @@ def replaced(shape: Shape, axis: int, size: int) -> Shape:
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` in a new shape, of which one size may be -1."""
-    new = tuple(operator.index(size) for size in shape)
-    known = math.prod(size for size in new if size != -1)
-    if new.count(-1) == 1 and known and x.size % known == 0:
+    new = tuple(map(operator.index, shape))
+    if new.count(-1) == 1 and (known := -math.prod(new)) and x.size % known == 0:
         new = replaced(new, new.index(-1), x.size // known)
     if math.prod(new) != x.size or min(new, default=0) < 0:
         raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(shape)}.")
@@ -70,6 +70,7 @@ def is_barrier(node: Node) -> bool:
     return "barrier" in node.attrs
 
 
+@lru_cache(1024)
 def splits_of(shape: Shape, finer: Shape) -> Splits | None:
     """The sizes, without 1s, that each axis splits into in `finer`. None if that merges axes, or is empty."""
     if 0 in shape:

@@ -79,10 +79,11 @@ def free_tensors(nodes: Sequence[Node], results: Iterable[Tensor], inputs: Itera
 
 def consumers_of(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:
     """The nodes that read each tensor, in order. An unused tensor has an empty list."""
-    found = defaultdict(list)
+    found: dict[Tensor, list[Node]] = defaultdict(list)
     for node in nodes:
-        for x in dict.fromkeys(node.inputs):
-            found[x].append(node)
+        for x in node.inputs:
+            if not (readers := found[x]) or readers[-1] is not node:
+                readers.append(node)
     return found
 
 
