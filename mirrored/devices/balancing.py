@@ -10,12 +10,16 @@ from mirrored.devices import speeds
 from mirrored.devices.device import Device, Placement
 
 EVEN: tuple[float, ...] = ()
+# Shares grow a little faster than speeds. Each replica has work that does not shrink with its rows, such as reading
+# and updating the weights, and that takes longer on a slow device. And if an estimate is off, a row too many costs
+# less on a fast one.
+_SPEED_EXPONENT = 1.25
 
 
 class Capacity(NamedTuple):
-    """The relative speed and the bytes of memory that one replica has."""
+    """How many rows one replica should take for its speed, and the bytes of memory that it has."""
 
-    speed: float | None  # only its ratio to another's means anything
+    rows: float | None  # only its ratio to another's means anything
     memory: float
 
 
@@ -46,31 +50,31 @@ def shares_of(placement: Placement) -> tuple[float, ...]:
     repeats = Counter(placement.devices)
     capacities = [capacity_of(device, repeats[device], replicas[device.whole]) for device in placement.devices]
     if len(replicas) == 1:  # slices draw on one memory, wherever the rows go
-        return _unless_even([each.speed or 1.0 for each in capacities])
+        return _unless_even([each.rows or 1.0 for each in capacities])
     return balanced(capacities)
 
 
 def capacity_of(device: Device, on_device: int = 1, on_card: int = 1) -> Capacity:
     """The capacity of one replica, when `on_device` replicas share the device and `on_card` share its card."""
     speed = speeds.relative_speed(device)
-    return Capacity(speed and speed / on_device, (device.memory_total or 1) / on_card)
+    return Capacity(speed and (speed / on_device) ** _SPEED_EXPONENT, (device.memory_total or 1) / on_card)
 
 
 def balanced(capacities: Sequence[Capacity]) -> tuple[float, ...]:
-    """Shares in proportion to speed, as far as memory allows.
+    """Shares that follow the speeds, as far as memory allows.
 
     No card gets more rows for each byte that it has than the smallest one gets of an even split. So a batch that fits
     when it is split evenly still fits.
     """
-    known = [each.speed for each in capacities if each.speed]
+    known = [each.rows for each in capacities if each.rows]
     if len(known) < len(capacities):
         return EVEN
     least = min(each.memory for each in capacities)
     limits = [each.memory / least for each in capacities]  # where an even share is 1
-    shares, rows_left, speed_left = [0.0] * len(known), float(len(known)), sum(known)
+    shares, rows_left, wanted = [0.0] * len(known), float(len(known)), sum(known)
     for replica in sorted(range(len(known)), key=lambda each: limits[each] / known[each]):  # the first to be full
-        shares[replica] = min(limits[replica], rows_left * known[replica] / speed_left)
-        rows_left, speed_left = rows_left - shares[replica], speed_left - known[replica]
+        shares[replica] = min(limits[replica], rows_left * known[replica] / wanted)
+        rows_left, wanted = rows_left - shares[replica], wanted - known[replica]
     return _unless_even(shares)
 
 

@@ -84,8 +84,8 @@ def test_a_split_holds_only_for_its_own_devices():
     ("cards", "rows"),
     [
         ([SLOW, SLOW], [60, 60]),
-        ([SLOW, FAST], [30, 90]),
-        ([FAST, SLOW, SLOW], [72, 24, 24]),
+        ([SLOW, FAST], [24, 96]),
+        ([FAST, SLOW, SLOW], [80, 20, 20]),
         ([SLOW, FAST._replace(memory_total=10 * GB)], [45, 75]),
         ([SLOW, FAST._replace(memory_total=6 * GB)], [60, 60]),
         ([SLOW, FAST._replace(bus_width=0)], [60, 60]),
@@ -103,7 +103,7 @@ def test_auto_follows_speed_as_far_as_memory_allows(machine, cards, rows):
 
 def test_auto_follows_the_sizes_of_slices(machine):
     machine(1)
-    assert rows_of(MirroredStrategy([mirrored.device(0).split(2)[0], mirrored.device(0).split(4)[3]])) == [80, 40]
+    assert rows_of(MirroredStrategy([mirrored.device(0).split(2)[0], mirrored.device(0).split(4)[3]])) == [84, 36]
 
 
 def rounding_differently(patch, first=0):
