@@ -7,7 +7,10 @@ from keras.src.backend.common import KerasVariable
 from keras_mirrored.src.initial_values import Initializer
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored import variables
+from mirrored.devices.device import placement_in_force
 from mirrored.graph.tensor import Shape, Tensor
+from mirrored.graph.trace import current_trace
+from mirrored.runtime.loading import assigner
 
 
 class Variable(KerasVariable, variables.Variable):
@@ -39,6 +42,9 @@ class Variable(KerasVariable, variables.Variable):
 
     def _direct_assign(self, value: Tensor) -> None:
         self._stored.assign(value)
+        # Keras loads a file by assigning to each variable in turn, so the host must not keep them all.
+        if current_trace() is None and value.ndim > 1:
+            assigner([self.storage], placement_in_force())(self.storage, self.storage.get(), ())
 
     def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
         return convert_to_tensor(value, dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from mirrored import seeds
 from mirrored.cluster.process_group import ProcessGroup
 from mirrored.graph import dtypes
+from mirrored.runtime.spool import spool
 from mirrored.runtime.step import Step
 from mirrored.runtime.storage import Storage
 
@@ -29,15 +30,19 @@ def share(group: ProcessGroup, storages: Sequence[Storage], changes: Mapping[int
 
 
 def _broadcast(group: ProcessGroup, storage: Storage, owner: int) -> None:
-    """Broadcast a variable. A partial sum goes with each replica's part, so that all continue from those."""
+    """Broadcast a variable. A partial sum goes with each replica's part, so that all continue from those.
+
+    A value that takes none of its owner's RAM is spooled, and so takes none of the others'.
+    """
     is_owner, transport = owner == group.rank, group.transport
-    arrays = [storage.get(), *storage.parts()] if is_owner else []
-    transport.broadcast(count := np.array([len(arrays)]), owner)
-    arrays = arrays or [np.empty(storage.shape, dtypes.to_numpy(storage.dtype)) for _ in range(count[0])]
+    arrays = [storage.peek(), *storage.parts()] if is_owner else []
+    transport.broadcast(header := np.array([len(arrays), bool(storage.deferred)]), owner)
+    count, is_lazy = header
+    arrays = arrays or [np.empty(storage.shape, dtypes.to_numpy(storage.dtype)) for _ in range(count)]
     for array in arrays:
         transport.broadcast(np.require(array, requirements=["C", "W"]), owner)
     if not is_owner or storage.is_partial:
-        storage.set(arrays[0], arrays[1:])
+        (spool if is_lazy else Storage.set)(storage, arrays[0], arrays[1:])
     storage.mark_shared()
 
 
@@ -55,10 +60,10 @@ def collect_sums(step: Step) -> None:
 
 
 def _made_alike(group: ProcessGroup, storages: Sequence[Storage], numbers: Collection[int]) -> list[int]:
-    """The variables that are still uninitialized and have the same recipe on all workers, so need no broadcast."""
+    """The variables that are still lazy and have the same recipe on all workers, so need no broadcast."""
     if not numbers:
         return []
-    own = {number: repr(value.recipe) for number in numbers if (value := storages[number].deferred)}
+    own = {number: text for number in numbers if (text := storages[number].description)}
     recipes = group.barrier("comparing initial values", payload=own)
     return [n for n in own if all(recipes.get(rank, {}).get(n) == own[n] for rank in range(group.size))]
 

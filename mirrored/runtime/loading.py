@@ -1,4 +1,4 @@
-"""Sending loaded values straight to their shards, so that the host never holds the whole of a large model."""
+"""Sending loaded values straight to their shards, or to a spool, so that the host never holds a whole large model."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,16 +9,22 @@ from mirrored.compiler.sharding import state_layout
 from mirrored.devices.device import Placement
 from mirrored.devices.memory import budget_of
 from mirrored.graph.tensor import Array, Tensor
+from mirrored.runtime.spool import spool
 from mirrored.runtime.storage import Storage
 
+# Takes a storage, its value and, if that is a partial sum, the replicas' terms.
+Assign = Callable[[Storage, Array, Sequence[Array]], None]
 
-def assigner(storages: Sequence[Storage], placement: Placement | None) -> Callable[[Storage, Array], None]:
+
+def assigner(storages: Sequence[Storage], placement: Placement | None) -> Assign:
     """A function that assigns to one of these storages, whose next steps will run on `placement`."""
+    if placement and placement.group.size > 1:
+        return spool
     if placement is None or len(placement.devices) == 1 or not _will_be_sharded(storages, placement):
         return Storage.set
     backend = backend_for(placement.devices, placement.group)
 
-    def assign(storage: Storage, value: Array) -> None:
+    def assign(storage: Storage, value: Array, parts: Sequence[Array]) -> None:
         storage.set(value)
         if shards := state_layout(storage.shape, len(backend.devices)):
             with suppress(MemoryError):  # then it stays on the host, and the first step reports the shortage

@@ -154,7 +154,7 @@ class Storage:
     def __init__(self, value: Array | Deferred) -> None:
         self.shape, self.dtype = value.shape, value.dtype.name
         self._value: Array | Deferred | Mirror = value
-        self._parts: Sequence[Array] = ()  # of a value on the host
+        self._parts: Sequence[Array | Deferred] = ()  # of a value on the host
         self._mirrors: WeakValueDictionary[tuple[Backend, Sharded | None], Mirror] = WeakValueDictionary()
         self._lease: Lease | None = None
         self._lock = threading.RLock()
@@ -167,15 +167,22 @@ class Storage:
 
     @property
     def deferred(self) -> Deferred | None:
-        """The lazy initial value, or None once it has been generated."""
+        """The lazy value, initial or loaded, or None once it has been made."""
         return value if isinstance(value := self._value, Deferred) else None
+
+    @property
+    def description(self) -> str | None:
+        """A text that equal lazy values share, in any process. None unless the value and all its parts are lazy."""
+        values = [self._value, *self._parts]
+        recipes = [value.recipe for value in values if isinstance(value, Deferred)]
+        return repr(recipes) if len(recipes) == len(values) else None
 
     def get(self) -> Array:
         """The value, which the caller must not change."""
         return self.on_replica(0)
 
     def peek(self) -> Array:
-        """As `get`, but an initial value that is made for this is not kept."""
+        """As `get`, but a lazy value that is made for this is not kept."""
         return deferred.make() if (deferred := self.deferred) else self.get()
 
     def on_replica(self, replica: int) -> Array:
@@ -201,7 +208,7 @@ class Storage:
         """Each replica's term, if the value is a partial sum. Backups keep these, as rounding depends on them."""
         with self._lock:
             if not isinstance(value := self._value, Mirror):
-                return self._parts
+                return [part.make() if isinstance(part, Deferred) else part for part in self._parts]
             assert self._lease
             with self._lease.lock:
                 return value.addends(self.shape, self.dtype) if self.is_partial else []
@@ -211,8 +218,8 @@ class Storage:
         """Whether the value is the sum of what the replicas hold."""
         return isinstance(value := self._value, Mirror) and isinstance(value.layout(self.dtype), Partial)
 
-    def set(self, value: Array, parts: Sequence[Array] = ()) -> None:
-        """Replace the value with a host array. `parts` are the replicas' terms, if it is a partial sum."""
+    def set(self, value: Array | Deferred, parts: Sequence[Array | Deferred] = ()) -> None:
+        """Replace the value with one on the host. `parts` are the replicas' terms, if it is a partial sum."""
         with self._lock:
             self._revoke_lease()
             self._value, self._parts, self.is_shared = value, parts, False
@@ -304,7 +311,7 @@ class Storage:
 
 
 def lend_all(lease: Lease, loans: Sequence[tuple[Storage, Mirror, StateAccess]]) -> None:
-    """Call `Storage.lend` for each variable, generating initial values ahead on threads. Call it inside `exclusive`."""
+    """Call `Storage.lend` for each variable, making lazy values ahead on threads. Call it inside `exclusive`."""
     for_host = {storage: value for storage, _, _ in loans if (value := storage.deferred) and not value.on_devices}
     with closing(made_ahead(list(for_host.values()))) as values:
         for storage, mirror, access in loans:

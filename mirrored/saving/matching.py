@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,8 @@ import numpy as np
 
 from mirrored.devices.device import placement_in_force
 from mirrored.graph import dtypes
-from mirrored.graph.tensor import Array
 from mirrored.layers.layer import Layer
-from mirrored.runtime.loading import assigner
-from mirrored.runtime.storage import Storage
+from mirrored.runtime.loading import Assign, assigner
 from mirrored.saving import by_names, conversions, structure
 from mirrored.saving.contents import Arrays, Config, Contents
 from mirrored.variables import Variable
@@ -26,6 +24,7 @@ class Pairs:
 
     skip_mismatch: bool = False
     reordered: bool = False  # whether names overruled the order of the layers, which an optimizer's state follows
+    parts: dict[Variable, Any] = field(default_factory=dict)  # the replicas' terms of each partial sum, stacked
     _pairs: deque[tuple[Variable, Any]] = field(default_factory=deque)
 
     def add(self, owner: str, variables: Sequence[Variable], arrays: Arrays) -> None:
@@ -45,7 +44,7 @@ class Pairs:
 
     def assign(self, model: Any, all_or_none: bool = True) -> None:
         """Assign the arrays. With `all_or_none`, test-read them all first: a rollback would need a second copy."""
-        for _, array in self._pairs if all_or_none else ():
+        for _, array in (*self._pairs, *self.parts.items()) if all_or_none else ():
             array.check()
         placement = placement_in_force() or getattr(model, "_placement", None)
         assign = assigner([variable.storage for variable, _ in self._pairs], placement)
@@ -56,11 +55,12 @@ class Pairs:
                 self._drain(assign)
             raise
 
-    def _drain(self, assign: Callable[[Storage, Array], None]) -> None:
+    def _drain(self, assign: Assign) -> None:
         while self._pairs:
             variable, array = self._pairs[0]
+            parts = list(self.parts[variable].numpy()) if variable in self.parts else []
             with np.errstate(all="ignore"):
-                assign(variable.storage, array.numpy().astype(dtypes.to_numpy(variable.dtype), copy=False))
+                assign(variable.storage, array.numpy().astype(dtypes.to_numpy(variable.dtype), copy=False), parts)
             self._pairs.popleft()
 
 

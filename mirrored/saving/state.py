@@ -45,9 +45,12 @@ def write_state(
         writer.numbered(group, "arrays", list(arrays.values()))
         writer.numbered(group, "tallies", _non_revertible(model))
         writer.numbered(group, "metrics", list(sums))
-        parts = {number: found for number, v in enumerate(_slots(model)) if np.any(found := v.storage.parts())}
-        group.attrs["parted"] = json.dumps(list(parts))
-        writer.numbered(group, "parts", [np.stack(found) for found in parts.values()])
+        stacks, parted = group.create_group("parts"), list[int]()
+        for number, slot in enumerate(_slots(model)):
+            if np.any(stack := np.array(slot.storage.parts())):
+                writer.array(stacks, str(len(parted)), stack)
+                parted.append(number)
+        group.attrs["parted"] = json.dumps(parted)
 
 
 def read_extra(path: Path) -> dict[str, Any]:
@@ -81,10 +84,8 @@ def read_state(path: Path, model: Any, sums: Sequence[Variable] = ()) -> tuple[d
             pairs.add("the state of the metrics", list(sums), saved_sums)
         arrays = {name: item.numpy() for name, item in zip(group.json("names"), group.numbered("arrays"), strict=True)}
         extra = group.json("extra")
-        parts = _read_parts(group, _slots(model))
+        pairs.parts = _match_parts(group, _slots(model))
         pairs.assign(model)
-    for variable, stack in parts:
-        variable.storage.set(variable.storage.get(), list(stack))
     return extra, arrays
 
 
@@ -92,12 +93,12 @@ def _slots(model: Any) -> list[Variable]:
     return [variable for optimizer in structure.optimizers(model).values() for variable in optimizer.variables]
 
 
-def _read_parts(group: Any, slots: list[Variable]) -> list[tuple[Variable, Array]]:
+def _match_parts(group: Any, slots: list[Variable]) -> dict[Variable, Any]:
     """Each replica's own accumulated gradients. Resuming from only their sum would round differently."""
-    stacks = [item.numpy() for item in group.numbered("parts")] if "parts" in group else []
+    stacks = group.numbered("parts") if "parts" in group else []
     pairs = zip(group.json("parted") if stacks else (), stacks, strict=True)
     found = {slots[number]: stack for number, stack in pairs if number in range(len(slots))}
-    return [(v, stack) for v, stack in found.items() if (stack.shape[1:], stack.dtype.name) == (v.shape, v.dtype)]
+    return {v: stack for v, stack in found.items() if (stack.shape[1:], stack.dtype.name) == (v.shape, v.dtype)}
 
 
 @contextmanager

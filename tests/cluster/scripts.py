@@ -428,12 +428,57 @@ def accumulating_workers():
 
 
 def new_weights():
-    """One is alike on all workers and one is not. Returns whether each is still to be made once shared, and its sum."""
+    """One is alike on all workers and one is not. Returns whether each is still lazy once shared, and its sum."""
     strategy = mirrored.MultiWorkerMirroredStrategy(timeout=100)
     own = mirrored.initializers.RandomUniform(seed=strategy.rank)
     storages = [mirrored.Variable(start, (512, 512)).storage for start in (mirrored.initializers.HeNormal(), own)]
     sharing.share(strategy._group, storages, {0: [0, 1]})
     return [bool(storage.deferred) for storage in storages], [storage.get().sum() for storage in storages]
+
+
+def loaded_weights():
+    """For each way to load: the share of the variables that the host holds as the next step starts, and its loss."""
+    strategy, (x, y) = mirrored.MultiWorkerMirroredStrategy(shard_weights=True), np.ones((2, 6, 128))
+    held, losses, run = [], [], Step.run
+
+    def new_model():
+        model = mirrored.Sequential([mirrored.Input((128,)), *(layers.Dense(128, "tanh") for _ in range(3))])
+        model.compile("adam", "mse")
+        return model
+
+    def measuring(step):
+        in_ram = sum(each._value.nbytes for each in step.state if isinstance(each._value, np.ndarray))
+        held.append(in_ram / sum(4 * np.prod(each.shape) for each in step.state))
+        run(step)
+
+    with strategy:
+        model = new_model()
+        model.save("old.keras")
+        model.train_on_batch(x, y)
+        model.save("new.keras")
+        wanted = model.train_on_batch(x, y)
+        for chiefs, others in ("new", "new"), ("new", None), ("new", "old"):
+            if name := chiefs if strategy.is_chief else others:
+                model.load_weights(f"{name}.keras")
+            with mock.patch.object(Step, "run", measuring):
+                losses.append(model.train_on_batch(x, y))
+    return max(held), [loss == wanted for loss in losses]
+
+
+def outgrowing(strategy):
+    """A large batch in mid-cycle leaves no room for whole sums. Returns the variables' bytes, and the weights."""
+    utils.set_random_seed(0)
+    (x, y), held = np.random.default_rng(0).normal(size=(2, 600, 128)), []
+    with strategy:
+        model = mirrored.Sequential([mirrored.Input((128,)), *(layers.Dense(128, "tanh") for _ in range(8))])
+        model.compile(optimizers.SGD(0.1, gradient_accumulation_steps=3), "mse")
+        if strategy.num_replicas_in_sync > 1:
+            gc.collect()
+            mirrored.set_memory_limit(budget_of(CPU).used + model.plan(600).bytes_per_device - 50_000, [CPU])
+        for rows in 6, 600, 6, 600:
+            model.train_on_batch(x[:rows], y[:rows])
+            held.append(model.plan(rows).variable_bytes)
+        return held, model.get_weights()
 
 
 def in_any_order():
@@ -461,7 +506,12 @@ def in_any_order():
 
 
 def sharded_workers():
-    return *sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100)), new_weights(), in_any_order()
+    return (
+        *sharded(partial(mirrored.MultiWorkerMirroredStrategy, timeout=100)),
+        new_weights(),
+        in_any_order(),
+        loaded_weights(),
+    )
 
 
 def everything():

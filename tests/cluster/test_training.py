@@ -101,9 +101,11 @@ def test_workers_keep_shards_that_any_of_them_can_read(backend, tmp_path):
     job = launch(3, scripts.sharded_workers, folder=folder, backend=backend)
     assert job.status == 0
     assert [is_sharded for is_sharded, *_ in job.results] == [True] * 3
-    assert [new for *_, new, _ in job.results] == [([True, False], job.results[0][2][1])] * 3
-    for *_, (usual, shuffled) in job.results:
+    for *_, new, (usual, shuffled), (held, is_chiefs) in job.results:
+        assert new == ([True, True], job.results[0][2][1])
         np.testing.assert_equal(shuffled, usual)
+        assert held < 0.02
+        assert is_chiefs == [True] * 3
     assert_close(job.results[0][1], scripts.sharded(lambda **_: replicas(backend), tmp_path)[1])
 
 

@@ -102,7 +102,12 @@ def train_noisy(strategy=None):
 
 def in_a_cluster():
     alone = train_noisy(mirrored.MirroredStrategy(["cpu"]))
-    return alone, train_noisy(mirrored.MultiWorkerMirroredStrategy())
+    with (strategy := mirrored.MultiWorkerMirroredStrategy()):
+        table = on_mirrored().Variable(np.zeros((128, 128), "float32"))
+        table.assign(np.eye(128))  # as loading does
+    assert table.storage.deferred
+    np.testing.assert_array_equal(table, np.eye(128))
+    return alone, train_noisy(strategy)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,16 @@ def test_a_variable_whose_seed_is_a_generator_is_made_at_once():
     assert not keras.Variable(initializer, (512, 512)).storage.deferred
 
 
+def test_loaded_weights_go_straight_to_their_shards(rng, tmp_path):
+    saved, model = (keras.Sequential([keras.Input((96,)), keras.layers.Dense(64)]) for _ in range(2))
+    saved.save_weights(tmp_path / "saved.weights.h5")
+    with MirroredStrategy(["cpu"] * 3, shard_weights=True):
+        model.load_weights(tmp_path / "saved.weights.h5")
+        assert model.weights[0].storage.is_sharded
+        got = model.predict(x := rng.normal(size=(5, 96)), verbose=0)
+    assert_close([got], [saved.predict(x, verbose=0)])
+
+
 def test_logits_go_in_chunks(backend, rng, monkeypatch):
     monkeypatch.setattr(chunked_logits, "_LEAST_CHUNK_BYTES", 1)
     (x, y), graphs = rng.integers(0, 101, (2, 8, 30)), {}
