@@ -5,9 +5,12 @@ from collections.abc import Collection, Sequence
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.primitives import STORE
 from mirrored.compiler.simplify import simplify
+from mirrored.compiler.walks import closure
 from mirrored.graph import dtypes
 from mirrored.graph.custom import aliasing
 from mirrored.graph.elementwise import ADD, MULTIPLY, SUBTRACT, WHERE
+from mirrored.graph.indexing import SCATTER_ADD
+from mirrored.graph.primitive import Kind
 from mirrored.graph.tensor import Node, Tensor, constant
 
 
@@ -32,6 +35,25 @@ def accumulating(graph: Graph) -> set[Node]:
             wanted.update(node.inputs if node.op.rearranges else (node.inputs[i] for i in operands))
             found.update([node] if operands else [])
     return found
+
+
+def dense_accumulators(graph: Graph) -> frozenset[int]:
+    """The accumulators, by slot, except those of tables to which a step adds only a few rows."""
+    makers = graph.producers()
+
+    def operands(x: Tensor) -> list[Tensor]:
+        node = makers[x]
+        return [y for y in node.inputs if y.size > 1 and y in makers] if _passes_on(node) else []
+
+    def is_dense(store: Node) -> bool:
+        terms = (makers[x] for x in closure([store.output], operands) if not _passes_on(makers[x]))
+        return not all(node.op is SCATTER_ADD and 2 * node.inputs[0].size < node.output.size for node in terms)
+
+    return frozenset(n for node in graph.nodes if (n := stored_state(node)) in graph.accumulators and is_dense(node))
+
+
+def _passes_on(node: Node) -> bool:
+    return node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.ALIAS)
 
 
 def accumulate_early(graph: Graph) -> Graph:

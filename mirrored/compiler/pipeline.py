@@ -40,6 +40,7 @@ from mirrored.compiler.sharding import shard_all_updates, shard_updates, with_sh
 from mirrored.compiler.simplify import keep_half_copies, simplify
 from mirrored.compiler.sparse_rows import keep_rows_sparse, scatter_halves
 from mirrored.compiler.staged_sums import stage_sums
+from mirrored.compiler.tied_weights import distant_sums
 from mirrored.compiler.transposes import sink_transposes
 from mirrored.compiler.weight_gathers import gather_weights
 from mirrored.devices.device import CPU, Placement
@@ -95,7 +96,7 @@ def optimize(
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run(keep_half_copies, _run(scatter_halves, graph))
     if policy.shards_state:
-        graph = with_sharded_state(graph, len(shards))
+        graph = with_sharded_state(graph, len(shards), policy.local_sums)
     if is_split:
         graph = _distribute(graph, shards, topology, placement.gradient_dtype)
     if policy.shards_state:
@@ -154,8 +155,10 @@ def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gra
     whole = _run(accumulate_early, whole)
     spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)
+    if distant := distant_sums(graph):
+        graph = spread(distant)
     if gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype)):
-        graph = spread(gathered)
+        graph = spread(distant | gathered)
     return _run(compress_gradients, graph, gradient_dtype) if gradient_dtype else graph
 
 

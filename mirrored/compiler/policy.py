@@ -25,6 +25,7 @@ class MemoryPolicy(NamedTuple):
     shards_state: bool = False  # whether each replica keeps only its own part of the large variables
     chunks_logits: bool = False  # whether a large vocabulary's logits are made a few rows at a time
     recomputation: Recomputation | None = None
+    local_sums: frozenset[int] = frozenset()  # the gradient accumulators, by slot, that stay whole beside sharded state
 
 
 FASTEST = MemoryPolicy()

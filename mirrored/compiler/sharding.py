@@ -52,11 +52,16 @@ def state_layout(shape: Shape, replicas: int) -> Sharded | None:
     return sharded_layout(shape, replicas) if math.prod(shape) >= _LEAST_SHARDED_ELEMENTS else None
 
 
-def with_sharded_state(graph: Graph, replicas: int) -> Graph:
-    """Decide to keep every large variable in shards."""
+def with_sharded_state(graph: Graph, replicas: int, local_sums: frozenset[int]) -> Graph:
+    """Decide to keep every large variable in shards, except the accumulators in `local_sums`.
+
+    Any other accumulator counts as a weight from here on: every step exchanges the gradients that go into it.
+    """
     state = {slot.number: x for x, slot in graph.sources.items() if slot.kind == "state"}
+    state = {number: x for number, x in state.items() if number not in local_sums}
     layouts = {number: layout for number, x in state.items() if (layout := state_layout(x.shape, replicas))}
-    return replace(graph, sharded_state=layouts, accumulators=frozenset())  # so every step adds to their shards
+    weights = graph.weights | (graph.accumulators - local_sums)
+    return replace(graph, sharded_state=layouts, weights=weights, accumulators=local_sums)
 
 
 def shard_all_updates(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from mirrored.compiler.primitives import ALL_GATHER, STORE
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE
 from mirrored.graph.tensor import Node, Tensor
 
-_MOST_IDLE_NODES = 2  # for how many heavy nodes a gathered variable is kept for another use
+MOST_IDLE_NODES = 2  # for how many heavy nodes a gathered variable is kept for another use
 
 
 def gather_weights(graph: Graph) -> Graph:
@@ -54,7 +54,7 @@ class _Gatherer(GraphRewriter):
         if x not in self.whole and x not in self.derived:
             return x
         copy, last_use = self.latest.get(x, (x, None))
-        if last_use is None or len(self.heavy) - last_use > _MOST_IDLE_NODES:
+        if last_use is None or len(self.heavy) - last_use > MOST_IDLE_NODES:
             copy = self._gather(x) if x in self.whole else self._derive(self.derived[x])
         self.latest[x] = copy, len(self.heavy)
         return copy

@@ -24,7 +24,9 @@ def fingerprint(graph: Graph, program: Program) -> str:
     ]
     digest.update(repr(exchanged).encode())
     numbers = sum(x.size for x, slot in graph.sources.items() if slot.kind == "state")
-    return f"{len(graph.nodes):,} operations on {numbers:,} stored numbers (#{digest.hexdigest()})"
+    sharded = sum(layout.parts[-1].stop for layout in program.sharded_state.values())
+    plan = f", {sharded:,} of them sharded to fit in memory" if sharded else ""
+    return f"{len(graph.nodes):,} operations on {numbers:,} stored numbers{plan} (#{digest.hexdigest()})"
 
 
 def _parts(graph: Graph) -> Iterator[object]:

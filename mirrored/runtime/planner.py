@@ -4,28 +4,40 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 from mirrored.backends.base import Workspace
+from mirrored.compiler.accumulation import dense_accumulators
 from mirrored.compiler.costs import Costs
 from mirrored.compiler.policy import RECOMPUTATIONS, MemoryPolicy
 from mirrored.compiler.program import Program
-from mirrored.devices.device import Placement
 from mirrored.devices.interconnect import Topology
 from mirrored.runtime.capacity import Room
+from mirrored.runtime.storage import Mirror
 from mirrored.runtime.traced import Traced
 
 
-def allowed_policies(placement: Placement, topology: Topology, is_sharded: bool) -> list[list[MemoryPolicy]]:
+def allowed_policies(traced: Traced, mirrors: Sequence[Sequence[Mirror]] = ()) -> list[list[MemoryPolicy]]:
     """The memory policies to try: a list without sharding and one with it, each from the fastest down.
 
-    Once a variable `is_sharded` it stays so, since whole copies would take memory beside the shards.
+    `mirrors` are each variable's on the devices. Once one is sharded it stays so, since whole copies would take
+    memory beside the shards.
     """
-    can_shard = len(topology.names) > 1
+    placement, can_shard = traced.placement, len(traced.topology.names) > 1
+    is_sharded = any(mirror.shards for own in mirrors for mirror in own)
     wanted = can_shard and (is_sharded or placement.shard_weights)
     levels = {"auto": [None, *RECOMPUTATIONS], True: RECOMPUTATIONS[-1:], False: [None]}[placement.recompute]
     savings = [(False, None)] * (None in levels) + [(True, level) for level in levels]
-    return [
-        [MemoryPolicy(shards, *saving) for saving in savings]
-        for shards in ([False, True] if wanted == "auto" else [bool(wanted)])
-    ]
+    whole, sharded = ([MemoryPolicy(shards, *saving) for saving in savings] for shards in (False, True))
+    if wanted and (local_sums := _local_sums(traced, mirrors)):
+        sharded.insert(0, sharded[0]._replace(local_sums=local_sums))
+    return [whole, sharded] if wanted == "auto" else [sharded if wanted else whole]
+
+
+def _local_sums(traced: Traced, mirrors: Sequence[Sequence[Mirror]]) -> frozenset[int]:
+    """The accumulators that a worker should keep whole if it can, so that it sends gradients only for an update."""
+    if not (traced.graph.accumulators and traced.topology._spans_processes):
+        return frozenset()
+    dense = dense_accumulators(traced.graph)
+    in_use = (mirror for number, own in enumerate(mirrors) if number in dense for mirror in own if mirror.workspaces)
+    return frozenset() if any(mirror.shards for mirror in in_use) else dense
 
 
 class Planner:
@@ -69,8 +81,8 @@ class Planner:
         for program in map(self._build, policies):
             if program is not fastest and self.room.holds(program, with_headroom=True):
                 yield program
-            elif not self.room.holds_variables(program):  # then no recomputation would help
-                return
+            elif not (program.policy.local_sums or self.room.holds_variables(program)):
+                return  # no recomputation would help
 
     def _smallest(self) -> Program:
         ends = (self._build(policies[end]) for policies in self._policies for end in (0, -1))
@@ -81,12 +93,11 @@ def planner_for(traced: Traced, workspace: Workspace) -> Planner:
     """A planner for the workspace's own devices or, if the trace is for another machine, for empty cards like them."""
     backend, placement, topology = workspace.backend, traced.placement, traced.topology
     if topology is not placement.topology and topology.names != tuple(device.name for device in backend.devices):
-        policies = allowed_policies(placement, topology, is_sharded=False)
-        return Planner(traced.compile, policies, topology, Room.on_cards_like(backend, len(topology._ranks)))
-    mirrors = [mirror for storage in traced.state for mirror in storage.mirrors_on(backend)]
+        room = Room.on_cards_like(backend, len(topology._ranks))
+        return Planner(traced.compile, allowed_policies(traced), topology, room)
+    mirrors = [storage.mirrors_on(backend) for storage in traced.state]
     held = [
-        workspace.bytes_on(r) + sum(blocks[r].nbytes for m in mirrors for blocks in m.blocks.values())
+        workspace.bytes_on(r) + sum(blocks[r].nbytes for own in mirrors for m in own for blocks in m.blocks.values())
         for r in range(len(backend.devices))
     ]
-    policies = allowed_policies(placement, topology, any(mirror.shards for mirror in mirrors))
-    return Planner(traced.compile, policies, topology, Room.on(backend, held))
+    return Planner(traced.compile, allowed_policies(traced, mirrors), topology, Room.on(backend, held))

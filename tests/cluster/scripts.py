@@ -19,6 +19,8 @@ import mirrored
 from mirrored import callbacks, layers, ops, optimizers, utils
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.backends.numpy import worker_calls
+from mirrored.devices.device import CPU
+from mirrored.devices.memory import budget_of
 from mirrored.distribute import sharing
 from mirrored.runtime.step import Step
 from tests.cluster.jobs import rank
@@ -384,10 +386,11 @@ def sharded(make, folder="."):
 def accumulating(make, folder="."):
     """A reader and an assignment on one worker alone, a batch of one row, and a crash in mid-cycle."""
     strategy, sent, seen, run = make(), [], [], Step.run
-    x, y = np.random.default_rng(0).normal(size=(2, 43, 32)).astype("float32")
+    x, y = np.random.default_rng(0).normal(size=(2, 43, 64)).astype("float32")
 
     def counting(step):
-        sent.append(sum(i.attrs.get("bytes_sent", 0) for i in step.program.instructions))
+        sums = (i for i in step.program.instructions if i.op in ("all_reduce", "reduce_scatter"))
+        sent.append(sum(i.attrs["bytes_sent"] for i in sums))
         run(step)
 
     def crash(epoch, logs):
@@ -401,7 +404,7 @@ def accumulating(make, folder="."):
 
     def new_model():
         utils.set_random_seed(0)
-        model = mirrored.Sequential([mirrored.Input((32,)), layers.Dense(32, "tanh"), layers.Dense(32)])
+        model = mirrored.Sequential([mirrored.Input((64,)), layers.Dense(64, "tanh"), layers.Dense(64)])
         model.compile(optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=3), "mse")
         return model
 
@@ -424,7 +427,9 @@ def accumulating(make, folder="."):
 
 
 def accumulating_workers():
-    return accumulating(partial(mirrored.MultiWorkerMirroredStrategy, timeout=30))
+    make = partial(mirrored.MultiWorkerMirroredStrategy, timeout=30)
+    runs = [accumulating(partial(make, shard_weights=shards)) for shards in ("auto", True)]
+    return *runs, outgrowing(make([CPU], shard_weights=True))
 
 
 def new_weights():
@@ -496,7 +501,7 @@ def in_any_order():
         utils.set_random_seed(0)
         with mirrored.MultiWorkerMirroredStrategy(["cpu"], shard_weights=True, recompute=True, timeout=100):
             model = mirrored.Sequential([mirrored.Input((70,)), *(layers.Dense(70, "gelu") for _ in range(5))])
-            model.compile("sgd", "mse")
+            model.compile(optimizers.SGD(gradient_accumulation_steps=2), "mse")
             model.fit(*np.random.default_rng(0).normal(size=(2, 400, 70)), 200, verbose=0)
             return model.get_weights()
 

@@ -11,7 +11,7 @@ from mirrored import layers
 from mirrored.compiler import check
 from mirrored.compiler.program import EXCHANGE_STREAM, MAIN_STREAM, Instruction, StreamId
 from mirrored.compiler.simulation import network_of
-from mirrored.devices import links
+from mirrored.devices import links, memory
 from mirrored.devices.device import CPU, Placement
 from mirrored.devices.interconnect import Speeds
 from mirrored.distribute import allotment
@@ -60,6 +60,32 @@ def test_a_sharded_and_recomputed_program_is_sound_and_scatters_its_gradients():
     check.check(program, topology)
     scattered = sum(i.attrs["bytes_sent"] for _, i in exchanged(program) if i.op == "reduce_scatter")
     assert scattered == pytest.approx(2 / 3 * 4 * model.count_params(), rel=0.05)
+
+
+def test_workers_with_sharded_state_keep_whole_sums_of_dense_gradients_if_there_is_room():
+    stack = [layers.Embedding(4096, 128), layers.Flatten(), *(layers.Dense(256, "relu") for _ in range(8))]
+    model = mirrored.Sequential([mirrored.Input((2,), dtype="int32"), *stack])
+    model.compile(mirrored.optimizers.Adam(gradient_accumulation_steps=4), "mse")
+    topology, dense_bytes = links.of_workers([0, 0, 1, 1], "PCIe", Speeds(), 1), 8 * 4 * 256 * 256
+
+    def accumulating_step():
+        """The bytes of variables that it holds, those of gradients that it sends, and all that the step needs."""
+        function = ModelPrograms(model, Placement((CPU,), shard_weights=True)).function("train")
+        loadable = function.loadable_for(batch_specs(model, 8), topology)
+        light = loadable.accumulate_only.program
+        for program in loadable.program, light:
+            check.check(program, topology)
+        sent = sum(i.attrs["bytes_sent"] for _, i in exchanged(light) if i.op != "all_gather")
+        return light.state_bytes(0), sent, loadable.program.bytes_held(0)
+
+    roomy_state, roomy_sent, needed = accumulating_step()
+    mirrored.set_memory_limit(needed - 1, [CPU])
+    try:
+        tight_state, tight_sent, _ = accumulating_step()
+    finally:
+        memory.lift_limits()
+    assert roomy_sent < dense_bytes / 50 < dense_bytes / 2 < tight_sent
+    assert roomy_state - tight_state == 3 / 4 * dense_bytes  # so the table's sum is sharded in both
 
 
 def test_gradients_travel_beside_the_backward_pass():

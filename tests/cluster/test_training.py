@@ -113,5 +113,11 @@ def test_workers_exchange_gradients_only_when_an_update_is_due(backend, tmp_path
     (folder := tmp_path / "job").mkdir()
     job = launch(3, scripts.accumulating_workers, folder=folder, backend=backend)
     assert job.status == 0
-    assert [exchanged for exchanged, _ in job.results] == [[False, False, True] * 2 + [False, False]] * 3
-    assert_close(job.results[-1][1], scripts.accumulating(lambda: replicas(backend), tmp_path)[1])
+    wanted = scripts.accumulating(lambda: replicas(backend), tmp_path)[1]
+    whole, sharded, outgrown = zip(*job.results, strict=True)
+    for results in whole, sharded:
+        assert [exchanged for exchanged, _ in results] == [[False, False, True] * 2 + [False, False]] * 3
+        assert_close(results[-1][1], wanted)
+    held, weights = outgrown[0]
+    assert held[0] > 1.5 * max(held[1:])
+    assert_close(weights, scripts.outgrowing(replicas("cpu"))[1])

@@ -16,6 +16,7 @@ from mirrored.compiler.check import check
 from mirrored.compiler.exchange import copies
 from mirrored.devices import links, memory
 from mirrored.devices.memory import budget_of
+from mirrored.runtime.accumulating import AccumulatingStep
 from tests.compiler.orders import run_in_random_order
 from tests.forms import force
 from tests.helpers import replicas
@@ -48,6 +49,12 @@ def steps_of(model):
     return list(model._programs.function("train")._steps.values())
 
 
+def programs_of(model):
+    """The programs of its one training step, of which there are two if it accumulates gradients."""
+    [step] = steps_of(model)
+    return [step.program, step._light.program] if isinstance(step, AccumulatingStep) else [step.program]
+
+
 class Tied(mirrored.Model):
     """A table that also gives the logits, a frozen layer, a constraint, a penalty and a loop."""
 
@@ -64,6 +71,23 @@ def tied(rng):
     return Tied(), rng.integers(0, 11, (ROWS, 4))
 
 
+class DeeplyTied(mirrored.Model):
+    """A table and a kernel that are each used at both ends of the model."""
+
+    def __init__(self, words=64, width=8):
+        super().__init__()
+        self.table, self.ends = layers.Embedding(words, width, "glorot_uniform"), layers.Dense(width, "tanh")
+        self.middle = mirrored.Sequential([layers.Dense(width, "tanh") for _ in range(3)])
+
+    def call(self, x):
+        logits = self.ends(self.middle(self.ends(self.table(x)))) @ mirrored.ops.transpose(self.table.embeddings)
+        return logits[:, 0, :3] + logits.mean()
+
+
+def deeply_tied(rng):
+    return DeeplyTied(), rng.integers(0, 64, (ROWS, 2))
+
+
 @pytest.mark.usefixtures("_small_shards")
 @pytest.mark.parametrize(
     ("build", "count", "options"),
@@ -74,6 +98,7 @@ def tied(rng):
         (transformer, 2, BOTH | {"all_reduce": "tree"}),
         (subclassed, 3, BOTH),
         (tied, 3, BOTH),
+        (deeply_tied, 3, {"shard_weights": True}),
     ],
 )
 def test_one_answer(backend, build, count, options):
@@ -125,11 +150,11 @@ def test_every_legal_order_of_the_streams_gives_the_same_bits(algorithm):
 
 
 @pytest.mark.usefixtures("_small_shards")
-@pytest.mark.parametrize("algorithm", ["auto", "host"])
-def test_on_several_fake_cards(machine, algorithm):
-    wanted = train(tied, replicas("cpu"), epochs=1)[1]
+@pytest.mark.parametrize(("build", "algorithm"), [(tied, "auto"), (tied, "host"), (deeply_tied, "auto")])
+def test_on_several_fake_cards(machine, build, algorithm):
+    wanted = train(build, replicas("cpu"), epochs=1)[1]
     machine(3, computes=True)
-    assert_close(train(tied, MirroredStrategy(**BOTH, all_reduce=algorithm), epochs=1)[1], wanted)
+    assert_close(train(build, MirroredStrategy(**BOTH, all_reduce=algorithm), epochs=1)[1], wanted)
 
 
 def stack(depth=12, width=256):
@@ -181,6 +206,30 @@ def test_a_sharded_table_has_no_whole_gradient_however_fast_the_links(machine):
         model = mirrored.Sequential([mirrored.Input((3,), dtype="int32"), layers.Embedding(5003, 24), layers.Dense(2)])
         model.compile("sgd", "mse")
         assert model.plan(10).temporary_bytes < 4 * model.count_params() / 2
+
+
+@pytest.mark.parametrize(("policy", "cycle"), [("float32", None), ("mixed_float16", None), ("float32", 2)])
+def test_a_tied_tables_gradient_is_not_held_whole_through_the_backward_pass(policy, cycle):
+    mirrored.mixed_precision.set_global_policy(policy)
+    model, x = DeeplyTied(2048, 24), np.ones((32, 4), "int32")
+    model(x)
+    with strategy("cpu", 4, shard_weights=True):
+        model.compile(optimizers.SGD(gradient_accumulation_steps=cycle), "mse")
+        model.train_on_batch(x, np.ones((32, 3)))
+    for program in programs_of(model):
+        own = [i for i in program.instructions if i.stream.replica == 0]
+        last_whole = max(n for n, i in enumerate(own) if any(x.size == 2048 * 24 for x, _ in i.accesses()))
+        assert sum(i.op == "matmul" for i in own[last_whole:]) >= 8  # the other layers' gradients
+
+
+def test_accumulating_steps_send_only_the_rows_that_a_batch_names():
+    with strategy("cpu", 3, shard_weights=True):
+        model = mirrored.Sequential([mirrored.Input((3,), dtype="int32"), layers.Embedding(5003, 24), layers.Dense(2)])
+        model.compile(optimizers.SGD(gradient_accumulation_steps=2), "mse")
+        model.train_on_batch(np.ones((10, 3), "int32"), np.ones((10, 3, 2)))
+    copied = [sum(i.inputs[0].nbytes for i in p.instructions if i.op == "copy") for p in programs_of(model)]
+    assert len(copied) == 2
+    assert max(copied) < 4 * model.count_params() / 10
 
 
 def test_recomputation_keeps_a_fraction_of_the_activations():
