@@ -32,6 +32,13 @@ class FusedKernel(NamedTuple):
     column_sums: tuple[int, ...] = ()  # expressions, by number
     counting: tuple[int, ...] = ()  # the operands that are known to hold 0, 1, 2 ...
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether its only result is its only operand, in the same dtype."""
+        first, *others = self.expressions
+        is_plain = all(other.op == "cast" and other.dtype == first.dtype for other in others)
+        return first.op == "operand" and is_plain and len(self.results) == 1
+
     def __str__(self) -> str:
         ops = " ".join(expression.op for expression in self.expressions if expression.op not in ("operand", "literal"))
         return f"{{{ops}}}{list(self.axes) or ''}"

@@ -7,9 +7,12 @@ from typing import NamedTuple
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.primitives import ALL_REDUCE, FUSED
 from mirrored.compiler.program import Slot, aligned
+from mirrored.graph.primitive import Kind
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, splits_of
 from mirrored.graph.tensor import Node, Shape, Tensor
 from mirrored.graph.updating import UPDATE_SLICE
+
+_OWN_KERNELS = (Kind.KERNEL, Kind.LIBRARY)
 
 
 class Part(NamedTuple):
@@ -29,6 +32,18 @@ def direct_stores(graph: Graph) -> dict[Tensor, Slot]:
         for node, read_later in _with_later_reads(graph)
         for y, slot in node.attrs.get("slots", {}).items()
         if slot not in read_later
+    }
+
+
+def direct_outputs(graph: Graph) -> dict[Tensor, Slot]:
+    """The results that their kernels can write in a step's output, where a store would do nothing but copy them."""
+    made = {y for node in graph.nodes if node.op is FUSED or node.op.kind in _OWN_KERNELS for y in node.outputs}
+    return {
+        x: slot
+        for node in graph.nodes
+        if node.op is FUSED and node.attrs["kernel"].is_copy
+        for y, slot in node.attrs["slots"].items()
+        if slot.kind == "output" and (x := _unreshaped(graph, node.inputs[0])) in made and x.size == y.size
     }
 
 

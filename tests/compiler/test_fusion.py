@@ -177,3 +177,13 @@ def test_the_quick_functions_of_a_gpu_are_accurate(backend, rng):
     assert (np.abs(exp / np.exp(wide) - 1) < rounding).all()
     assert (np.abs(sigmoid * (1 + np.exp(-wide)) - 1) < rounding).all()
     np.testing.assert_allclose(erf, ops.erf(constant(wide, "float64")), rtol=0, atol=3e-7)
+
+
+def test_a_product_is_written_straight_into_the_output(backend):
+    def function(x):
+        y = ops.reshape(x @ constant(np.eye(12)[::-1], "float32"), (len(x), 3, 4))
+        return y, ops.reshape(y, (len(x), 12))
+
+    x = np.random.default_rng(0).normal(size=(7, 12)).astype("float32")
+    assert [i.op for i in passes(lambda x: function(x)[0], x)] == ["matmul"]
+    assert_same_as_op_by_op(function, x, backend=backend)

@@ -85,7 +85,7 @@ def test_a_large_sum_sends_each_replica_about_twice_its_size():
         (ops.softmax, {"fused": 1}),
         (lambda x: normalize(x, -1, constant(W[0]), constant(W[1]), 1e-3)[0] + x, {"fused": 1}),
         (lambda x: ops.relu(normalize(x, (0, 1), constant(W[0]), constant(W[1]), 1e-3)[0]) + x, {"fused": 2}),
-        (lambda x: ops.relu(x @ W + W[0]) @ W, {"matmul": 2, "fused": 1}),
+        (lambda x: ops.relu(x @ W + W[0]) @ W, {"matmul": 2}),
     ],
 )
 def test_fusion(function, expected, rng):
