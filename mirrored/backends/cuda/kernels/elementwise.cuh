@@ -68,7 +68,9 @@ INLINE float quick_erf(float x) {
   float p = fmaf(1.37771989e-4f, size, -6.98290591e-4f);
   p = fmaf(fmaf(fmaf(p, size, -1.74401386e-3f), size, 2.88363453e-2f), size, -0.1486388f);
   p = fmaf(fmaf(p, size, -0.918402314f), size, -1.62790859f);
-  return fabsf(x) > 0.05f ? copysignf(1 - two_to_the(p * size), x) : x * fmaf(x * x, -0.376126389f, 1.12837917f);
+  // Both are computed, since a branch would keep a thread from interleaving its elements.
+  const float far = copysignf(1 - two_to_the(p * size), x), near = x * fmaf(x * x, -0.376126389f, 1.12837917f);
+  return fabsf(x) > 0.05f ? far : near;
 }
 INLINE double quick_erf(double x) { return erf(x); }
 
