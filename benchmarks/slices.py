@@ -95,11 +95,11 @@ def throughput(bench: Bench, name: str) -> None:
 
 
 def through_fit(bench: Bench, name: str) -> None:
-    """The replicas are charged for a `fit` of one epoch, with its upload. The independent jobs only replay steps."""
+    """The replicas are charged for a second one-epoch `fit`, with its upload. The separate jobs only replay steps."""
     jobs, rows, steps = independent(bench, name), 4 * bench.batch_size(name), WORKLOADS[name].steps
     model, (x, y) = bench._model(name), bench.data(name, steps * rows)
     with mirrored.MirroredStrategy(bench.quarters):
-        model.fit(x[:rows], y[:rows], rows, verbose=0)
+        model.fit(x, y, rows, verbose=0)  # which compiles, and checks once that several devices are worth it
         together = seconds_of(lambda: model.fit(x, y, rows, verbose=0)) / steps
     say_throughput(name, *jobs, together, 0.95)
 
