@@ -1,5 +1,6 @@
-"""Argsort along the last axis. With no kernel, a bitonic sorting network does it in about log(n)^2 / 2 rounds."""
+"""Sorting along the last axis. With no kernel, a bitonic sorting network does it in about log(n)^2 / 2 rounds."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from mirrored.graph import dtypes
 from mirrored.graph.elementwise import broadcast, where
-from mirrored.graph.indexing import take
+from mirrored.graph.indexing import gather, scatter_add, take
 from mirrored.graph.primitive import Kind, Primitive
+from mirrored.graph.shapes import reshape
 from mirrored.graph.tables import iota, table
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
@@ -17,6 +19,24 @@ from mirrored.graph.trace import emit
 def sorting_order(x: Tensor, descending: bool = False, count: int | None = None) -> Tensor:
     """The indices that sort the last axis, or the first `count`. Ties keep their order, and NaN is the greatest."""
     return emit(ARGSORT, [x], descending=descending, count=x.shape[-1] if count is None else count)
+
+
+def permute(x: Tensor, order: Tensor, inverse: bool = False) -> Tensor:
+    """Reorder each row by its permutation in `order`. Unlike a `gather`, its gradient has nothing to sum."""
+    return emit(PERMUTE, [x, order], inverse=inverse)
+
+
+def pick(x: Tensor, order: Tensor) -> Tensor:
+    """`take_along_axis` on the last axis, for indices that need no check."""
+    return reshape(gather(_as_rows(x, 1), _as_rows(order)), order.shape)
+
+
+def _as_rows(x: Tensor, *more: int) -> Tensor:
+    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1], *more))
+
+
+def _permute_by_lookup(x: Tensor, order: Tensor, inverse: bool) -> list[Tensor]:
+    return [reshape(scatter_add(_as_rows(x, 1), _as_rows(order), x.shape[-1]), x.shape) if inverse else pick(x, order)]
 
 
 def _evaluate(x: Array, descending: bool, count: int) -> Array:
@@ -63,4 +83,13 @@ ARGSORT = Primitive(
     differentiable=False,
     axes=lambda x, y, **_: [[*range(x.ndim - 1), None]] * 2,
     decomposition=_by_network,
+)
+PERMUTE = Primitive(
+    "permute",
+    Kind.KERNEL,
+    infer=lambda x, order, inverse: (x.shape, x.dtype),
+    evaluate=lambda x, order, inverse: np.take_along_axis(x, np.argsort(order) if inverse else order, -1),
+    gradient=lambda g, y, x, order, inverse: (permute(g, order, not inverse), None),
+    axes=lambda x, order, y, inverse: [[*range(x.ndim - 1), None]] * 3,
+    decomposition=_permute_by_lookup,
 )

@@ -1,22 +1,15 @@
 """Sorting, and the greatest values."""
 
-import math
 import operator
 from typing import Any
 
-from mirrored.graph.indexing import gather, take_along_axis
+from mirrored.graph.indexing import take_along_axis
 from mirrored.graph.reductions import reduce
-from mirrored.graph.sorting import sorting_order
+from mirrored.graph.sorting import permute, pick, sorting_order
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import cast, to_tensor
 from mirrored.ops.dispatch import operation
 from mirrored.ops.shapes import expand_dims, reshape, swapaxes
-
-
-def _picked(x: Tensor, order: Tensor) -> Tensor:
-    """`take_along_axis` on the last axis, for indices that need no check."""
-    rows = math.prod(x.shape[:-1])
-    return reshape(gather(reshape(x, (rows, x.shape[-1], 1)), reshape(order, (rows, order.shape[-1]))), order.shape)
 
 
 @operation
@@ -31,7 +24,7 @@ def argsort(x: Any, axis: int | None = -1) -> Tensor:
 def sort(x: Any, axis: int | None = -1) -> Tensor:
     """`x` in ascending order along `axis`. None flattens it first."""
     rows = reshape(x, -1) if axis is None else swapaxes(x, axis, -1)
-    return swapaxes(_picked(rows, sorting_order(rows)), axis or 0, -1)
+    return swapaxes(permute(rows, sorting_order(rows)), axis or 0, -1)
 
 
 @operation
@@ -41,7 +34,7 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise ValueError(f"top_k cannot take k={k} values from the last axis of shape {x.shape}.")
     indices = sorting_order(x, descending=True, count=operator.index(k))
-    return _picked(x, indices), indices
+    return pick(x, indices), indices
 
 
 @operation

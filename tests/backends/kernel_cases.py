@@ -271,6 +271,8 @@ def _orders(x):
 for shape in (700, 1), (300, 7), (2, 3, 2048), (2, 5000), (11_000,):
     for dtype in dtypes.ITEMSIZE if shape[-1] == 5000 else FLOATS[:2]:
         case(f"sort-{shape[-1]}-{dtype}", _orders, partial(hard_to_sort, shape=shape, dtype=dtype))
+for dtype in FLOATS[:2]:
+    case(f"sort-gradient-{dtype}", with_gradients(ops.sort), ((3, 5, 77), dtype))
 
 for name, (ins, strides, groups) in {
     "plain": (8, (1, 1, 1), 1),

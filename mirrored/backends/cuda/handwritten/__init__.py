@@ -90,6 +90,7 @@ def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelL
 
 LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] = {
     "argsort": sorting.argsort,
+    "permute": sorting.permute,
     "decoding_attention": decoding.decoding_attention,
     "update_slice": decoding.update_slice,
     "matmul": plain_matmul,

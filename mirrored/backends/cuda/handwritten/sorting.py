@@ -1,8 +1,9 @@
-"""Launches of `kernels/sort.cu`."""
+"""Launches of `kernels/sort.cu` and `kernels/permute.cu`."""
 
 from collections.abc import Iterator
 
 from mirrored.backends.cuda.launches import (
+    THREADS,
     Address,
     KernelLaunch,
     blocks_for,
@@ -31,7 +32,14 @@ def argsort(instruction: Instruction, address: Address) -> Iterator[KernelLaunch
     yield launch("sort_runs", blocks_for(rows * runs * length, _CHUNK), runs, length, 0, 0)
     for number, (runs, length) in enumerate(merges):
         read = number % 2 * half
-        yield launch("merge_runs", blocks_for(rows * (runs + runs % 2) * length), runs, length, read, half - read)
+        threads = rows * blocks_for(runs, 2) * blocks_for(min(2 * length, count), _CHUNK // THREADS)
+        yield launch("merge_runs", blocks_for(threads), runs, length, read, half - read)
+
+
+def permute(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
+    (x, order), (y,) = instruction.inputs, instruction.outputs
+    args = pack(*map(address, (x, order, y)), x.size, x.shape[-1], instruction.attrs["inverse"])
+    yield linear_launch(source_of("permute.cu", T=x.dtype), "permute", blocks_for(x.size), args)
 
 
 def _merges(runs: int, length: int, count: int) -> Iterator[tuple[int, int]]:

@@ -106,20 +106,27 @@ KERNEL __launch_bounds__(THREADS) sort_runs(const Args a, char* scratch) {
   }
 }
 
-// Each item finds its place by a binary search of the other run. A last run with no partner is merged with padding.
+// Each thread makes OWN consecutive items of a merged run. A binary search finds how many of the items before them come
+// from the first run (the "merge path"). Both runs go on with padding, as does a last run that has no partner.
 KERNEL __launch_bounds__(THREADS) merge_runs(const Args a, char* scratch) {
-  const int64 pairs = (a.runs + 1) / 2;
+  const int64 pairs = (a.runs + 1) / 2, merged = min(2 * a.length, a.count);
   int64 row = thread_index();
-  const int place = peel(row, a.length), run = peel(row, 2 * pairs);
+  const int64 start = (int64)peel(row, (merged + OWN - 1) / OWN) * OWN;
+  const int pair = peel(row, pairs);
   if (row >= a.rows) return;
   const Item* runs = items_in(scratch) + a.from + row * a.runs * a.length;
-  const Item item = run < a.runs ? runs[run * a.length + place] : padding();
-  int ahead = 0;
-  for (int end = (run ^ 1) < a.runs ? a.length : 0; ahead < end;) {
-    const int middle = ahead + (end - ahead) / 2;
-    const Item rival = runs[(run ^ 1) * a.length + middle];
-    if (run % 2 ? !(item < rival) : rival < item) ahead = middle + 1;  // padding ties, and the first run's goes first
-    else end = middle;
+  const auto item = [&](int run, int64 place) {
+    return run < a.runs && place < a.length ? runs[run * a.length + place] : padding();
+  };
+  int64 taken = max(start - a.length, 0ll);
+  for (int64 end = min(start, a.length); taken < end;) {
+    const int64 middle = (taken + end) / 2;
+    if (item(2 * pair + 1, start - 1 - middle) < item(2 * pair, middle)) end = middle;
+    else taken = middle + 1;
   }
-  keep(a, scratch, item, row, run / 2, pairs, (int64)place + ahead, 2 * a.length);
+  UNROLL for (int i = 0; i < OWN; ++i) {
+    const Item first = item(2 * pair, taken), second = item(2 * pair + 1, start + i - taken);
+    keep(a, scratch, second < first ? second : first, row, pair, pairs, start + i, merged);
+    taken += !(second < first);
+  }
 }
