@@ -76,6 +76,7 @@ def store(kind: str, key: str, data: bytes) -> bytes:
             file.write(_digest(data) + data)
             file.flush()
             os.link(file.name, path)
+        return data
     return load(kind, key) or data
 
 

@@ -30,20 +30,6 @@ class Candidates(NamedTuple):
     total: int
     build: Callable[[int], LibraryKernel]
 
-    def checked(self, key: str, agrees: Callable[[LibraryKernel], bool | None]) -> "Candidates":
-        """These candidates, except that one with wrong results is unsupported. Verdicts are cached under `key`."""
-
-        def build(number: int) -> LibraryKernel:
-            kernel, subject = self.build(number), f"{key} {number}"
-            verdict = cache.load("verdicts", subject)
-            if verdict is None and (is_right := agrees(kernel)) is not None:
-                verdict = cache.store("verdicts", subject, b"right" if is_right else b"wrong")
-            if verdict == b"wrong":
-                raise UnsupportedError("its kernel gave wrong results on random input")
-            return kernel
-
-        return Candidates(self.total, build)
-
 
 class Choice(NamedTuple):
     kernel: LibraryKernel  # which has run once, so that it has nothing left to load during a capture
@@ -60,7 +46,7 @@ def choose(
     agrees: Callable[[LibraryKernel], bool | None],
     may_time: bool = True,
 ) -> Choice:
-    """Choose a kernel. Candidates run on `addresses`, and one that fails, does not fit or is wrong is skipped.
+    """Choose a kernel. One that fails on `addresses`, does not fit or is wrong is skipped.
 
     If the result `must_match` other replicas' bit for bit, a failure that they may not share is raised instead.
     Unless it `may_time` them, a new problem's candidates are tried in the library's order.
@@ -68,9 +54,8 @@ def choose(
     device = stream.context.device
     key = f"{device.model}{f' in {device.part[1]} slices' if device.part else ''} {problem}"
     preferred = _fastest_known(key, _Trials(candidates, addresses, stream), may_time) if autotune else []
-    order = dict.fromkeys([*preferred, *range(candidates.total)])
-    trials = _Trials(candidates.checked(key, agrees), addresses, stream)
-    best = next(trials.of(order, repeats=0), None)
+    trials = _Trials(candidates, addresses, stream)
+    best = next(trials.checked(dict.fromkeys([*preferred, *range(candidates.total)]), key, agrees), None)
     if best and not (must_match and trials.failures):
         return Choice(best.kernel, bool(trials.failures))
     if must_match and trials.failures:
@@ -92,12 +77,32 @@ class _Trials:
         self.failures: list[Exception] = []
         self.refusal = "it has no deterministic kernel"
 
-    def of(self, numbers: Iterable[int], repeats: int) -> Iterator[_Trial]:
-        """Run these candidates in turn, and yield those that work, timed over `repeats` runs."""
+    def timed(self) -> Iterator[_Trial]:
+        """The candidates that work, with their times."""
+        numbers = range(self.candidates.total)
+        return self._working(numbers, lambda _, kernel: _time(kernel, self.addresses, self.stream, _TIMED_RUNS))
+
+    def checked(
+        self, numbers: Iterable[int], key: str, agrees: Callable[[LibraryKernel], bool | None]
+    ) -> Iterator[_Trial]:
+        """Those of these candidates that work and give right results. Verdicts are cached under `key`."""
+
+        def run_once(number: int, kernel: LibraryKernel) -> float:
+            verdict, has_run = cache.load("verdicts", f"{key} {number}"), False
+            if verdict is None and (is_right := agrees(kernel)) is not None:
+                verdict, has_run = cache.store("verdicts", f"{key} {number}", b"right" if is_right else b"wrong"), True
+            if verdict == b"wrong":
+                raise UnsupportedError("its kernel gave wrong results on random input")
+            return 0 if has_run else _time(kernel, self.addresses, self.stream, repeats=0)
+
+        return self._working(numbers, run_once)
+
+    def _working(self, numbers: Iterable[int], run: Callable[[int, LibraryKernel], float]) -> Iterator[_Trial]:
+        """Build and `run` these candidates in turn, and yield those that do not fail."""
         for number in numbers:
             try:
                 kernel = self.candidates.build(number)
-                trial = _Trial(number, kernel, _time(kernel, self.addresses, self.stream, repeats))
+                trial = _Trial(number, kernel, run(number, kernel))
             except UnsupportedError as refusal:
                 self.refusal = str(refusal)
             except Exception as error:  # each library has types of its own
@@ -122,7 +127,7 @@ def _fastest_known(key: str, trials: _Trials, may_time: bool) -> list[int]:
 
 
 def _fastest(trials: _Trials) -> _Trial | None:
-    timed = trials.of(range(trials.candidates.total), _TIMED_RUNS)
+    timed = trials.timed()
     if (best := next(timed, None)) is None:
         return None
     for rival in islice(timed, next(count for least, count in _RIVALS if best.seconds >= least)):
