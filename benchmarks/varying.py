@@ -65,7 +65,7 @@ def main():
         sys.path.append(str(Path(__file__).parents[1]))
         from tests import fake_driver
 
-        fake_driver.install(1, memory_total=16 << 30)
+        fake_driver.install(1, memory_total=16 << 30, watches=False)
     mirrored.mixed_precision.set_global_policy(arguments.policy)
     model, count = transformer(arguments.masked), arguments.lengths
     varying, fixed = batches_of(shuffled_lengths(count)), batches_of([MEAN_LENGTH] * count)

@@ -40,7 +40,8 @@ def install(count=2, patch=setattr, **traits):
     patch(driver, "api", Bindings(real, machine.driver))
     patch(driver, "_release", between_calls(inspect.unwrap(driver._release)))
     patch(nvrtc, "compile_all", lambda sources, capability: dict.fromkeys(sources, b"binary"))
-    patch(executable, "plan_calls", machine.driver.kernels.watching(planning.plan_calls))
+    if machine.watches:
+        patch(executable, "plan_calls", machine.driver.kernels.watching(planning.plan_calls))
     patch(staging.StagingRing, "take", _noting_writes(inspect.unwrap(staging.StagingRing.take), machine.driver))
     return machine
 

@@ -311,7 +311,7 @@ class Driver(ConditionalNodes):
             target, source, count = struct.unpack("<3Q", ctypes.string_at(args, 24))
             assert {self.machine.allocation(address).card for address in (target, source)} == {None, self.current.card}
             self.cuMemcpyAsync(target, source, 4 * count, stream)
-        else:
+        elif self.machine.watches:
             self.launch(stream, self.kernels.work(name, shape[:2], args, ctypes.c_uint64.from_address(scratch).value))
 
     def cuEventCreate(self, flags):

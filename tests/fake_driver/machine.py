@@ -39,12 +39,20 @@ class Machine:
     """What has happened to the cards, and their surroundings."""
 
     def __init__(
-        self, count, capability=(9, 0), memory_total=1 << 30, model="Test Card", version=13000, computes=False
+        self,
+        count,
+        capability=(9, 0),
+        memory_total=1 << 30,
+        model="Test Card",
+        version=13000,
+        computes=False,
+        watches=True,
     ):
         self.capability, self.memory_total, self.model, self.version = capability, memory_total, model, version
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         self.count, self._numbers = count, itertools.count()
         self.computes = computes  # whether kernels and graphs run, in NumPy
+        self.watches = watches  # whether launches are recorded and checked, which takes longer than making them
         self.visible = [c for name in names for c in range(count) if name in (str(c), uuid_of(c), uuid_of(c, "MIG"))]
         self.contexts = set()  # the cards that have one
         self.launches = Counter()  # by ContextId
