@@ -1,4 +1,4 @@
-"""The passes, in order."""
+"""The passes, in order: `optimize` a traced graph, `lay_out` its program, and `finish` that for a back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -59,22 +59,6 @@ def shard_rows(batch: int, replicas: int, shares: Sequence[float] = ()) -> tuple
 
 
 @without_collecting()
-def compile_graph(
-    graph: Graph,
-    batch: int,
-    topology: Topology,
-    placement: Placement,
-    has_kernel: Callable[[Node], bool],
-    policy: MemoryPolicy = FASTEST,
-) -> Program:
-    """Compile a traced graph for a replica on each device of `topology`.
-
-    The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
-    """
-    return lay_out(optimize(graph, batch, topology, placement, has_kernel, policy), batch, topology, placement, policy)
-
-
-@without_collecting()
 def optimize(
     graph: Graph,
     batch: int,
@@ -123,7 +107,10 @@ def optimize(
 def lay_out(
     graph: Graph, batch: int, topology: Topology, placement: Placement, policy: MemoryPolicy = FASTEST
 ) -> Program:
-    """Run the passes that assign streams, lower to instructions and plan memory."""
+    """Run the passes that assign streams, lower to instructions and plan memory.
+
+    The program tells what a step would take, and costs no more to make for a longer loop. To run, it needs `finish`.
+    """
     shards = shard_rows(batch, len(topology.names), topology._shares)
     graph = _run_in_bodies_too(bucket, _run(overlap, graph, policy != FASTEST), Costs(topology).bucket_bytes)
     if topology._spans_processes:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from mirrored import tree
 from mirrored.compiler.accumulation import only_accumulating
+from mirrored.compiler.garbage import without_collecting
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.pipeline import compile_graph, finish
+from mirrored.compiler.pipeline import finish, lay_out, optimize
 from mirrored.compiler.policy import MemoryPolicy
 from mirrored.compiler.primitives import STORE
 from mirrored.compiler.program import Program, Slot
@@ -48,8 +49,10 @@ class Traced:
         """The storages of its variables, by the numbers of their slots."""
         return list(self.trace.versions)
 
+    @without_collecting()
     def compile(self, policy: MemoryPolicy) -> Program:
-        return compile_graph(self.graph, self.batch, self.topology, self.placement, self.has_kernel, policy)
+        where = self.batch, self.topology, self.placement
+        return lay_out(optimize(self.graph, *where, self.has_kernel, policy), *where, policy)
 
     def loadable(self, program: Program) -> Loadable:
         """Finish one of the programs that `compile` gave, so that it can be loaded."""
