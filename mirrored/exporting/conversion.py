@@ -15,7 +15,7 @@ from mirrored.exporting.formulas import is_constant
 from mirrored.exporting.rules import RULES, control
 from mirrored.exporting.sampling import FIX, Sampler
 from mirrored.exporting.signature import Inputs, names_in
-from mirrored.exporting.tracing import Sample, UnsupportedError, trace_model
+from mirrored.exporting.tracing import ExportError, Sample, trace_model
 from mirrored.graph import dtypes
 from mirrored.graph.subgraph import Subgraph
 from mirrored.graph.tensor import Node, Tensor
@@ -84,7 +84,7 @@ class _Converter:
                     b.define(y, name)
             return [self._name(b, y) for y in graph.results]
         except NoFormulaError as error:
-            raise UnsupportedError(
+            raise ExportError(
                 f"{self._sample.origin(self._user(graph, node))} works out {error} from the size of its input, in a "
                 f"way that cannot be written in ONNX. Compute it with `ops`, from `ops.arange` and the size. Or: {FIX}"
             ) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from mirrored.exporting.alignment import pairs
 from mirrored.exporting.signature import Inputs
-from mirrored.exporting.tracing import Sample, UnsupportedError
+from mirrored.exporting.tracing import ExportError, Sample
 from mirrored.graph.subgraph import all_nodes
 from mirrored.graph.tensor import Node, Shape, Tensor
 
@@ -78,7 +78,7 @@ class Sampler:
     def _add(self, sizes: dict[str, int]) -> bool:
         try:
             sample = self._trace([tuple(sizes[n] if isinstance(n, str) else n for n in row) for row in self.symbols])
-        except UnsupportedError:
+        except ExportError:
             raise
         except _MISFITS as error:
             self._error = error if self._error is None or 20 < max(sizes.values()) < 100 else self._error
@@ -100,7 +100,7 @@ class Sampler:
         for ours, theirs in pairs(old.graph, new.graph):
             if theirs is None:
                 if not shrunk:
-                    raise UnsupportedError(_differing(old, ours))
+                    raise ExportError(_differing(old, ours))
                 return shrunk
             for a, b in zip(ours.shape, theirs.shape, strict=True) if isinstance(ours, Tensor) else ():
                 if a != b and min(a, b) == 0:

@@ -24,7 +24,7 @@ _MEANINGS = {
 }
 
 
-class UnsupportedError(ValueError):
+class ExportError(ValueError):
     """What the model does cannot be exported, at whatever sizes."""
 
 
@@ -67,7 +67,7 @@ def trace_model(
             returned = model(tree.pack_like(nest, inputs), training=False)
             results = [as_tensor(y) for y in tree.flatten(returned) if isinstance(y, Operators)]
         if not results or len(results) < len([y for y in tree.flatten(returned) if y is not None]):
-            raise UnsupportedError(f"its outputs must be tensors, but it returns {returned!r:.100}.")
+            raise ExportError(f"its outputs must be tensors, but it returns {returned!r:.100}.")
         variables = {values[0]: storage for storage, values in trace.versions.items()}
         sample = Sample(Subgraph(inputs, [], []), returned, [message for _, message in trace.checks], variables)
         sample.layers = trace.notes[GENERAL]
@@ -82,7 +82,7 @@ def _refuse_state(sample: Sample, trace: Trace) -> None:
     changing = {trace.versions[storage][0] for storage in trace.assigned()}
     for node in sample.graph.nodes:
         if not changing.isdisjoint(node.inputs):
-            raise UnsupportedError(
+            raise ExportError(
                 f"{sample.origin(node)} keeps state from one call to the next, which an ONNX model cannot. "
                 "Pass the state in and out, as with `initial_state` and `return_state`."
             )
@@ -134,9 +134,9 @@ class _Pruner:
     def _blaming(self, node: Node) -> Iterator[None]:
         try:
             yield
-        except UnsupportedError as error:
+        except ExportError as error:
             if str(error).startswith("it "):
-                raise UnsupportedError(self._sample.origin(node) + str(error).removeprefix("it")) from None
+                raise ExportError(self._sample.origin(node) + str(error).removeprefix("it")) from None
             raise
 
     def _equivalent(self, y: Tensor, node: Node) -> Tensor | None:
@@ -159,7 +159,7 @@ class _Pruner:
             results = None
         if results is None and name not in self._supported:
             meaning = _MEANINGS.get(name, f"uses `{node.attrs.get('call', name)}`")
-            raise UnsupportedError(f"{self._sample.origin(node)} {meaning}, which cannot be written in ONNX.")
+            raise ExportError(f"{self._sample.origin(node)} {meaning}, which cannot be written in ONNX.")
         if node in self._sample.layers:
             self._sample.layers.update(dict.fromkeys(trace.nodes, self._sample.layers[node]))
         return results or ()

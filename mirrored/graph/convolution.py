@@ -3,7 +3,7 @@
 Four kinds are rewritten before they reach a library:
 
 - Those with one channel a group become the primitives of `depthwise.py`.
-- Those with a window of one cell, or with few channels, become the matrix products of `unfolding.py`. If such a
+- Those with a window of one cell, or with few channels, become the matrix products of `im2col.py`. If such a
   window is large and strided, `folding.py` widens the pixels instead.
 - Others in half precision get their channels padded to whole loads. cuDNN would do that anew in each direction.
 - cuDNN accepts uneven padding, but some of its kernels then return a wrong filter gradient, with no error. So the
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.graph import depthwise, dtypes, folding, unfolding, volumes
+from mirrored.graph import depthwise, dtypes, folding, im2col, volumes
 from mirrored.graph.primitive import Kind, Labels, Primitive
 from mirrored.graph.shapes import pad, slice_
 from mirrored.graph.tensor import Array, Tensor
@@ -142,8 +142,8 @@ def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> li
     if groups == 1 and folding.is_worth_folding(x, window):
         image, over = folding.folded(x, window)
         return [conv(image, folding.folded_filters(filters, window, image.shape[-1]), over)]
-    if groups == 1 and unfolding.is_worth_unfolding(x, window):
-        return [unfolding.conv(x, filters, window)]
+    if groups == 1 and im2col.is_worth_copying(x, window):
+        return [im2col.conv(x, filters, window)]
     if _has_odd_channels(x, groups, x.shape[-1], len(filters)):
         return [_narrowed(conv(_widened(x), _widened(filters, (0, -1)), window), len(x), len(filters))]
     if window.before != window.after:
@@ -154,8 +154,8 @@ def _rewrite_conv(x: Tensor, filters: Tensor, window: Window, groups: int) -> li
 def _rewrite_input_grad(dy: Tensor, filters: Tensor, window: Window, groups: int) -> list[Tensor] | None:
     if filters.shape[-1] == 1 < groups:
         return [_DEPTHWISE[window.rank].depthwise_input_grad(dy, filters, window, groups)]
-    if groups == 1 and unfolding.is_pointwise(window):
-        return [unfolding.pointwise_input_grad(dy, filters)]
+    if groups == 1 and im2col.is_pointwise(window):
+        return [im2col.pointwise_input_grad(dy, filters)]
     if _has_odd_channels(dy, groups, filters.shape[-1], len(filters)):
         dx = conv_input_grad(_widened(dy), _widened(filters, (0, -1)), window)
         return [_narrowed(dx, len(dy), filters.shape[-1])]
@@ -171,8 +171,8 @@ def _rewrite_filter_grad(x: Tensor, dy: Tensor, window: Window, groups: int) -> 
     if groups == 1 and folding.is_worth_folding(x, window):
         image, over = folding.folded(x, window)
         return [folding.unfolded_filters(conv_filter_grad(image, dy, over), window, x.shape[-1])]
-    if groups == 1 and unfolding.is_worth_unfolding(x, window):
-        return [unfolding.filter_grad(x, dy, window)]
+    if groups == 1 and im2col.is_worth_copying(x, window):
+        return [im2col.filter_grad(x, dy, window)]
     if _has_odd_channels(x, groups, x.shape[-1], dy.shape[-1]):
         return [_narrowed(conv_filter_grad(_widened(x), _widened(dy), window), dy.shape[-1], x.shape[-1])]
     if window.before != window.after:

@@ -6,7 +6,7 @@ im2col would copy it a dozen times for the 7x7 window that many networks start w
 
 import math
 
-from mirrored.graph import dtypes, unfolding
+from mirrored.graph import dtypes, im2col
 from mirrored.graph.shapes import pad, reshape, slice_, transpose
 from mirrored.graph.tensor import Tensor
 from mirrored.graph.window import Sizes, Window
@@ -29,7 +29,7 @@ def folded(x: Tensor, window: Window) -> tuple[Tensor, Window]:
     axes = zip(image, window.strides, window.before, window.image, strict=True)
     after = tuple(count * stride - before - length for count, stride, before, length in axes)
     blocks = Window(window.image, window.strides, window.strides, ones, window.before, tuple(max(0, n) for n in after))
-    return unfolding.patches(x, blocks), Window(image, size, ones, ones, (0, 0), (0, 0))
+    return im2col.patches(x, blocks), Window(image, size, ones, ones, (0, 0), (0, 0))
 
 
 def folded_filters(filters: Tensor, window: Window, width: int) -> Tensor:

@@ -29,7 +29,7 @@ def is_pointwise(window: Window) -> bool:
     return max(*window.size, *window.strides) == 1 and window.padded == window.image
 
 
-def is_worth_unfolding(x: Tensor, window: Window) -> bool:
+def is_worth_copying(x: Tensor, window: Window) -> bool:
     patch, is_misaligned = _patch_size(x, window), x.shape[-1] * dtypes.ITEMSIZE[x.dtype] % _LOAD_BYTES != 0
     is_thin = is_misaligned and patch <= min(_MOST_COPIED * math.prod(window.strides), _LARGEST_PATCH)
     return is_thin or is_pointwise(window)
