@@ -1,4 +1,4 @@
-"""Finding the shapes and dtypes of a function's results, by tracing it."""
+"""Finding the shapes and dtypes of a function's results, with the shape inference that our own layers use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,58 +6,32 @@ from typing import Any
 from keras.src import tree
 from keras.src.backend.common import KerasTensor, StatelessScope, SymbolicScope
 
-from mirrored import ops
-from mirrored.graph.tensor import NoValueError, Shape, Tensor
-from mirrored.graph.trace import Trace, current_trace, tracing
+from mirrored.graph.trace import ScratchTrace
+from mirrored.layers import symbolic
+from mirrored.layers.probing import probe
 from mirrored.variables import Variable
-
-# The sizes tried for None. They have many factors, for reshapes. The first two are far apart, so that strides and
-# `min` cannot make them equal. The others are for functions that accept only a range of sizes.
-_TRIAL_SIZES = (672, 12, 96, 48)
 
 
 def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Infer the shapes and dtypes of `fn`'s results.
+    """Infer the shapes and dtypes of `fn`'s results. An axis whose size depends on a None is None."""
+    leaves, latest = tree.flatten((args, kwargs)), None
 
-    Traces have static shapes, so each None is traced as two sizes. An axis that differs between the results is None.
-    """
+    def run(*tensors: Any) -> list[Any]:
+        """`fn` on flat lists, since Keras's nests are not ours."""
+        nonlocal latest
+        given = iter(tensors)
+        positional, named = tree.map_structure(lambda x: next(given) if _is_symbolic(x) else x, (args, kwargs))
+        with StatelessScope():  # so that one trial does not see what another assigned
+            latest = fn(*positional, **named)
+            return [y.value if isinstance(y, Variable) else y for y in tree.flatten(latest)]
+
+    inputs = tuple(symbolic.KerasTensor(x.shape, x.dtype) for x in leaves if _is_symbolic(x))
     with StatelessScope(), SymbolicScope():
-        leaves = tree.flatten((args, kwargs))
-        if not any(isinstance(leaf, KerasTensor) and None in leaf.shape for leaf in leaves):
-            return tree.map_structure(_spec, _traced(fn, args, kwargs, 0))
-        results, errors = [], []
-        for size in _TRIAL_SIZES:
-            try:
-                results.append(_traced(fn, args, kwargs, size))
-            except (ValueError, IndexError) as error:
-                errors.append(error)
-            if len(results) == 2:
-                return tree.map_structure(_spec, *results)
-        errors[-1].add_note(f"Each size that is None was tried as {', '.join(map(str, _TRIAL_SIZES))}.")
-        raise errors[-1]
+        # A ScratchTrace, since a layer that is built in a step passes that step's tensors.
+        outputs = probe(run, inputs, {}, [x for x in leaves if isinstance(x, int)], trace_class=ScratchTrace)
+    specs = [KerasTensor(y.shape, y.dtype) if isinstance(y, symbolic.KerasTensor) else y for y in outputs]
+    return tree.pack_sequence_as(latest, specs)
 
 
-def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, open_size: int) -> Any:
-    def call(make: Callable[[Shape, str], Tensor], trace: Trace | None) -> Any:
-        def tensor(x: Any) -> Any:
-            if isinstance(x, KerasTensor):
-                return make(tuple(open_size if size is None else size for size in x.shape), x.dtype)
-            return x
-
-        with tracing(trace), StatelessScope():  # so that one trial does not see what another assigned
-            return fn(*tree.map_structure(tensor, args), **tree.map_structure(tensor, kwargs))
-
-    trace = Trace(outer=current_trace())  # a layer that is built in a step passes that step's tensors
-    try:
-        return call(trace.placeholder, trace)
-    except NoValueError:  # `fn` reads values, which `run_eagerly` allows, so run it on ones
-        if open_size == _TRIAL_SIZES[0]:
-            raise ValueError("It would take too long on tensors of this size.") from None
-        return call(ops.ones, None)
-
-
-def _spec(x: Any, *others: Any) -> Any:
-    if not isinstance(x, Tensor | Variable):
-        return x
-    trials = zip(*(y.shape for y in (x, *others)), strict=True)
-    return KerasTensor([sizes[0] if len(set(sizes)) == 1 else None for sizes in trials], x.dtype)
+def _is_symbolic(x: Any) -> bool:
+    return isinstance(x, KerasTensor)

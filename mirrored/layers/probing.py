@@ -53,18 +53,26 @@ class _Sizes:
 
 
 def probe(
-    run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Any = (), thorough: bool = True
+    run: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Any = (),
+    thorough: bool = True,
+    trace_class: type[Trace] = Trace,
 ) -> Any:
     """Infer the symbolic outputs of `run(*args, **kwargs)`, without changing any variable.
 
     Integers among the arguments and `options` are hints at what a size must be a multiple of. Unless it is `thorough`,
     it tries only a few sizes.
     """
-    return _Prober(run, (args, kwargs), options, thorough).outputs()
+    return _Prober(run, (args, kwargs), options, thorough, trace_class).outputs()
 
 
 class _Prober:
-    def __init__(self, run: Callable[..., Any], arguments: Any, options: Any, thorough: bool) -> None:
+    def __init__(
+        self, run: Callable[..., Any], arguments: Any, options: Any, thorough: bool, trace_class: type[Trace]
+    ) -> None:
+        self._trace_class = trace_class
         self._run, self._arguments, self._options, self._thorough = run, arguments, options, thorough
         self._shapes = [x.shape for x in symbols(arguments)]
         self._unknown = {axis for shape in self._shapes for axis, size in enumerate(shape) if size is None}
@@ -133,7 +141,7 @@ class _Prober:
     def _trace(self, sizes: _Sizes) -> Any:
         try:
             return with_unrolling_fallback(
-                lambda: Trace(notes={probe: sizes, SHAPES_ONLY: True}), partial(self._run_in, sizes=sizes)
+                lambda: self._trace_class(notes={probe: sizes, SHAPES_ONLY: True}), partial(self._run_in, sizes=sizes)
             )
         except NoValueError:  # the layer looks at values, as it may under `run_eagerly`, so it is run on ones
             with suppress(Exception):

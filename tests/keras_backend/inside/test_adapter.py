@@ -26,6 +26,10 @@ def linear():
     [
         (lambda x: ops.max_pool(x, 32, padding="same"), (None, None, 3)),
         (lambda x: x[:, :64], (None, None, 3)),
+        (lambda x: x[:, :5], (None, None, 3)),
+        (lambda x: x[:, 1000:], (None, None, 3)),
+        (lambda x: ops.max_pool(x, 1000), (None, None, 3)),
+        (lambda x: ops.reshape(x, (ops.shape(x)[0], -1, 125)), (None, None, 125)),
         (lambda x: ops.reshape(x, (-1, 4, 3)), (None, 4, 3)),
         (lambda x: ops.max_pool(x, 20), (None, None, 3)),
         (lambda x: ops.sum(x, 1) + ops.zeros((ops.shape(x)[0], 1)), (None, 3)),
