@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 _CONTAINERS = (list, tuple, dict)
 _LARGE = 256  # items in a container
+_FEW = 16  # so few items are not the rows of a table: one may be data, and the next a list of layers
 _MOST_TYPES = 512
 
 
@@ -91,7 +92,7 @@ class Finder:
     def _search(self, value: Any, cls: type[T], known: dict[int, Any], stamp: Hashable) -> list[T]:
         if issubclass(type(value), cls):
             return [value]
-        if len(value) > _LARGE and not self._holds(value, cls, known, stamp):
+        if _estimated_size(value) > _LARGE and not self._holds(value, cls, known, stamp):
             return []
         matters = _types_that_matter(cls)
         return [x for item in _items(value) if matters[type(item)] for x in self._search(item, cls, known, stamp)]
@@ -122,6 +123,12 @@ _types_that_matter: Callable[[type], _TypesThatMatter] = functools.cache(_TypesT
 
 def _items(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
+
+
+def _estimated_size(container: Any) -> int:
+    """The number of items at all depths, if every item is like the first, as the rows of a table are."""
+    first = next(iter(_items(container)), None) if _FEW < len(container) <= _LARGE else None
+    return len(container) * (max(_estimated_size(first), 1) if isinstance(first, _CONTAINERS) else 1)
 
 
 def _leaf_types(container: Any) -> set[type]:

@@ -124,6 +124,24 @@ def test_a_large_table_is_not_read_at_each_call():
     assert late in model.layers
 
 
+def test_nor_is_a_table_of_many_short_rows():
+    class Row(list):
+        reads = 0
+
+        def __iter__(self):
+            Row.reads += 1
+            return super().__iter__()
+
+    model = Sequential([Input((2,)), layers.Dense(2)])
+    model.table = [[0] * 100, *(Row(range(100)) for _ in range(100))]
+    model.predict_on_batch(np.ones((2, 2)))
+    before = Row.reads
+    model.predict_on_batch(np.ones((2, 2)))
+    assert Row.reads == before
+    model.table[50][7] = late = layers.Dense(1)
+    assert late in model.layers
+
+
 def test_a_metric_resets_the_plain_variables_that_it_updates(backend):
     class Rows(mirrored.Metric):
         def __init__(self):
