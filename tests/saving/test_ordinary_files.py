@@ -94,8 +94,10 @@ def test_what_is_no_model_file_is_named(model):
         load_model(b"PK")
     with pytest.raises(TypeError, match="binary mode"):
         load_model(io.StringIO())
-    with pytest.raises(ValueError, match="Cannot load the BytesIO"):
+    with pytest.raises(ValueError, match=r"Cannot load the BytesIO: .*starts with b'<html>'"):
         load_model(io.BytesIO(b"<html>"))
+    with pytest.raises(ValueError, match="it is empty"):
+        load_model(io.BytesIO())
     with pytest.raises(ValueError, match="must start at 0"):
         (used := io.BytesIO()).write(b"notes"), model.save(used)
     assert used.getvalue() == b"notes"
