@@ -2,7 +2,11 @@
 
 import json
 import zlib
+from contextlib import suppress
 from pathlib import Path
+
+with suppress(ImportError):
+    import torch  # noqa: F401  (before TensorFlow, after which importing it can crash)
 
 import keras
 import pytest
