@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from mirrored.graph import dtypes
-from mirrored.graph.elementwise import cast
+from mirrored.graph.elementwise import apply, cast, where
 from mirrored.graph.operators import Operators
 from mirrored.graph.tensor import Array, Shape, Tensor, constant
 from mirrored.graph.trace import current_trace, tracing
@@ -150,6 +150,11 @@ class NonRevertibleVariable(Variable):
 
 
 Tally = NonRevertibleVariable  # as release 0.1.0's pickles name it
+
+
+def finite_statistic(variable: Variable, value: Tensor) -> Tensor:
+    """A moving statistic's next value. Outside a step, which would check it, NaN and infinity leave the old one."""
+    return value if _assigned.get() is not None else where(apply("isfinite", value), value, variable.value)
 
 
 def recipe_for_later(initializer: Any, shape: Shape) -> Recipe | None:

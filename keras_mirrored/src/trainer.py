@@ -15,12 +15,15 @@ from keras.src.trainers.trainer import BaseTrainer
 from keras_mirrored.src.callbacks import Relay
 from keras_mirrored.src.data import Source
 from keras_mirrored.src.onnx_export import export
+from keras_mirrored.src.optimizer import check_eager_updates
 from keras_mirrored.src.runner import Runner
 from keras_mirrored.src.saving import atomic
 from mirrored import function, seeds
 from mirrored.graph.tensor import Tensor
 from mirrored.tape import GradientTape
 from mirrored.training.planning import Plan
+
+check_eager_updates()  # here, since Keras imports the rest of a back end before its optimizers exist
 
 
 class Trainer(BaseTrainer):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras.src.backend.common import KerasVariable
+from keras.src.backend.common import KerasVariable, global_state
 
 from keras_mirrored.src.initial_values import Initializer
 from keras_mirrored.src.tensors import convert_to_tensor
@@ -41,6 +41,8 @@ class Variable(KerasVariable, variables.Variable):
         self._initialize(Initializer(initializer), self._shape)
 
     def _direct_assign(self, value: Tensor) -> None:
+        if self.name.startswith("moving_") and global_state.get_global_attribute("current_call_ctx"):
+            value = variables.finite_statistic(self._stored, value)  # BatchNormalization's call, and not a user's
         self._stored.assign(value)
         # Keras loads a file by assigning to each variable in turn, so the host must not keep them all.
         if current_trace() is None and value.ndim > 1:

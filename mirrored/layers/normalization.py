@@ -14,7 +14,7 @@ from mirrored.layers.layer import Layer, catalog
 from mirrored.layers.masks import aligned
 from mirrored.layers.symbolic import PartialShape
 from mirrored.ops.checks import fraction, positive
-from mirrored.variables import Variable
+from mirrored.variables import Variable, finite_statistic
 
 
 def _unrounded(x: Tensor, layer: Layer) -> Tensor:
@@ -164,7 +164,8 @@ class BatchNormalization(Normalizer):
             mean, variance = _masked_moments(widen(x), aligned(mask, x), axes)
             y = self._apply(x, mean, variance)
         for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            moving.assign(moving * self.momentum + ops.reshape(batch, moving.shape) * (1 - self.momentum))
+            moved = moving * self.momentum + ops.reshape(batch, moving.shape) * (1 - self.momentum)
+            moving.assign(finite_statistic(moving, moved))
         return ops.cast(y, self.compute_dtype)
 
     def _apply(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class Normalization(Layer):
         """The given or adapted variance, shaped to broadcast against the inputs."""
         return self._spread(self.adapt_variance if self.input_mean is None else self.input_variance)
 
+    @np.errstate(invalid="ignore", over="ignore")
     def adapt(self, data: Any) -> None:
         """Measure the statistics of an array or a table, or of the inputs in an iterable of batches."""
         if self.input_mean is not None:
@@ -91,6 +92,8 @@ class Normalization(Layer):
             mean = mean + gap * added / count
         if not count:
             raise ValueError(f"Layer {self.name!r} cannot `adapt` to data with no rows.")
+        if not (squares / count <= np.finfo(self.adapt_variance.dtype).max).all():
+            raise ValueError(f"Layer {self.name!r} cannot `adapt` to data that hold NaN, infinity or huge numbers.")
         self.adapt_mean.assign(mean)
         self.adapt_variance.assign(squares / count)
 

@@ -7,17 +7,17 @@ from typing import Any, Self
 from mirrored import initializers, ops
 from mirrored.graph.elementwise import cast
 from mirrored.graph.handover import start_tail
-from mirrored.graph.reductions import all_finite, raise_if_failed
+from mirrored.graph.reductions import all_finite
 from mirrored.graph.tensor import Shape, Tensor
 from mirrored.graph.trace import Cycle, active_trace, current_trace, tracing
 from mirrored.naming import snake_case
 from mirrored.omitted import EAGER_LOOPS, omits
 from mirrored.optimizers import averages, schedules
+from mirrored.optimizers.eager_update import eager_update, is_outside_step
 from mirrored.optimizers.gradients import clip_together, usable
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.schedules import LearningRateSchedule
 from mirrored.optimizers.slots import Slots
-from mirrored.runtime.eager import EagerTrace, TapeTrace, running
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import NonRevertibleVariable, Variable, autocast
 
@@ -221,8 +221,7 @@ class Optimizer(Configurable):
         scale = self._loss_scale.scale.value if self._loss_scale else self.loss_scale_factor
         if scale is None:
             return loss
-        trace = current_trace()
-        (trace.notes if trace and not trace.is_immediate else self._eager_notes)[self] = scale
+        (self._eager_notes if is_outside_step() else active_trace().notes)[self] = scale
         return loss * cast(scale, "float32")
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Variable]]) -> Variable:
@@ -239,13 +238,11 @@ class Optimizer(Configurable):
         with autocast(None):
             gradients, moving = usable(grads, weights)
             self._cover(weights)
-            trace = current_trace()
-            if trace and not trace.is_immediate:
-                self._step_in_tail(gradients, moving, trace.notes.get(self))
+            if is_outside_step():
+                with eager_update(self.name):
+                    self._step_unless_overflowed(gradients, moving, self._eager_notes.pop(self, None))
             else:
-                self._step_at_once(gradients, moving)
-                if isinstance(trace, TapeTrace):
-                    trace.resume()
+                self._step_in_tail(gradients, moving, active_trace().notes.get(self))
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """With `use_ema`, replace these weights by their moving averages. `fit` does this as it ends."""
@@ -262,17 +259,6 @@ class Optimizer(Configurable):
         with tracing(None):
             self.build(weights if known <= set(weights) else list(dict.fromkeys([*known, *weights])))
         self.built = True
-
-    def _step_at_once(self, gradients: list[Tensor], weights: list[Variable]) -> None:
-        """An eager step. As in a compiled one, an update that would store NaN or infinity raises and is undone."""
-        with running(trace := EagerTrace()):
-            self._step_unless_overflowed(gradients, weights, self._eager_notes.pop(self, None))
-            is_finite = all_finite(list(trace.assigned().values()))
-        for worst, message in trace.checks:
-            raise_if_failed(float(worst), message)
-        if not is_finite:
-            raise ValueError(f"Optimizer {self.name!r} would make a variable NaN or infinite, so it has changed none.")
-        trace.store()
 
     def _step_in_tail(self, gradients: list[Tensor], weights: list[Variable], scale: Any) -> None:
         """Trace the update separately. It does not depend on the batch's shape, so compiled steps can share it."""

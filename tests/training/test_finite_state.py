@@ -160,6 +160,30 @@ def test_a_metric_may_be_nan():
     assert np.isnan(model.train_on_batch(X, Y)[1])
 
 
+def test_an_uncompiled_loop_keeps_its_moving_statistics():
+    model = mirrored.Sequential([mirrored.Input((4,)), layers.BatchNormalization(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    def step(x):
+        with mirrored.GradientTape() as tape:
+            loss = ops.mean(model(x, training=True) ** 2)
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    step(X)
+    np.testing.assert_allclose(model.layers[0].moving_mean, 0.01 * X.mean(0), atol=1e-7)
+    assert_refused(model, lambda: step(X * np.nan))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_adapt_stores_no_statistic_that_is_not_finite(value):
+    layer, x = layers.Normalization(), X.copy()
+    layer.adapt(x)
+    before, x[3, 1] = layer.get_weights(), value
+    with pytest.raises(ValueError, match="NaN, infinity or huge"):
+        layer.adapt(x)
+    np.testing.assert_equal(layer.get_weights(), before)
+
+
 def wide(optimizer):
     model = mirrored.Sequential([mirrored.Input((2304,)), layers.Dense(2304, use_bias=False)])
     model.compile(optimizer, lambda y_true, y_pred: ops.sum(y_true * y_pred, -1))

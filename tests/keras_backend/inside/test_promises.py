@@ -126,6 +126,24 @@ def test_no_bad_step_is_committed(backend, model, data):
         assert_same(state(model), before)
 
 
+def test_nor_is_a_bad_step_of_an_uncompiled_loop(model, data):
+    def step(x):
+        with mirrored.GradientTape() as tape:
+            loss = keras.ops.mean((model(x, training=True) - data[1]) ** 2)
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    def kept():
+        return [variable.numpy() for variable in (*model.weights, *model.optimizer.variables)]
+
+    first = model.get_weights()
+    step(data[0])
+    before = kept()
+    assert not np.array_equal(before[0], first[0])
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        step(data[0] * np.nan)
+    assert_same(kept(), before)
+
+
 def test_ctrl_c_leaves_the_last_whole_step(backend, model, data):
     def interrupt(batch, logs):
         if batch == 2:
