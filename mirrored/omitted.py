@@ -11,6 +11,7 @@ Class = TypeVar("Class", bound=type)
 
 EAGER_LOOPS = "Variables hold the state: write the step with `mirrored.function`, or as the `train_step` of a Model."
 KERAS_BACKEND = "Use it from Keras itself, which runs on our devices after `mirrored.set_as_keras_backend()`."
+IF_IN_KERAS = "If Keras has it, it runs on our devices after `mirrored.set_as_keras_backend()`."
 
 _advice_by_module: dict[str, Mapping[str, str]] = {}
 

@@ -63,6 +63,11 @@ def test_mapping_over_several_nests():
         ("Metric.stateless_update_state", "train_step"),
         ("Variable.transpose", "ops.transpose"),
         ("layers.ConvLSTM3D", "set_as_keras_backend"),
+        ("layers.AdaptiveMaxPooling2D", "set_as_keras_backend"),
+        ("losses.CTC", "set_as_keras_backend"),
+        ("metrics.PrecisionAtRecall", "set_as_keras_backend"),
+        ("ops.nanmean", "set_as_keras_backend"),
+        ("optimizers.Lamb", "set_as_keras_backend"),
         ("layers.Dence", "no attribute"),
     ],
 )

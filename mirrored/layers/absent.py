@@ -9,7 +9,7 @@ _ELSEWHERE = {
 }
 # Each gives what Keras's layer gives.
 _EQUIVALENT = {
-    r"Adaptive\w+Pooling\dD": "Use `ops.adaptive_average_pool` or `ops.adaptive_max_pool`.",
+    r"Adaptive\w+Pooling\dD": f"{KERAS_BACKEND} Or use `ops.adaptive_average_pool` or `ops.adaptive_max_pool`.",
     r"Pipeline": "Use `Sequential`.",
     r"ThresholdedReLU": "Use `ReLU(threshold=...)`.",
 }

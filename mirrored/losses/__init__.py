@@ -46,7 +46,7 @@ from mirrored.losses.regression import (
     mean_squared_logarithmic_error,
     poisson,
 )
-from mirrored.omitted import explain_omitted
+from mirrored.omitted import KERAS_BACKEND, explain_omitted
 from mirrored.serialization import custom_object_scope, serialize
 
 __all__ = [
@@ -112,12 +112,12 @@ def deserialize(name: Any, custom_objects: Mapping[str, Any] | None = None) -> A
 __getattr__ = explain_omitted(
     __name__,
     {
-        "CTC ctc": "Align the labels with the steps, and use SparseCategoricalCrossentropy.",
+        "CTC ctc": KERAS_BACKEND,
         "Circle circle CategoricalGeneralizedCrossEntropy categorical_generalized_cross_entropy": (
-            "Write it as a function of (y_true, y_pred) in `ops`, or as a subclass of Loss."
+            f"{KERAS_BACKEND} Or write it as a function of (y_true, y_pred) in `ops`."
         ),
         "SparseCategoricalFocalCrossentropy sparse_categorical_focal_crossentropy": (
-            "Use CategoricalFocalCrossentropy, with one-hot targets."
+            f"{KERAS_BACKEND} Or use CategoricalFocalCrossentropy, with one-hot targets."
         ),
         "(?i)mse|mae|mape|msle|kld": "Pass that name as a string, or use the full one, as in `mean_squared_error`.",
         "Reduction": 'Pass a string: "sum_over_batch_size", "sum" or "none".',

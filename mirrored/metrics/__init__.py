@@ -54,7 +54,7 @@ from mirrored.metrics.errors import (
 from mirrored.metrics.metric import Mean, MeanMetricWrapper, Metric, Sum, catalog
 from mirrored.metrics.overlap import BinaryIoU, F1Score, FBetaScore, IoU, MeanIoU, OneHotIoU, OneHotMeanIoU
 from mirrored.metrics.regression import CosineSimilarity, R2Score, RootMeanSquaredError
-from mirrored.omitted import explain_omitted
+from mirrored.omitted import KERAS_BACKEND, explain_omitted
 from mirrored.serialization import custom_object_scope, serialize
 
 __all__ = [
@@ -143,13 +143,13 @@ __getattr__ = explain_omitted(
     __name__,
     {
         "PrecisionAtRecall RecallAtPrecision": (
-            "Give Precision and Recall a list of `thresholds`, and pick from their results."
+            f"{KERAS_BACKEND} Or give Precision and Recall a list of `thresholds`, and pick from their results."
         ),
         "SensitivityAtSpecificity SpecificityAtSensitivity": (
-            "Give Recall, TrueNegatives and FalsePositives a list of `thresholds`, and pick from them."
+            f"{KERAS_BACKEND} Or give Recall, TrueNegatives and FalsePositives a list of `thresholds`."
         ),
         "PearsonCorrelation pearson_correlation ConcordanceCorrelation concordance_correlation": (
-            "Use R2Score, or pass a function of (y_true, y_pred) written in `ops`."
+            f"{KERAS_BACKEND} Or pass a function of (y_true, y_pred) written in `ops`."
         ),
     },
 )

@@ -6,7 +6,7 @@ once. Broadcasting, `axis` and `keepdims` follow NumPy. A *nest* is a tensor, or
 
 from typing import TYPE_CHECKING
 
-from mirrored.omitted import explain_omitted
+from mirrored.omitted import IF_IN_KERAS, explain_omitted
 from mirrored.ops import image, linalg, nn
 from mirrored.ops.activations import (
     celu,
@@ -276,7 +276,8 @@ if not TYPE_CHECKING:  # a type checker would take it to mean that every name ex
             "grad jvp": "Use `GradientTape`, in a `train_step`.",
             "nonzero unique": "Shapes cannot depend on values: keep a mask, and use `where`.",
             "eig": "Tensors are never complex. Use `eigh`, or `numpy.linalg`.",
+            "view_as_complex view_as_real": "Tensors are never complex. Keep the real and imaginary parts apart.",
             "ctc_decode": "Take the `argmax` of each step, and drop repeats and blanks in NumPy.",
-            "[a-z].*": "If Keras has it, compose it from the ops in `dir(mirrored.ops)`.",
+            "[a-z].*": f"{IF_IN_KERAS} Or compose it from the ops in `dir(mirrored.ops)`.",
         },
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirrored import serialization
-from mirrored.omitted import explain_omitted
+from mirrored.omitted import KERAS_BACKEND, explain_omitted
 from mirrored.optimizers import keras2, schedules  # noqa: F401  (files name the classes in `keras2`)
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.more_rules import Adadelta, Adagrad, Adamax, Lion, Nadam
@@ -91,8 +91,9 @@ def deserialize(config: Any, custom_objects: Mapping[str, Any] | None = None) ->
 __getattr__ = explain_omitted(
     __name__,
     {
-        "Adafactor Lamb Muon ScheduleFreeAdamW": "Use AdamW, or subclass Optimizer and define `update_step`.",
-        "Ftrl": "Use Adagrad with an L1L2 regularizer, or subclass Optimizer and define `update_step`.",
+        "Adafactor Ftrl Lamb Muon ScheduleFreeAdamW": (
+            f"{KERAS_BACKEND} Or subclass Optimizer and define `update_step`."
+        ),
         "MultiOptimizer OptimizerMap": (
             "Override `train_step`, and let each optimizer apply the gradients of its own weights."
         ),

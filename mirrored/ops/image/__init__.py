@@ -5,7 +5,7 @@ With `data_format="channels_first"`, the channels come before the height.
 
 from typing import TYPE_CHECKING
 
-from mirrored.omitted import explain_omitted
+from mirrored.omitted import IF_IN_KERAS, explain_omitted
 from mirrored.ops.image.colors import hsv_to_rgb, rgb_to_grayscale, rgb_to_hsv
 from mirrored.ops.image.filters import gaussian_blur, sobel_edges
 from mirrored.ops.image.patches import extract_patches
@@ -22,6 +22,6 @@ if not TYPE_CHECKING:  # a type checker would take it to mean that every name ex
         __name__,
         {
             "crop_images pad_images": "Use slicing, or `ops.pad`.",
-            "[a-z].*": "If Keras has it, compose it from `ops`, or apply it before `fit`.",
+            "[a-z].*": f"{IF_IN_KERAS} Or compose it from `ops`, or apply it before `fit`.",
         },
     )
