@@ -106,27 +106,41 @@ KERNEL __launch_bounds__(THREADS) sort_runs(const Args a, char* scratch) {
   }
 }
 
-// Each thread makes OWN consecutive items of a merged run. A binary search finds how many of the items before them come
-// from the first run (the "merge path"). Both runs go on with padding, as does a last run that has no partner.
-KERNEL __launch_bounds__(THREADS) merge_runs(const Args a, char* scratch) {
-  const int64 pairs = (a.runs + 1) / 2, merged = min(2 * a.length, a.count);
-  int64 row = thread_index();
-  const int64 start = (int64)peel(row, (merged + OWN - 1) / OWN) * OWN;
-  const int pair = peel(row, pairs);
-  if (row >= a.rows) return;
-  const Item* runs = items_in(scratch) + a.from + row * a.runs * a.length;
-  const auto item = [&](int run, int64 place) {
-    return run < a.runs && place < a.length ? runs[run * a.length + place] : padding();
-  };
-  int64 taken = max(start - a.length, 0ll);
-  for (int64 end = min(start, a.length); taken < end;) {
-    const int64 middle = (taken + end) / 2;
-    if (item(2 * pair + 1, start - 1 - middle) < item(2 * pair, middle)) end = middle;
-    else taken = middle + 1;
+// OWN consecutive items of the run that a pair of runs is merged into. A last run with no partner is merged with padding.
+struct Piece {
+  int64 row, start;
+  int pair;
+
+  INLINE Piece(const Args& a, int64 number) : row(number) {
+    start = (int64)peel(row, (min(2 * a.length, a.count) + OWN - 1) / OWN) * OWN;
+    pair = peel(row, (a.runs + 1) / 2);
   }
-  UNROLL for (int i = 0; i < OWN; ++i) {
-    const Item first = item(2 * pair, taken), second = item(2 * pair + 1, start + i - taken);
-    keep(a, scratch, second < first ? second : first, row, pair, pairs, start + i, merged);
-    taken += !(second < first);
+
+  // A binary search finds how many of the items before this piece come from the first run (the "merge path").
+  INLINE void merge(const Args& a, const Item* items, Item* merged) const {
+    const Item* runs = items + (row * a.runs + 2 * pair) * a.length;
+    const int lengths[2] = {(int)a.length, 2 * pair + 1 < a.runs ? (int)a.length : 0};
+    const auto item = [&](bool run, int64 at) { return at < lengths[run] ? runs[run * a.length + at] : padding(); };
+    int taken = max(start - a.length, 0ll);
+    for (int end = min(start, a.length); taken < end;) {
+      const int middle = taken + (end - taken) / 2;
+      if (item(1, start - 1 - middle) < item(0, middle)) end = middle;
+      else taken = middle + 1;
+    }
+    Item first = item(0, taken), second = item(1, start - taken);
+    UNROLL for (int i = 0; i < OWN; ++i)
+      if (second < first) merged[i] = second, second = item(1, start + i + 1 - taken);
+      else merged[i] = first, first = item(0, ++taken);
+  }
+};
+
+// Each thread merges a piece into shared memory, from where neighbouring threads write neighbouring items.
+KERNEL __launch_bounds__(THREADS) merge_runs(const Args a, char* scratch) {
+  __shared__ Item shared[THREADS][OWN + 1];  // the spare column avoids bank conflicts
+  if (const Piece own(a, thread_index()); own.row < a.rows) own.merge(a, items_in(scratch) + a.from, shared[threadIdx.x]);
+  __syncthreads();
+  for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
+    const Piece piece(a, (int64)blockIdx.x * THREADS + i / OWN);
+    keep(a, scratch, shared[i / OWN][i % OWN], piece.row, piece.pair, (a.runs + 1) / 2, piece.start + i % OWN, 2 * a.length);
   }
 }
