@@ -12,6 +12,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __builtin_assume(fact) ((fact) ? void() : __builtin_trap())
 #define __cluster_dims__(...)
 #define __shared__ static
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mirrored.backends.cuda.generated import codegen, short_rows
 from mirrored.backends.cuda.generated.codegen import MOST_THREADS
-from mirrored.backends.cuda.generated.geometry import Geometry, geometry_of
+from mirrored.backends.cuda.generated.geometry import LARGE, Geometry, geometry_of
 from mirrored.backends.cuda.generated.source_writer import Access, Signature
 from mirrored.backends.cuda.launches import (
     BUSY_BLOCKS,
@@ -129,11 +129,12 @@ def _reduction(geometry: Geometry, signature: Signature) -> KernelLaunch:
         splits = max(1, filling, min(_WALKING_BLOCKS // blocks, reduced // (8 * lanes)))
     elif codegen.passes_over_data(signature) == 1:
         splits = max(1, min(BUSY_BLOCKS // blocks, reduced // (8 * lanes), _PARTS_A_LANE * lanes))
+    block = (lanes, others) if geometry.along_rows else (others, lanes)
     return KernelLaunch(
-        codegen.reduction_source(signature),
+        codegen.reduction_source(_for_block(signature, geometry, block) if totals else signature),
         codegen.kernel_name(signature, has_lanes=True),
         (blocks, splits),
-        (lanes, others) if geometry.along_rows else (others, lanes),
+        block,
         pack(0, 0),
         scratch_bytes=8 * totals * splits if splits > 1 else 0,
     )
@@ -150,13 +151,18 @@ def _short_rows(geometry: Geometry, signature: Signature) -> list[KernelLaunch]:
     lanes = min(MOST_THREADS, power_of_two(lanes) if lanes <= 32 else blocks_for(lanes, 32) * 32)
     block = lanes, max(1, (MOST_THREADS if sums else _SMALL_BLOCK) // lanes)
     blocks = min(blocks_for(rows, block[1]), BUSY_BLOCKS) if sums else blocks_for(rows, block[1])
-    source = short_rows.short_rows_source(signature, blocks_for(length, lanes))
+    source = short_rows.short_rows_source(_for_block(signature, geometry, block), blocks_for(length, lanes))
     name, scratch_bytes = codegen.kernel_name(signature, has_lanes=True), 4 * sums * blocks * length * geometry.vector
     launch = KernelLaunch(source, name, (blocks, 1), block, pack(0, blocks), scratch_bytes)
     grid = blocks_for(length, _JOINING_BLOCK[0]), sums
     return (
         [launch, launch._replace(name=short_rows.JOINING_KERNEL, grid=grid, block=_JOINING_BLOCK)] if sums else [launch]
     )
+
+
+def _for_block(signature: Signature, geometry: Geometry, block: tuple[int, int]) -> Signature:
+    """A large reduction is worth compiling for its own block. Small ones share a kernel."""
+    return signature._replace(block=block) if math.prod(geometry.counts()) * geometry.vector >= LARGE else signature
 
 
 def _row_block(reduced: int) -> tuple[int, int]:

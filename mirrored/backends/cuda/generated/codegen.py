@@ -65,6 +65,7 @@ def reduction_source(signature: Signature) -> str:
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {name}(const Args a, char* scratch) {{",
+        *writer.assumed_block(),
         f"const uint32 lane = threadIdx.{lanes}, lanes = blockDim.{lanes}, step = lanes * gridDim.y;",
         f"const Place place = (Place)blockIdx.x * blockDim.{others} + threadIdx.{others};",
         "const bool live = place < (Place)a.kept;",

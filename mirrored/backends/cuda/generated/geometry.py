@@ -13,7 +13,7 @@ _WIDEST_COLUMN = 4  # every element of a column has totals and operands in regis
 _LEAST_WALK = 8
 _LONG_ROW = 1024
 _LEAST_ROW = 64
-_LARGE = 1 << 20
+LARGE = 1 << 20  # elements
 _SMALL = 1 << 16
 
 
@@ -75,7 +75,7 @@ def geometry_of(instruction: Instruction) -> Geometry:
 
 def _is_starved(instruction: Instruction, geometry: Geometry) -> bool:
     """Whether odd rows leave a pointwise thread so few bytes that it should loop along the row, several at a time."""
-    row, is_large = geometry.fastest, math.prod(instruction.attrs["shape"]) >= _LARGE
+    row, is_large = geometry.fastest, math.prod(instruction.attrs["shape"]) >= LARGE
     has_rows = len(geometry.kept) > 1 and row.size >= _LEAST_ROW and set(row.strides) <= {0, 1}
     return is_large and has_rows and geometry.vector <= 2 and not geometry.has_lanes(instruction)
 
@@ -86,10 +86,16 @@ def _vector(instruction: Instruction, geometry: Geometry) -> int:
     if instruction.outputs[0].slot.kind == "state" and math.prod(shape) < _SMALL:
         return 1  # so that small weights of all shapes are updated by one launch
     is_column = geometry.has_lanes(instruction) and not geometry.along_rows
-    widest = _WIDEST_COLUMN if is_column else _WIDEST
+    widest = _WIDEST_COLUMN if is_column and not _is_large_single_sum(instruction) else _WIDEST
     # The first axis is left out so that another batch size needs no other kernel, unless it is a long vector.
     row = shape[0] if len(shape) == 1 and shape[0] >= _SMALL else math.prod(shape[1:])
     return math.gcd(widest, _whole_vector(buffers), geometry.fastest.size, row)
+
+
+def _is_large_single_sum(instruction: Instruction) -> bool:
+    """Whether a large kernel has one float32 total a column, as a bias gradient does, and so registers to spare."""
+    totals = [each.dtype for each in instruction.attrs["kernel"].expressions if each.is_reduction]
+    return totals == ["float32"] and math.prod(instruction.attrs["shape"]) >= LARGE
 
 
 def _whole_vector(buffers: Sequence[Buffer]) -> int:

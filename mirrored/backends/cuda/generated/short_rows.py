@@ -25,6 +25,7 @@ def short_rows_source(signature: Signature, vectors: int) -> str:
     writer, sums = Writer(signature), signature.fused.column_sums
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {kernel_name(signature, True)}(const Args a, char* scratch) {{",
+        *writer.assumed_block(),
         "const uint32 lane = threadIdx.x, lanes = blockDim.x;",
         *(f"float column{n}[{vectors}][{signature.vector}] = {{}};" for n in sums),
         "Place top = (Place)blockIdx.x * blockDim.y;",

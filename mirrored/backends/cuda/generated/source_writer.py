@@ -35,6 +35,7 @@ class Signature(NamedTuple):
     vector: int
     offset_type: str
     has_tail: bool = False  # whether rows end in less than a whole vector
+    block: tuple[int, int] | None = None  # the block's shape, if the kernel is compiled for only one
 
 
 class Writer:
@@ -79,6 +80,11 @@ class Writer:
             if expression.op == "literal"
         )
         yield "};"
+
+    def assumed_block(self) -> Lines:
+        """Tell the compiler the block's shape, so that it can unroll the joining of the threads' totals."""
+        if block := self.signature.block:
+            yield f"__builtin_assume(blockDim.x == {block[0]}), __builtin_assume(blockDim.y == {block[1]});"
 
     def coordinates(self, axes: str) -> Lines:
         """Split `k` or `r` into a coordinate for each axis."""
