@@ -1,6 +1,8 @@
 import functools
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -78,6 +80,21 @@ def machine(monkeypatch, tmp_path):
 
     yield install
     assert not [race for each in installed if not each.is_faulty for race in each.races]
+
+
+@pytest.fixture
+def with_nccl(machine, monkeypatch):
+    """As `machine`, but gives the fake NCCL."""
+
+    def install(count, **traits):
+        from tests.fake_driver.nccl import LocalNccl
+
+        library = LocalNccl(machine(count, computes=True, **traits))
+        monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=library))
+        monkeypatch.setattr("os.environ", dict(os.environ))  # NCCL is configured through it
+        return library
+
+    return install
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -27,7 +27,9 @@ def failures(capsys):
     return {title: check["found"] for title, check in results(capsys).items() if check["status"] == "failed"}
 
 
-def test_it_finds_all_well(backend, capsys, monkeypatch):
+def test_it_finds_all_well(backend, capsys, monkeypatch, request):
+    if request.config.getoption("contexts") > 1:  # NCCL refuses two ranks on one card
+        monkeypatch.setattr(doctor, "_has_nccl", lambda: False)
     if backend == "cpu":
         monkeypatch.setenv("MIRRORED_DEVICES", "cpu")
     status, out = main(["doctor"]), capsys.readouterr().out
@@ -35,13 +37,14 @@ def test_it_finds_all_well(backend, capsys, monkeypatch):
     assert "alone: the weights agree" in out
 
 
-def test_every_check_passes_on_sound_cards_and_goes_into_the_report(machine, tmp_path, monkeypatch, capsys):
-    machine(2, computes=True)
+def test_every_check_passes_on_sound_cards_and_goes_into_the_report(with_nccl, tmp_path, monkeypatch, capsys):
+    library = with_nccl(2)
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("PASSWORD", "not for a bug report")
     assert main(["doctor", "--json", str(tmp_path / "report.json")]) == 0, capsys.readouterr().out
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [check["status"] for check in report["checks"]] == ["passed"] * 21
+    assert [check["status"] for check in report["checks"]] == ["passed"] * 22
+    assert library.calls
     assert (report["gpus"][1]["capability"], report["links"][0][1]) == ([9, 0], "host bridge")
     assert report["environment"]["NCCL_DEBUG"] == "INFO"
     assert "PASSWORD" not in report["environment"]
@@ -139,7 +142,8 @@ def test_under_a_launcher_the_chief_reports_for_all(tmp_path):
     job = launch(2, scripts.command_line, "doctor", "--json", "report.json", folder=tmp_path)
     assert (job.status, job.results, job.output.count("All is well")) == (0, [0, 0], 1)
     titles = [check["title"] for check in json.loads((tmp_path / "report.json").read_text())["checks"]]
-    assert {"Training on 2 workers, through MPI", "Worker 1: Large gradients on 2 workers, through MPI"} <= set(titles)
+    for check in "Training", "Worker 1: Large gradients", "Sharded weights":
+        assert f"{check} on 2 workers, through MPI" in titles
 
 
 @pytest.mark.gpu

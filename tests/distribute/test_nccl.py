@@ -1,9 +1,6 @@
 """all_reduce="nccl" within one process."""
 
 import json
-import os
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,21 +9,6 @@ import mirrored
 from mirrored import MirroredStrategy, layers, ops
 from tests.backends.test_order import trained
 from tests.test_promises import assert_close
-
-
-@pytest.fixture
-def with_nccl(machine, monkeypatch):
-    """As `machine`, but gives the fake NCCL."""
-
-    def install(count, **traits):
-        from tests.fake_driver.nccl import LocalNccl
-
-        library = LocalNccl(machine(count, computes=True, **traits))
-        monkeypatch.setitem(sys.modules, "nccl.bindings", SimpleNamespace(nccl=library))
-        monkeypatch.setattr("os.environ", dict(os.environ))  # NCCL is configured through it
-        return library
-
-    return install
 
 
 @pytest.mark.parametrize(("shard_weights", "calls"), [(False, {"all_reduce"}), (True, {"reduce", "broadcast"})])

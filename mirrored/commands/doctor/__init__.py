@@ -62,6 +62,18 @@ def _checks_of_replicas(devices: Sequence[Device]) -> Iterator[Check]:
         for algorithm in _ALGORITHMS:
             yield f"Large gradients with all_reduce={algorithm!r}", partial(_wide, devices, all_reduce=algorithm)
         yield "Sharded weights", partial(_wide, devices, shard_weights=True)
+        if len(set(devices)) > 1 and _has_nccl():  # last, since a fault in it may hang the process
+            yield "Large gradients with all_reduce='nccl'", partial(_wide, devices, all_reduce="nccl")
+
+
+def _has_nccl() -> bool:
+    from mirrored.backends.cuda import nccl
+
+    try:
+        nccl.library()
+    except ImportError:
+        return False
+    return True
 
 
 def _wide(devices: Sequence[Device], **options: Any) -> str:
@@ -87,3 +99,5 @@ def _checks_of_a_worker(strategy: MultiWorkerMirroredStrategy) -> Iterator[Check
     through = f"{strategy.num_workers} workers, through {'NCCL' if own.kind == 'gpu' else 'MPI'}"
     yield f"Training on {through}", partial(training.agreement, training.convolutional, strategy, own)
     yield f"Large gradients on {through}", partial(training.agreement, training.wide, strategy, own)
+    sharded = partial(MultiWorkerMirroredStrategy, timeout=_WORKER_TIMEOUT, shard_weights=True)
+    yield f"Sharded weights on {through}", lambda: training.agreement(training.wide, sharded(), own)
