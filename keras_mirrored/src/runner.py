@@ -1,11 +1,14 @@
 """The adapter through which our training loop runs a Keras model."""
 
 import weakref
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
+from keras_mirrored.src.accumulation import accumulates, apply_in_cycles, replaced
 from keras_mirrored.src.data import as_symbolic
 from keras_mirrored.src.tensors import convert_to_tensor
 from mirrored.graph.reductions import all_finite
@@ -65,16 +68,20 @@ class Runner(Trainer):
         self._model.reset_metrics()
 
     def train_step(self, data: Any) -> Any:
-        scalers = [each for each in vars(self._model).values() if isinstance(each, LossScaleOptimizer)]  # a GAN has two
-        for optimizer in scalers:
-            optimizer.check_finite = partial(self._check_for_overflow, optimizer)
-            optimizer._unscale_grads = partial(_unscaled, optimizer)
-        try:
+        with ExitStack() as changes:
+            for optimizer in {each for each in vars(self._model).values() if isinstance(each, BaseOptimizer)}:
+                changes.enter_context(replaced(optimizer, **self._methods_for(optimizer)))  # a GAN has two
             return self._model.train_step(data)
-        finally:
-            for optimizer in scalers:
-                for name in ("check_finite", "_unscale_grads"):
-                    vars(optimizer).pop(name, None)
+
+    def _methods_for(self, optimizer: Any) -> dict[str, Any]:
+        """What replaces the optimizer's own methods while a step is traced."""
+        methods: dict[str, Any] = {}
+        if isinstance(optimizer, LossScaleOptimizer):
+            methods["check_finite"] = partial(self._check_for_overflow, optimizer)
+            methods["_unscale_grads"] = partial(_unscaled, optimizer)
+        if accumulates(optimizer):
+            methods["apply"] = partial(apply_in_cycles, optimizer, active_trace())
+        return methods
 
     def test_step(self, data: Any) -> Any:
         return self._model.test_step(data)
@@ -100,4 +107,4 @@ class Runner(Trainer):
 def _unscaled(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
     """Unscale by multiplying with the reciprocal. Keras divides each element, which is slow for a large table."""
     reciprocal, is_kept = 1 / optimizer.dynamic_scale.value, optimizer._overwrite_variable_with_gradient
-    return [g if g is None or is_kept(v) else reciprocal * g for g, v in zip(gradients, variables, strict=False)]
+    return [g if g is None or is_kept(v) else g * reciprocal for g, v in zip(gradients, variables, strict=False)]

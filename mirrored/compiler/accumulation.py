@@ -1,6 +1,6 @@
 """Accumulating gradients with no exchange: each replica keeps the sum of its own, until an update needs the total."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from mirrored.compiler.graph import Graph, stored_state
 from mirrored.compiler.primitives import STORE
@@ -8,7 +8,7 @@ from mirrored.compiler.simplify import simplify
 from mirrored.compiler.walks import closure
 from mirrored.graph import dtypes
 from mirrored.graph.custom import aliasing
-from mirrored.graph.elementwise import ADD, MULTIPLY, SUBTRACT, WHERE
+from mirrored.graph.elementwise import ADD, DIVIDE, MULTIPLY, SUBTRACT, WHERE
 from mirrored.graph.indexing import SCATTER_ADD
 from mirrored.graph.primitive import Kind
 from mirrored.graph.tensor import Node, Tensor, constant
@@ -22,7 +22,7 @@ def linear_operands(node: Node) -> Sequence[int]:
         return range(len(node.inputs))
     if node.op is WHERE and node.inputs[0].size == 1:
         return 1, 2
-    return (0,) if node.op is MULTIPLY and node.inputs[1].size == 1 else ()
+    return (0,) if node.op in (MULTIPLY, DIVIDE) and node.inputs[1].size == 1 else ()
 
 
 def accumulating(graph: Graph) -> set[Node]:
@@ -58,7 +58,7 @@ def _passes_on(node: Node) -> bool:
 
 def accumulate_early(graph: Graph) -> Graph:
     """Add each gradient as soon as it is there, so that the total can travel beside the backward pass."""
-    if not (adding := {node for node in accumulating(graph) if node.op in (ADD, SUBTRACT, MULTIPLY)}):
+    if not (adding := {node for node in accumulating(graph) if node.op in (ADD, SUBTRACT, MULTIPLY, DIVIDE)}):
         return graph
     ready = {x: 0 if slot.kind == "input" else -1 for x, slot in graph.sources.items()}
     places = {}
@@ -73,8 +73,11 @@ def accumulate_early(graph: Graph) -> Graph:
 
 def only_accumulating(graph: Graph, due: Collection[Tensor]) -> Graph:
     """The graph with the `due` flags set to false. It has no update, and so needs no all-reduce of gradients."""
-    never = (constant(False),)
-    nodes = [each for node in graph.nodes for each in (aliasing(never, node.outputs) if node.output in due else [node])]
+    known, nodes = dict.fromkeys(due, constant(False)), list[Node]()
+    for node in graph.nodes:
+        if (value := _folded(node, known)) is not None:
+            known[node.output] = value
+        nodes += aliasing((known[node.output],), node.outputs) if node.output in known else [node]
     graph = simplify(graph.with_nodes(nodes))
     return graph.with_nodes(
         [
@@ -83,3 +86,13 @@ def only_accumulating(graph: Graph, due: Collection[Tensor]) -> Graph:
             if node.op is not STORE or graph.sources.get(node.inputs[0]) != node.attrs["slot"]
         ]
     )
+
+
+def _folded(node: Node, known: Mapping[Tensor, Tensor]) -> Tensor | None:
+    """The node's result if it follows from `known` scalars, as the choice of a `cond` follows from its flag."""
+    if not node.op.is_elementwise or node.op is STORE or node.output.ndim or known.keys().isdisjoint(node.inputs):
+        return None
+    arrays = [value for x in node.inputs if (value := known.get(x, x).data) is not None]
+    if len(arrays) < len(node.inputs):
+        return None
+    return constant(node.op.run(arrays, [node.output.dtype], node.attrs)[0], node.output.dtype)
