@@ -1,6 +1,5 @@
 """Exponential moving averages of the weights, for `use_ema`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mirrored import ops
@@ -12,11 +11,6 @@ def check(momentum: float, overwrite_frequency: int | None) -> None:
         raise ValueError(f"`ema_momentum` must be between 0 and 1, but got {momentum}.")
     if overwrite_frequency is not None and (overwrite_frequency < 1 or overwrite_frequency % 1):
         raise ValueError(f"`ema_overwrite_frequency` must be None or an integer from 1, but got {overwrite_frequency}.")
-
-
-def starting_at(weight: Variable) -> Callable[..., Any]:
-    """An initializer that copies `weight`. Zeros would bias the average of a weight that is unfrozen late."""
-    return lambda shape, dtype=None: weight.numpy()
 
 
 def follow(average: Variable, weight: Variable, step: Any, momentum: float, overwrite_frequency: int | None) -> None:

@@ -18,6 +18,7 @@ from mirrored.optimizers.gradients import clip_together, usable
 from mirrored.optimizers.loss_scale import LossScale
 from mirrored.optimizers.schedules import LearningRateSchedule
 from mirrored.optimizers.slots import Slots
+from mirrored.runtime.loading import copy_value
 from mirrored.serialization import Catalog, Configurable, serialize
 from mirrored.variables import NonRevertibleVariable, Variable, autocast
 
@@ -135,9 +136,12 @@ class Optimizer(Configurable):
     def build(self, variables: Iterable[Variable]) -> None:
         """Make the state for these weights. `apply` calls it at first, and again if more weights become trainable."""
         self._indices = {variable: index for index, variable in enumerate(variables)}
+        known = set(self._slots.owners())
         self._slots.start_build()
         for weight in self._indices if self.use_ema else ():
-            self.add_variable_from_reference(weight, "average", averages.starting_at(weight))
+            average = self.add_variable_from_reference(weight, "average")
+            if weight not in known:  # zeros would bias the average of a weight that is unfrozen late
+                copy_value(average.storage, weight.storage)
         if self.gradient_accumulation_steps:
             self.add_optimizer_variables(self._indices, "gradient_accumulator")
         for names in self._slot_groups():
@@ -248,7 +252,7 @@ class Optimizer(Configurable):
         """With `use_ema`, replace these weights by their moving averages. `fit` does this as it ends."""
         if self.use_ema and int(self._iterations):
             for weight in self._indices.keys() & set(var_list):
-                weight.assign(self._slots.get(weight, "average"))
+                copy_value(weight.storage, self._slots.get(weight, "average").storage)
 
     def _cover(self, weights: list[Variable]) -> None:
         """Build, or build again if some of the weights were frozen until now."""

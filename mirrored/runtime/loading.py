@@ -1,10 +1,12 @@
-"""Sending loaded values straight to their shards, or to a spool, so that the host never holds a whole large model."""
+"""Sending new values straight to their shards, or to a spool, so that the host never holds a whole large model."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from mirrored.backends import backend_for
+from mirrored.backends.base import Backend
 from mirrored.compiler.sharding import state_layout
 from mirrored.devices.device import Placement
 from mirrored.devices.memory import budget_of
@@ -22,15 +24,25 @@ def assigner(storages: Sequence[Storage], placement: Placement | None) -> Assign
         return spool
     if placement is None or len(placement.devices) == 1 or not _will_be_sharded(storages, placement):
         return Storage.set
-    backend = backend_for(placement.devices, placement.group)
+    return partial(_set_in_shards, backend_for(placement.devices, placement.group))
 
-    def assign(storage: Storage, value: Array, parts: Sequence[Array]) -> None:
-        storage.set(value)
-        if shards := state_layout(storage.shape, len(backend.devices)):
-            with suppress(MemoryError):  # then it stays on the host, and the first step reports the shortage
-                storage.move_to_shards(backend, shards)
 
-    return assign
+def copy_value(target: Storage, source: Storage) -> None:
+    """Give `target` the value of `source`. The host keeps no copy of one that is lazy or sharded."""
+    if (backend := source.backend) is None or not any(each.shards for each in source.mirrors_on(backend)):
+        target.set(source.deferred or source.get())
+    elif backend.group.size > 1:
+        spool(target, source.get())
+    else:
+        _set_in_shards(backend, target, source.get())
+
+
+def _set_in_shards(backend: Backend, storage: Storage, value: Array, parts: Sequence[Array] = ()) -> None:
+    """Assign a value and, if it is large, move it to its shards. Sharded steps keep no partial sums, so `parts` go."""
+    storage.set(value)
+    if shards := state_layout(storage.shape, len(backend.devices)):
+        with suppress(MemoryError):  # then it stays on the host, and the first step reports the shortage
+            storage.move_to_shards(backend, shards)
 
 
 def _will_be_sharded(storages: Sequence[Storage], placement: Placement) -> bool:

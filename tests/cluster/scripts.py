@@ -369,7 +369,7 @@ def sharded(make, folder="."):
             layers.Dense(2),
         ]
         model = mirrored.Sequential([mirrored.Input((2,), dtype="int32"), *stack])
-        model.compile(optimizers.SGD(0.1, 0.9, global_clipnorm=1.0, gradient_accumulation_steps=2), "mse")
+        model.compile(optimizers.SGD(0.1, 0.9, global_clipnorm=1.0, gradient_accumulation_steps=2, use_ema=True), "mse")
         hooks = [callbacks.BackupAndRestore(f"{folder}/shards", save_freq=2), *[peek] * is_chief(strategy)]
         model.fit(x, x / 300, 5, 2, verbose=0, callbacks=hooks, validation_split=0.2)
         model.save(f"{folder}/sharded.keras")

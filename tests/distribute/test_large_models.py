@@ -353,14 +353,15 @@ def test_a_kill_in_the_middle_of_a_sharded_save_loses_nothing(tmp_path):
     np.testing.assert_equal(mirrored.load_model(path).get_weights(), model.get_weights())
 
 
+def on_host(model):
+    values = (variable.storage._value for variable in (*model.weights, *model.optimizer.variables))
+    return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+
+
 def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
     machine(2, computes=True)
     model, (x, y) = stack(24, 512), rows(2, 512)
     state = 2 * 4 * model.count_params()
-
-    def on_host(model):
-        values = (variable.storage._value for variable in (*model.weights, *model.optimizer.variables))
-        return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
 
     with MirroredStrategy(shard_weights=True):
         model.save(tmp_path / "new.keras")
@@ -370,6 +371,25 @@ def test_the_host_never_holds_much_of_a_sharded_model(machine, tmp_path):
         loaded = mirrored.load_model(tmp_path / "model.keras")
         assert on_host(model) + on_host(loaded) < state / 100
         assert loaded.train_on_batch(x, y) == model.train_on_batch(x, y)
+
+
+def test_moving_averages_start_and_end_without_a_copy_on_the_host():
+    def trained(strategy):
+        with strategy:
+            model = stack(2, 512)
+            for _ in range(2):  # from weights that are yet to be made, and then from trained ones
+                model.compile(optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5), "mse")
+                model.optimizer.build(model.trainable_weights)
+                held.append(on_host(model))
+                assert_close([model.optimizer.variables[2].storage.peek()], [model.weights[0].storage.peek()], 0)
+                model.fit(*rows(6, 512), 2, shuffle=False, verbose=0)
+                held.append(on_host(model))
+        return model.get_weights()
+
+    held = []
+    got = trained(strategy("cpu", 2, shard_weights=True))
+    assert max(held) < got[0].nbytes / 20
+    assert_close(got, trained(replicas("cpu")))
 
 
 @pytest.mark.parametrize("option", ["shard_weights", "recompute"])
