@@ -141,7 +141,7 @@ class _Lowering(Addressing):
 
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
         """One replica's instructions for a node that needs no communication."""
-        inputs, outputs = (tuple(self.buffer(x, replica) for x in xs) for xs in (node.inputs, node.outputs))
+        inputs, outputs = (tuple([self.buffer(x, replica) for x in xs]) for xs in (node.inputs, node.outputs))
         if node.op is CONCATENATE:
             yield from concatenate(inputs, node.attrs["axis"], outputs[0])
         elif node.op is PAD:

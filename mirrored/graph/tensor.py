@@ -148,6 +148,11 @@ class Node:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
+    output: Tensor = field(init=False, repr=False)  # the first result, stored since passes ask for it so often
+
+    def __post_init__(self) -> None:
+        if self.outputs:
+            self.output = self.outputs[0]
 
     @staticmethod
     def of(op: Primitive, inputs: Iterable[Tensor], **attrs: Any) -> Node:
@@ -157,10 +162,6 @@ class Node:
         for output in outputs:
             output.scope = operands[0].scope if operands else ""
         return Node(op, operands, outputs, attrs)
-
-    @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:

@@ -93,7 +93,7 @@ class Trace:
         return {storage: values[-1] for storage, values in self.versions.items() if len(values) > 1}
 
     def placeholder(self, shape: Shape, dtype: str) -> Tensor:
-        return Tensor(tuple(shape), dtype, origin=self.token)
+        return Tensor(tuple(shape), dtype, None, self.token)
 
     def read(self, storage: VariableStorage) -> Tensor:
         """The variable's latest value in this trace."""
@@ -134,8 +134,9 @@ class Trace:
         for tensor in inputs:
             if tensor.origin is not self.token and not self.can_use(tensor):
                 self.discard(_escaped(tensor))
-        node = Node(op, tuple(inputs), tuple(self.placeholder(*spec) for spec in op.result_specs(inputs, attrs)), attrs)
-        for output in node.outputs:
+        outputs = [self.placeholder(shape, dtype) for shape, dtype in op.result_specs(inputs, attrs)]
+        node = Node(op, tuple(inputs), tuple(outputs), attrs)
+        for output in outputs:
             output.node, output.scope = node, current_scope.get()
         self.nodes.append(node)
         return node
