@@ -57,9 +57,9 @@ def _odd_labels(product: Node, graph: Graph) -> set[Hashable]:
 
 def _is_worth_padding(product: Node, odd: set[Hashable], processor: Processor, replicas: int) -> bool:
     assert MATMUL.cost
-    tensors = (*product.inputs, product.output)
-    copied = [x for x, labels in zip(tensors, _labels(product), strict=True) if not odd.isdisjoint(labels)]
-    saving = (_SLOWDOWN - 1) * 2 * MATMUL.cost(*tensors) / processor.half_flops / replicas
+    # The result is not copied: its readers take a slice of it.
+    copied = [x for x, labels in zip(product.inputs, _labels(product), strict=False) if not odd.isdisjoint(labels)]
+    saving = (_SLOWDOWN - 1) * 2 * MATMUL.cost(*product.inputs, product.output) / processor.half_flops / replicas
     return saving > sum(_COPY_LAUNCH_SECONDS + x.nbytes / processor.memory_bytes / replicas for x in copied) * 2
 
 
