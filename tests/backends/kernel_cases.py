@@ -90,6 +90,9 @@ for dtype in FLOATS:
     case(f"transpose-{dtype}", lambda x, turn=turn: cast(turn(x), "float32"), ((3, 3, 45, 70), dtype))
 for shape in (3, 132, 72), (3, 70, 134):
     case(f"transpose-{shape[1]}", lambda x: shapes.transpose(x, (0, 2, 1)), (shape, "float16"))
+case("transpose-slice", lambda x: shapes.transpose(x[:, 1:, :76], (0, 2, 1)), ((3, 133, 80), "float16"))
+case("transpose-apart", lambda x: shapes.transpose(x[..., ::-1, :], (2, 3, 0, 1)), ((5, 70, 3, 36), "float32"))
+case("transpose-reversed", lambda x: shapes.transpose(x, (3, 2, 1, 0)), ((68, 3, 5, 36), "float16"))
 case("transpose-stack", lambda x: shapes.transpose(x, (0, 2, 1)), ((5, 100, 37), "int32"))
 
 

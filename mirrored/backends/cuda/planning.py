@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mirrored.backends.cuda import generated, handwritten
 from mirrored.backends.cuda.generated.source_writer import Signature
-from mirrored.backends.cuda.handwritten import targeted
+from mirrored.backends.cuda.handwritten import targeted, transposing
 from mirrored.backends.cuda.launches import Address, KernelLaunch, Target
 from mirrored.compiler.program import HOST, Extent, Instruction, Program, Slot, StreamId
 
@@ -95,7 +95,7 @@ def _work(
         if not call and instruction.op in targeted.LAUNCHERS:
             return list(targeted.LAUNCHERS[instruction.op](instruction, address, target))
         return [call] if call else list(handwritten.LAUNCHERS[instruction.op](instruction, address))
-    work = handwritten.transposition(instruction, address) or generated.generate(instruction, address)
+    work = transposing.transposition(instruction, address) or generated.generate(instruction, address)
     return work if isinstance(work, generated.Task) else [work] if isinstance(work, KernelLaunch) else list(work)
 
 

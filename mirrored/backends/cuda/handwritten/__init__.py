@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mirrored.backends.cuda.generated.geometry import geometry_of
 from mirrored.backends.cuda.handwritten import decoding, depthwise, lookups, magnitude, pcg, sorting, windows
 from mirrored.backends.cuda.launches import (
     STRIDING_BLOCKS,
@@ -18,7 +17,6 @@ from mirrored.backends.cuda.launches import (
 from mirrored.compiler.program import SMALL_COPY_BYTES, Instruction
 
 _BATCH_TRANSFERS = 8
-_TILE = 64
 
 
 def _launch(source: str, name: str, blocks: int, *fields: int) -> KernelLaunch:
@@ -60,23 +58,6 @@ def small_copy(target: int, source: int, nbytes: int) -> KernelLaunch | None:
     if nbytes > SMALL_COPY_BYTES or (target | source | nbytes) % 4:
         return None
     return _launch(bytes_source(), "copy_words", blocks_for(nbytes // 4), target, source, nbytes // 4)
-
-
-def transposition(instruction: Instruction, address: Address) -> KernelLaunch | None:
-    """A launch for a fused instruction that only transposes a stack of dense matrices, and perhaps casts it."""
-    if [each.op for each in instruction.attrs["kernel"].expressions[:3]] not in (["operand"], ["operand", "cast"]):
-        return None
-    (x,), (y,) = instruction.inputs, instruction.outputs
-    if x.strides == y.strides or len(dims := geometry_of(instruction).kept) < 2:
-        return None
-    columns, rows = dims[-2].size, dims[-1].size
-    wanted = [(rows * columns,) * 2, (1, rows), (columns, 1)]
-    if [dim.strides for dim in dims] != wanted[-len(dims) :] or min(rows, columns) < 8:
-        return None
-    tiles = y.size // (rows * columns) * blocks_for(rows, _TILE) * blocks_for(columns, _TILE)
-    vector = math.gcd(4, rows, columns, x.offset // x.itemsize, y.offset // y.itemsize)
-    source = source_of("transpose.cu", In=x.dtype, Out=y.dtype, V=vector, TILE=_TILE, BLOCK=THREADS)
-    return _launch(source, "transpose", tiles, address(x), address(y), rows, columns)
 
 
 def plain_matmul(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
