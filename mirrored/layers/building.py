@@ -22,7 +22,7 @@ def _once(build: Callable[..., None]) -> Callable[..., None]:
     """Make `build` run once and outside any trace, whoever calls it, and remember its shapes."""
 
     @functools.wraps(build)
-    def wrapper(self: "Builder", *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: "LayerBuilder", *args: Any, **kwargs: Any) -> None:
         if self._building:  # through `super()`
             build(self, *args, **kwargs)
         elif not self.built:
@@ -38,7 +38,7 @@ def _once(build: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-class Builder(Tracker):
+class LayerBuilder(Tracker):
     """Gives a layer `build` and `add_weight`."""
 
     dtype_policy: Policy
@@ -49,7 +49,7 @@ class Builder(Tracker):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         author = next(base for base in cls.__mro__ if "build" in vars(base))
-        if author is cls or not issubclass(author, Builder):  # its own, or a mixin's
+        if author is cls or not issubclass(author, LayerBuilder):  # its own, or a mixin's
             cls.build = _once(cls.build)  # type: ignore[method-assign]
 
     @_once

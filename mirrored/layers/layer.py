@@ -13,7 +13,7 @@ from mirrored.graph.tensor import Tensor, as_tensor
 from mirrored.graph.trace import current_scope, current_trace, is_unconfined, scoped
 from mirrored.layers import masks
 from mirrored.layers.arguments import Arguments
-from mirrored.layers.building import Builder
+from mirrored.layers.building import LayerBuilder
 from mirrored.layers.context import Call, added_losses, blaming, enclosing_call, setting
 from mirrored.layers.ids import EXACT_UP_TO, largest_id
 from mirrored.layers.probing import probe
@@ -39,7 +39,7 @@ catalog: Catalog["Layer"] = Catalog("layer")
         "quantize enable_lora": "Save the model as `.keras`, and do this in Keras.",
     }
 )
-class Layer(Builder):
+class Layer(LayerBuilder):
     """Base class of layers. A subclass makes its weights in `build`, and computes in `call` with `mirrored.ops`.
 
     `call` sees the whole batch, however many devices share it. It may take `training`, `mask` and `<argument>_mask`,

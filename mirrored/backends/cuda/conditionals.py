@@ -7,7 +7,7 @@ from typing import Any
 from mirrored.backends import spans
 from mirrored.backends.branching import BranchingProgram
 from mirrored.backends.cuda import driver
-from mirrored.backends.cuda.driver import Context, Graph, GraphExec, Stream
+from mirrored.backends.cuda.driver import Context, CudaGraph, GraphExec, Stream
 from mirrored.backends.cuda.executable import Executable, joined, load_sources
 from mirrored.backends.cuda.launches import pack, source_of
 from mirrored.compiler.program import BasicBlock, Program
@@ -46,7 +46,7 @@ class ConditionalProgram:
         context = self._queues[0].context
         load_sources(context, [source_of("condition.cu")])
         with driver.exclusive:
-            graph = Graph(context, context.call(driver.bindings().cuGraphCreate, 0))
+            graph = CudaGraph(context, context.call(driver.bindings().cuGraphCreate, 0))
             _Chain(context, graph.handle, blocks, parts, self._by_host.selector.address).add_blocks(0, len(blocks))
             return GraphExec(graph)
 

@@ -348,7 +348,7 @@ class Stream:
         with exclusive:
             return GraphExec(self.graph_of(enqueue, revise))
 
-    def graph_of(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "Graph":
+    def graph_of(self, enqueue: Callable[[], object], revise: Callable[[Any], None] | None = None) -> "CudaGraph":
         """Capture what `enqueue` puts on this stream, and on those that fork from it and join it again.
 
         `revise` may then edit the driver's graph. The garbage collector is off meanwhile: freeing would spoil the
@@ -367,7 +367,7 @@ class Stream:
                 if collecting:
                     gc.enable()
             del events
-            graph = Graph(self.context, _checked(ended, self.context.device))
+            graph = CudaGraph(self.context, _checked(ended, self.context.device))
             if revise:
                 revise(graph.handle)
             return graph
@@ -377,7 +377,7 @@ class Stream:
         self.context.call(api.cuGraphLaunch, graph.handle, self.handle)
 
 
-class Graph:
+class CudaGraph:
     """A CUDA graph, which can still be edited or embedded in another."""
 
     def __init__(self, context: Context, handle: Any) -> None:
@@ -388,7 +388,7 @@ class Graph:
 class GraphExec:
     """An instantiated CUDA graph, ready to launch."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CudaGraph) -> None:
         self.context = graph.context
         self.handle = self.context.call(api.cuGraphInstantiate, graph.handle, 0)
         self.context.release_with(self, api.cuGraphExecDestroy, self.handle)

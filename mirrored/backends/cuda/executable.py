@@ -191,11 +191,11 @@ class Executable:
         }
         return {(context, source, name): context.kernel(source, name) for context, source, name in wanted}
 
-    def as_graph(self) -> driver.Graph:
+    def as_graph(self) -> driver.CudaGraph:
         """The program as a graph that is not instantiated, to embed in a larger one."""
         return self._graph_of(self._enqueue)
 
-    def _graph_of(self, enqueue: Callable[[Stream], object]) -> driver.Graph:
+    def _graph_of(self, enqueue: Callable[[Stream], object]) -> driver.CudaGraph:
         origin = Stream(self._queues[0].context)  # not the queue, which other threads may be using
         return origin.graph_of(lambda: enqueue(origin), partial(replace_memsets, scratches=[*self._scratch.values()]))
 

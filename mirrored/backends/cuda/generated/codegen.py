@@ -5,7 +5,7 @@ A thread fetches for several places `u` before it computes any. `source_writer.p
 
 from functools import lru_cache
 
-from mirrored.backends.cuda.generated.source_writer import Lines, Signature, Writer
+from mirrored.backends.cuda.generated.source_writer import Lines, Signature, SourceWriter
 from mirrored.backends.cuda.launches import THREADS
 
 MOST_THREADS = 512
@@ -36,13 +36,13 @@ def kernel_name(signature: Signature, has_lanes: bool) -> str:
 @lru_cache(maxsize=1024)
 def passes_over_data(signature: Signature) -> int:
     """How many times the kernel goes over its reduced axes."""
-    return Writer(signature).passes
+    return SourceWriter(signature).passes
 
 
 @lru_cache(maxsize=1024)
 def pointwise_source(signature: Signature, tasks: int) -> str:
     """A kernel that serves up to `tasks` sets of buffers at once, each with blocks of its own."""
-    writer = Writer(signature)
+    writer = SourceWriter(signature)
     return writer.source(
         f"struct Tasks {{ Args args[{tasks}]; }};",
         f"KERNEL __launch_bounds__({THREADS}) {kernel_name(signature, has_lanes=False)}(const Tasks tasks, char*) {{",
@@ -61,7 +61,7 @@ def pointwise_source(signature: Signature, tasks: int) -> str:
 @lru_cache(maxsize=1024)
 def reduction_source(signature: Signature) -> str:
     """A kernel whose lanes share the reduced axes. Blocks along y split them further."""
-    writer, name = Writer(signature), kernel_name(signature, has_lanes=True)
+    writer, name = SourceWriter(signature), kernel_name(signature, has_lanes=True)
     lanes, others = "xy" if signature.along_rows else "yx"
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {name}(const Args a, char* scratch) {{",
@@ -79,7 +79,7 @@ def reduction_source(signature: Signature) -> str:
     )
 
 
-def _pass(writer: Writer, depth: int) -> Lines:
+def _pass(writer: SourceWriter, depth: int) -> Lines:
     """Go over the reduced axes once, for whatever has `depth` reductions behind it."""
     reductions, results, operands = writer.work_of_pass(depth)
     # Start where the last pass, or the kernel that wrote the operands, ended: that part is still in the cache.
@@ -87,7 +87,7 @@ def _pass(writer: Writer, depth: int) -> Lines:
     yield from writer.declare(reductions)
     yield from _loop(writer, operands, writer.elements(reductions, results, writer.signature.vector), backwards)
     if writer.signature.has_tail:
-        single = Writer(writer.signature._replace(vector=1))
+        single = SourceWriter(writer.signature._replace(vector=1))
         yield "if (live && !blockIdx.y && lane < a.tail) {"
         yield f"const Place r = a.reduced * {writer.signature.vector} + lane;"
         yield from (*single.coordinates("r"), *single.loads(operands), *single.elements(reductions, results, 1), "}")
@@ -96,7 +96,7 @@ def _pass(writer: Writer, depth: int) -> Lines:
         yield from _across_blocks(writer, reductions)
 
 
-def _loop(writer: Writer, operands: list[int], body: Lines, backwards: bool) -> Lines:
+def _loop(writer: SourceWriter, operands: list[int], body: Lines, backwards: bool) -> Lines:
     """The loop along the reduced axes. It issues several loads before it uses any, to hide their latency."""
     batch = max(1, min(_MOST_IN_FLIGHT, _BYTES_IN_FLIGHT // max(writer.pack_bytes(operands), 1)))
     place = [f"const Place r = {'(Place)a.reduced - 1 - ' * backwards}at;", *writer.coordinates("r")]
@@ -112,7 +112,7 @@ def _loop(writer: Writer, operands: list[int], body: Lines, backwards: bool) -> 
     yield "}"
 
 
-def _across_blocks(writer: Writer, reductions: list[int]) -> Lines:
+def _across_blocks(writer: SourceWriter, reductions: list[int]) -> Lines:
     """Each block leaves its totals in scratch memory, and the last to finish joins them in a fixed order."""
     yield "if (gridDim.y > 1) {"
     yield f"const int64 row = a.kept * {writer.width};"

@@ -7,7 +7,7 @@ Each lane reads its few vectors of a row once, and no pass computes again what a
 from functools import lru_cache
 
 from mirrored.backends.cuda.generated.codegen import MOST_THREADS, kernel_name
-from mirrored.backends.cuda.generated.source_writer import Lines, Signature, Writer
+from mirrored.backends.cuda.generated.source_writer import Lines, Signature, SourceWriter
 
 JOINING_KERNEL = "join_column_sums"
 
@@ -15,14 +15,14 @@ JOINING_KERNEL = "join_column_sums"
 @lru_cache(maxsize=1024)
 def streamed_bytes(signature: Signature) -> int:
     """The bytes of registers that a lane needs for each of its vectors."""
-    writer = Writer(signature)
+    writer = SourceWriter(signature)
     return writer.pack_bytes(_streamed(writer))
 
 
 @lru_cache(maxsize=1024)
 def short_rows_source(signature: Signature, vectors: int) -> str:
     """A kernel in which each lane holds `vectors` vectors of a row. A second kernel joins any column sums."""
-    writer, sums = Writer(signature), signature.fused.column_sums
+    writer, sums = SourceWriter(signature), signature.fused.column_sums
     return writer.source(
         f"KERNEL __launch_bounds__({MOST_THREADS}) {kernel_name(signature, True)}(const Args a, char* scratch) {{",
         *writer.assumed_block(),
@@ -38,12 +38,12 @@ def short_rows_source(signature: Signature, vectors: int) -> str:
     )
 
 
-def _streamed(writer: Writer) -> list[int]:
+def _streamed(writer: SourceWriter) -> list[int]:
     """The operands that differ from row to row. Those that do not are in the cache, and are read as they are used."""
     return [n for n in writer.operands if n not in writer.invariant and any(s != 0 for s in writer.accesses[n].kept)]
 
 
-def _each_vector(writer: Writer, vectors: int) -> Lines:
+def _each_vector(writer: SourceWriter, vectors: int) -> Lines:
     """Open the loop over a lane's vectors. Past the row's end it repeats the last, which is cheaper than a branch."""
     yield f"UNROLL for (int u = 0; u < {vectors}; ++u) {{"
     yield "const bool inside = lane + u * lanes < (Place)a.reduced;"
@@ -51,7 +51,7 @@ def _each_vector(writer: Writer, vectors: int) -> Lines:
     yield from writer.coordinates("r")
 
 
-def _row(writer: Writer, vectors: int) -> Lines:
+def _row(writer: SourceWriter, vectors: int) -> Lines:
     streamed = _streamed(writer)
     yield "const bool live = top + threadIdx.y < (Place)a.kept;"
     yield "const Place k = live ? top + threadIdx.y : 0;"
@@ -66,7 +66,7 @@ def _row(writer: Writer, vectors: int) -> Lines:
     yield from ("if (live && !lane) {", *writer.elements([], writer.results(full=False), 1), "}")
 
 
-def _pass(writer: Writer, vectors: int, depth: int) -> Lines:
+def _pass(writer: SourceWriter, vectors: int, depth: int) -> Lines:
     """One pass over a row. It keeps all that it computes for later passes, and the compiler drops what is unused."""
     (reductions, results, operands), streamed = writer.work_of_pass(depth), _streamed(writer)
     fused, vector = writer.signature.fused, writer.signature.vector
@@ -82,7 +82,7 @@ def _pass(writer: Writer, vectors: int, depth: int) -> Lines:
     writer.carried.update(carry)
 
 
-def _prefetch_next_row(writer: Writer, vectors: int) -> Lines:
+def _prefetch_next_row(writer: SourceWriter, vectors: int) -> Lines:
     """Prefetch the block's next rows. Column sums use so many registers that few rows are in flight."""
     yield "if (const Place k = top + threadIdx.y + gridDim.x * blockDim.y; k < (Place)a.kept) {"
     yield from (*writer.coordinates("k"), *_each_vector(writer, vectors))
@@ -90,19 +90,19 @@ def _prefetch_next_row(writer: Writer, vectors: int) -> Lines:
     yield "}}"
 
 
-def _parts(writer: Writer, index: str) -> str:
+def _parts(writer: SourceWriter, index: str) -> str:
     """The address of a block's column sums. Scratch memory holds floats of the shape (column sums, blocks, row)."""
     return f"(float*)(scratch + COUNTER_BYTES) + ({index} * a.reduced + r) * {writer.signature.vector}"
 
 
-def _leave_column_sum(writer: Writer, vectors: int, i: int, n: int) -> Lines:
+def _leave_column_sum(writer: SourceWriter, vectors: int, i: int, n: int) -> Lines:
     yield from _each_vector(writer, vectors)
     yield f"sum_into_first_row(column{n}[u]);"
     yield f"if (inside && !threadIdx.y) store({_parts(writer, f'({i} * a.blocks + blockIdx.x)')}, column{n}[u]);"
     yield "}"
 
 
-def _joining_kernel(writer: Writer) -> Lines:
+def _joining_kernel(writer: SourceWriter) -> Lines:
     """The kernel that adds the blocks' column sums. x picks columns, y shares the parts, and blockIdx.y the sum."""
     fused, vector = writer.signature.fused, writer.signature.vector
     yield f"KERNEL __launch_bounds__({MOST_THREADS}) {JOINING_KERNEL}(const Args a, char* scratch) {{"

@@ -38,7 +38,7 @@ class Signature(NamedTuple):
     block: tuple[int, int] | None = None  # the block's shape, if the kernel is compiled for only one
 
 
-class Writer:
+class SourceWriter:
     """Writes the pieces of a generated kernel, as lines of CUDA C++."""
 
     def __init__(self, signature: Signature) -> None:
