@@ -40,6 +40,8 @@ def copy_tests(tree, target):
             text = text.replace(old, new)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(text, "utf-8")
+    for folder in source.rglob("test_data"):
+        shutil.copytree(folder, target / folder.relative_to(tree), dirs_exist_ok=True)
     shutil.copy(HERE / "plugin.py", target / "conftest.py")
 
 
