@@ -81,7 +81,7 @@ def _budgets() -> dict[Device, MemoryBudget]:
 
 @per_process
 def caches() -> dict[type, Any]:
-    """The cached programs of calls outside a step, by their kind. They are dropped when memory runs out."""
+    """Caches that hold memory, such as the programs of calls outside a step, by kind. They go when it runs out."""
     return {}
 
 

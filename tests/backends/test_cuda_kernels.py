@@ -172,7 +172,7 @@ def test_every_kernel_compiles(capability, tmp_path, monkeypatch):
     assert all(launch.name.encode() in binaries[launch.source] for launch in launches)
 
 
-def test_another_batch_size_needs_no_other_kernel(rng):
+def test_small_batches_share_their_kernels_and_so_do_large_ones(rng):
     function, weight = CASES["normalize-(40, 9, 9, 32)-float16"][0], np.ones(32, "float32")
 
     def sources(rows):
@@ -180,4 +180,5 @@ def test_another_batch_size_needs_no_other_kernel(rng):
         calls = plan_calls(program, lambda buffer: 0, lambda _: None)
         return {call.source for _, call in calls if isinstance(call, KernelLaunch)}
 
-    assert sources(40) == sources(7) == sources(1000)
+    assert sources(7) == sources(40) == sources(333)
+    assert sources(500) == sources(1000) == sources(7777)

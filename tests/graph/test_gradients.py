@@ -5,7 +5,18 @@ import pytest
 
 import mirrored
 from mirrored import ops
-from mirrored.graph import attention, convolution, dtypes, fourier, indexing, matmul, normalization, pooling, primitive
+from mirrored.graph import (
+    attention,
+    convolution,
+    dtypes,
+    fourier,
+    indexing,
+    matmul,
+    normalization,
+    pooling,
+    primitive,
+    sorting,
+)
 from mirrored.graph.tensor import constant
 from mirrored.graph.trace import Trace, emit, tracing
 from mirrored.graph.window import Window
@@ -52,6 +63,8 @@ PRIMITIVES = {
     "pad": (lambda x: ops.pad(x, [(1, 2), (0, 0), (0, 3)], constant_values=2), BLOCK),
     "concatenate": (lambda a, b: ops.concatenate([a, b, a], 1), [(3, 2), (3, 4)]),
     "gather": (lambda table: indexing.gather(table, ROWS), [(2, 5, 3)]),
+    "permute": (lambda x: sorting.permute(x, constant([[2, 0, 3, 1], [1, 2, 3, 0]])), [(2, 4)]),
+    "permute back": (lambda x: sorting.permute(x, constant([[2, 0, 3, 1], [1, 2, 3, 0]]), inverse=True), [(2, 4)]),
     "gather with shared indices": (lambda table: indexing.gather(table, ROWS[:1]), [(2, 5, 3)]),
     "scatter_add": (lambda rows: indexing.scatter_add(rows, ROWS, 5), [(2, 4, 3)]),
     "matmul": (flipped(False, False), [(2, 3, 4), (2, 4, 5)]),

@@ -10,18 +10,12 @@ from mirrored.backends.cuda.driver import Context, DeviceMemory, PinnedMemory, S
 from mirrored.backends.cuda.launches import KernelLaunch
 from mirrored.backends.cuda.tuning import LibraryKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
-from mirrored.devices.memory import budget_of
+from mirrored.devices.memory import budget_of, caches
 from mirrored.devices.state import per_process
 
 
 @per_process
 def _binaries() -> dict[tuple[int, int], Future[bytes]]:
-    return {}
-
-
-@per_process
-def _flags() -> dict[Context, PinnedMemory]:
-    """Where each context's checks report. It is kept, since pinning memory takes longer than a check."""
     return {}
 
 
@@ -44,10 +38,7 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     offsets, nbytes = _stand_ins(places, start=kernel.scratch_bytes)
     if nbytes > budget_of(context.device).room():
         return None
-    if context not in _flags():
-        _flags()[context] = PinnedMemory(context, 4)
-    memory, flag = DeviceMemory(context, nbytes), _flags()[context]
-    flag.bytes[:] = 0
+    memory, flag = DeviceMemory(context, nbytes), _cleared_flag(context)
     places |= {buffer: memory.address + offset for buffer, offset in offsets.items()}
     for fill in spot_check_launches.fills(instruction, places.__getitem__):
         _launch(stream, fill)
@@ -57,6 +48,14 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     _launch(stream, spot_check_launches.comparison(instruction, places.__getitem__, flag.address))
     stream.synchronize()
     return not np.any(flag.bytes)
+
+
+def _cleared_flag(context: Context) -> PinnedMemory:
+    """Where the context's checks report. It is cached, since pinning memory takes longer than a check."""
+    flags = caches().setdefault(PinnedMemory, {})
+    flag = flags[context] = flags.get(context) or PinnedMemory(context, 4)
+    flag.bytes[:] = 0
+    return flag
 
 
 def _stand_ins(places: dict[Buffer, int], start: int) -> tuple[dict[Buffer, int], int]:
