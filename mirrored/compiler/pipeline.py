@@ -82,7 +82,7 @@ def optimize(
     if policy.shards_state:
         graph = with_sharded_state(graph, len(shards), policy.local_sums)
     if is_split:
-        graph = _distribute(graph, shards, topology, placement.gradient_dtype)
+        graph = _distribute(graph, shards, topology, placement.gradient_dtype, policy)
     if policy.shards_state:
         graph = _run(look_up_in_shards, graph, shards, graph.sharded_state)
     if policy.recomputation:
@@ -135,14 +135,16 @@ def _schedule(program: Program, topology: Topology) -> Program:
     return in_order_of_time(program, topology) if any(program.host_bytes) else program
 
 
-def _distribute(whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None) -> Graph:
+def _distribute(
+    whole: Graph, shards: tuple[range, ...], topology: Topology, gradient_dtype: str | None, policy: MemoryPolicy
+) -> Graph:
     """Partition the graph, and choose how its gradients are exchanged."""
     # Short of sharding, a worker holds whole weights, so that reading or saving them waits for no other.
     may_spread_state = not topology._spans_processes
     whole = _run(accumulate_early, whole)
     spread = partial(_run, partition, whole, shards, topology._spans_processes)
     graph, costs = spread(), Costs(topology)
-    if distant := distant_sums(graph):
+    if distant := distant_sums(graph) if policy.recomputation else set():  # that is, if sharding alone is not enough
         graph = spread(distant)
     if gathered := worth_gathering(graph, costs, may_spread_state, bool(gradient_dtype)):
         graph = spread(distant | gathered)

@@ -98,7 +98,7 @@ def deeply_tied(rng):
         (transformer, 2, BOTH | {"all_reduce": "tree"}),
         (subclassed, 3, BOTH),
         (tied, 3, BOTH),
-        (deeply_tied, 3, {"shard_weights": True}),
+        (deeply_tied, 3, BOTH),
     ],
 )
 def test_one_answer(backend, build, count, options):
@@ -213,7 +213,7 @@ def test_a_tied_tables_gradient_is_not_held_whole_through_the_backward_pass(poli
     mirrored.mixed_precision.set_global_policy(policy)
     model, x = DeeplyTied(2048, 24), np.ones((32, 4), "int32")
     model(x)
-    with strategy("cpu", 4, shard_weights=True):
+    with strategy("cpu", 4, **BOTH):
         model.compile(optimizers.SGD(gradient_accumulation_steps=cycle), "mse")
         model.train_on_batch(x, np.ones((32, 3)))
     for program in programs_of(model):
