@@ -88,6 +88,9 @@ class Backend(ABC):
     def bytes_to_feed(self, batch_bytes: int) -> int:
         """How much of a device's memory to leave free for streaming batches of this size to a replica."""
 
+    def expect_uploads(self, nbytes: int) -> None:  # noqa: B027
+        """Prepare for a stream of uploads, of which this many bytes will be in flight at a time."""
+
     @abstractmethod
     def allocate(self, replica: int, nbytes: int) -> Block:
         """Allocate device memory, which any replica on the same device can use."""

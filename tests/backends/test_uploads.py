@@ -33,6 +33,33 @@ def test_uploads_that_overfill_the_ring_all_arrive(cards, rng, width):
             np.testing.assert_array_equal(cards.read(replica, block, x.shape, "float32")[15:], x[rows].astype("f"))
 
 
+def test_the_ring_grows_to_hold_what_is_expected_and_loses_no_upload_meanwhile(cards, rng, monkeypatch):
+    from mirrored.backends.cuda.driver import Event
+
+    x, early, late = rng.normal(size=1000), cards.allocate(0, 8000), cards.allocate(1, 8000)
+    finishes = [cards.upload(x, range(1000), "float64", [early], 0)]
+    cards.expect_uploads(8000)
+    with monkeypatch.context() as patch:
+        patch.setattr(Event, "synchronize", lambda event: pytest.fail("it waited for a copy"))
+        finishes.append(cards.upload(-x, range(1000), "float64", [late], 0))
+    for finish in finishes:
+        finish()
+    np.testing.assert_array_equal(cards.read(0, early, x.shape, "float64"), x)
+    np.testing.assert_array_equal(cards.read(1, late, x.shape, "float64"), -x)
+
+
+@pytest.mark.parametrize("epochs", [1, 2], ids=["streamed", "stored"])
+def test_fit_pins_more_memory_for_large_batches_up_to_a_limit(cards, rng, epochs):
+    model = mirrored.Sequential([mirrored.Input((100,)), mirrored.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    pinned = []
+    for batch_size in 2, 8, 64:
+        with mirrored.MirroredStrategy():
+            model.fit(rng.normal(size=(4 * batch_size, 100)), np.ones(4 * batch_size), batch_size, epochs, verbose=0)
+        pinned.append(model.weights[0].storage.backend._staging._memory.nbytes)
+    assert 3072 == pinned[0] < 2 * 8 * 400 < pinned[1] < pinned[2] == 5 * 3072
+
+
 def test_an_upload_returns_before_its_rows_are_copied_and_never_overtakes_another(cards, rng, monkeypatch):
     may_copy, copy = threading.Event(), host_rows._copy
     monkeypatch.setattr(host_rows, "_copy", lambda *arguments: may_copy.wait(10) and copy(*arguments))

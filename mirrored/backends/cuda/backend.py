@@ -74,6 +74,11 @@ class CudaBackend(Backend):
     def bytes_to_feed(self, batch_bytes: int) -> int:
         return 2 * CHUNKS_IN_FLIGHT * max(batch_bytes, CHUNK_BYTES // len(self.devices))  # training and validation
 
+    def expect_uploads(self, nbytes: int) -> None:
+        # A copy can be queued behind the running step. The host should have the whole next batch pinned by its end.
+        with self._lock:
+            self._staging.reserve(nbytes)
+
     def allocate(self, replica: int, nbytes: int) -> Block:
         return driver.DeviceMemory(self._queues[replica].context, nbytes)
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from mirrored.graph.tensor import Array
 
 PINNED_CHUNK_BYTES = 16 << 20
 _RING_BYTES = 3 * PINNED_CHUNK_BYTES
+_MOST_GROWTH = 5
 _MOST_PENDING = 256
 
 
@@ -37,22 +39,28 @@ class StagingRing:
     """A ring buffer of pinned memory. A chunk is reused only after the copies that use it have finished."""
 
     def __init__(self, context: Context) -> None:
-        self._memory = PinnedMemory(context, _RING_BYTES)
+        self._context, self._memory = context, PinnedMemory(context, _RING_BYTES)
         self._pending: deque[_Pending] = deque()
         self._unsent: deque[_Unsent] = deque()
         self._end = 0
 
+    def reserve(self, nbytes: int) -> None:
+        """Grow, within a limit, until this many bytes can be in flight without waiting for each other."""
+        size = min(aligned(nbytes) + _RING_BYTES // 3, _MOST_GROWTH * _RING_BYTES)  # wrapping round wastes a chunk
+        if min(nbytes, size) > self._memory.nbytes:
+            self.drain()
+            with suppress(MemoryError):  # the ring that there is only takes longer
+                self._memory = PinnedMemory(self._context, size)
+
     def take(self, nbytes: int) -> PinnedChunk:
         """The next chunk, of at most PINNED_CHUNK_BYTES. This waits if its memory is still in use."""
-        start = self._end
-        if start % _RING_BYTES + nbytes > _RING_BYTES:
-            start += -start % _RING_BYTES
+        start, size = self._end, self._memory.nbytes
+        if start % size + nbytes > size:
+            start += -start % size
         self._end = start + aligned(nbytes)
-        while self._pending and (
-            self._pending[0].start < self._end - _RING_BYTES or len(self._pending) > _MOST_PENDING
-        ):
+        while self._pending and (self._pending[0].start < self._end - size or len(self._pending) > _MOST_PENDING):
             self._retire()
-        offset = start % _RING_BYTES
+        offset = start % size
         return PinnedChunk(self._memory.address + offset, self._memory.bytes[offset : offset + nbytes], start)
 
     def hold(self, chunk: PinnedChunk, events: Sequence[Event], finish: Callable[[], object] | None = None) -> None:

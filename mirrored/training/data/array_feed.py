@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.backends.base import CHUNK_BYTES, Backend, Block, Rows
+from mirrored.backends.base import CHUNK_BYTES, CHUNKS_IN_FLIGHT, Backend, Block, Rows
 from mirrored.graph.tensor import Array
 from mirrored.training.data.arrays import Data
 from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, ShardSource, bytes_a_row
@@ -41,6 +41,8 @@ class ArrayFeed(Feed):
         if seed is not None:
             order = self._shuffled(seed, number)
         span = range(start * self.batch_size, self.rows)
+        if self.steps > CHUNKS_IN_FLIGHT:  # this batch and the next
+            self.backend.expect_uploads(2 * self.batch_size * sum(self._row_bytes) // self.backend.group.size)
         if self._places is not None:
             yield from self._from_store(order, span, self._places if seed is None else self._places[order])
         elif not start and (self._store or self._fits()):
