@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 def draw(rows: list[dict]) -> Figure:
     times = {(r["policy"], r["workload"], r["contender"]): r["ms"] for r in rows if r["task"] == "fit" and "ms" in r}
     policies, workloads, contenders = (list(dict.fromkeys(names)) for names in zip(*times, strict=True))
-    figure = Figure(figsize=(6 * len(policies), 3.2), layout="constrained")
+    figure = Figure(figsize=((1 + len(workloads)) * len(policies), 3.2), layout="constrained")
     for axes, policy in zip(figure.subplots(1, len(policies), squeeze=False)[0], policies, strict=True):
         for number, contender in enumerate(contenders):
             pairs = [(times[policy, w, "mirrored"], times.get((policy, w, contender))) for w in workloads]
