@@ -34,7 +34,9 @@ def inputs_of(model: Any, signature: Any) -> Inputs:
 
 def _declared(model: Any) -> Any:
     if getattr(model, "inputs", None):
-        return getattr(model, "_inputs_struct", None) or (model.input if len(model.inputs) > 1 else _only_input(model))
+        if (nest := getattr(model, "_inputs_struct", None)) is not None:  # Keras's, which may be a bare tensor
+            return nest
+        return model.input if len(model.inputs) > 1 else _only_input(model)
     shapes = getattr(model, "_build_shapes", None) or getattr(model, "_build_shapes_dict", None)
     if not shapes or (first := next(iter(shapes.values()))) is None:
         raise ValueError(f"it has no `Input`, and has not been called yet. {_ASK}")

@@ -28,6 +28,12 @@ def test_images_of_any_size(rng, tmp_path):
         assert_agree(run, model, rng.normal(size=shape).astype("float32"))
 
 
+def test_a_functional_model_of_one_tensor(rng, tmp_path):
+    x = keras.Input((3,))
+    model = keras.Model(x, layers.Dense(2)(x))
+    assert_agree(exported(model, tmp_path), model, rng.normal(size=(5, 3)).astype("float32"))
+
+
 def test_a_subclass_and_what_it_cannot_export(rng, tmp_path):
     class Scaled(keras.Model):
         def call(self, x):
