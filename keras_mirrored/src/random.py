@@ -10,6 +10,7 @@ from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_defau
 
 from mirrored import ops, random
 from mirrored.graph import dtypes
+from mirrored.graph.tables import table
 from mirrored.graph.tensor import Tensor
 from mirrored.ops.core import to_ints
 from mirrored.runtime.initial_values import Normal, Recipe, Uniform
@@ -52,7 +53,7 @@ def seeded(function: Callable[..., Tensor], recipe_of: Callable[..., Recipe] | N
             given["dtype"] = standardize_dtype(given["dtype"])
         if recipe_of and (recipe := _recipe(recipe_of, *given.values())):
             shape, dtype = to_ints(given["shape"]), given["dtype"]
-            return recipe if isinstance(seed, RecipeSeed) else Tensor(shape, dtype, recipe.array(shape, dtype))
+            return recipe if isinstance(seed, RecipeSeed) else table(shape, dtype, lambda: recipe.array(shape, dtype))
         return function(**given | {"seed": first_key(seed)})
 
     return draw

@@ -39,6 +39,14 @@ def test_none_stays_none(function, shape):
     assert keras.src.backend.compute_output_spec(function, keras.KerasTensor((None, None, 3))).shape == shape
 
 
+def test_inferring_a_shape_draws_no_noise():
+    def noisy(x):
+        return x + keras.random.normal((*ops.shape(x)[:-1], 1 << 40), seed=1)  # more than any memory holds
+
+    shape = keras.src.backend.compute_output_spec(noisy, keras.KerasTensor((None, None, 1))).shape
+    assert shape == (None, None, 1 << 40)
+
+
 def test_a_tensor_may_come_before_a_symbolic_one():
     assert (ops.ones(3) * keras.Input((3,))).shape == (None, 3)
 
