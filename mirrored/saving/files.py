@@ -80,14 +80,14 @@ def read(source: Any) -> Iterator[Contents]:
     with opening(source) as (file, size):
         window = FileSlice(file, 0, size)
         start = window.read(24)
-        if not start.startswith((b"PK", b"\x89HDF")):  # often an error page or a Git LFS pointer in place of a download
-            raise ValueError(
-                f"it is neither a zip archive nor HDF5: it starts with {start!r}." if size else "it is empty."
-            )
         if start.startswith(b"PK"):
             with archive.read(file, size) as contents:
                 yield contents
-        else:
+        elif hdf5.has_signature(window):
             with hdf5.open_root(window) as root:
                 extras.version(root)
                 yield (legacy if legacy.recognizes(root) else keyed).read(root)
+        else:  # often an error page or a Git LFS pointer in place of a download
+            raise ValueError(
+                f"it is neither a zip archive nor HDF5: it starts with {start!r}." if size else "it is empty."
+            )

@@ -18,6 +18,7 @@ from mirrored.saving import vetting
 from mirrored.saving.file_slice import FileSlice
 from mirrored.saving.heaps import Checked, check_strings
 
+_SIGNATURE = b"\x89HDF"
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _GREATEST_COMPRESSION = 1100  # a little more than gzip can reach
 _GREATEST_REUSE = 4  # limits hard links: all datasets together may be this many times the file's size
@@ -167,6 +168,15 @@ class Group:
 
 def _decoded(value: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
+
+
+def has_signature(window: FileSlice) -> bool:
+    """Whether this is HDF5. Its signature comes first, or after a user block of 512 bytes times a power of two."""
+    for offset in (0, *(1 << bits for bits in range(9, window.size.bit_length()))):
+        window.seek(offset)
+        if window.read(len(_SIGNATURE)) == _SIGNATURE:
+            return True
+    return False
 
 
 @contextmanager

@@ -98,6 +98,10 @@ def test_what_is_no_model_file_is_named(model):
         load_model(io.BytesIO(b"<html>"))
     with pytest.raises(ValueError, match="it is empty"):
         load_model(io.BytesIO())
+    with h5py.File(prefixed := io.BytesIO(), "w", userblock_size=1024):
+        pass
+    with pytest.raises(ValueError, match="it has a user block"):
+        load_model(prefixed)
     with pytest.raises(ValueError, match="must start at 0"):
         (used := io.BytesIO()).write(b"notes"), model.save(used)
     assert used.getvalue() == b"notes"
