@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 ITEMSIZE = {
     "bool": 1,
@@ -79,3 +80,8 @@ def reduction_identity(op: str, dtype: str) -> float:
     if is_float(dtype):
         return -np.inf if op == "max" else np.inf
     return np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max
+
+
+def as_bytes(dense: NDArray[Any]) -> NDArray[np.uint8]:
+    """A flat byte view of a contiguous array."""
+    return dense.reshape(-1).view(np.uint8)

@@ -68,7 +68,7 @@ def spool(storage: Storage, value: Array, parts: Sequence[Array] = ()) -> None:
 def _on_disk(value: Array) -> Array | Deferred:
     """A lazy copy of the value, or the value itself if it is small or the disk is full."""
     if value.nbytes >= _LEAST_BYTES:
-        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        data = dtypes.as_bytes(np.ascontiguousarray(value))
         with suppress(OSError):
             _files.add(file := next((each for each in _files if each.size < _FILE_BYTES), None) or _File())
             recipe = _Spooled(hashlib.sha256(data.data).hexdigest(), file, file.append(data))

@@ -19,7 +19,7 @@ from mirrored.backends.cuda.driver import Event, Stream
 from mirrored.backends.cuda.executable import Executable, launch_plainly, load_sources
 from mirrored.backends.cuda.handwritten import targeted
 from mirrored.backends.cuda.nccl_executable import NcclExecutable
-from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing, as_bytes
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, PinnedChunk, StagingRing
 from mirrored.backends.cuda.worker_executable import WorkerExecutable
 from mirrored.backends.host_rows import copy_rows, start_copying_rows
 from mirrored.cluster.process_group import ALONE, ProcessGroup
@@ -112,7 +112,7 @@ class CudaBackend(Backend):
         launch_plainly(program, blocks, self._queues)
 
     def write(self, replica: int, block: Block, array: Array) -> None:
-        data = as_bytes(np.ascontiguousarray(array))
+        data = dtypes.as_bytes(np.ascontiguousarray(array))
         destination = _Destination(self._queues[replica], ref(block), 0)
         self._sent(list(self._stage(data, range(len(data)), data.dtype, [destination])))
 
@@ -159,7 +159,7 @@ class CudaBackend(Backend):
         return events
 
     def download(self, replica: int, block: Block, out: Array) -> None:
-        queue, data = self._queues[replica], as_bytes(out)
+        queue, data = self._queues[replica], dtypes.as_bytes(out)
         for start in range(0, len(data), PINNED_CHUNK_BYTES):
             part = data[start : start + PINNED_CHUNK_BYTES]
             with self._lock:

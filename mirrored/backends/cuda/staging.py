@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from mirrored.backends.cuda.driver import Context, Event, PinnedMemory
 from mirrored.compiler.program import aligned
 from mirrored.graph.tensor import Array
@@ -100,8 +98,3 @@ class StagingRing:
         if finish:
             finish()
         self._pending.popleft()
-
-
-def as_bytes(dense: Array) -> Array:
-    """A flat byte view of a contiguous array."""
-    return dense.reshape(-1).view(np.uint8)

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from mirrored.backends.cuda import driver
-from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES, as_bytes
+from mirrored.backends.cuda.staging import PINNED_CHUNK_BYTES
 from mirrored.devices import links
 from mirrored.devices.copying import device_of
+from mirrored.graph.dtypes import as_bytes
 from mirrored.graph.tensor import Array
 
 
