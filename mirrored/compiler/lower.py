@@ -40,7 +40,8 @@ class _Lowering(Addressing):
         super().__init__(shards, topology)
         self.topology, self.all_shards = topology, shards
         self.collectives = Collectives(topology, algorithm, self.new_slot, bool(graph.sharded_state))
-        self.start_on(graph, graph.sources | placement.direct_outputs(graph) | placement.direct_stores(graph))
+        self.needless = placement.needless_stores(graph)
+        self.start_on(graph, graph.sources | dict(self.needless.values()) | placement.direct_stores(graph))
 
     def run(self) -> Program:
         stores = {x: slot for node in self.graph.nodes for x, slot in node.attrs.get("slots", {}).items()}
@@ -168,8 +169,8 @@ class _Lowering(Addressing):
                 op = layout.op if isinstance(layout, Partial) else "sum"
                 yield fused_kernels.fill(output, dtypes.reduction_identity(op, y.dtype))
         elif node.op is FUSED:
-            if inputs and outputs[0].slot.kind == "output" and inputs[0].slot == outputs[0].slot:
-                return  # a store of what `placement.direct_outputs` has put there already
+            if node in self.needless:
+                return
             attrs = {key: node.attrs[key] for key in ("kernel", "literals")}
             attrs["shape"] = self.shape(node.attrs["domain"], replica)
             yield Instruction("fused", StreamId(replica), inputs, outputs, attrs)

@@ -35,16 +35,20 @@ def direct_stores(graph: Graph) -> dict[Tensor, Slot]:
     }
 
 
-def direct_outputs(graph: Graph) -> dict[Tensor, Slot]:
-    """The results that their kernels can write in a step's output, where a store would do nothing but copy them."""
+def needless_stores(graph: Graph) -> dict[Node, tuple[Tensor, Slot]]:
+    """The stores that would only copy a kernel's result to an output of the step, each with that result and slot.
+
+    The kernel can write there itself, but only to one slot.
+    """
     made = {y for node in graph.nodes if node.op is FUSED or node.op.kind in _OWN_KERNELS for y in node.outputs}
-    return {
-        x: slot
+    stores = {
+        x: (node, slot)
         for node in graph.nodes
         if node.op is FUSED and node.attrs["kernel"].is_copy
         for y, slot in node.attrs["slots"].items()
         if slot.kind == "output" and (x := _unreshaped(graph, node.inputs[0])) in made and x.size == y.size
     }
+    return {node: (x, slot) for x, (node, slot) in stores.items()}
 
 
 def direct_results(body: Graph, carries: int, aligned: Sequence[bool]) -> dict[Tensor, int]:

@@ -1,7 +1,7 @@
 """Sending each term of a tied weight's gradient as it appears, when sharded state alone does not fit.
 
-Otherwise a replica adds up its own terms first, which is quicker. But it then holds the first term whole until
-the last is there: for a table that also gives the logits, throughout the backward pass.
+Otherwise a replica adds up its own terms first, and sends only their sum. But it then holds the first term whole
+until the last is there: for a table that also gives the logits, throughout the backward pass.
 """
 
 from mirrored.compiler.compression import gradient_sums
