@@ -48,14 +48,16 @@ def test_the_ring_grows_to_hold_what_is_expected_and_loses_no_upload_meanwhile(c
     np.testing.assert_array_equal(cards.read(1, late, x.shape, "float64"), -x)
 
 
-@pytest.mark.parametrize("epochs", [1, 2], ids=["streamed", "stored"])
-def test_fit_pins_more_memory_for_large_batches_up_to_a_limit(cards, rng, epochs):
+@pytest.mark.parametrize("how", ["streamed", "stored", "iterated"])
+def test_fit_pins_more_memory_for_large_batches_up_to_a_limit(cards, rng, how):
     model = mirrored.Sequential([mirrored.Input((100,)), mirrored.layers.Dense(1)])
     model.compile("sgd", "mse")
     pinned = []
     for batch_size in 2, 8, 64:
+        x, y = rng.normal(size=(4 * batch_size, 100)), np.ones(4 * batch_size)
+        data = [zip(np.split(x, 4), np.split(y, 4), strict=True)] if how == "iterated" else [x, y, batch_size]
         with mirrored.MirroredStrategy():
-            model.fit(rng.normal(size=(4 * batch_size, 100)), np.ones(4 * batch_size), batch_size, epochs, verbose=0)
+            model.fit(*data, epochs=2 if how == "stored" else 1, verbose=0)
         pinned.append(model.weights[0].storage.backend._staging._memory.nbytes)
     assert 3072 == pinned[0] < 2 * 8 * 400 < pinned[1] < pinned[2] == 5 * 3072
 

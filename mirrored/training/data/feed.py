@@ -109,6 +109,10 @@ class Feed(ABC):
         shards = shard_rows(rows, max(group.size, len(self._replicas)), self._batch_split)
         return (shards[group.rank],) if group.size > 1 else shards
 
+    def _expect_batches(self, nbytes: int) -> None:
+        """Prepare for many batches of this size, of which two are uploading at a time."""
+        self.backend.expect_uploads(2 * nbytes // self.backend.group.size)
+
     def _upload(self, fields: list[Field], rows: Rows, targets: list[list[Block]], start: int = 0) -> Uploads:
         uploads = []
         for number, field in enumerate(fields if len(rows) else ()):

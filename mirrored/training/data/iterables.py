@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
 
-from mirrored.backends.base import Backend
+from mirrored.backends.base import CHUNKS_IN_FLIGHT, Backend
 from mirrored.training.data.arrays import Data, is_plain
 from mirrored.training.data.conversion import is_array
 from mirrored.training.data.feed import Batch, Batches, Chunk, Feed, ShardSource, bytes_a_row
@@ -49,10 +49,12 @@ class IterableFeed(Feed):
         """Only a PyDataset is shuffled, and by whole batches."""
         is_dataset = isinstance(self.source, PyDataset)
         with contextlib.closing(self._dataset_pass(seed, number, start) if is_dataset else self._pass(start)) as items:
-            for index, item in items:
+            for seen, (index, item) in enumerate(items):
                 data = self._data(index, item)
                 specs, shards = data.specs(len(data)), self._shards(len(data))
                 row_bytes = bytes_a_row(specs)
+                if seen >= CHUNKS_IN_FLIGHT:
+                    self._expect_batches(len(data) * sum(row_bytes))
                 blocks = self._take_blocks([max(map(len, shards)) * size for size in row_bytes])
                 pairs = list(zip(blocks, shards, strict=True))
                 uploads = [finish for own, rows in pairs for finish in self._upload(data.fields, rows, [own])]
