@@ -16,6 +16,7 @@ from mirrored.graph.tensor import Node, Tensor
 
 _MULTIPLE = 8
 _SLOWDOWN = 5  # of an unaligned product. On an H200 it was 5 to 7 for a language model's logits.
+_THIN_SLOWDOWN = 2.5  # of one that is bound by memory, such as that of a classifier with ten classes
 _COPY_LAUNCH_SECONDS = 4e-6
 _Places = tuple[tuple[range, int] | None, ...]  # as in the attributes of `pad`
 
@@ -59,7 +60,9 @@ def _is_worth_padding(product: Node, odd: set[Hashable], processor: Processor, r
     assert MATMUL.cost
     # The result is not copied: its readers take a slice of it.
     copied = [x for x, labels in zip(product.inputs, _labels(product), strict=False) if not odd.isdisjoint(labels)]
-    saving = (_SLOWDOWN - 1) * 2 * MATMUL.cost(*product.inputs, product.output) / processor.half_flops / replicas
+    computing = 2 * MATMUL.cost(*product.inputs, product.output) / processor.half_flops
+    reading = sum(x.nbytes for x in (*product.inputs, product.output)) / processor.memory_bytes
+    saving = max((_SLOWDOWN - 1) * computing, (_THIN_SLOWDOWN - 1) * reading) / replicas
     return saving > sum(_COPY_LAUNCH_SECONDS + x.nbytes / processor.memory_bytes / replicas for x in copied) * 2
 
 

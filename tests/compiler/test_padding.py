@@ -40,6 +40,10 @@ def test_a_small_product_is_left_alone():
     assert any(i.outputs[0].shape[-1] == 10 for i in products(language_model(10), 8)[1])
 
 
+def test_a_thin_product_of_a_large_operand_is_padded():
+    assert all(x.shape[-1] % 8 == 0 for i in products(language_model(10), 64)[1] for x in (*i.inputs, *i.outputs))
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("cards", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
 def test_padded_products_give_the_same_results(cards, count, rng, monkeypatch, request):
