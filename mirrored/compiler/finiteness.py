@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from mirrored.compiler.graph import Graph
 from mirrored.graph import dtypes
@@ -29,6 +30,13 @@ def cheapen_checks(graph: Graph, is_memory_short: bool) -> Graph:
     return graph.with_nodes(nodes)
 
 
+class _Measure(NamedTuple):
+    """The nodes that take the place of a "max_abs"."""
+
+    nodes: list[Node]
+    covers: list[Tensor]  # its result is finite exactly when all of these are. Empty if no such rule holds.
+
+
 class _Checks:
     def __init__(self, graph: Graph, is_memory_short: bool) -> None:
         self.graph = graph
@@ -43,9 +51,9 @@ class _Checks:
 
     def all_finite(self, check: Node) -> list[Node]:
         checked = dict.fromkeys(self.rejoined(list(dict.fromkeys(map(self.origin, check.inputs)))))
-        measures = self.measures_within(check, checked)
-        covered = {x for measure in measures for x in measure.inputs}
-        checked = dict.fromkeys([*(x for x in checked if x not in covered), *(node.output for node in measures)])
+        claimed = self.measures_within(check, checked)
+        covered, measures = {x for each in claimed for x in each.covers}, [n for each in claimed for n in each.nodes]
+        checked = dict.fromkeys([*(x for x in checked if x not in covered), *(m.nodes[-1].output for m in claimed)])
         if measures and len(checked) == 1:
             return [*measures, Node(PRIMITIVES["isfinite"], tuple(checked), check.outputs)]
         # A bias's gradient is a sum of the very tensor that the kernel's is a product of.
@@ -53,17 +61,17 @@ class _Checks:
         inputs = tuple(dict.fromkeys(y for x in checked for y in self.witnesses(x, vouched)))
         return [*measures, Node(check.op, inputs, check.outputs)]
 
-    def measures_within(self, check: Node, checked: Mapping[Tensor, None]) -> list[Node]:
+    def measures_within(self, check: Node, checked: Mapping[Tensor, None]) -> list[_Measure]:
         """Claim the later "max_abs" nodes over some of these tensors. Checking their result checks those too."""
         layouts = self.graph.layouts
         found = [
             node
-            for node, (first, *more) in self.measures.items()
-            if not more
-            and all(x in checked for x in first.inputs)
+            for node, measure in self.measures.items()
+            if measure.covers
+            and all(x in checked for x in measure.covers)
             and not any(map(layouts.get, (*node.outputs, *check.outputs)))
         ]
-        return [self.measures.pop(node)[0] for node in found]
+        return [self.measures.pop(node) for node in found]
 
     def witnesses(self, x: Tensor, vouched: set[Tensor]) -> list[Tensor]:
         """Tensors that, with those `vouched` for, are all finite exactly when `x` is."""
@@ -75,9 +83,9 @@ class _Checks:
         return operands if _nbytes(operands) <= x.nbytes / 2 else [x]
 
     def max_abs(self, check: Node) -> list[Node]:
-        return self.measures.pop(check, [])
+        return self.measures.pop(check).nodes if check in self.measures else []
 
-    def measure(self, check: Node) -> list[Node]:
+    def measure(self, check: Node) -> _Measure:
         """Rewrite a "max_abs" to bound large matmuls from their operands, without reading their results.
 
         An element of a matmul is at most its number of terms times the largest element of each operand.
@@ -86,7 +94,7 @@ class _Checks:
         products = {x: found for x in measured if (found := self.factors(x))}
         saved = sum(x.nbytes - _nbytes(factors) for x, (factors, _) in products.items())
         if saved < 4 * _BYTES_A_KERNEL:
-            return [Node(MAX_ABS, tuple(measured), check.outputs)]
+            return _Measure([Node(MAX_ABS, tuple(measured), check.outputs)], measured)
         nodes: list[Node] = []
 
         def add(op: Primitive, inputs: Iterable[Tensor]) -> Tensor:
@@ -97,7 +105,10 @@ class _Checks:
         terms = constant(max(terms for _, terms in products.values()), "float32")
         bound = add(MULTIPLY, [add(MULTIPLY, [left, right]), terms])
         rest = add(MAX_ABS, [x for x in measured if x not in products] or [constant(0.0)])
-        return [*nodes, Node(PRIMITIVES["maximum"], (bound, rest), check.outputs)]
+        nodes.append(Node(PRIMITIVES["maximum"], (bound, rest), check.outputs))
+        # Only a bound from float16s cannot overflow by itself.
+        is_exact = all(y.dtype == "float16" or y.data is not None for factors, _ in products.values() for y in factors)
+        return _Measure(nodes, measured if is_exact else [])
 
     def rejoined(self, tensors: list[Tensor]) -> list[Tensor]:
         """The tensors, with slices that make up a whole replaced by it, as for the gradients of a joint projection."""

@@ -6,6 +6,7 @@ import pytest
 from mirrored import ops, tree
 from mirrored.compiler import fuse, pipeline, staged_sums
 from mirrored.graph.elementwise import uniform
+from mirrored.graph.matmul import stacked_matmul
 from mirrored.graph.normalization import normalize
 from mirrored.graph.reductions import all_finite, max_abs
 from mirrored.graph.shapes import TRANSPOSE
@@ -167,6 +168,20 @@ def test_one_pass_finds_the_largest_magnitude_and_whether_all_is_finite(backend,
     b[17, 3] = spoiler
     assert len(passes(function, a, b)) == 1
     np.testing.assert_equal(compiled(function, a, b, backend=backend), (spoiler == 1, np.abs([a, b]).max()))
+
+
+@pytest.mark.parametrize("spoiler", [65504.0, np.inf, np.nan])
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_the_bound_on_a_wide_product_also_shows_whether_it_is_finite(backend, rng, spoiler, spoilt):
+    def function(a, b):
+        product = stacked_matmul(a, b, (True, False), "float32")
+        return all_finite([product]), max_abs([product])
+
+    operands = rng.normal(size=(2, 8, 2304)).astype("float16")
+    operands[spoilt, 5, 77] = spoiler
+    assert [i.op for i in passes(function, *operands)] == ["max_abs"] * 2
+    is_finite, bound = compiled(function, *operands, backend=backend)
+    assert is_finite == np.isfinite(bound) == np.isfinite(spoiler)
 
 
 def test_the_quick_functions_of_a_gpu_are_accurate(backend, rng):
