@@ -137,7 +137,13 @@ struct Piece {
 // Each thread merges a piece into shared memory, from where neighbouring threads write neighbouring items.
 KERNEL __launch_bounds__(THREADS) merge_runs(const Args a, char* scratch) {
   __shared__ Item shared[THREADS][OWN + 1];  // the spare column avoids bank conflicts
-  if (const Piece own(a, thread_index()); own.row < a.rows) own.merge(a, items_in(scratch) + a.from, shared[threadIdx.x]);
+  const Piece own(a, thread_index());
+  if (own.row < a.rows) own.merge(a, items_in(scratch) + a.from, shared[threadIdx.x]);
+  if (a.count <= OWN) {  // the piece is the whole run, and too short to be worth sharing out
+    for (int i = 0; i < a.count; ++i)
+      keep(a, scratch, shared[threadIdx.x][i], own.row, own.pair, (a.runs + 1) / 2, i, 2 * a.length);
+    return;
+  }
   __syncthreads();
   for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
     const Piece piece(a, (int64)blockIdx.x * THREADS + i / OWN);
