@@ -13,10 +13,14 @@ from pathlib import Path
 
 def folder(name: str) -> Path:
     """A folder in the cache. It may not exist yet."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if home.startswith("~"):  # a user with no home, for whom no folder called "~" should appear
-        home = os.devnull
-    return Path(os.environ.get("MIRRORED_CACHE") or Path(home, "mirrored"), name)
+    return Path(_home(), name)
+
+
+def _home() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches.startswith("~"):  # a user with no home, for whom no folder called "~" should appear
+        caches = os.devnull
+    return os.environ.get("MIRRORED_CACHE") or os.path.join(caches, "mirrored")
 
 
 def place_for(path: Path) -> Path:
@@ -52,14 +56,16 @@ def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _path(kind: str, key: str) -> Path:
-    return folder(kind) / _digest(key.encode()).hex()
+def _path(kind: str, key: str) -> str:
+    """Where an entry is kept. A step has many entries, so this module spares them the cost of `pathlib`."""
+    return os.path.join(_home(), kind, _digest(key.encode()).hex())
 
 
 def load(kind: str, key: str) -> bytes | None:
     """What was stored under `key`, unless it is missing or damaged."""
     try:
-        stored = _path(kind, key).read_bytes()
+        with open(_path(kind, key), "rb", buffering=0) as file:
+            stored = file.readall()
     except OSError:
         return None
     return stored[32:] if stored[:32] == _digest(stored[32:]) else None
@@ -69,17 +75,28 @@ def store(kind: str, key: str, data: bytes) -> bytes:
     """Cache `data` and return what the cache then holds, so that racing processes all use the first writer's data."""
     path = _path(kind, key)
     with contextlib.suppress(OSError):  # a read-only home or a full disk only costs the cache
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and load(kind, key) is None:
-            path.unlink()
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as file:
-            file.write(_digest(data) + data)
-            file.flush()
-            os.link(file.name, path)
+        try:
+            _create(path, _digest(data) + data)
+        except (FileNotFoundError, FileExistsError):  # the folder is new, or the entry is there and may be damaged
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            if os.path.exists(path) and load(kind, key) is None:
+                os.unlink(path)
+            _create(path, _digest(data) + data)
         return data
     return load(kind, key) or data
 
 
+def _create(path: str, contents: bytes) -> None:
+    """Make a file that is whole from the moment it exists. Raises FileExistsError if there is one."""
+    descriptor, temporary = tempfile.mkstemp(prefix=".", dir=os.path.dirname(path))
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(contents)
+        os.link(temporary, path)
+    finally:
+        os.unlink(temporary)
+
+
 def remove(kind: str, key: str) -> None:
     with contextlib.suppress(OSError):
-        _path(kind, key).unlink()
+        os.unlink(_path(kind, key))

@@ -1,7 +1,8 @@
 """Where each tensor of a graph is in each replica's memory: its slot, offset and strides."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 from itertools import count, islice
 from typing import Self
 
@@ -29,7 +30,7 @@ class Addressing:
         self.first, self.shards = topology._ranks.start, tuple(shards[rank] for rank in topology._ranks)
         self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
-        self.numbers = count()
+        self.new_slot = partial(_new_slot, count())  # no method, so that whoever keeps it makes no cycle
 
     def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
         """Set up the state that belongs to one graph. The rest is shared with the bodies of its loops and branches."""
@@ -55,20 +56,18 @@ class Addressing:
                 known[x] = Buffer.dense(replica, at.slot, inner.shape(x, replica), x.dtype, at.offset)
         return inner
 
-    def new_slot(self, kind: str) -> Slot:
-        return Slot(kind, next(self.numbers))
-
     def wholes(self, x: Tensor, slot: Slot) -> tuple[Buffer, ...]:
         """A flat buffer on each replica, over all the memory that it has for this variable."""
         parts = self.graph.sharded_state[slot.number].parts[self.first :] if self.is_compact(slot) else None
-        return tuple(Buffer.dense(r, slot, (len(parts[r]) if parts else x.size,), x.dtype) for r in self.replicas)
+        return tuple([Buffer.dense(r, slot, (len(parts[r]) if parts else x.size,), x.dtype) for r in self.replicas])
 
     def is_compact(self, slot: Slot) -> bool:
         """Whether the slot has memory only for the replica's own shard."""
         return slot.kind == "state" and slot.number in self.graph.sharded_state
 
     def shape(self, x: Tensor, replica: int) -> Shape:
-        return local_shape(x.shape, self.graph.layouts.get(x), self.first + replica, len(self.shards[replica]))
+        layout = self.graph.layouts.get(x)
+        return local_shape(x.shape, layout, self.first + replica, len(self.shards[replica])) if layout else x.shape
 
     def buffers(self, x: Tensor, slot: Slot | None = None) -> tuple[Buffer, ...]:
         """Where `x` is on each replica, or where it would be in `slot`."""
@@ -78,7 +77,8 @@ class Addressing:
 
     def in_slot(self, x: Tensor, replica: int, slot: Slot, offset: int = 0) -> Buffer:
         """The buffer for `x` in a slot. In a bucket or a whole variable, a shard lies at its offset in the whole."""
-        layout = self.graph.layouts.get(x)
+        if (layout := self.graph.layouts.get(x)) is None:
+            return Buffer.dense(replica, slot, x.shape, x.dtype, offset)
         if isinstance(layout, Sharded) and slot.kind != "temporary" and not self.is_compact(slot):
             return Buffer.dense(replica, slot, x.shape, x.dtype, offset).along(0, layout.parts[self.first + replica])
         return Buffer.dense(replica, slot, self.shape(x, replica), x.dtype, offset)
@@ -135,7 +135,11 @@ class Addressing:
             strides = dense_strides(shape)
         else:
             strides = _split_strides(base, x.shape, y.shape, shape)
-        return base._replace(shape=shape, strides=strides)
+        return Buffer(replica, base.slot, base.offset, shape, strides, base.dtype)
+
+
+def _new_slot(numbers: Iterator[int], kind: str) -> Slot:
+    return Slot(kind, next(numbers))
 
 
 def _split_strides(base: Buffer, old: Shape, new: Shape, local: Shape) -> Shape:

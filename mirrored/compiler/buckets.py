@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.layouts import Layout
-from mirrored.compiler.primitives import ALL_REDUCE
+from mirrored.compiler.primitives import ALL_GATHER, ALL_REDUCE
 from mirrored.graph.tensor import Node, Tensor
 
 # The dtype, the reduction, and whether it can wait: batch statistics must never queue behind a gradient.
@@ -15,6 +15,8 @@ _Key = tuple[str, str, bool, str | None, Layout]
 
 def bucket(graph: Graph, full_bytes: float) -> Graph:
     """Merge the all-reduces into buckets. Afterwards each has any number of operands, and one result for each."""
+    if not graph.has(ALL_REDUCE, ALL_GATHER):
+        return graph
     reduces = {graph.base(node.inputs[0]): node for node in graph.nodes if node.op is ALL_REDUCE}
     made = graph.producers()
     ahead = {graph.base(n.inputs[0]): n for n in graph.nodes if n.attrs.get("background")}  # gathers start at once too

@@ -14,6 +14,7 @@ from mirrored.graph.trace import ScratchTrace, scoped, tracing
 def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) -> Graph:
     """Expand the primitives that have no kernel, or no partition rule if the batch `is_split`. Apply rewrites too."""
     used = {x for node in graph.nodes for x in node.inputs}
+    nodes, waiting = [], graph.nodes[::-1]
 
     def applied(rule: Callable[..., Sequence[Tensor] | None], node: Node) -> list[Node]:
         parts = traced_nodes(node, lambda: rule(*node.inputs, **node.attrs))
@@ -22,15 +23,15 @@ def decompose(graph: Graph, has_kernel: Callable[[Node], bool], is_split: bool) 
         used.update(x for part in parts for x in part.inputs)
         return parts
 
-    def replacement(node: Node) -> list[Node]:
-        op = node.op
+    while waiting:
+        op = (node := waiting.pop()).op
         if op.decomposition and (not has_kernel(node) or (is_split and op.axes is None)):
-            return [piece for part in applied(op.decomposition, node) for piece in replacement(part)]
-        if op.rewrite and (parts := applied(op.rewrite, node)):
-            return [piece for part in parts for piece in replacement(part)]
-        return [node]
-
-    return graph.with_nodes([piece for node in graph.nodes for piece in replacement(node)])
+            waiting += reversed(applied(op.decomposition, node))
+        elif op.rewrite and (parts := applied(op.rewrite, node)):
+            waiting += reversed(parts)
+        else:
+            nodes.append(node)
+    return graph.with_nodes(nodes)
 
 
 def traced_nodes(node: Node, rule: Callable[[], Sequence[Tensor] | None]) -> list[Node]:

@@ -1,11 +1,11 @@
 """Grouping elementwise nodes and reductions into kernels, to make as few passes over memory as we can."""
 
 import math
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from mirrored.compiler.fusion_groups import FusionGroup, crosses, fused_node, recomputed_operands
+from mirrored.compiler.fusion_groups import FusionGroup, crosses, fused_node
 from mirrored.compiler.graph import Graph
 from mirrored.compiler.inlining import ExpressionTree, inline
 from mirrored.compiler.layouts import Sharded, Split
@@ -41,7 +41,7 @@ def fuse(graph: Graph, sums_columns: bool = False) -> Graph:
     used: set[Tensor] = set()
     nodes = []
     for group in reversed(groups):
-        node = group.opaque or fused_node(group, ChainMap(recomputed_operands(group, roots), inlined), used)
+        node = group.opaque or fused_node(group, roots, inlined, used)
         if node.outputs:
             used.update(map(graph.base, node.inputs))
             nodes.append(node)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from mirrored.compiler.inlining import ExpressionTree, is_literal
 from mirrored.compiler.primitives import FUSED, STORE
 from mirrored.graph.elementwise import BROADCAST, CAST
 from mirrored.graph.tensor import Node, Tensor
+
+_Fields = tuple[str, tuple[int, ...], str]  # of an Expression
 
 
 @dataclass(eq=False)
@@ -54,47 +57,65 @@ def crosses(reduction: Node, node: Node) -> bool:
     return node.op.is_reduction and node.attrs["axes"] != reduction.attrs["axes"]
 
 
-def fused_node(group: FusionGroup, inlined: Mapping[Tensor, Node], used: set[Tensor]) -> Node:
+def fused_node(
+    group: FusionGroup, roots: Mapping[Tensor, ExpressionTree], inlined: Mapping[Tensor, Node], used: set[Tensor]
+) -> Node:
     """The "fused" node for a group. Its results are the members that are stored, or `used` by later nodes."""
-    expressions: list[Expression] = []
-    numbers: dict[Tensor, int] = {}
-    operands: list[Tensor] = []
-    literals: list[Tensor] = []
-
-    def expression(x: Tensor) -> int:
-        if x not in numbers:
-            node = group.members[x].node if x in group.members else inlined.get(x)
-            if node is None:
-                op, pool = ("literal", literals) if is_literal(x) else ("operand", operands)
-                expressions.append(Expression(op, (len(pool),), x.dtype))
-                pool.append(x)
-            else:
-                args = tuple(map(expression, node.inputs))
-                expressions.append(Expression((CAST if node.op in (STORE, BROADCAST) else node.op).name, args, x.dtype))
-            numbers[x] = len(expressions) - 1
-        return numbers[x]
-
-    for member in group.members:
-        expression(member)
-    slots = {x: member.node.attrs["slot"] for x, member in group.members.items() if member.node.op is STORE}
+    members = {y: tree.node for y, tree in group.members.items()}
+    body = _KernelBody(_recomputed_operands(group, roots) | members, inlined)
+    numbers = {y: body.number_of(y) for y in members}
+    slots = {y: node.attrs["slot"] for y, node in members.items() if node.op is STORE}
     outputs = tuple(x for x in group.members if x in used or x in slots)
     axes = group.reduction.attrs["axes"] if group.reduction else ()
     results, column_sums = (
         tuple(numbers[x] for x in outputs),
         tuple(sorted(map(numbers.__getitem__, group.column_sums))),
     )
-    counting = tuple(n for n, x in enumerate(operands) if _counts(x))
+    counting = tuple(n for n, x in enumerate(body.operands) if _counts(x))
     attrs = {
-        "kernel": FusedKernel(tuple(expressions), results, axes, column_sums, counting),
-        "literals": tuple(x.numpy().item() for x in literals),
+        "kernel": _shared_kernel(tuple(body.expressions), results, axes, column_sums, counting),
+        "literals": tuple(x.item() for x in body.literals),
         "domain": next(iter(group.members)) if group.domain is None else group.domain,
         "slots": slots,
         "specs": [(y.shape, y.dtype) for y in outputs],
     }
-    return Node(FUSED, tuple(operands), outputs, attrs)
+    return Node(FUSED, tuple(body.operands), outputs, attrs)
 
 
-def recomputed_operands(group: FusionGroup, roots: dict[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
+class _KernelBody:
+    """Lists a kernel's expressions. It computes the tensors in `own` and in `inlined`, and reads any other."""
+
+    def __init__(self, own: Mapping[Tensor, Node], inlined: Mapping[Tensor, Node]) -> None:
+        self._own, self._inlined = own, inlined
+        self._numbers: dict[Tensor, int] = {}
+        self.expressions: list[_Fields] = []
+        self.operands: list[Tensor] = []
+        self.literals: list[Tensor] = []
+
+    def number_of(self, x: Tensor) -> int:
+        """The position of the expression for `x`, which is added if it is new."""
+        if x not in self._numbers:
+            if node := self._own.get(x) or self._inlined.get(x):
+                op, args = (
+                    (CAST if node.op in (STORE, BROADCAST) else node.op).name,
+                    tuple(map(self.number_of, node.inputs)),
+                )
+            else:
+                op, pool = ("literal", self.literals) if is_literal(x) else ("operand", self.operands)
+                args = (len(pool),)
+                pool.append(x)
+            self._numbers[x] = len(self.expressions)
+            self.expressions.append((op, args, x.dtype))
+        return self._numbers[x]
+
+
+@lru_cache(1024)
+def _shared_kernel(expressions: tuple[_Fields, ...], *rest: tuple[int, ...]) -> FusedKernel:
+    """One object for equal kernels, since a model's layers and a function's shapes have most of theirs in common."""
+    return FusedKernel(tuple(map(Expression._make, expressions)), *rest)
+
+
+def _recomputed_operands(group: FusionGroup, roots: Mapping[Tensor, ExpressionTree]) -> dict[Tensor, Node]:
     """The operands that are cheaper to recompute from others that the group reads, such as a ReLU's mask."""
     found = {}
     for y in group.leaves - group.members.keys():

@@ -75,6 +75,8 @@ class _Lowering(Addressing):
         Returns those that go before the step, those that go after the updates, and the slots of the latter, which are
         whole between steps.
         """
+        if not spread:
+            return [], [], frozenset()
         copies, sizes = {}, {}
         for x in dict.fromkeys(self.graph.base(x) for node in self.graph.nodes for x in node.inputs):
             slot = self.graph.sources.get(x)
@@ -142,7 +144,8 @@ class _Lowering(Addressing):
 
     def local(self, node: Node, replica: int) -> Iterator[Instruction]:
         """One replica's instructions for a node that needs no communication."""
-        inputs, outputs = (tuple([self.buffer(x, replica) for x in xs]) for xs in (node.inputs, node.outputs))
+        inputs = tuple([self.buffer(x, replica) for x in node.inputs])
+        outputs = tuple([self.buffer(y, replica) for y in node.outputs])
         if node.op is CONCATENATE:
             yield from concatenate(inputs, node.attrs["axis"], outputs[0])
         elif node.op is PAD:

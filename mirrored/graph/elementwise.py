@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,19 @@ from mirrored.graph.trace import emit
 _LEAST_DTYPES: dict[str, str | None] = {}
 # Abramowitz and Stegun's formula 7.1.26, highest power first: within 1.5e-7 of erf.
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_SCALARS = int, float, np.number, np.bool_
+_broadcast_shapes = lru_cache(4096)(np.broadcast_shapes)
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float | np.number | np.bool_)
+    return isinstance(value, _SCALARS)
 
 
 def promote(*operands: Any, at_least: str = "bool") -> list[Tensor]:
     """The operands as tensors of one dtype. A plain number adapts to the tensors beside it."""
-    given = {value.dtype if isinstance(value, Tensor) else "" for value in operands}
+    given = {x.dtype if isinstance(x, Tensor) else "" for x in operands if type(x) not in (int, float)}
     if len(given) == 1 and dtypes.is_float(*given):  # as in most ops
-        return list(operands)
+        return [x if isinstance(x, Tensor) else constant(x, *given) for x in operands]
     values = [value if _is_scalar(value) else as_tensor(value) for value in operands]
     dtype = reduce(dtypes.promote, (v.dtype for v in values if isinstance(v, Tensor)), "bool")
     wants_float = at_least == "float32" or any(isinstance(v, float | np.floating) for v in values)
@@ -44,11 +46,8 @@ def promote(*operands: Any, at_least: str = "bool") -> list[Tensor]:
 
 def joint_shape(op: str, tensors: Sequence[Tensor]) -> Shape:
     """The shape that the tensors broadcast to. `op` names the operation in the error if they do not."""
-    shapes = {tensor.shape for tensor in tensors} - {()}
-    if len(shapes) < 2:
-        return shapes.pop() if shapes else ()
     try:
-        return np.broadcast_shapes(*shapes)
+        return _broadcast_shapes(*[tensor.shape for tensor in tensors])
     except ValueError:
         listed = " and ".join(str(tensor.shape) for tensor in tensors)
         raise ValueError(f"{op} needs shapes that broadcast together, but got {listed}.") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from inspect import Parameter, Signature
-from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,6 @@ from mirrored.omitted import omits
 
 # What each operator computes. `methods.py` and `mirrored.ops`, which import this module, fill it in.
 METHODS: dict[str, Callable[..., Any]] = {}
-_priority = attrgetter("__array_priority__")
 
 
 def _forward(op: str) -> Callable[[Any, Any], Any]:
@@ -97,8 +95,11 @@ class Operators:
         return raised if max is None else raised._dispatch("minimum", raised, max)
 
     def _dispatch(self, op: str, *operands: Any) -> Any:
-        ours = [operand for operand in operands if isinstance(operand, Operators)]
-        return max(ours, key=_priority)._operate(op, *operands)
+        handler = self
+        for operand in operands:
+            if isinstance(operand, Operators) and operand.__array_priority__ > handler.__array_priority__:
+                handler = operand
+        return handler._operate(op, *operands)
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")

@@ -140,7 +140,7 @@ class Tensor(Operators):
         return f"Tensor({np.array2string(self.data, separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One application of a primitive: its operands, its results and its static attributes."""
 
@@ -162,6 +162,13 @@ class Node:
         for output in outputs:
             output.scope = operands[0].scope if operands else ""
         return Node(op, operands, outputs, attrs)
+
+
+def unlink(nodes: Iterable[Node]) -> None:
+    """Make the results of these nodes forget them. With no cycle left, dropping a graph frees it at once."""
+    for node in nodes:
+        for output in node.outputs:
+            output.node = None
 
 
 def constant(value: Any, dtype: str | None = None) -> Tensor:

@@ -134,7 +134,7 @@ class Trace:
         for tensor in inputs:
             if tensor.origin is not self.token and not self.can_use(tensor):
                 self.discard(_escaped(tensor))
-        outputs = [self.placeholder(shape, dtype) for shape, dtype in op.result_specs(inputs, attrs)]
+        outputs = [Tensor(tuple(shape), dtype, None, self.token) for shape, dtype in op.result_specs(inputs, attrs)]
         node = Node(op, tuple(inputs), tuple(outputs), attrs)
         for output in outputs:
             output.node, output.scope = node, current_scope.get()
@@ -256,8 +256,9 @@ def _worth_folding(trace: Trace, op: Primitive, inputs: Sequence[Tensor], attrs:
     """Constants are computed while tracing, unless that would make a larger one."""
     if op.evaluate is None:
         return trace.is_eager  # which records its decomposition
-    if not all(map(trace.is_constant, inputs)):
-        return False
+    for tensor in inputs:
+        if not trace.is_constant(tensor):
+            return False
     return Tensor(*op.result_specs(inputs, attrs)[0]).size <= sum(tensor.size for tensor in inputs)
 
 

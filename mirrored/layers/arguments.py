@@ -80,8 +80,9 @@ def _all_numbers(nest: Any) -> bool:
 
 
 def _converted(leaf: Any, keeps_float64: Callable[[], bool]) -> Any:
-    is_array = any(hasattr(leaf, name) for name in ("__array__", "__cuda_array_interface__"))
-    if not is_array or isinstance(leaf, Tensor | Text | np.generic):
+    if isinstance(leaf, (Tensor, Text, np.generic)) or not (
+        hasattr(leaf, "__array__") or hasattr(leaf, "__cuda_array_interface__")
+    ):
         return leaf
     if holds_text(leaf):
         return Text.of(leaf)

@@ -256,7 +256,7 @@ class Layer(LayerBuilder):
     def losses(self) -> list[Tensor]:
         """The `add_loss` terms of its last call, including nested layers', then the weight regularization terms."""
         ledger = added_losses()
-        added = [loss for layer in self._flatten_layers() for loss in ledger.get(layer, ())]
+        added = [loss for layer in self._flatten_layers() for loss in ledger.get(layer, ())] if ledger else []
         regularized = [w for w in self.trainable_weights if w.regularizer is not None]
         with autocast_to(None):
             return added + [as_tensor(w.regularizer(widen(w.value))) for w in regularized]

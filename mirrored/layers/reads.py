@@ -45,7 +45,8 @@ class Observed:
 
         def __getattribute__(self, name):
             if (record := _record.get()) is not None:
-                _reads_of(self, record).names.add(name)
+                reads = record.get(id(self))
+                (reads if reads and reads.owner() is self else _reads_of(self, record)).names.add(name)
             return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mirrored.graph.primitive import Primitive
-from mirrored.graph.tensor import Node, Tensor
+from mirrored.graph.tensor import Node, Tensor, unlink
 from mirrored.graph.trace import Trace, tracing
 from mirrored.runtime.storage import exclusive
 
@@ -72,7 +72,7 @@ def running(trace: EagerTrace) -> Iterator[None]:
         with tracing(trace):
             yield
     finally:
-        _unlink(trace.nodes)
+        unlink(trace.nodes)
 
 
 @contextmanager
@@ -85,10 +85,4 @@ def linked(nodes: Sequence[Node]) -> Iterator[None]:
     try:
         yield
     finally:
-        _unlink(loose)
-
-
-def _unlink(nodes: Sequence[Node]) -> None:
-    for node in nodes:
-        for output in node.outputs:
-            output.node = None
+        unlink(loose)

@@ -25,7 +25,7 @@ from mirrored.graph import dtypes
 from mirrored.graph.control.unrolling import with_unrolling_fallback
 from mirrored.graph.handover import in_tail
 from mirrored.graph.operators import Operators
-from mirrored.graph.tensor import Tensor, as_tensor
+from mirrored.graph.tensor import Tensor, as_tensor, unlink
 from mirrored.graph.trace import Trace, active_trace, tracing
 from mirrored.runtime import capacity
 from mirrored.runtime.accumulating import AccumulatingStep
@@ -120,6 +120,7 @@ class Function:
         traced, reached = self._traced(specs, as_head=may_splice), Counter[Hashable]()
         if has_tail(traced.trace):
             if step := self._load_spliced(traced):
+                unlink(traced.trace.nodes)  # which is quicker than leaving them to the garbage collector
                 return step
             traced = self._traced(specs)
         planner = planner_for(traced, self.workspace)

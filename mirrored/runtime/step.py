@@ -1,14 +1,14 @@
 """A program, bound to memory and ready to run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mirrored import tree
 from mirrored.backends.base import Block, Blocks, Workspace
-from mirrored.compiler.program import ARENA, HOST, Program, Slot
+from mirrored.compiler.program import ARENA, HOST, Buffer, Program, Slot
 from mirrored.config import Settings
 from mirrored.graph import dtypes
 from mirrored.graph.tensor import Array, Tensor
@@ -84,21 +84,18 @@ class Step:
     def _bind_state(
         self, state: Sequence[Storage], all_gather: AllGather | None
     ) -> list[tuple[Storage, Mirror, StateAccess]]:
-        reads: dict[int, set[str]] = defaultdict(set)
-        writes: dict[int, set[str]] = defaultdict(set)
-        for instruction in self.program.instructions:
-            for buffer, written in instruction.accesses():
-                if buffer.slot.kind == "state":
-                    (writes if written else reads)[buffer.slot.number].add(buffer.slot.dtype)
-        loans = []
+        reads = _dtypes_by_variable(x for instruction in self.program.instructions for x in instruction.inputs)
+        writes = _dtypes_by_variable(y for instruction in self.program.instructions for y in instruction.outputs)
+        completed, loans = _dtypes_in(self.program.completed), []
         for number in sorted(reads.keys() | writes.keys()):
             mirror = state[number].mirror(
-                self.backend, reads[number] | writes[number], self.program.sharded_state.get(number)
+                self.backend, reads[number] + writes[number], self.program.sharded_state.get(number)
             )
             for dtype, blocks in mirror.blocks.items():
-                self.blocks.update({(r, Slot("state", number, dtype)): block for r, block in enumerate(blocks)})
-            completed = [slot.dtype for slot in self.program.completed if slot.number == number]
-            access = StateAccess(reads[number], writes[number], self.program.spread.get(number), all_gather, completed)
+                for replica, block in enumerate(blocks):
+                    self.blocks[replica, Slot("state", number, dtype)] = block
+            layout = self.program.spread.get(number)
+            access = StateAccess(reads[number], writes[number], layout, all_gather, completed[number])
             loans.append((state[number], mirror, access))
         return loans
 
@@ -179,6 +176,18 @@ class Step:
         """The structure that the function returned, with these arrays in place of its tensors."""
         remaining = iter(arrays)
         return tree.map_structure(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, self.returned)
+
+
+def _dtypes_by_variable(buffers: Iterable[Buffer]) -> dict[int, tuple[str, ...]]:
+    """The dtypes in which these buffers hold elements of each variable."""
+    return _dtypes_in(dict.fromkeys(x.slot for x in buffers if x.slot.kind == "state" and 0 not in x.shape))
+
+
+def _dtypes_in(slots: Iterable[Slot]) -> dict[int, tuple[str, ...]]:
+    found: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    for slot in slots:
+        found[slot.number] += (slot.dtype,)
+    return found
 
 
 def _not_loaded() -> None:

@@ -239,9 +239,9 @@ class Storage:
         with self._lock:
             if (mirror := self._mirrors.get((backend, shards))) is None:
                 mirror = self._mirrors[backend, shards] = Mirror(backend, shards)
-            ranks = range(backend.group.rank, backend.group.rank + len(backend.devices))
-            sizes = [len(shards.parts[rank]) if shards else math.prod(self.shape) for rank in ranks]
-            for dtype in {self.dtype, *wanted} - mirror.blocks.keys():
+            for dtype in {self.dtype, *wanted}.difference(mirror.blocks):
+                ranks = range(backend.group.rank, backend.group.rank + len(backend.devices))
+                sizes = [len(shards.parts[rank]) if shards else math.prod(self.shape) for rank in ranks]
                 nbytes = (size * dtypes.ITEMSIZE[dtype] for size in sizes)
                 mirror.blocks[dtype] = list(itertools.starmap(backend.allocate_for_program, enumerate(nbytes)))
             return mirror

@@ -150,9 +150,10 @@ class Trainable(Layer):
             self._scale_loss_if_needed()
 
     def _scale_loss_if_needed(self) -> None:
-        if self._compiled.auto_scale_loss and any(layer.compute_dtype == "float16" for layer in self._flatten_layers()):
-            for optimizer in self._attributes(Optimizer):
-                optimizer._loss_scale = optimizer._loss_scale or LossScale()
+        unscaled = [o for o in self._attributes(Optimizer) if self._compiled.auto_scale_loss and not o._loss_scale]
+        if unscaled and any(layer.compute_dtype == "float16" for layer in self._flatten_layers()):
+            for optimizer in unscaled:
+                optimizer._loss_scale = LossScale()
 
     def _finish_training(self) -> None:
         for optimizer in self._attributes(Optimizer):

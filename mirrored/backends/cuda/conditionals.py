@@ -107,7 +107,7 @@ class _Chain:
     def _add_choice(self, handle: Any) -> None:
         """Add the kernel that copies the selector into a conditional node's handle."""
         parameters = self._api.CUDA_KERNEL_NODE_PARAMS()
-        pointers = (ctypes.c_char_p * 2)(int(handle).to_bytes(8, "little") + pack(self._selector), bytes(8))
+        pointers = driver.KernelParameters(int(handle).to_bytes(8, "little") + pack(self._selector), bytes(8))
         parameters.func = self._context.kernel(source_of("condition.cu"), "set_condition").handle
         parameters.kernelParams = ctypes.addressof(pointers)
         parameters.gridDimX = parameters.gridDimY = parameters.gridDimZ = 1

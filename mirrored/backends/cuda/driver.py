@@ -26,6 +26,8 @@ from mirrored.graph.tensor import Array
 # Held while capturing, which freeing anything would spoil, and while using a library's handle.
 exclusive = threading.RLock()
 
+KernelParameters = ctypes.c_char_p * 2  # every kernel takes its packed arguments, and the address of scratch memory
+
 
 class CudaError(RuntimeError):
     pass
@@ -339,7 +341,7 @@ class Stream:
         _check_context(self.context, kernel.context, "a kernel")
         kernel.allow_shared(shared)
         parameters = args, scratch.to_bytes(8, "little")
-        pointers = (ctypes.c_char_p * 2)(*parameters)
+        pointers = KernelParameters(*parameters)
         shape = (*grid, 1, *block, 1, shared)
         self.context.call(api.cuLaunchKernel, kernel.handle, *shape, self.handle, ctypes.addressof(pointers), 0)
 

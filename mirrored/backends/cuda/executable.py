@@ -85,7 +85,8 @@ class Executable:
         self, program: Program, blocks: Blocks, workspace: Workspace, settings: Settings, queues: Sequence[Stream]
     ) -> None:
         self._program, self._blocks, self._settings, self._queues = program, blocks, settings, queues
-        self._calls = self._plan()
+        with spot_check.sharing_memory():
+            self._calls = self._plan()
         stream_ids = dict.fromkeys([StreamId(0), *(stream_id for stream_id, _ in self._calls)])
         self._streams = {stream_id: Stream(queues[stream_id.replica].context) for stream_id in stream_ids}
         self._scratch = {stream_id: self._reserve_scratch(stream_id, workspace) for stream_id in stream_ids}
@@ -155,10 +156,8 @@ class Executable:
 
     def _address(self, buffer: Buffer) -> int:
         home, offset = self._program.locate(buffer)
-        if home == HOST:
-            return self._blocks[buffer.replica, home].address + buffer.offset
-        context = self._queues[buffer.replica].context
-        return driver.address_on(context, self._blocks[buffer.replica, home]) + offset + buffer.offset
+        block, context = self._blocks[buffer.replica, home], self._queues[buffer.replica].context
+        return (block.address if home == HOST else driver.address_on(context, block)) + offset + buffer.offset
 
     def _library_call(self, instruction: Instruction) -> LibraryCall | None:
         queue = self._queues[instruction.stream.replica]

@@ -34,7 +34,7 @@ def _replace(context: Context, graph: Any, node: Any, address: int, nbytes: int)
     before, after = (
         _listed(context, f, node) for f in (api.cuGraphNodeGetDependencies, api.cuGraphNodeGetDependentNodes)
     )
-    parameters, pointers = api.CUDA_KERNEL_NODE_PARAMS(), (ctypes.c_char_p * 2)(launch.args, bytes(8))
+    parameters, pointers = api.CUDA_KERNEL_NODE_PARAMS(), driver.KernelParameters(launch.args, bytes(8))
     parameters.func = context.kernel(launch.source, launch.name).handle
     parameters.kernelParams = ctypes.addressof(pointers)
     parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = *launch.grid, 1

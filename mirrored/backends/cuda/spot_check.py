@@ -1,7 +1,8 @@
 """Trying a library's kernel on random operands, since some give wrong results and report success."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from mirrored.backends.cuda.tuning import LibraryKernel
 from mirrored.compiler.program import ALIGNMENT, Buffer, Instruction, aligned
 from mirrored.devices.memory import budget_of, caches
 from mirrored.devices.state import per_process
+
+_MOST_KEPT_BYTES = 40 << 20
 
 
 @per_process
@@ -36,9 +39,9 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     """
     context, places = stream.context, dict(zip((*instruction.inputs, *instruction.outputs), addresses, strict=True))
     offsets, nbytes = _stand_ins(places, start=kernel.scratch_bytes)
-    if nbytes > budget_of(context.device).room():
+    if (memory := _memory(context, nbytes)) is None:
         return None
-    memory, flag = DeviceMemory(context, nbytes), _cleared_flag(context)
+    flag = _cleared_flag(context)
     places |= {buffer: memory.address + offset for buffer, offset in offsets.items()}
     for fill in spot_check_launches.fills(instruction, places.__getitem__):
         _launch(stream, fill)
@@ -48,6 +51,29 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
     _launch(stream, spot_check_launches.comparison(instruction, places.__getitem__, flag.address))
     stream.synchronize()
     return not np.any(flag.bytes)
+
+
+@contextmanager
+def sharing_memory() -> Iterator[None]:
+    """Free the memory that the block's checks have passed on to each other. Any check must be in such a block."""
+    try:
+        yield
+    finally:
+        caches().pop(DeviceMemory, None)
+
+
+def _memory(context: Context, nbytes: int) -> DeviceMemory | None:
+    """A block of at least `nbytes`, if there is room. A small one is kept, as allocating takes as long as a check."""
+    kept = caches().setdefault(DeviceMemory, {})
+    if context in kept and kept[context].nbytes >= nbytes:
+        return kept[context]
+    kept.pop(context, None)
+    if nbytes > budget_of(context.device).room():
+        return None
+    memory = DeviceMemory(context, nbytes)
+    if nbytes <= _MOST_KEPT_BYTES:
+        kept[context] = memory
+    return memory
 
 
 def _cleared_flag(context: Context) -> PinnedMemory:
