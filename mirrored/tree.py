@@ -33,7 +33,7 @@ def map_structure(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     if isinstance(nest, dict):
         mapped = {key: map_structure(function, nest[key]) for key in sorted(nest)}
         return {key: mapped[key] for key in nest}
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):
         return rebuild(nest, [map_structure(function, item) for item in nest])
     return function(nest)
 
@@ -92,7 +92,7 @@ class Finder:
     def _search(self, value: Any, cls: type[T], known: dict[int, Any], stamp: Hashable) -> list[T]:
         if issubclass(type(value), cls):
             return [value]
-        if _estimated_size(value) > _LARGE and not self._holds(value, cls, known, stamp):
+        if len(value) > _FEW and _estimated_size(value) > _LARGE and not self._holds(value, cls, known, stamp):
             return []
         matters = _types_that_matter(cls)
         return [x for item in _items(value) if matters[type(item)] for x in self._search(item, cls, known, stamp)]

@@ -21,7 +21,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
             product = node if node.op is MATMUL else products.get(node.inputs[0]) if node.op is RESHAPE else None
         if product and len(consumers[node.output]) == 1:
             products[node.output] = product
-    return graph.with_nodes(nodes)
+    return graph.with_nodes(nodes) if len(nodes) > len(graph.nodes) else graph
 
 
 def _with_epilogue(node: Node, products: dict[Tensor, Node], graph: Graph) -> Node | None:

@@ -96,8 +96,8 @@ def _lives(
             own = products[instruction.stream.replica]
             at = bisect.bisect(own, position)
             birth, death = own[at - 1], own[at] if at < len(own) else never
-        for buffer, _ in instruction.accesses():
-            if buffer.slot.kind in ("temporary", "exchange"):
+        for buffer in instruction.inputs + instruction.outputs:
+            if buffer.slot.kind in ("temporary", "exchange") and 0 not in buffer.shape:
                 key = buffer.replica, buffer.slot
                 size = sizes[key] = max(sizes.get(key, 0), aligned(buffer.span()[1]))
                 is_small = size <= _SMALL_BYTES

@@ -21,7 +21,8 @@ def simplify(graph: Graph) -> Graph:
     constants: dict[Hashable, Tensor] = {}
     kept: dict[Hashable, Node] = {}
     makers: dict[Tensor, Node] = {}
-    uses = Counter(x for node in graph.with_nodes(graph.nodes).nodes for x in node.inputs)
+    live = graph.with_nodes(graph.nodes).nodes if graph.has(TRANSPOSE) else []
+    uses = Counter(x for node in live for x in node.inputs)
 
     def canonical(tensor: Tensor) -> Tensor:
         if tensor.data is not None and tensor not in same:

@@ -42,10 +42,10 @@ def replaced(shape: Shape, axis: int, size: int) -> Shape:
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` in a new shape, of which one size may be -1."""
-    new = tuple(map(operator.index, shape))
-    if new.count(-1) == 1 and (known := -math.prod(new)) and x.size % known == 0:
-        new = replaced(new, new.index(-1), x.size // known)
-    if math.prod(new) != x.size or min(new, default=0) < 0:
+    new, size = tuple(map(operator.index, shape)), x.size
+    if new.count(-1) == 1 and (known := -math.prod(new)) and size % known == 0:
+        new = replaced(new, new.index(-1), size // known)
+    if math.prod(new) != size or min(new, default=0) < 0:
         raise ValueError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(shape)}.")
     return x if new == x.shape and not is_general() else emit(RESHAPE, [x], shape=new)
 

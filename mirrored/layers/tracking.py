@@ -75,10 +75,11 @@ class Tracker(Observed, Configurable):
 
     def _own_weights(self) -> list[Variable]:
         """Its own weights. Those created as trainable come first, even if they are frozen now."""
+        declared = self._declared
         for variable in self._attributes(Variable):
-            if not isinstance(variable, NonRevertibleVariable):
-                self._declared.setdefault(variable, variable.trainable)
-        return sorted(self._declared, key=lambda variable: not self._declared[variable])
+            if variable not in declared and not isinstance(variable, NonRevertibleVariable):
+                declared[variable] = variable.trainable
+        return sorted(declared, key=declared.__getitem__, reverse=True)
 
     @property
     def trainable(self) -> bool:
@@ -101,7 +102,7 @@ class Tracker(Observed, Configurable):
     @property
     def trainable_weights(self) -> list[Variable]:
         """The `weights` that the optimizer updates."""
-        return [w for w in self.weights if w.trainable and self.trainable]
+        return [w for w in self.weights if w.trainable] if self.trainable else []
 
     @property
     def non_trainable_weights(self) -> list[Variable]:

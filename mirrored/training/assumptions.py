@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -116,15 +116,15 @@ def _worth_watching(reads: Reads) -> list[str]:
     if (owner := reads.owner()) is None:
         return []
     names = reads.names - reads.overwritten - BOOKKEEPING
-    is_users = not _is_library(type(owner))
-    return [n for n in names if not n.startswith("__") and (is_users or n in vars(owner) or not n.startswith("_"))]
+    is_users, own = not _is_library(type(owner)), vars(owner)
+    return [n for n in names if not n.startswith("__") and (is_users or n in own or not n.startswith("_"))]
 
 
 def _attributes(owner: Any, names: list[str], seen: set[int]) -> list[Any]:
     """Summarize the attributes as stored. Properties are not run, since the trace recorded what they read."""
     own, cls = getattr(owner, "__dict__", {}), type(owner)
     values = [own[name] if name in own else getattr(cls, name, _MISSING) for name in names]
-    return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, _MOST_DEPTH) for x in values]
+    return _summary_of_each(values, seen, _MOST_DEPTH)
 
 
 class _Same:
@@ -172,7 +172,7 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         return kind, value
     if isinstance(value, Variable):  # the commonest remaining case, so test it early
         parts = value.trainable, value.autocast, value.regularizer, value.constraint
-        return _Same(value), [_summary(part, seen, depth - 1) for part in parts] if depth else []
+        return _Same(value), _summary_of_each(parts, seen, depth - 1) if depth else []
     if isinstance(value, _ARRAYS):
         if value.nbytes <= MOST_BYTES:
             return value.shape, value.dtype, value.tobytes()
@@ -184,7 +184,7 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
         return _Same(value), len(value)
     if is_container:
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, depth - 1) for x in items]
+        return _summary_of_each(items, seen, depth - 1)
     if isinstance(value, types.MethodType) and not depth:
         return _Same(value.__func__), _Same(value.__self__)
     if isinstance(value, types.MethodType):  # each lookup creates a new bound method, so compare its parts
@@ -194,7 +194,11 @@ def _summary(value: Any, seen: set[int], depth: int) -> Any:
     if id(value) in seen or not depth:
         return _Same(value)
     seen.add(id(value))
-    return _Same(value), [_summary(part, seen, depth - 1) for part in _parts(value)]
+    return _Same(value), _summary_of_each(_parts(value), seen, depth - 1)
+
+
+def _summary_of_each(values: Iterable[Any], seen: set[int], depth: int) -> list[Any]:
+    return [(type(x), x) if type(x) in _AS_THEY_ARE else _summary(x, seen, depth) for x in values]
 
 
 def _parts(value: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 It is column-major, so a row-major y = a b is given to it as y' = b' a'.
 """
 
+import ctypes
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -42,16 +43,17 @@ def candidates(context: Context, instruction: Instruction, tf32: bool) -> Candid
         if error.status not in _REFUSALS:
             raise
         raise UnsupportedError(str(error)) from None
-    kernels = [
-        LibraryKernel(partial(problem.run, found[i : i + 1]), int(found[i]["workspace_size"]))
-        for i in range(len(found))
-    ]
-    return Candidates(len(kernels), kernels.__getitem__)
+
+    def build(index: int) -> LibraryKernel:
+        scratch_bytes = int(found[index]["workspace_size"])
+        return LibraryKernel(partial(problem.run, found[index:].ctypes, scratch_bytes), scratch_bytes)
+
+    return Candidates(len(found), build)
 
 
-def _set(setter: Callable[..., None], target: int, attribute: Any, value: int, dtype: type[np.generic]) -> None:
-    array = np.array([value], dtype)
-    setter(target, attribute, array.ctypes.data, array.nbytes)
+def _set(setter: Callable[..., None], target: int, attribute: Any, value: Any) -> None:
+    """Set a descriptor's attribute to a `ctypes` number."""
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
 
 
 class _Problem:
@@ -62,7 +64,7 @@ class _Problem:
         self.handle = _handle(context)
         scalar = "float64" if a.dtype == "float64" else "float32"
         compute = {"float64": _COMPUTE_64F, "float32": _COMPUTE_TF32 if tf32 else _COMPUTE_32F}
-        self.scalars = np.array([1, 0], scalar)  # alpha and beta
+        self.alpha, self.beta = map(ctypes.c_double if scalar == "float64" else ctypes.c_float, (1, 0))
         self.operation = self.owned(
             api.matmul_desc_create(compute.get(a.dtype, _COMPUTE_32F), _TYPES[scalar]), api.matmul_desc_destroy
         )
@@ -77,8 +79,8 @@ class _Problem:
         weakref.finalize(self, destroy, handle).atexit = False
         return handle
 
-    def describe(self, attribute: Any, value: int, dtype: type[np.generic] = np.int32) -> None:
-        _set(api.matmul_desc_set_attribute, self.operation, attribute, value, dtype)
+    def describe(self, attribute: Any, value: int, c_type: Callable[[int], Any] = ctypes.c_int32) -> None:
+        _set(api.matmul_desc_set_attribute, self.operation, attribute, c_type(value))
 
     def layout(self, buffer: Buffer) -> int:
         *stack, rows, columns = buffer.shape
@@ -87,16 +89,16 @@ class _Problem:
         )
         if stack:
             setter, attributes = api.matrix_layout_set_attribute, api.MatrixLayoutAttribute
-            _set(setter, layout, attributes.BATCH_COUNT, math.prod(stack), np.int32)
-            _set(setter, layout, attributes.STRIDED_BATCH_OFFSET, rows * columns, np.int64)
+            _set(setter, layout, attributes.BATCH_COUNT, ctypes.c_int32(math.prod(stack)))
+            _set(setter, layout, attributes.STRIDED_BATCH_OFFSET, ctypes.c_int64(rows * columns))
         return layout
 
     def algorithms(self) -> Any:
         preference = self.owned(api.matmul_preference_create(), api.matmul_preference_destroy)
         setter, attributes = api.matmul_preference_set_attribute, api.MatmulPreferenceAttribute
-        _set(setter, preference, attributes.MAX_WORKSPACE_BYTES, _SCRATCH_BYTES, np.uint64)
+        _set(setter, preference, attributes.MAX_WORKSPACE_BYTES, ctypes.c_uint64(_SCRATCH_BYTES))
         # Other ways to split the sum use atomics, or round the parts to half precision.
-        _set(setter, preference, attributes.REDUCTION_SCHEME_MASK, api.ReductionScheme.COMPUTE_TYPE, np.uint32)
+        _set(setter, preference, attributes.REDUCTION_SCHEME_MASK, ctypes.c_uint32(api.ReductionScheme.COMPUTE_TYPE))
         found, count = np.zeros(_ALGORITHMS, api.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
         layouts = (*self.layouts, self.layouts[-1])
         api.matmul_algo_get_heuristic(
@@ -104,12 +106,12 @@ class _Problem:
         )
         return found[: count[0]]
 
-    def run(self, algorithm: Any, addresses: Sequence[int], stream: int, scratch: int) -> None:
+    def run(self, algorithm: Any, scratch_bytes: int, addresses: Sequence[int], stream: int, scratch: int) -> None:
+        """`algorithm` is the `ctypes` view of a heuristic's result, which keeps that alive."""
         a, b, *bias, y = addresses
         if bias:
-            self.describe(api.MatmulDescAttribute.BIAS_POINTER, bias[0], np.uint64)
-        alpha, beta = self.scalars[:1].ctypes.data, self.scalars[1:].ctypes.data
+            self.describe(api.MatmulDescAttribute.BIAS_POINTER, bias[0], ctypes.c_uint64)
+        alpha, beta = ctypes.addressof(self.alpha), ctypes.addressof(self.beta)
         first, second, result = zip((b, a, y), self.layouts, strict=True)
-        scratch_bytes = int(algorithm["workspace_size"][0])
         operands = (alpha, *first, *second, beta, *result, *result)
-        api.matmul(self.handle, self.operation, *operands, algorithm.ctypes.data, scratch, scratch_bytes, stream)
+        api.matmul(self.handle, self.operation, *operands, algorithm.data, scratch, scratch_bytes, stream)

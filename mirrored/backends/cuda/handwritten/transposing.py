@@ -13,10 +13,13 @@ _STACKING_AXES = 2
 
 def transposition(instruction: Instruction, address: Address) -> KernelLaunch | None:
     """A launch for a fused instruction that only copies or casts a tensor, and changes which axis is contiguous."""
-    ops = [expression.op for expression in instruction.attrs["kernel"].expressions]
+    ops = [expression.op for expression in instruction.attrs["kernel"].expressions[:3]]
     if ops not in (["operand"], ["operand", "cast"]) or len(instruction.outputs) > 1:
         return None
-    (x,), (y,), geometry = instruction.inputs, instruction.outputs, geometry_of(instruction)
+    (x,), (y,) = instruction.inputs, instruction.outputs
+    if x.broadcast_strides[-1:] == y.broadcast_strides[-1:] == (1,):  # as in most copies
+        return None
+    geometry = geometry_of(instruction)
     dims = [dim for dim in (*geometry.kept, *geometry.reduced) if dim.size > 1]
     columns, rows = (next((dim for dim in dims if dim.strides[side] == 1), None) for side in (0, 1))
     stack = [dim for dim in dims if dim is not rows and dim is not columns]
