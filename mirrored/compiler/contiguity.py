@@ -48,9 +48,9 @@ def make_contiguous(graph: Graph) -> Graph:
             node = Node(node.op, tuple(readable(x, node) for x in node.inputs), node.outputs, node.attrs)
         nodes.append(node)
         y = node.output
-        if _is_striding(node) or (node.op is RESHAPE and node.inputs[0] in strided):
+        if node.op.is_view and (node.inputs[0] in strided or not (node.op is RESHAPE or _is_prefix(node))):
             strided.add(y)
-        elif len(consumers[y]) == 1 and (node.op is not RESHAPE or node.inputs[0] in exclusive):
+        elif len(consumers[y]) == 1 and (not node.op.is_view or (node.op is RESHAPE and node.inputs[0] in exclusive)):
             exclusive.add(y)
         if node.op is TRANSPOSE and node.attrs["order"][-1] != y.ndim - 1 and y.size >= _TILED_SIZE:
             turned.add(y)
@@ -60,6 +60,11 @@ def make_contiguous(graph: Graph) -> Graph:
 def _is_striding(node: Node) -> bool:
     """Whether this is a view that can be strided though its operand is dense."""
     return node.op.is_view and node.op is not RESHAPE
+
+
+def _is_prefix(view: Node) -> bool:
+    """Whether this view is the first rows of its operand, which are as dense and as aligned as the whole."""
+    return _is_run_along(view, 0) and view.attrs["ranges"][0].start == 0
 
 
 def _is_run_along(view: Node, axis: int) -> bool:

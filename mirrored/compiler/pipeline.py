@@ -31,6 +31,7 @@ from mirrored.compiler.overlap import overlap
 from mirrored.compiler.padding import pad_products
 from mirrored.compiler.partition import partition
 from mirrored.compiler.policy import FASTEST, MemoryPolicy
+from mirrored.compiler.pooled_work import work_on_pooled_images
 from mirrored.compiler.program import Program
 from mirrored.compiler.recompute import recompute_activations
 from mirrored.compiler.recurrences import prepare_recurrences
@@ -76,7 +77,7 @@ def optimize(
     keeps_recurrence = _never if topology._spans_processes and not topology._speeds.alike else has_kernel
     graph = _run(optimize_control_flow, prepare_recurrences(graph, keeps_recurrence, len(shards)))
     graph = _run_in_bodies_too(decompose, graph, has_kernel, is_split)
-    for rewrite in (simplify, sink_transposes):
+    for rewrite in (simplify, sink_transposes, work_on_pooled_images):
         graph = _run_in_bodies_too(rewrite, graph)
     graph = _run(keep_half_copies, _run(scatter_halves, graph))
     if policy.shards_state:

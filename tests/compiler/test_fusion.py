@@ -184,6 +184,55 @@ def test_the_bound_on_a_wide_product_also_shows_whether_it_is_finite(backend, rn
     assert is_finite == np.isfinite(bound) == np.isfinite(spoiler)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "padding"),
+    [
+        ((6, 12, 12), 2, 2, "valid"),
+        ((6, 11, 9), 3, 2, "same"),
+        ((1, 5, 4), 4, 4, "valid"),
+        ((4, 6, 4, 6), 2, 2, "valid"),
+    ],
+)
+def test_a_relu_and_a_bias_get_their_gradients_on_the_pooled_image(backend, rng, shape, size, stride, padding):
+    def function(x):
+        with GradientTape() as tape:
+            tape.watch([x, CHANNELS])
+            y = ops.max_pool(ops.relu(x + (CHANNELS - 1)), size, stride, padding) ** 2
+        return tape.gradient(y, [x, CHANNELS])
+
+    x = rng.normal(size=(*shape, 12)).astype("float32")
+    kernels = [str(i.attrs["kernel"]) for i in passes(function, x) if i.op == "fused"]
+    assert not any("greater" in kernel or "relu" not in kernel for kernel in kernels)
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
+@pytest.mark.parametrize("has_skip", [False, True])
+def test_a_convolution_is_pooled_before_its_bias_and_relu(backend, rng, has_skip):
+    kernel = constant(rng.normal(size=(3, 3, 12, 12)) / 10, "float32")
+
+    def function(x):
+        with GradientTape() as tape:
+            tape.watch([x, kernel, CHANNELS])
+            y = ops.relu(ops.conv(x, kernel, padding="same") + (CHANNELS - 1.5))
+            loss = ops.sum(ops.max_pool(y, 2) ** 2) + (ops.sum(y * x) if has_skip else 0)
+        return loss, tape.gradient(loss, [x, kernel, CHANNELS])
+
+    x = rng.normal(size=(6, 8, 10, 12)).astype("float32")
+    assert any(i.op == "fused" for i in passes(function, x)) == has_skip
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
+def test_the_first_rows_of_a_result_are_read_where_they_lie(backend, rng):
+    def function(x):
+        y = ops.transpose(x) @ x
+        return y[:5] @ y, y[3:] @ y
+
+    x = rng.normal(size=(7, 12)).astype("float32")
+    copies = [i for i in program_of(function, x).instructions if i.op == "fused"]
+    assert [i.outputs[0].shape for i in copies] == [(9, 12)]
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
 def test_the_quick_functions_of_a_gpu_are_accurate(backend, rng):
     x = (rng.normal(size=20_000) * 10 ** rng.uniform(-6, 1, 20_000)).astype("float32")
     exp, sigmoid, erf = compiled(lambda x: (ops.exp(x), ops.sigmoid(x), ops.erf(x)), x, backend=backend)
