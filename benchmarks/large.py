@@ -12,6 +12,7 @@ python benchmarks/large.py refusal        # the same on one such slice
 
 import argparse
 import resource
+import statistics
 import time
 from collections.abc import Callable
 
@@ -95,10 +96,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def step_seconds(model: mirrored.Model, batch: int, steps: int) -> float:
-    """Through `fit`, once it is compiled."""
+    """The median of three calls of `fit`, once it is compiled. At its power limit, a card slows down in bursts."""
     ids = random_ids(batch * steps)
     model.fit(ids[:batch], ids[:batch], batch, verbose=0)
-    return seconds(lambda: model.fit(ids, ids, batch, verbose=0)) / steps
+    return statistics.median(seconds(lambda: model.fit(ids, ids, batch, verbose=0)) for _ in range(3)) / steps
 
 
 def compare(devices: list[mirrored.Device], option: str, steps: int) -> None:

@@ -9,6 +9,7 @@ Slices share one memory system, so only all_reduce="host", which crosses the PCI
 
 import argparse
 import gc
+import statistics
 import sys
 import time
 import traceback
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from timeit import repeat, timeit
+from timeit import repeat
 
 import numpy as np
 from startup import cold_and_warm
@@ -27,6 +28,7 @@ import mirrored
 from mirrored.compiler.program import Program, StreamId
 from mirrored.devices import links
 from mirrored.devices.device import Placement
+from mirrored.runtime.step import Step
 from mirrored.speedup.dry_run import DryRun, seconds_a_step
 from mirrored.speedup.projection import own_work, project, with_only
 
@@ -77,11 +79,11 @@ def oversized(bench: Bench, all_reduce: str, least: float) -> None:
     say(text, one / two >= least, f"at least {least}")
 
 
-def independent(bench: Bench, name: str) -> tuple[float, float]:
+def independent(bench: Bench, name: str, timer: Callable[..., float] = seconds_a_step) -> tuple[float, float]:
     """Separate graphs of one process can hold each other up, so the jobs also run as one graph. The quicker counts."""
     alone = bench.dry_run(name, 1, 1, "auto")
-    apart = seconds_a_step(*(alone.load(alone.program, [quarter]) for quarter in bench.quarters))
-    return apart, seconds_a_step(alone.load(side_by_side(alone.program, 4), bench.quarters))
+    apart = timer(*(alone.load(alone.program, [quarter]) for quarter in bench.quarters))
+    return apart, timer(alone.load(side_by_side(alone.program, 4), bench.quarters))
 
 
 def say_throughput(name: str, apart: float, merged: float, together: float, least: float) -> None:
@@ -95,8 +97,9 @@ def throughput(bench: Bench, name: str) -> None:
 
 
 def through_fit(bench: Bench, name: str) -> None:
-    """The replicas are charged for a second one-epoch `fit`, with its upload. The separate jobs only replay steps."""
-    jobs, rows, steps = independent(bench, name), 4 * bench.batch_size(name), WORKLOADS[name].steps
+    """The replicas are charged for a one-epoch `fit`, with its upload. The separate jobs only replay as many steps."""
+    rows, steps = 4 * bench.batch_size(name), WORKLOADS[name].steps
+    jobs = independent(bench, name, partial(sustained, steps))
     model, (x, y) = bench._model(name), bench.data(name, steps * rows)
     with mirrored.MirroredStrategy(bench.quarters):
         model.fit(x, y, rows, verbose=0)  # which compiles, and checks once that several devices are worth it
@@ -104,8 +107,21 @@ def through_fit(bench: Bench, name: str) -> None:
     say_throughput(name, *jobs, together, 0.95)
 
 
+def sustained(count: int, *jobs: Step) -> float:
+    """Seconds a step, over `count` of them. A short burst would end before the card reached its power limit."""
+
+    def replay(count: int) -> None:
+        for job in jobs * count:
+            job.run()
+        for job in jobs:
+            job.backend.synchronize()
+
+    replay(1)  # which uploads the variables
+    return seconds_of(partial(replay, count)) / count
+
+
 def seconds_of(work: Callable[[], object]) -> float:
-    return timeit(work, gc.enable, number=1)
+    return statistics.median(repeat(work, gc.enable, number=1, repeat=3))
 
 
 def side_by_side(program: Program, count: int) -> Program:
