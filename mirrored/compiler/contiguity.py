@@ -1,7 +1,7 @@
 """Copying views into dense memory for the nodes that cannot read them as they lie."""
 
 from mirrored.compiler.graph import Graph
-from mirrored.compiler.primitives import ALL_REDUCE, RETURN
+from mirrored.compiler.primitives import ALL_REDUCE, RETURN, STORE
 from mirrored.graph.elementwise import CAST
 from mirrored.graph.shapes import CONCATENATE, PAD, RESHAPE, TRANSPOSE, splits_of
 from mirrored.graph.tensor import Node, Tensor
@@ -42,7 +42,7 @@ def make_contiguous(graph: Graph) -> Graph:
         return x
 
     for node in graph.nodes:
-        if node.op is CAST and node.inputs[0] in turned:
+        if node.op is CAST and node.inputs[0] in turned and not _widens_for_free(node, consumers[node.output]):
             node = Node(CAST, node.inputs, node.outputs, node.attrs | {"alone": True})
         elif node.op is ALL_REDUCE or not strided.isdisjoint(node.inputs):
             node = Node(node.op, tuple(readable(x, node) for x in node.inputs), node.outputs, node.attrs)
@@ -55,6 +55,12 @@ def make_contiguous(graph: Graph) -> Graph:
         if node.op is TRANSPOSE and node.attrs["order"][-1] != y.ndim - 1 and y.size >= _TILED_SIZE:
             turned.add(y)
     return graph.with_nodes(nodes)
+
+
+def _widens_for_free(cast: Node, readers: list[Node]) -> bool:
+    """Whether this cast's readers can fuse with it, so that the copy before it may stay in the narrower dtype."""
+    is_wider = cast.output.nbytes > cast.inputs[0].nbytes
+    return is_wider and all(reader.op.is_fusible and reader.op is not STORE for reader in readers)
 
 
 def _is_striding(node: Node) -> bool:

@@ -148,6 +148,15 @@ def test_a_gpu_sums_the_gradient_of_a_scale_while_it_goes_along_the_rows(backend
     assert_same_as_op_by_op(function, x, dy, backend=backend)
 
 
+def test_a_tiled_transpose_leaves_widening_to_its_reader(backend, rng):
+    def function(x):
+        return ops.tanh(ops.cast(ops.transpose(x, (0, 2, 1)), "float32"))
+
+    x = rng.normal(size=(4, 64, 72)).astype("float16")
+    assert [i.outputs[0].dtype for i in passes(function, x)] == ["float16", "float32"]
+    assert_same_as_op_by_op(function, x, backend=backend)
+
+
 def test_transposes_stay_where_moving_them_cancels_none(rng, monkeypatch):
     def function(x):
         y = ops.transpose(x, (0, 2, 1))
