@@ -30,7 +30,7 @@ class Addressing:
         self.first, self.shards = topology._ranks.start, tuple(shards[rank] for rank in topology._ranks)
         self.replicas = range(len(self.shards))
         self.constants: dict[Slot, Array] = {}
-        self.new_slot = partial(_new_slot, count())  # no method, so that whoever keeps it makes no cycle
+        self.new_slot = partial(_new_slot, count())  # a method would put its holders in a reference cycle
 
     def start_on(self, graph: Graph, slots: Mapping[Tensor, Slot], keep_whole: Iterable[Tensor] = ()) -> None:
         """Set up the state that belongs to one graph. The rest is shared with the bodies of its loops and branches."""

@@ -96,10 +96,8 @@ class _KernelBody:
         """The position of the expression for `x`, which is added if it is new."""
         if x not in self._numbers:
             if node := self._own.get(x) or self._inlined.get(x):
-                op, args = (
-                    (CAST if node.op in (STORE, BROADCAST) else node.op).name,
-                    tuple(map(self.number_of, node.inputs)),
-                )
+                op = (CAST if node.op in (STORE, BROADCAST) else node.op).name
+                args = tuple(map(self.number_of, node.inputs))
             else:
                 op, pool = ("literal", self.literals) if is_literal(x) else ("operand", self.operands)
                 args = (len(pool),)

@@ -49,10 +49,8 @@ class _Lowering(Addressing):
         instructions = [instruction for node in self.graph.nodes for instruction in self.instructions(node)]
         for x in late:
             instructions += map(fused_kernels.assign, self.buffers(x, stores[x]), self.buffers(x))
-        bound = {
-            slot: self.wholes(x, slot) if slot.kind == "state" else self.buffers(x, slot)
-            for x, slot in (self.graph.sources | stores).items()
-        }
+        contents = {slot: x for x, slot in (self.graph.sources | stores).items()}
+        bound = {slot: (self.wholes if slot.kind == "state" else self.buffers)(x, slot) for slot, x in contents.items()}
         spread = {
             slot.number: layout
             for x, slot in stores.items()

@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
     constants: dict[Hashable, Tensor] = {}
     kept: dict[Hashable, Node] = {}
     makers: dict[Tensor, Node] = {}
-    live = graph.with_nodes(graph.nodes).nodes if graph.has(TRANSPOSE) else []
+    live = graph.with_nodes(graph.nodes).nodes if graph.has(TRANSPOSE) else []  # only their rule needs `uses`
     uses = Counter(x for node in live for x in node.inputs)
 
     def canonical(tensor: Tensor) -> Tensor:

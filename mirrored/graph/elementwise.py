@@ -18,7 +18,6 @@ _LEAST_DTYPES: dict[str, str | None] = {}
 # Abramowitz and Stegun's formula 7.1.26, highest power first: within 1.5e-7 of erf.
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _SCALARS = int, float, np.number, np.bool_
-_broadcast_shapes = lru_cache(4096)(np.broadcast_shapes)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -51,6 +50,12 @@ def joint_shape(op: str, tensors: Sequence[Tensor]) -> Shape:
     except ValueError:
         listed = " and ".join(str(tensor.shape) for tensor in tensors)
         raise ValueError(f"{op} needs shapes that broadcast together, but got {listed}.") from None
+
+
+@lru_cache(4096)
+def _broadcast_shapes(*shapes: Shape) -> Shape:
+    distinct = set(shapes) - {()}
+    return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
 
 
 def apply(op: str, *operands: Any) -> Tensor:

@@ -80,9 +80,8 @@ def _all_numbers(nest: Any) -> bool:
 
 
 def _converted(leaf: Any, keeps_float64: Callable[[], bool]) -> Any:
-    if isinstance(leaf, (Tensor, Text, np.generic)) or not (
-        hasattr(leaf, "__array__") or hasattr(leaf, "__cuda_array_interface__")
-    ):
+    is_array = hasattr(leaf, "__array__") or hasattr(leaf, "__cuda_array_interface__")
+    if not is_array or isinstance(leaf, Tensor | Text | np.generic):
         return leaf
     if holds_text(leaf):
         return Text.of(leaf)

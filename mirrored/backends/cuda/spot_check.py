@@ -55,7 +55,7 @@ def agrees(instruction: Instruction, addresses: Sequence[int], stream: Stream, k
 
 @contextmanager
 def sharing_memory() -> Iterator[None]:
-    """Free the memory that the block's checks have passed on to each other. Any check must be in such a block."""
+    """A block whose checks reuse each other's memory, which it frees at its end. Every check must be in one."""
     try:
         yield
     finally:
