@@ -1,7 +1,7 @@
-"""Moving a bias and a ReLU, and their gradients, to the side of a max pool where the image is several times smaller.
+"""Sparing a bias and a ReLU before a max pool their own passes over the large image.
 
-Neither changes which cell of a window is largest, so they can follow the pool. And the pool's gradient is zero except
-at those cells, whose values are the pool's result, so the backward pass needs no large activation.
+The pool's gradient is zero except at each window's largest cell, whose value is the pool's result. So their gradients
+can be computed on the pooled image. Nothing else then needs the activation, and the pool can compute it as it reads.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,10 +10,10 @@ from mirrored.compiler.graph import Graph, GraphRewriter
 from mirrored.graph import dtypes
 from mirrored.graph.convolution import CONV
 from mirrored.graph.elementwise import ADD, CAST, RELU, WHERE
-from mirrored.graph.pooling import MAX_POOL, MAX_UNPOOL
+from mirrored.graph.pooling import MAX_POOL, MAX_UNPOOL, RECTIFIED_MAX_POOL
 from mirrored.graph.primitive import PRIMITIVES, Primitive
 from mirrored.graph.reductions import SUM
-from mirrored.graph.shapes import reshaping
+from mirrored.graph.shapes import RESHAPE, reshaping
 from mirrored.graph.tensor import Node, Tensor
 
 _GREATER = PRIMITIVES["greater"]
@@ -23,7 +23,7 @@ def work_on_pooled_images(graph: Graph) -> Graph:
     """Rewrite the backward pass first, after which the pool is the only reader of its operand."""
     if graph.has(MAX_UNPOOL):
         graph = _Rewriter(graph).run({WHERE: _Rewriter.masked_first, SUM: _Rewriter.summed_first})
-    return _Rewriter(graph).run({MAX_POOL: _Rewriter.pooled_first}) if graph.has(MAX_POOL) else graph
+    return _Rewriter(graph).run({MAX_POOL: _Rewriter.rectified}) if graph.has(MAX_POOL) else graph
 
 
 class _Rewriter(GraphRewriter):
@@ -72,19 +72,17 @@ class _Rewriter(GraphRewriter):
         axes = tuple(axis for axis in node.attrs["axes"] if g.shape[axis] != 1)
         return Node(SUM, (terms,), node.outputs, {"axes": axes}) if axes else reshaping(terms, node.output)
 
-    def pooled_first(self, pool: Node) -> Node | None:
-        """`pool(relu(conv + bias))` as `relu(pool(conv) + bias)`. After a matmul, both are free where they are."""
+    def rectified(self, pool: Node) -> Node | None:
+        """`pool(relu(conv + bias))` as one node after the convolution. A matmul has an epilogue for that."""
         relu = self.unshared_maker(pool.inputs[0], RELU)
         biased = relu and self.unshared_maker(relu.inputs[0], ADD)
         if not biased or not self.maker(biased.inputs[0], CONV):
             return None
         image, bias = biased.inputs
-        if bias.shape[-1:] != (bias.size,) or image.shape != biased.output.shape:
+        if not bias.shape[-1:] == (bias.size,) == image.shape[-1:] or image.shape != biased.output.shape:
             return None
-        pooled = Tensor(pool.output.shape, image.dtype)
-        pooled.scope = pool.output.scope
-        self.nodes.append(Node(MAX_POOL, (image,), (pooled, pool.outputs[1]), pool.attrs))
-        return Node(RELU, (self.add(ADD, [pooled, bias], None),), pool.outputs[:1])
+        flat = bias if bias.ndim == 1 else self.add(RESHAPE, [bias], None, shape=(bias.size,))
+        return Node(RECTIFIED_MAX_POOL, (image, flat), pool.outputs, pool.attrs | {"dtype": image.dtype})
 
 
 def _is_number(x: Tensor) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row
+from mirrored.graph import dtypes
+from mirrored.graph.primitive import Kind, Primitive, Spec, row_by_row, widen_array
 from mirrored.graph.select import select
 from mirrored.graph.tensor import Array, Tensor
 from mirrored.graph.trace import emit
@@ -66,6 +67,11 @@ def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     return best, winner
 
 
+def _rectified_max_pool(x: Array, bias: Array, window: Window, dtype: str) -> tuple[Array, Array]:
+    rounded = (x + bias).astype(dtypes.to_numpy(dtype), copy=False)
+    return _max_pool(np.maximum(widen_array(rounded), 0), window)
+
+
 def _max_unpool(dy: Array, winner: Array, window: Window) -> Array:
     return add_taps(lambda index: select(winner == index, dy, np.zeros((), dy.dtype)), dy, window)
 
@@ -82,6 +88,14 @@ def _define(name: str, *rules: Callable[..., Any]) -> Primitive:
 
 
 MAX_POOL = _define("max_pool", _max_pool_specs, _max_pool, _max_pool_gradient)
+# `max_pool(relu(x + bias))` in one pass. The compiler makes it after differentiation. `dtype` is that of `x`.
+RECTIFIED_MAX_POOL = Primitive(
+    "rectified_max_pool",
+    Kind.KERNEL,
+    infer=lambda x, bias, window, dtype: _max_pool_specs(x, window),
+    evaluate=_rectified_max_pool,
+    axes=lambda x, bias, *results, **_: [*row_by_row(x), "-", *row_by_row(*results)],
+)
 MAX_UNPOOL: Primitive = _define(
     "max_unpool",
     _unpooled,

@@ -79,7 +79,7 @@ class Tracker(Observed, Configurable):
         for variable in self._attributes(Variable):
             if variable not in declared and not isinstance(variable, NonRevertibleVariable):
                 declared[variable] = variable.trainable
-        return sorted(declared, key=declared.__getitem__, reverse=True)
+        return sorted(declared, key=lambda variable: not declared[variable])
 
     @property
     def trainable(self) -> bool:

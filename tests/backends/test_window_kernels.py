@@ -10,7 +10,9 @@ from mirrored.backends.cuda import handwritten
 from mirrored.backends.cuda.handwritten import conv_tiles, filter_tiles, image_tiles, strips
 from mirrored.backends.numpy import backend as numpy_backend
 from mirrored.graph import convolution, folding, pooling
+from mirrored.graph.elementwise import cast
 from mirrored.graph.tensor import constant
+from mirrored.graph.trace import emit_many
 from mirrored.graph.window import Window
 from tests.backends.kernel_cases import with_gradients
 from tests.backends.test_cuda_kernels import assert_close
@@ -135,6 +137,18 @@ def test_pools(by_kernels, seed):
         return [with_gradients(partial(pool, window=window))(x) for pool in (pooling.max_pool, pooling.average_pool)]
 
     assert_close(by_kernels(pools, x), compiled(pools, x))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float16", 16), ("bfloat16", 6), ("float32", 3), ("float64", 4)])
+def test_a_rectified_pool(by_kernels, rng, dtype, channels):
+    def pool(x, bias):
+        window = Window.over(x.shape[1:3], (3, 2), (2, 2), "same")
+        return emit_many(pooling.RECTIFIED_MAX_POOL, [cast(x, dtype), cast(bias[0], dtype)], window=window, dtype=dtype)
+
+    x, bias = rng.normal(size=(3, 7, 9, channels)) / 100, np.tile([0, 8, -0.01], (3, 6))[:, :channels]
+    x[1, 2, 3, 0] = np.nan
+    for got, wanted in zip(by_kernels(pool, x, bias), compiled(pool, x, bias), strict=True):
+        np.testing.assert_array_equal(got.astype("float64"), wanted.astype("float64"))
 
 
 def test_a_pool_passes_on_a_nan(by_kernels):

@@ -216,7 +216,7 @@ def test_a_relu_and_a_bias_get_their_gradients_on_the_pooled_image(backend, rng,
 
 
 @pytest.mark.parametrize("has_skip", [False, True])
-def test_a_convolution_is_pooled_before_its_bias_and_relu(backend, rng, has_skip):
+def test_a_pool_takes_in_the_bias_and_relu_of_a_convolution(backend, rng, has_skip):
     kernel = constant(rng.normal(size=(3, 3, 12, 12)) / 10, "float32")
 
     def function(x):
@@ -229,6 +229,27 @@ def test_a_convolution_is_pooled_before_its_bias_and_relu(backend, rng, has_skip
     x = rng.normal(size=(6, 8, 10, 12)).astype("float32")
     assert any(i.op == "fused" for i in passes(function, x)) == has_skip
     assert_same_as_op_by_op(function, x, backend=backend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_such_a_pool_breaks_ties_as_the_separate_ops_do(backend, rng, dtype):
+    """The ReLU makes some cells equal, and so does rounding once the large bias is added."""
+    kernel, bias = constant(rng.normal(size=(3, 3, 16, 16)) / 4096, dtype), constant(np.tile([0, 4], 8), dtype)
+
+    def pooled(image):
+        with GradientTape() as tape:
+            tape.watch(image)
+            y = ops.relu(ops.cast(image, dtype) + bias)
+            largest = ops.cast(ops.max_pool(y, 2), "float32")
+        return ops.cast(image, "float32"), largest, ops.cast(tape.gradient(largest, y), "float32")
+
+    def function(x):
+        return pooled(ops.conv(ops.cast(x, dtype), kernel, padding="same"))
+
+    x = rng.normal(size=(3, 6, 8, 16)).astype("float32")
+    assert "rectified_max_pool" in [i.op for i in program_of(function, x).instructions]
+    found = compiled(function, x, backend=backend)
+    np.testing.assert_equal(list(found), list(map(np.asarray, pooled(constant(found[0])))))
 
 
 def test_the_first_rows_of_a_result_are_read_where_they_lie(backend, rng):

@@ -81,7 +81,8 @@ LAUNCHERS: dict[str, Callable[[Instruction, Address], Iterator[KernelLaunch]]] =
     "gather": lookups.gather,
     "sparse_fused": lookups.sparse_fused,
     **dict.fromkeys(("scatter_add", "sum_rows"), lookups.scatter),
-    **dict.fromkeys(("max_pool", "average_pool", "pool_pick", "max_unpool", "average_unpool"), windows.pool),
+    **dict.fromkeys(("max_pool", "rectified_max_pool", "average_pool"), windows.pool),
+    **dict.fromkeys(("pool_pick", "max_unpool", "average_unpool"), windows.pool),
     **dict.fromkeys(("conv", "conv_input_grad", "conv_filter_grad"), windows.plain_conv),
     **dict.fromkeys(("depthwise_conv", "depthwise_input_grad", "depthwise_filter_grad"), depthwise.depthwise),
 }

@@ -31,13 +31,15 @@ def _cells(window: Window) -> int:
 
 
 def pool(instruction: Instruction, address: Address) -> Iterator[KernelLaunch]:
-    x, y, window = instruction.inputs[0], instruction.outputs[0], instruction.attrs["window"].in_volume
-    winners, vector = [*instruction.inputs[1:], *instruction.outputs[1:]], math.gcd(x.shape[-1], 16 // x.itemsize)
+    (x, *others), (y, *winners), window = instruction.inputs, instruction.outputs, instruction.attrs["window"].in_volume
+    bias = address(others.pop()) if instruction.op == "rectified_max_pool" else 0
+    winners, vector = winners or others, math.gcd(x.shape[-1], 16 // x.itemsize)
     types = {"T": x.dtype, "Winner": winners[0].dtype if winners else "uint8"}
     form = {"V": vector, "RANK": len(x.shape) - 2, "SIZES": _listed(window.size), "STRIDES": _listed(window.strides)}
     source = source_of("elementwise.cuh", "window.cuh", "pool.cu", **types, **form)
     batch, vectors = x.shape[0], x.shape[-1] // vector
-    args = pack(address(x), address(y), address(winners[0]) if winners else 0, batch, vectors, *window_fields(window))
+    addresses = address(x), address(y), address(winners[0]) if winners else 0, bias
+    args = pack(*addresses, batch, vectors, *window_fields(window))
     places = _cells(window) if instruction.op.endswith("unpool") else math.prod(window.result)
     yield linear_launch(source, instruction.op, blocks_for(batch * places * vectors), args)
 

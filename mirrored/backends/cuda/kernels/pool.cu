@@ -4,7 +4,7 @@
 // The window's SIZES and STRIDES are known here, so that loops unroll and a thread's loads are all in flight at once.
 // For the same reason a load in the padding is not skipped: it reads the nearest pixel, which is in the window too.
 
-struct Args { const T* from; T* to; Winner* winner; int64 batch, vectors; Axis axes[3]; };
+struct Args { const T* from; T* to; Winner* winner; const T* bias; int64 batch, vectors; Axis axes[3]; };
 
 enum Kind { AVERAGE, MAX, PICK };
 
@@ -62,18 +62,20 @@ INLINE float larger(float a, float b) {
 }
 #endif
 
-template <Kind kind> INLINE void pool(const Args& a) {
+// If it `rectifies`, it pools relu(x + bias), with that sum rounded as if it had been stored.
+template <Kind kind, bool rectifies = false> INLINE void pool(const Args& a) {
   const int64 i = thread_index();
   int64 n = i;
   int vector;
   const Point position = locate(n, vector, a, result(a));
   if (n >= a.batch) return;
   const T* from = a.from + (n * image(a).volume() * a.vectors + vector) * V;
-  Wide<T> y[V];
+  Wide<T> y[V], bias[V];
   Winner picked[V];
   int winner[V] = {};
   UNROLL for (int v = 0; v < V; ++v) y[v] = kind == MAX ? -infinity() : 0;
   if (kind == PICK) load(picked, a.winner + i * V);
+  if (rectifies) load(bias, a.bias + vector * V);
   const Point start = by_axis([&](int i) { return position[i] * stride()[i] - before(a)[i]; });
   _Pragma("unroll 9") for (int cell = 0; cell < size().volume(); ++cell) {
     const Point at = by_axis([&](int i) { return start[i] + size().point(cell)[i]; }), pixel = nearest(image(a), at);
@@ -81,6 +83,7 @@ template <Kind kind> INLINE void pool(const Args& a) {
     Wide<T> x[V];
     load(x, from + offset(image(a), pixel, a));
     UNROLL for (int v = 0; v < V; ++v) {
+      if (rectifies) x[v] = larger(widen(narrow<T>(x[v] + bias[v])), Wide<T>(0));
       if (kind == AVERAGE && tap == cell) y[v] += x[v];
       if (kind == PICK && picked[v] == cell && tap == cell) y[v] = x[v];
       if (kind == MAX) winner[v] = x[v] > y[v] ? tap : winner[v], y[v] = larger(y[v], x[v]);
@@ -132,6 +135,7 @@ template <Kind kind> INLINE void unpool(const Args& a) {
 
 KERNEL average_pool(const Args a, char*) { pool<AVERAGE>(a); }
 KERNEL max_pool(const Args a, char*) { pool<MAX>(a); }
+KERNEL rectified_max_pool(const Args a, char*) { pool<MAX, true>(a); }
 KERNEL pool_pick(const Args a, char*) { pool<PICK>(a); }
 KERNEL average_unpool(const Args a, char*) { unpool<AVERAGE>(a); }
 KERNEL max_unpool(const Args a, char*) { unpool<MAX>(a); }
