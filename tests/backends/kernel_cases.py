@@ -206,6 +206,14 @@ wide = with_gradients(partial(pooling.max_pool, window=Window.over((20, 20), (17
 for name, size, strides in ("cubes", (2, 2, 2), (2, 2, 2)), ("overlapping", (3, 4, 3), (2, 3, 1)):
     window = Window.over((5, 7, 6), size, strides, "same")
     case(f"pool-{name}-float16", partial(_pools, window=window), ((2, 5, 7, 6, 8), "float16"))
+
+
+def _rectified_pool(x):
+    window, bias = Window.over((9, 8), (2, 2), (2, 2), "valid"), constant(np.linspace(-1, 1, 16), x.dtype)
+    return emit(pooling.RECTIFIED_MAX_POOL, [x, bias], window=window, dtype=x.dtype)
+
+
+case("pool-rectified-float16", _rectified_pool, ((5, 9, 8, 16), "float16"))
 case("pool-wide", wide, ((2, 20, 20, 4), "float32"))
 
 for dtype in (*FLOATS, "float64"):
