@@ -59,6 +59,14 @@ def _disguise_from_the_command_line(request):
     _shared_disguise(count, linked, capability).wear(request.getfixturevalue("monkeypatch"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_locks(tmp_path_factory):
+    """Tests that run side by side must not see each other's claims on a real card, which they would warn of."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MIRRORED_LOCKS", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -146,6 +146,7 @@ def test_a_rectified_pool(by_kernels, rng, dtype, channels):
         return emit_many(pooling.RECTIFIED_MAX_POOL, [cast(x, dtype), cast(bias[0], dtype)], window=window, dtype=dtype)
 
     x, bias = rng.normal(size=(3, 7, 9, channels)) / 100, np.tile([0, 8, -0.01], (3, 6))[:, :channels]
+    x, bias = x.astype("float32"), bias.astype("float32")  # from float64, a card rounds to 16 bits in two steps
     x[1, 2, 3, 0] = np.nan
     for got, wanted in zip(by_kernels(pool, x, bias), compiled(pool, x, bias), strict=True):
         np.testing.assert_array_equal(got.astype("float64"), wanted.astype("float64"))
