@@ -44,6 +44,12 @@ def test_weight_order_and_freezing():
     assert [w.name for w in block.non_trainable_weights] == ["count"]
 
 
+def test_a_weight_with_trainable_none_is_listed_as_frozen():
+    layer = layers.Layer()
+    frozen, trained = layer.add_weight((), trainable=None), layer.add_weight(())
+    assert list(map(id, layer.weights)) == [id(trained), id(frozen)]
+
+
 def test_training_reaches_nested_layers_and_losses_are_those_of_the_last_call(rng):
     block, x = Block(), rng.normal(size=(50, 3))
     block(layers.Input((3,)))
