@@ -96,7 +96,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def step_seconds(model: mirrored.Model, batch: int, steps: int) -> float:
-    """The median of three calls of `fit`, once it is compiled. At its power limit, a card slows down in bursts."""
+    """The median of three calls of `fit`, once it is compiled. One call alone may fall into a slow spell."""
     ids = random_ids(batch * steps)
     model.fit(ids[:batch], ids[:batch], batch, verbose=0)
     return statistics.median(seconds(lambda: model.fit(ids, ids, batch, verbose=0)) for _ in range(3)) / steps

@@ -108,7 +108,7 @@ def through_fit(bench: Bench, name: str) -> None:
 
 
 def sustained(count: int, *jobs: Step) -> float:
-    """Seconds a step, over `count` of them. A short burst would end before the card reached its power limit."""
+    """Seconds a step, over `count` of them. Unlike `seconds_a_step`, it keeps the card busy as long as a fit does."""
 
     def replay(count: int) -> None:
         for job in jobs * count:
